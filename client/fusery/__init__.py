@@ -1,0 +1,6 @@
+"""Fusery's thin client: build a graph, have it compiled, and run the result."""
+
+from fusery.errors import FuseryError
+from fusery.graph import Graph, Spec
+
+__all__ = ["FuseryError", "Graph", "Spec"]

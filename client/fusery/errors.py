@@ -1,0 +1,123 @@
+"""Every error that Fusery raises. Each says where, what and what to try, and crosses HTTP whole."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+
+class FuseryError(Exception):
+    """The base of every error we raise."""
+
+    code: ClassVar[str] = "error"
+    status: ClassVar[int] = 422  # what the service answers with
+    _by_code: ClassVar[dict[str, type["FuseryError"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        FuseryError._by_code.setdefault(cls.code, cls)
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        hint: str | None = None,
+        where: str | None = None,
+        details: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message, self.hint, self.where = message, hint, where
+        self.details = dict(details or {})
+
+    def __str__(self) -> str:
+        text = f"{self.where}: {self.message}" if self.where else self.message
+        return f"{text} [{self.code}]" + (f"\n  hint: {self.hint}" if self.hint else "")
+
+    def to_problem(self) -> dict[str, Any]:
+        """This error as an RFC 9457 problem document."""
+        optional = {"hint": self.hint, "where": self.where, "details": self.details}
+        return {
+            "type": f"urn:fusery:{self.code}",
+            "title": self.code.replace("_", " "),
+            "status": self.status,
+            "code": self.code,
+            "detail": self.message,
+            **{key: value for key, value in optional.items() if value},
+        }
+
+    @staticmethod
+    def from_problem(problem: Mapping[str, Any]) -> "FuseryError":
+        kind = FuseryError._by_code.get(problem.get("code", ""), FuseryError)
+        return kind(
+            str(problem.get("detail", "the service gave no reason")),
+            hint=problem.get("hint"),
+            where=problem.get("where"),
+            details=problem.get("details"),
+        )
+
+
+class FormatError(FuseryError, ValueError):
+    """A document or file that cannot be read."""
+
+    code, status = "malformed", 400
+
+
+class VersionError(FormatError):
+    """Something written by a newer Fusery than the one reading it."""
+
+    code, status = "unsupported_version", 422
+
+
+class GraphError(FuseryError, ValueError):
+    """A graph that is readable, but not a valid program."""
+
+    code = "invalid_graph"
+
+
+class ShapeError(GraphError):
+    code = "shape_mismatch"
+
+
+class DTypeError(GraphError, TypeError):
+    code = "dtype_mismatch"
+
+
+class UnsupportedError(FuseryError):
+    """A valid program that Fusery cannot express or compile."""
+
+    code = "unsupported"
+
+
+class TraceError(FuseryError, TypeError):
+    """A function that cannot be traced as written."""
+
+    code = "untraceable"
+
+
+class ArgumentError(FuseryError, ValueError, TypeError):
+    """A wrong argument to a call, compiled or not."""
+
+    code = "bad_argument"
+
+
+class OutOfRangeError(FuseryError, IndexError):
+    code = "index_out_of_range"
+
+
+class TargetError(FuseryError, ValueError):
+    """A target that is unknown, not served, or not runnable here."""
+
+    code = "bad_target"
+
+
+class CompileError(FuseryError):
+    """The compiler failed on a valid program: our fault, not the user's."""
+
+    code, status = "compiler_failed", 500
+
+
+class MissingExtraError(FuseryError, ImportError):
+    code = "missing_extra"
+
+
+def missing_extra(feature: str, extra: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"{feature} needs the '{extra}' extra", hint=f'pip install "fusery[{extra}]"'
+    )

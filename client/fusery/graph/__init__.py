@@ -1,0 +1,7 @@
+"""Programs as immutable, typed graphs of primitives."""
+
+from fusery.graph.graph import Binding, Graph, Port
+from fusery.graph.node import Node, Primitive, origin, topological
+from fusery.graph.spec import Spec
+
+__all__ = ["Binding", "Graph", "Node", "Port", "Primitive", "Spec", "origin", "topological"]

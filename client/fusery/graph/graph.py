@@ -1,0 +1,205 @@
+"""A whole program: its nodes, and how a caller's values reach them."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol, cast
+
+from fusery.errors import GraphError
+from fusery.graph import dump, serialize
+from fusery.graph.node import Node, topological
+from fusery.graph.primitives import Gradient, Input, Watch
+from fusery.graph.spec import Array, Spec
+from fusery.trees import Tree
+
+
+class HasNode(Protocol):
+    @property
+    def node(self) -> Node: ...
+
+
+@dataclass(frozen=True)
+class Port:
+    """One named input, and the artifact's slot for it. An input that nothing reads has none."""
+
+    name: str
+    spec: Spec
+    weight: bool
+    slot: int | None
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The names and nesting that an artifact, which knows only numbered slots, leaves out."""
+
+    inputs: tuple[Port, ...]  # in call order
+    outputs: tuple[str, ...]
+    arguments: Tree | None = None  # how the positional arguments nest; None if they do not
+    results: Tree | None = None  # None for one array, or a flat tuple of several
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "inputs": [{**vars(port), "spec": port.spec.to_data()} for port in self.inputs],
+            "outputs": list(self.outputs),
+            "arguments": self.arguments and self.arguments.to_data(),
+            "results": self.results and self.results.to_data(),
+        }
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any]) -> "Binding":
+        return Binding(
+            tuple(Port(**{**p, "spec": Spec.from_data(p["spec"])}) for p in data["inputs"]),
+            tuple(data["outputs"]),
+            data["arguments"] and Tree.from_data(data["arguments"]),
+            data["results"] and Tree.from_data(data["results"]),
+        )
+
+
+def input_of(node: Node) -> Input:
+    return cast(Input, node.op)
+
+
+def _as_node(value: Node | HasNode) -> Node:
+    node = getattr(value, "node", value)
+    if not isinstance(node, Node):
+        raise GraphError(
+            f"a graph is made of nodes, not {type(value).__name__}",
+            hint="start from fy.parameter, or use fy.trace",
+        )
+    return node
+
+
+class Graph:
+    """An immutable program.
+
+    `inputs` gives the order of a call's arguments; without it, that is the order in which they
+    were made. `weights` holds the values of the inputs that are weights, and is never uploaded.
+    `donated` maps the index of an output to the input whose memory it takes over.
+    """
+
+    def __init__(
+        self,
+        outputs: Iterable[Node | HasNode],
+        inputs: Iterable[Node | HasNode] | None = None,
+        *,
+        weights: Mapping[str, Array] | None = None,
+        output_names: Sequence[str] | None = None,
+        donated: Mapping[int, Node] | None = None,
+        arguments: Tree | None = None,
+        results: Tree | None = None,
+    ) -> None:
+        single = isinstance(outputs, Node) or hasattr(outputs, "node")
+        self.outputs = tuple(map(_as_node, cast(Any, [outputs]) if single else outputs))
+        self.nodes = tuple(topological(self.outputs))
+        self.donated = dict(sorted((donated or {}).items()))
+        read = [node for node in self.nodes if isinstance(node.op, Input)]
+        self.slots = tuple(dict.fromkeys([*read, *self.donated.values()]))
+        if inputs is None:
+            inputs = sorted(self.slots, key=lambda node: input_of(node).serial)
+        self.inputs = tuple(map(_as_node, inputs))
+        self.weights = dict(weights or {})
+        numbered = [f"output_{index}" for index in range(len(self.outputs))]
+        self.output_names = tuple(numbered if output_names is None else output_names)
+        self.arguments, self.results = arguments, results
+        self._check()
+
+    def _check(self) -> None:
+        if not all(isinstance(node.op, Input) for node in self.inputs):
+            raise GraphError("a graph's inputs must be input nodes")
+        if missing := [input_of(node).name for node in set(self.slots) - set(self.inputs)]:
+            raise GraphError(f"the graph reads '{min(missing)}', which is not among its inputs")
+        for name, count in Counter(input_of(node).name for node in self.inputs).items():
+            if count > 1:
+                raise GraphError(f"{count} inputs are named '{name}'", hint="rename one")
+        count = len(self.outputs)
+        if len(self.output_names) != count or (self.results and self.results.size != count):
+            raise GraphError(f"the names or nesting of the outputs do not fit {count} outputs")
+        passed = sum(not input_of(node).weight for node in self.inputs)
+        if self.arguments and self.arguments.size != passed:
+            raise GraphError(f"the nesting of the arguments does not fit {passed} inputs")
+        if len(set(self.donated.values())) != len(self.donated):
+            raise GraphError("one input is donated to two outputs")
+        for index, node in self.donated.items():
+            if not 0 <= index < count or self.outputs[index].spec != node.spec:
+                raise GraphError(f"output {index} cannot take over an input of type {node.spec}")
+            if input_of(node).weight:
+                raise GraphError(f"weight '{input_of(node).name}' is fixed and cannot be donated")
+        for node in self.nodes:
+            if isinstance(node.op, Gradient) and not isinstance(node.operands[0].op, Watch):
+                raise GraphError("a gradient must be taken by a watch node", where=node.origin)
+
+    @cached_property
+    def users(self) -> Mapping[Node, Sequence[Node]]:
+        """For each node, the nodes that read it, each once and in order."""
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.operands):
+                users[operand].append(node)
+        return users
+
+    @cached_property
+    def hash(self) -> str:
+        """Identifies the computation, whatever its names, origins, weights and build order."""
+        digests: dict[Node, str] = {}
+        distinct = 0
+        for node in topological([*self.outputs, *self.slots]):
+            attributes = serialize.attributes(node.op)
+            if node.op.distinct:  # told apart by the order in which a walk meets them
+                attributes |= {"name": distinct}
+                distinct += 1
+            digests[node] = _digest(node.op.tag, attributes, [digests[x] for x in node.operands])
+        donated = [[index, digests[node]] for index, node in self.donated.items()]
+        return _digest([digests[node] for node in self.outputs], donated)
+
+    @cached_property
+    def binding(self) -> Binding:
+        slot = {node: index for index, node in enumerate(self.slots)}
+        ports = [
+            Port(input_of(node).name, node.spec, input_of(node).weight, slot.get(node))
+            for node in self.inputs
+        ]
+        return Binding(tuple(ports), self.output_names, self.arguments, self.results)
+
+    def replace(self, **changes: Any) -> "Graph":
+        """A copy with some of the constructor's arguments changed."""
+        names = "outputs", "inputs", "weights", "output_names", "donated", "arguments", "results"
+        return Graph(**{name: getattr(self, name) for name in names} | changes)
+
+    def rewrite(self, rule: Callable[[Node], Node]) -> "Graph":
+        """Replace each node, its operands already replaced, with what `rule` makes of it."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = rule(node.with_operands(new[x] for x in node.operands))
+        outputs = tuple(new[node] for node in self.outputs)
+        return self if outputs == self.outputs else self.replace(outputs=outputs)
+
+    def to_data(self) -> dict[str, Any]:
+        """The JSON form as plain Python values. It holds no weights."""
+        return serialize.encode(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_data(), separators=(",", ":"))
+
+    @staticmethod
+    def from_data(data: Any) -> "Graph":
+        return Graph(**serialize.decode(data))
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Graph":
+        return Graph.from_data(serialize.parse_json(text, "the graph"))
+
+    def to_dot(self) -> str:
+        return dump.dot(self)
+
+    def __str__(self) -> str:
+        return dump.text(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes -> {[node.spec for node in self.outputs]}>"
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

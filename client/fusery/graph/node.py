@@ -1,0 +1,152 @@
+"""A node is a primitive applied to other nodes."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
+
+import numpy as np
+
+from fusery.errors import FuseryError
+from fusery.graph.spec import Array, DType, Shape, Spec
+
+PRIMITIVES: dict[str, type["Primitive"]] = {}
+
+_LIBRARIES = tuple(f"{p}{os.sep}" for p in (Path(__file__).parents[1], Path(np.__file__).parent))
+_origin: ContextVar[str | None] = ContextVar("origin", default=None)
+
+
+class Primitive:
+    """An operation. Its attributes are frozen fields, and calling it makes a node."""
+
+    tag: ClassVar[str]  # its name in files and dumps
+    distinct: ClassVar[bool] = False  # whether equal nodes still stand for different values
+
+    def infer(self, *operands: Any, **_: Any) -> Spec:
+        """The type of the result from those of the operands, or an error if they do not suit."""
+        raise TypeError(f"{type(self).__name__} has no type rule")
+
+    def evaluate(self, *operands: Any, **_: Any) -> Array:
+        """The result, computed with NumPy. This is the definition of the primitive."""
+        raise TypeError(f"{type(self).__name__} has no evaluation")
+
+    def __call__(self, *operands: "Node") -> "Node":
+        where = current_origin()
+        try:
+            spec = self.infer(*[x.spec for x in operands])
+        except FuseryError as error:
+            error.where = error.where or where
+            raise
+        return Node(self, operands, spec, where)
+
+
+P = TypeVar("P", bound=Primitive)
+
+
+@dataclass_transform(frozen_default=True)
+def primitive(cls: type[P]) -> type[P]:
+    """Make a class a frozen dataclass and enter it in the table of primitives."""
+    cls.tag = cls.__name__.lower()
+    PRIMITIVES[cls.tag] = cls
+    return dataclass(frozen=True)(cls)
+
+
+Operand: TypeAlias = "Node | int | float | bool"
+
+
+def _operator(fn: str, reflected: bool = False) -> Callable[["Node", Operand], "Node"]:
+    def apply(self: "Node", other: Operand) -> "Node":
+        from fusery.graph import ops
+
+        return ops.binary(fn, other, self) if reflected else ops.binary(fn, self, other)
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One value. Nodes compare by identity; their operators broadcast but never promote."""
+
+    op: Primitive
+    operands: tuple["Node", ...]
+    spec: Spec
+    origin: str = ""  # the user's line or ONNX node, for messages only
+
+    __array_ufunc__ = None  # so that `np.float32(2) * node` comes to __rmul__
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    def with_operands(self, operands: Iterable["Node"]) -> "Node":
+        """This node over other operands of the same types."""
+        new = tuple(operands)
+        return self if new == self.operands else Node(self.op, new, self.spec, self.origin)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.tag} {self.spec}>"
+
+    def __neg__(self) -> "Node":
+        from fusery.graph import ops
+
+        return ops.unary("neg", self)
+
+    def __invert__(self) -> "Node":
+        from fusery.graph import ops
+
+        return ops.unary("not", self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+
+
+def topological(roots: Iterable[Node]) -> list[Node]:
+    """Every node that the roots need, operands first, in an order set by structure alone."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
+    while stack:
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                stack.append((node, iter(node.operands)))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
+
+
+@contextmanager
+def origin(where: str) -> Iterator[None]:
+    """Attribute the nodes made in this block to `where`."""
+    token = _origin.set(where)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def current_origin() -> str:
+    """What `origin` set, or else the nearest line of the user's code."""
+    if (where := _origin.get()) is not None:
+        return where
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

@@ -1,0 +1,212 @@
+"""Shorthand for making nodes. These broadcast as NumPy does, but never promote dtypes.
+
+A Python number takes the dtype of the node beside it, and a step that would change nothing
+makes no node.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusery.errors import ShapeError
+from fusery.graph import primitives as p
+from fusery.graph.node import Node, Operand, current_origin
+from fusery.graph.spec import INT64, Shape, as_dtype
+
+
+def constant(value: Any, dtype: Any = None) -> Node:
+    with np.errstate(over="ignore"):
+        return p.Constant.of(value, dtype)()
+
+
+def full(shape: Sequence[int], value: Any, dtype: Any) -> Node:
+    return broadcast_to(constant(value, as_dtype(dtype)), shape)
+
+
+def full_like(x: Node, value: Any) -> Node:
+    return full(x.shape, value, x.dtype)
+
+
+def iota(shape: Sequence[int], axis: int) -> Node:
+    """Each element's index along one axis."""
+    line = [size if i == axis else 1 for i, size in enumerate(shape)]
+    return broadcast_to(reshape(p.Iota(shape[axis])(), line), shape)
+
+
+def normalize_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ShapeError(f"axis {axis} is out of range for {ndim} axes", where=current_origin())
+    return int(axis) % ndim
+
+
+def _ints(values: Iterable[int]) -> Shape:
+    return tuple(map(int, values))
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    return x if tuple(shape) == x.shape else p.Reshape(_ints(shape))(x)
+
+
+def transpose(x: Node, perm: Sequence[int]) -> Node:
+    return x if list(perm) == list(range(x.ndim)) else p.Transpose(_ints(perm))(x)
+
+
+def move_axis(x: Node, source: int, destination: int) -> Node:
+    perm = list(range(x.ndim))
+    perm.insert(normalize_axis(destination, x.ndim), perm.pop(normalize_axis(source, x.ndim)))
+    return transpose(x, perm)
+
+
+def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
+    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    return x if tuple(shape) == x.shape else p.Broadcast(_ints(shape))(x)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    sizes = [set(axis) - {1} for axis in zip(*[(1,) * (rank - len(s)) + s for s in shapes])]
+    if any(len(axis) > 1 for axis in sizes):
+        listed = " and ".join(map(str, shapes))
+        raise ShapeError(f"shapes {listed} do not broadcast together", where=current_origin())
+    return tuple(axis.pop() if axis else 1 for axis in sizes)
+
+
+def broadcast(*operands: Operand) -> list[Node]:
+    """The operands in one shape. At least one must be a node."""
+    dtype = next(x.dtype for x in operands if isinstance(x, Node))
+    nodes = [x if isinstance(x, Node) else constant(x, dtype) for x in operands]
+    shape = broadcast_shapes(*[x.shape for x in nodes])
+    return [broadcast_to(x, shape) for x in nodes]
+
+
+def cast(x: Node, dtype: Any) -> Node:
+    dtype = as_dtype(dtype)
+    return x if dtype == x.dtype else p.Cast(dtype)(x)
+
+
+def unary(fn: str, x: Node) -> Node:
+    return p.Unary(fn)(x)
+
+
+def binary(fn: str, a: Operand, b: Operand) -> Node:
+    return p.Binary(fn)(*broadcast(a, b))
+
+
+def compare(fn: str, a: Operand, b: Operand) -> Node:
+    """Any of eq, ne, lt, le, gt and ge."""
+    if fn in ("gt", "ge"):
+        return compare({"gt": "lt", "ge": "le"}[fn], b, a)
+    return p.Compare(fn)(*broadcast(a, b))
+
+
+def select(condition: Node, a: Operand, b: Operand) -> Node:
+    return p.Select()(*broadcast(condition, *broadcast(a, b)))
+
+
+def reduce(fn: str, x: Node, axes: Iterable[int] | None = None, keepdims: bool = False) -> Node:
+    chosen = range(x.ndim) if axes is None else sorted(normalize_axis(a, x.ndim) for a in axes)
+    result = p.Reduce(fn, tuple(chosen))(x) if chosen else x
+    kept = [size for axis, size in enumerate(x.shape) if axis not in chosen]
+    return result if keepdims else reshape(result, kept)
+
+
+def arg_reduce(fn: str, x: Node, axis: int, keepdims: bool = False) -> Node:
+    """The index of the first NaN, or else of the first maximum or minimum."""
+    axis = normalize_axis(axis, x.ndim)
+    found = compare("eq", x, reduce(fn, x, [axis], keepdims=True))
+    if x.spec.kind == "f":
+        found |= compare("ne", x, x)
+    return reduce("min", select(found, iota(x.shape, axis), x.shape[axis]), [axis], keepdims)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """NumPy's `a @ b`, vectors and broadcast stacks included."""
+    if not (a.ndim and b.ndim):
+        raise ShapeError("matmul takes no scalars", hint="use *", where=current_origin())
+    left = a if a.ndim > 1 else reshape(a, (1, *a.shape))
+    right = b if b.ndim > 1 else reshape(b, (*b.shape, 1))
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    product = p.MatMul()(*[broadcast_to(x, batch + x.shape[-2:]) for x in (left, right)])
+    return reshape(product, batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ()))
+
+
+def sliced(x: Node, slices: Sequence[slice]) -> Node:
+    """`x[slices]`, with Python's rules for bounds. Axes beyond the slices stay whole."""
+    every = [*slices, *[slice(None)] * (x.ndim - len(slices))]
+    ranges = [range(size)[part] for size, part in zip(x.shape, every)]
+    if ranges == [range(size) for size in x.shape]:
+        return x
+    starts = tuple(r.start if r else 0 for r in ranges)
+    steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
+    return p.Slice(starts, tuple(map(len, ranges)), steps)(x)
+
+
+def slice_axis(x: Node, axis: int, start: int | None, stop: int | None, step: int = 1) -> Node:
+    return sliced(x, [slice(None)] * normalize_axis(axis, x.ndim) + [slice(start, stop, step)])
+
+
+def flip(x: Node, axes: Iterable[int]) -> Node:
+    chosen = {normalize_axis(axis, x.ndim) for axis in axes}
+    return sliced(x, [slice(None, None, -1 if i in chosen else 1) for i in range(x.ndim)])
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    axis = normalize_axis(axis, parts[0].ndim)
+    return parts[0] if len(parts) == 1 else p.Concat(axis)(*parts)
+
+
+def pad(
+    x: Node,
+    before: Sequence[int],
+    after: Sequence[int],
+    value: Operand = 0,
+    spacing: Sequence[int] | None = None,
+) -> Node:
+    """Spread the trailing axes' elements `spacing` apart and pad them. Negative padding crops."""
+    lead = x.ndim - len(before)
+    before, after = (0,) * lead + _ints(before), (0,) * lead + _ints(after)
+    steps = (1,) * x.ndim if spacing is None else (1,) * lead + _ints(spacing)
+    starts = tuple(max(a, 0) for a in before)
+    sizes = zip(x.shape, starts, after, steps)
+    shape = tuple(a + max((n - 1) * step + 1, 0) + max(b, 0) for n, a, b, step in sizes)
+    if shape != x.shape:
+        fill = value if isinstance(value, Node) else constant(value, x.dtype)
+        x = p.SetSlice(starts, steps)(broadcast_to(fill, shape), x)
+    return sliced(x, [slice(max(-a, 0), min(b, 0) or None) for a, b in zip(before, after)])
+
+
+def as_indices(*indices: Node) -> list[Node]:
+    """Integer arrays as int64 in one shape. A huge uint64 stays out of range."""
+    largest = np.iinfo(INT64).max
+    bounded = [binary("min", i, largest) if i.dtype == np.uint64 else i for i in indices]
+    return broadcast(*[cast(index, INT64) for index in bounded])
+
+
+def gather(x: Node, *indices: Node) -> Node:
+    return p.Gather()(x, *as_indices(*indices))
+
+
+def scatter(fn: str, x: Node, updates: Node, *indices: Node) -> Node:
+    where = as_indices(*indices)
+    return p.Scatter(fn)(x, broadcast_to(updates, where[0].shape + x.shape[len(where) :]), *where)
+
+
+def take(x: Node, index: Node, axis: int) -> Node:
+    axis = normalize_axis(axis, x.ndim)
+    taken, count = gather(move_axis(x, axis, 0), index), index.ndim
+    leading = range(count, count + axis)
+    return transpose(taken, [*leading, *range(count), *range(count + axis, taken.ndim)])
+
+
+def indices_along(index: Node, axis: int) -> list[Node]:
+    """For gather and scatter: `index` along one axis, and each element's own place on the rest."""
+    axis = normalize_axis(axis, index.ndim)
+    return [index if i == axis else iota(index.shape, i) for i in range(index.ndim)]
+
+
+def mean(x: Node, axes: Iterable[int] | None = None, keepdims: bool = False) -> Node:
+    """The mean of float32 or float64 values; cast narrower ones first."""
+    chosen = list(range(x.ndim) if axes is None else axes)
+    return reduce("add", x, chosen, keepdims) / math.prod(x.shape[axis] for axis in chosen)

@@ -1,0 +1,62 @@
+"""The primitives. Each has a type rule and a NumPy evaluation; nothing broadcasts or promotes."""
+
+from fusery.graph.primitives.derivatives import Gradient, StopGradient, Watch
+from fusery.graph.primitives.elementwise import (
+    BINARY,
+    COMPARE,
+    UNARY,
+    Binary,
+    Bitcast,
+    Cast,
+    Compare,
+    Elementwise,
+    Select,
+    Unary,
+)
+from fusery.graph.primitives.indexing import Gather, Scatter
+from fusery.graph.primitives.leaves import Constant, Input, Iota
+from fusery.graph.primitives.movement import (
+    Broadcast,
+    Concat,
+    Reshape,
+    SetSlice,
+    Slice,
+    Transpose,
+)
+from fusery.graph.primitives.reductions import ArgSort, MatMul, Reduce, Scan, identity
+from fusery.graph.primitives.windows import Conv, Pool, Windows
+
+__all__ = [
+    "BINARY",
+    "COMPARE",
+    "UNARY",
+    "ArgSort",
+    "Binary",
+    "Bitcast",
+    "Broadcast",
+    "Cast",
+    "Compare",
+    "Concat",
+    "Constant",
+    "Conv",
+    "Elementwise",
+    "Gather",
+    "Gradient",
+    "Input",
+    "Iota",
+    "MatMul",
+    "Pool",
+    "Reduce",
+    "Reshape",
+    "Scan",
+    "Scatter",
+    "Select",
+    "SetSlice",
+    "Slice",
+    "StopGradient",
+    "Transpose",
+    "Unary",
+    "Watch",
+    "Windows",
+    "identity",
+]

@@ -1,0 +1,74 @@
+"""Primitives without operands."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from fusery.errors import GraphError
+from fusery.graph.node import Primitive, primitive
+from fusery.graph.spec import BOOL, INT64, Array, Spec
+
+_serials = itertools.count()
+
+
+@primitive
+class Input(Primitive):
+    """A value that the caller supplies: on every call, or once at load if it is a weight."""
+
+    name: str
+    spec: Spec
+    weight: bool = False
+
+    distinct = True
+
+    def __post_init__(self) -> None:
+        vars(self)["_serial"] = next(_serials)
+
+    @property
+    def serial(self) -> int:
+        """Larger for an input that was made later."""
+        return int(vars(self)["_serial"])
+
+    def infer(self) -> Spec:
+        return self.spec
+
+    def evaluate(self) -> Array:
+        raise GraphError(f"input '{self.name}' has no value")
+
+
+@primitive
+class Constant(Primitive):
+    """A literal, as row-major little-endian bytes. Its bits are part of the graph's hash."""
+
+    spec: Spec
+    data: bytes
+
+    @staticmethod
+    def of(value: Any, dtype: Any = None) -> "Constant":
+        array = np.asarray(value, dtype)
+        spec = Spec(array.shape, array.dtype)
+        return Constant(spec, array.astype(spec.dtype, copy=False).tobytes())
+
+    def infer(self) -> Spec:
+        if len(self.data) != self.spec.nbytes:
+            raise GraphError(f"a {self.spec} takes {self.spec.nbytes} bytes, not {len(self.data)}")
+        if self.spec.dtype == BOOL and self.data.strip(b"\0\1"):
+            raise GraphError("the bytes of a bool constant must be 0 or 1")
+        return self.spec
+
+    def evaluate(self) -> Array:
+        return np.frombuffer(self.data, self.spec.dtype).reshape(self.spec.shape)
+
+
+@primitive
+class Iota(Primitive):
+    """0, 1, ..., size - 1 as int64."""
+
+    size: int
+
+    def infer(self) -> Spec:
+        return Spec((self.size,), INT64)
+
+    def evaluate(self) -> Array:
+        return np.arange(self.size, dtype=INT64)

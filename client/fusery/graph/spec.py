@@ -1,0 +1,102 @@
+"""The type of a value: a static shape and a dtype."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from fusery.errors import DTypeError, ShapeError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+BOOL: DType = np.dtype(bool)
+INT64: DType = np.dtype(np.int64)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT16: DType = np.dtype(np.float16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+SHORT_NAMES: dict[DType, str] = {
+    BOOL: "bool",
+    **{np.dtype(f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"uint{bits}"): f"u{bits}" for bits in (8, 16, 32, 64)},
+    FLOAT16: "f16",
+    BFLOAT16: "bf16",
+    FLOAT32: "f32",
+    FLOAT64: "f64",
+}
+_BY_NAME = {dtype.name: dtype for dtype in SHORT_NAMES}
+
+
+def as_dtype(value: Any) -> DType:
+    """One of our dtypes, from anything that NumPy accepts as one."""
+    try:
+        dtype = _BY_NAME.get(value) if isinstance(value, str) else None
+        dtype = np.dtype(value) if dtype is None else dtype
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is not None and dtype in SHORT_NAMES:
+        return dtype
+    if dtype is not None and dtype.name in _BY_NAME:  # the other byte order
+        return _BY_NAME[dtype.name]
+    raise DTypeError(f"dtype {value} is not supported", hint=f"use one of {', '.join(_BY_NAME)}")
+
+
+def kind_of(dtype: DType) -> str:
+    """b, i, u or f, as NumPy's `dtype.kind`, but counting bfloat16 as a float."""
+    return "f" if dtype == BFLOAT16 else dtype.kind
+
+
+def accumulator(dtype: DType) -> DType:
+    """The dtype in which arithmetic on `dtype` is carried out."""
+    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
+
+
+@dataclass(frozen=True, slots=True, init=False, repr=False)
+class Spec:
+    """The shape and dtype of an array."""
+
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: Iterable[int] | int, dtype: Any = "float32") -> None:
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        except TypeError:
+            raise ShapeError(f"a shape is a sequence of integers, not {shape!r}") from None
+        if sizes and min(sizes) < 0:
+            raise ShapeError(f"shape {sizes} has a negative size")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.dtype)
+
+    def to_data(self) -> dict[str, Any]:
+        return {"shape": list(self.shape), "dtype": self.dtype.name}
+
+    @staticmethod
+    def from_data(data: Any) -> "Spec":
+        return Spec(data["shape"], str(data["dtype"]))
+
+    def __repr__(self) -> str:
+        return f"{SHORT_NAMES[self.dtype]}[{','.join(map(str, self.shape))}]"

@@ -1,0 +1,34 @@
+"""Build options. Every one of them is part of a build's key."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fusery.errors import ArgumentError
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "fuse": (True, False),
+    "vectorize": (True, False),
+    "float_type": (None, "float16", "bfloat16", "float32", "float64"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    fuse: bool = True
+    vectorize: bool = True
+    float_type: str | None = None  # compute floats in this type; inputs and outputs keep theirs
+
+    @staticmethod
+    def of(given: "Options | Mapping[str, Any] | None") -> "Options":
+        if isinstance(given, Options):
+            return given
+        for name, value in (given or {}).items():
+            if name not in _CHOICES:
+                raise ArgumentError(f"no option '{name}'", hint=f"use {', '.join(_CHOICES)}")
+            if not any(type(value) is type(c) and value == c for c in _CHOICES[name]):
+                raise ArgumentError(f"option {name} is one of {_CHOICES[name]}, not {value!r}")
+        return Options(**(given or {}))
+
+    def to_data(self) -> dict[str, Any]:
+        return asdict(self)

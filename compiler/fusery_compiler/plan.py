@@ -1,0 +1,78 @@
+"""What the planner hands to the back ends and the linker: kernels, and the steps that run them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from fusery.graph import Spec
+
+ALIGNMENT = 64  # of the arena, the prepared weights, the constants and every buffer within them
+
+Space: TypeAlias = Literal["input", "output", "arena", "prepared", "constant"]
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a buffer lies: `index` is a slot for inputs and outputs, and else a byte offset."""
+
+    space: Space
+    index: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run every task of a kernel. An operand may share memory with another."""
+
+    kernel: str  # a key of Plan.kernels
+    operands: tuple[Location, ...]
+    written: tuple[bool, ...]  # for each operand
+    label: str  # what it computes, such as "matmul add max -> f32[128,256]"
+
+
+@dataclass(frozen=True)
+class Check:
+    """Stop with an error unless -size <= index < size for the int64 at each location."""
+
+    lowest: Location
+    highest: Location
+    size: int
+    slots: tuple[int, ...]  # the inputs that the indices come from, for the message
+
+
+Step: TypeAlias = Launch | Check
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A graph cut into kernels, with its memory laid out. It holds none of the user's names."""
+
+    inputs: tuple[Spec, ...]  # by slot
+    weights: tuple[int, ...]  # the slots that are fixed at load
+    outputs: tuple[Spec, ...]
+    donated: tuple[tuple[int, int], ...]  # (output, slot) pairs that may be the same memory
+    kernels: dict[str, str]  # each distinct kernel in the fusery dialect, by its hash
+    prepare: tuple[Step, ...]  # once at load: reads weights and fills the prepared space
+    run: tuple[Step, ...]
+    arena_bytes: int  # for `run`, without the kernels' scratch
+    prepare_arena_bytes: int
+    prepared_bytes: int
+    constants: bytes
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """One kernel for one target.
+
+    On a CPU, `code` is an object file that imports nothing and exports
+
+        void symbol(void *const *operands, void *scratch, int64_t begin, int64_t end)
+
+    which runs tasks [begin, end) of `tasks`. Tasks may run in any order and on any threads, each
+    thread with its own aligned scratch.
+    """
+
+    symbol: str
+    code: bytes
+    tasks: int
+    scratch_bytes: int
+    notes: dict[str, Any] = field(default_factory=dict)  # JSON values for the manifest

@@ -1,0 +1,1 @@
+"""Celery tasks, leases, the sandbox and the no-server mode."""
