@@ -1,0 +1,12 @@
+"""Elementwise primitives as `arith` and `math` ops, and those ops as code that needs no libm."""
+
+from fusery_compiler.elementwise.rules import apply
+from fusery_compiler.elementwise.storage import (
+    from_storage,
+    literal,
+    register_type,
+    storage_type,
+    to_storage,
+)
+
+__all__ = ["apply", "from_storage", "literal", "register_type", "storage_type", "to_storage"]
