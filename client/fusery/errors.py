@@ -113,6 +113,29 @@ class CompileError(FuseryError):
     code, status = "compiler_failed", 500
 
 
+class ScheduleError(FuseryError, ValueError):
+    """A schedule that is not valid, or the base of those that failed on their payload."""
+
+    code = "invalid_schedule"
+
+    @property
+    def diagnostics(self) -> list[dict[str, Any]]:
+        """What MLIR said: each has a severity, a message, a location and notes of the same form."""
+        return list(self.details.get("diagnostics", []))
+
+
+class SilenceableError(ScheduleError):
+    """A transform did not apply; the script could have suppressed that."""
+
+    code = "silenceable_failure"
+
+
+class DefiniteError(ScheduleError):
+    """A transform failed beyond recovery."""
+
+    code = "definite_failure"
+
+
 class MissingExtraError(FuseryError, ImportError):
     code = "missing_extra"
 

@@ -1,0 +1,1 @@
+"""Schedules: Transform-dialect scripts with their choices left in them."""

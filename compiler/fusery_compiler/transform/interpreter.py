@@ -1,0 +1,141 @@
+"""Runs a script on a payload."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from mlir import _mlir_libs, ir
+
+from fusery.errors import DefiniteError, ScheduleError, SilenceableError
+from fusery.schedule.choices import MAIN
+from fusery_compiler.transform.context import Diagnostic, failure, listening, operations
+from fusery_compiler.transform.script import Script, Source
+
+_TRACED = "fusery.traced "
+_UNTRACEABLE = ("transform.yield", "transform.named_sequence")
+_MATCHERS = ("transform.foreach_match", "transform.collect_matching")
+
+
+def apply(
+    script: "Script | Source",
+    payload: ir.Module | ir.Operation,
+    *,
+    sequence: str = MAIN,
+    expensive_checks: bool = True,
+    single_top_level_op: bool = True,
+    on_op: Callable[[str, str | None], None] | None = None,
+) -> list[Diagnostic]:
+    """Transform `payload` in place, and return the warnings and remarks that came of it.
+
+    `on_op(name, location)` is called as each Transform op starts. A failure is a
+    `SilenceableError`, a `DefiniteError` or, where the script itself is at fault, a plain
+    `ScheduleError`; the payload may then be half transformed.
+    """
+    payload = payload.operation
+    with payload.context, ir.Location.unknown():
+        script = _ready(script, sequence)
+        if single_top_level_op and script.strays:
+            raise ScheduleError(
+                f"there is a top-level transform op beside @{script.sequence}, which would not run",
+                hint="move it into the named sequence",
+                where=script.strays[0],
+            )
+        diagnostics: list[Diagnostic] = []
+
+        def listen(diagnostic: Diagnostic) -> None:
+            if on_op and diagnostic["message"].startswith(_TRACED):
+                on_op(diagnostic["message"].split()[1], diagnostic["location"])
+            else:
+                diagnostics.append(diagnostic)
+
+        untouched = payload.clone(ip=False).operation
+        with listening(payload.context, listen):
+            running = _traced(script) if on_op else script
+            if _interpret(payload, running.entry, running.module, expensive_checks):
+                return diagnostics
+        kind = SilenceableError if _silenceable(script, untouched) else DefiniteError
+        raise failure(kind, "the schedule failed", diagnostics)
+
+
+def _ready(script: "Script | Source", sequence: str) -> Script:
+    """The script in the current context, with nothing left that the interpreter cannot run."""
+    if isinstance(script, Script):
+        if script.module.context is not ir.Context.current:
+            script = Script(script.module, script.sequence)
+    else:
+        sequence = getattr(script, "sequence", sequence)  # a schedule as the client holds it
+        script = Script(getattr(script, "bytecode", script), sequence)
+    return script if script.selections or not script.steps else script.resolve({})
+
+
+def _silenceable(script: Script, payload: ir.Operation) -> bool:
+    """The interpreter reports both kinds of failure alike, but only one kind can be suppressed."""
+    script = script.copy()
+    arguments = script.entry.regions[0].blocks[0].arguments
+    if len(arguments) != 1:
+        return False
+    handle, signature = arguments[0].type, script.entry.attributes["function_type"].value
+    body = "^bb0(%root: {0}): %none = transform.cast %root : {0} to {0}".format(handle)
+    holder = ir.Module.parse(f"transform.sequence failures(suppress) {{ {body} }}")
+    guard = holder.body.operations[0].operation
+    block = guard.regions[0].blocks[0]
+    attributes = {
+        "target": ir.FlatSymbolRefAttr.get(script.sequence),
+        "failure_propagation_mode": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1),
+    }
+    start = ir.InsertionPoint.at_block_terminator(block)
+    ir.Operation.create(
+        "transform.include", signature.results, list(block.arguments), attributes, ip=start
+    )
+    script.module.body.append(guard)
+    with listening(payload.context, lambda diagnostic: None):
+        return _interpret(payload, guard, script.module, expensive_checks=True)
+
+
+def _traced(script: Script) -> Script:
+    """A copy in which each op is preceded by a remark, as the bindings have no action tracing."""
+    script = script.copy()
+    parameter = ir.Type.parse("!transform.any_param")
+    for op in list(operations(script.module.operation))[1:]:
+        holder = op.parent.name
+        if op.name in _UNTRACEABLE or not op.name.startswith("transform."):
+            continue
+        if holder.startswith(("transform.apply_", "transform.match.")):
+            continue  # these regions describe patterns, and are not run op by op
+        with ir.InsertionPoint(op), op.location:
+            unit = {"value": ir.UnitAttr.get()}
+            token = ir.Operation.create("transform.param.constant", [parameter], attributes=unit)
+            message = {"message": ir.StringAttr.get(_TRACED + op.name)}
+            ir.Operation.create("transform.debug.emit_param_as_remark", [], [token.result], message)
+    return script
+
+
+@functools.cache
+def _c_api() -> ctypes.PyDLL:
+    """The Python wrapper flattens diagnostics into a string and prints warnings, so we call C."""
+    folder = Path(_mlir_libs.__file__).parent
+    library = ctypes.PyDLL(str(next(folder.glob("libMLIRPythonCAPI.*"))))
+    library.mlirTransformOptionsCreate.restype = ctypes.c_void_p
+    library.mlirTransformApplyNamedSequence.restype = ctypes.c_int8
+    return library
+
+
+def _pointer(op: ir.Operation) -> ctypes.c_void_p:
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return ctypes.c_void_p(unwrap(op._CAPIPtr, b"mlir.ir.Operation._CAPIPtr"))
+
+
+def _interpret(
+    payload: ir.Operation, entry: ir.Operation, module: ir.Module, expensive_checks: bool
+) -> bool:
+    api = _c_api()
+    options = ctypes.c_void_p(api.mlirTransformOptionsCreate())
+    try:
+        api.mlirTransformOptionsEnableExpensiveChecks(options, ctypes.c_bool(expensive_checks))
+        ops = map(_pointer, (payload, entry, module.operation))
+        return bool(api.mlirTransformApplyNamedSequence(*ops, options))
+    finally:
+        api.mlirTransformOptionsDestroy(options)
