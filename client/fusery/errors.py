@@ -101,6 +101,10 @@ class OutOfRangeError(FuseryError, IndexError):
     code = "index_out_of_range"
 
 
+class OutOfMemoryError(FuseryError, MemoryError):
+    code = "out_of_memory"
+
+
 class TargetError(FuseryError, ValueError):
     """A target that is unknown, not served, or not runnable here."""
 
@@ -134,6 +138,32 @@ class DefiniteError(ScheduleError):
     """A transform failed beyond recovery."""
 
     code = "definite_failure"
+
+
+class NotFoundError(FuseryError, LookupError):
+    code, status = "not_found", 404
+
+
+class IntegrityError(FuseryError):
+    """Bytes that are not what their digest or signature says."""
+
+    code = "damaged"
+
+
+class UnavailableError(FuseryError, ConnectionError):
+    """A service, store or worker that is away. The same request may succeed later."""
+
+    code, status = "unavailable", 503
+
+
+class CancelledError(FuseryError):
+    code, status = "cancelled", 409
+
+
+class WaitError(FuseryError, TimeoutError):
+    """A job that has not ended within the time that the caller would wait. It runs on."""
+
+    code = "still_running"
 
 
 class MissingExtraError(FuseryError, ImportError):

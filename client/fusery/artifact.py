@@ -1,0 +1,198 @@
+"""What the compiler makes for one target: a manifest, and the blobs that it names."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fusery.errors import FormatError, IntegrityError
+from fusery.graph import Spec
+from fusery.graph.serialize import check_version, expect, parse_json, reading
+
+FORMAT, VERSION = "fusery.manifest", 1
+ABI_VERSION = 1  # FUSERY_ABI_VERSION in fusery.h
+
+
+def digest(data: bytes | memoryview) -> str:
+    """The name of a blob: its SHA-256, in hexadecimal."""
+    return hashlib.sha256(data).hexdigest()
+
+
+def canonical_json(data: Any) -> bytes:
+    """The one spelling of a JSON value, so that equal documents have equal digests."""
+    return json.dumps(data, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    hash: str  # of its source in the fusery dialect
+    code: str  # the digest of its object code
+    tasks: int
+    scratch_bytes: int
+    notes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """A launch of a kernel, or, with no kernel, a check that indices lie in [-size, size)."""
+
+    label: str
+    kernel: str | None
+    slots: tuple[int, ...]  # the inputs that a launch reads, or that checked indices come from
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Sizes in bytes. A call's arena is `arena`, and `scratch` more for each thread."""
+
+    arena: int
+    scratch: int
+    prepared: int
+    constants: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Describes an artifact. It knows inputs by slot, and holds none of the user's names."""
+
+    target: str
+    platform: str  # the operating system and architecture of its libraries
+    cpu_features: tuple[str, ...]
+    abi: int
+    inputs: tuple[Spec, ...]
+    weights: tuple[int, ...]
+    outputs: tuple[Spec, ...]
+    donated: tuple[tuple[int, int], ...]  # (output, slot)
+    memory: Memory
+    kernels: tuple[KernelInfo, ...]
+    prepare: tuple[StepInfo, ...]
+    run: tuple[StepInfo, ...]
+    prepare_digest: str  # artifacts that agree in this prepare the same weights into the same bytes
+    blobs: dict[str, str]  # digests by role: library, runtime, runner and header
+    toolchain: str
+    graph: str = ""  # the rest says what was asked for, and is filled in by the worker
+    schedule: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            **{each.name: getattr(self, each.name) for each in dataclasses.fields(self)},
+            "inputs": [spec.to_data() for spec in self.inputs],
+            "outputs": [spec.to_data() for spec in self.outputs],
+            "memory": vars(self.memory),
+            "kernels": [vars(kernel) for kernel in self.kernels],
+            "prepare": [vars(step) for step in self.prepare],
+            "run": [vars(step) for step in self.run],
+        }
+
+    def to_bytes(self) -> bytes:
+        return canonical_json(self.to_data())
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.to_bytes())
+
+    @staticmethod
+    def from_bytes(text: bytes | str) -> "Manifest":
+        return Manifest.from_data(parse_json(text, "the manifest"))
+
+    @staticmethod
+    def from_data(data: Any) -> "Manifest":
+        check_version(data, FORMAT, VERSION)
+        with reading("the manifest"):
+            return _decode(data)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A manifest with its blobs, by digest. The mapping may fetch them only when asked."""
+
+    manifest: Manifest
+    blobs: Mapping[str, bytes]
+
+    def blob(self, role: str) -> bytes:
+        """The blob with that role, checked against the manifest."""
+        try:
+            name = self.manifest.blobs[role]
+            data = self.blobs[name]
+        except KeyError:
+            raise IntegrityError(f"the artifact lacks its {role}", hint="fetch it again") from None
+        if digest(data) != name:
+            raise IntegrityError(
+                f"the artifact's {role} does not match its digest {name[:12]}",
+                hint="fetch it again",
+            )
+        return data
+
+    def replace(self, **changes: Any) -> "Artifact":
+        """A copy with some fields of the manifest changed."""
+        return Artifact(dataclasses.replace(self.manifest, **changes), self.blobs)
+
+
+def _decode(data: Mapping[str, Any]) -> Manifest:
+    inputs = tuple(map(Spec.from_data, data["inputs"]))
+    outputs = tuple(map(Spec.from_data, data["outputs"]))
+
+    def slots(values: Any) -> tuple[int, ...]:
+        return tuple(_index(value, len(inputs)) for value in values)
+
+    def step(item: Any) -> StepInfo:
+        kernel = None if item["kernel"] is None else expect(item["kernel"], str)
+        label, size = expect(item["label"], str), expect(item["size"], int)
+        return StepInfo(label, kernel, slots(item["slots"]), size)
+
+    donated = tuple((_index(i, len(outputs)), _index(j, len(inputs))) for i, j in data["donated"])
+    if any(outputs[output] != inputs[slot] for output, slot in donated):
+        raise FormatError("a donated input differs in type from its output")
+    texts = "target", "platform", "prepare_digest", "toolchain", "graph", "schedule"
+    sizes = {each.name: _size(data["memory"][each.name]) for each in dataclasses.fields(Memory)}
+    return Manifest(
+        **{name: expect(data[name], str) for name in texts},
+        cpu_features=tuple(expect(name, str) for name in data["cpu_features"]),
+        abi=expect(data["abi"], int),
+        inputs=inputs,
+        weights=slots(data["weights"]),
+        outputs=outputs,
+        donated=donated,
+        memory=Memory(**sizes),
+        kernels=tuple(map(_decode_kernel, data["kernels"])),
+        prepare=tuple(map(step, data["prepare"])),
+        run=tuple(map(step, data["run"])),
+        blobs={role: expect_digest(name) for role, name in data["blobs"].items()},
+        options=expect(data["options"], dict),
+        notes=expect(data["notes"], dict),
+    )
+
+
+def _decode_kernel(data: Mapping[str, Any]) -> KernelInfo:
+    return KernelInfo(
+        hash=expect(data["hash"], str),
+        code=expect_digest(data["code"]),
+        tasks=_size(data["tasks"]),
+        scratch_bytes=_size(data["scratch_bytes"]),
+        notes=expect(data["notes"], dict),
+    )
+
+
+def expect_digest(value: Any) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", expect(value, str)):
+        raise FormatError(f"{value!r:.80} is not a SHA-256 digest")
+    return str(value)
+
+
+def _size(value: Any) -> int:
+    return _index(value, 2**63)
+
+
+def _index(value: Any, count: int) -> int:
+    if not 0 <= expect(value, int) < count:
+        raise FormatError(f"{value} is out of range")
+    return int(value)

@@ -1,0 +1,110 @@
+"""The names of targets, and which of them this machine can run."""
+
+import importlib
+import platform
+import sys
+from collections.abc import Iterable
+from functools import cache
+from typing import Literal, TypeAlias
+
+from fusery.errors import TargetError
+
+Backend: TypeAlias = Literal["cpu", "cuda", "opencl"]
+
+# The operating system and architecture of each CPU target, best first within each.
+PLATFORMS = {
+    "x86-64-v4": "linux-x86_64",
+    "x86-64-v3": "linux-x86_64",
+    "x86-64-v2": "linux-x86_64",
+    "aarch64": "linux-aarch64",
+    "arm64-macos": "darwin-arm64",
+}
+CUDA_ARCHITECTURES = (80, 86, 87, 89, 90, 100, 103, 120, 121)
+CPU_TARGETS = tuple(sorted(PLATFORMS))
+KNOWN = (*CPU_TARGETS, *(f"cuda:sm_{number}" for number in CUDA_ARCHITECTURES), "opencl")
+
+# What each CPU target needs of the processor, in LLVM's spelling.
+_V2 = frozenset({"sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
+_V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+CPU_FEATURES = {
+    "x86-64-v2": _V2,
+    "x86-64-v3": _V3,
+    "x86-64-v4": _V4,
+    "aarch64": frozenset({"neon"}),
+    "arm64-macos": frozenset({"neon", "fullfp16"}),
+}
+_NUMPY_SPELLING = {"sse4.1": "SSE41", "sse4.2": "SSE42", "fma": "FMA3", "fullfp16": "ASIMDHP"}
+
+
+def check(name: object) -> str:
+    """The name, if it is a target's. `host` is not: only a client can say what that means."""
+    if isinstance(name, str) and name in KNOWN:
+        return name
+    raise TargetError(
+        f"unknown target {name!r:.60}",
+        hint=f"use one of {', '.join(KNOWN)}, or host from a client",
+    )
+
+
+def resolve(name: object) -> str:
+    """A target's own name, with `host` standing for the best one that this processor runs."""
+    return host() if name == "host" else check(name)
+
+
+def backend(target: str) -> Backend:
+    if check(target) in PLATFORMS:
+        return "cpu"
+    return "opencl" if target == "opencl" else "cuda"
+
+
+def this_platform() -> str:
+    return f"{sys.platform}-{platform.machine()}"
+
+
+@cache
+def runnable() -> tuple[str, ...]:
+    """The CPU targets that this processor and operating system support, best first."""
+    return tuple(
+        target
+        for target, needed in PLATFORMS.items()
+        if needed == this_platform() and not missing_features(CPU_FEATURES[target])
+    )
+
+
+def host() -> str:
+    if not runnable():
+        raise TargetError(
+            f"no target runs on this machine ({this_platform()})",
+            hint=f"compile for another machine: {', '.join(CPU_TARGETS)}",
+        )
+    return runnable()[0]
+
+
+def choose(built: Iterable[str], wanted: str | None = None) -> str:
+    """The target to load among those that were built: the one wanted, or else the best."""
+    built = list(dict.fromkeys(built))
+    if wanted not in (None, "host"):
+        if check(wanted) not in built:
+            raise TargetError(f"{wanted} was not built", hint=f"use one of {', '.join(built)}")
+        return check(wanted)
+    for target in runnable():
+        if target in built:
+            return target
+    raise TargetError(
+        f"this machine cannot run {' or '.join(built) or 'a build with no targets'}",
+        hint=f"compile for host, which is {host()}",
+    )
+
+
+def missing_features(features: Iterable[str]) -> list[str]:
+    """Those of the features that the processor lacks, or that the system has not enabled."""
+    # NumPy has asked the processor itself. /proc/cpuinfo describes the wrong one under an emulator.
+    found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    missing = []
+    for feature in sorted(features):
+        name = _NUMPY_SPELLING.get(feature, feature.upper())
+        # Older NumPy does not report the scalar extensions, which the runtime checks again.
+        if not found.get(name, feature in ("cx16", "bmi", "bmi2", "lzcnt", "movbe")):
+            missing.append(feature)
+    return missing

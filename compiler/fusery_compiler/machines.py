@@ -1,0 +1,48 @@
+"""What the schedules and LLVM need to know about each CPU target."""
+
+from dataclasses import dataclass
+
+from fusery import targets
+from fusery.errors import TargetError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A typical processor of its target. The caches are those of one core."""
+
+    target: str
+    triple: str
+    cpu: str
+    vector_bytes: int
+    vector_registers: int
+    fma: bool
+    l1_bytes: int
+    l2_bytes: int
+
+    @property
+    def features(self) -> frozenset[str]:
+        return targets.CPU_FEATURES[self.target]
+
+    @property
+    def platform(self) -> str:
+        return targets.PLATFORMS[self.target]
+
+
+_X86, _ARM, _MAC = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "arm64-apple-macosx11.0"
+_MACHINES = (
+    Machine("x86-64-v2", _X86, "x86-64-v2", 16, 16, False, 32 * KIB, 256 * KIB),
+    Machine("x86-64-v3", _X86, "x86-64-v3", 32, 16, True, 32 * KIB, 512 * KIB),
+    Machine("x86-64-v4", _X86, "x86-64-v4", 64, 32, True, 32 * KIB, 1024 * KIB),
+    Machine("aarch64", _ARM, "generic", 16, 32, True, 64 * KIB, 512 * KIB),
+    Machine("arm64-macos", _MAC, "apple-m1", 16, 32, True, 128 * KIB, 2048 * KIB),
+)
+
+
+def machine(target: str) -> Machine:
+    name = targets.resolve(target)
+    for candidate in _MACHINES:
+        if candidate.target == name:
+            return candidate
+    raise TargetError(f"{name} is not a CPU", hint=f"use one of {', '.join(targets.CPU_TARGETS)}")
