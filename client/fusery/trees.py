@@ -1,7 +1,7 @@
-"""Nested lists, tuples and dicts of arrays, taken apart and put back together."""
+"""Nested lists, tuples, dicts and records of arrays, taken apart and put back together."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 _KINDS: dict[str, type | None] = {
@@ -11,6 +11,22 @@ _KINDS: dict[str, type | None] = {
     "list": list,
     "dict": dict,
 }
+
+
+class Record:
+    """The base of objects that nest like a dict of their attributes, as dataclasses also do.
+
+    Only the arrays in a record are leaves. Anything else in it is part of the nesting.
+    """
+
+
+class Setting:
+    """The kind of a record's value that is not an array. The value is the tree's only key."""
+
+
+def is_record(kind: type) -> bool:
+    array_like = hasattr(kind, "shape") and hasattr(kind, "dtype")
+    return issubclass(kind, Record) or (is_dataclass(kind) and not array_like)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +54,28 @@ class Tree:
             return next(rest)
         if self.kind is type(None):
             return None
-        items = [child.unflatten(rest) for child in self.children]
+        if self.kind is Setting:
+            return self.keys[0]
+        return self.assemble(*[child.unflatten(rest) for child in self.children])
+
+    def assemble(self, *items: Any) -> Any:
+        """A container of this kind that holds `items` as its children."""
+        assert self.kind is not None
         if self.kind is dict:
             return dict(zip(self.keys, items))
+        if is_record(self.kind):
+            record: Any = object.__new__(self.kind)
+            for name, item in zip(self.keys, items):
+                object.__setattr__(record, name, item)
+            return record
         return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
 
     def to_data(self) -> Any:
-        """The JSON form, in which a named tuple is a plain one."""
-        name = next((name for name, kind in _KINDS.items() if kind is self.kind), "tuple")
+        """The JSON form, in which a named tuple is a plain one and a record is a dict."""
+        if self.kind is Setting:
+            return ["none", [], []]
+        other = "dict" if self.keys else "tuple"
+        name = next((name for name, kind in _KINDS.items() if kind is self.kind), other)
         return [name, [child.to_data() for child in self.children], list(self.keys)]
 
     @staticmethod
@@ -65,17 +95,26 @@ def flatten(value: Any) -> tuple[list[Any], Tree]:
     """The leaves of a value, and its nesting. Dicts keep their own order."""
     leaves: list[Any] = []
 
-    def visit(item: Any) -> Tree:
+    def visit(item: Any, in_record: bool) -> Tree:
+        def branch(kind: type, items: Iterable[Any], keys: Iterable[Any] = ()) -> Tree:
+            inside = in_record or is_record(kind)
+            return Tree(kind, tuple([visit(child, inside) for child in items]), tuple(keys))
+
         if item is None:
             return Tree(type(None))
         if isinstance(item, dict):
-            return Tree(dict, tuple(map(visit, item.values())), tuple(item))
+            return branch(dict, item.values(), item)
         if isinstance(item, list | tuple):
-            return Tree(type(item), tuple(map(visit, item)))
+            return branch(list if isinstance(item, list) else type(item), item)
+        if is_record(type(item)):
+            names = list(vars(item)) if isinstance(item, Record) else [f.name for f in fields(item)]
+            return branch(type(item), [getattr(item, name) for name in names], names)
+        if in_record and (isinstance(item, type) or not hasattr(item, "shape")):
+            return Tree(Setting, keys=(item,))
         leaves.append(item)
         return LEAF
 
-    return leaves, visit(value)
+    return leaves, visit(value, False)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
