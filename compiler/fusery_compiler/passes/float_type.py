@@ -1,0 +1,48 @@
+"""The `float_type` option: compute every float in one type. Inputs and outputs keep theirs."""
+
+import ml_dtypes
+import numpy as np
+
+from fusery.graph import Graph, Node, ops, origin
+from fusery.graph.primitives import Bitcast, Cast, Constant, Input
+from fusery.graph.spec import FLOAT64, Array, DType, as_dtype
+from fusery_compiler.passes.rewriting import Pass
+
+
+def compute_in(float_type: str) -> Pass:
+    dtype = as_dtype(float_type)
+
+    def run(graph: Graph) -> Graph:
+        new: dict[Node, Node] = {}
+        for node in graph.nodes:
+            with origin(node.origin):
+                new[node] = _converted(node, [new[x] for x in node.operands], dtype)
+        outputs = []
+        for node in graph.outputs:
+            with origin(node.origin):
+                outputs.append(node if not node.operands else ops.cast(new[node], node.dtype))
+        return graph.replace(outputs=outputs)
+
+    return Pass("float_type", run)
+
+
+def _converted(node: Node, operands: list[Node], dtype: DType) -> Node:
+    wanted = dtype if node.spec.kind == "f" else node.dtype
+    match node.op:
+        case Constant() if wanted != node.dtype:
+            return ops.constant(_clamped(node.op.evaluate(), dtype), dtype)
+        case Input():
+            return ops.cast(node, wanted)
+        case Cast():
+            return ops.cast(operands[0], wanted)
+        case Bitcast():
+            return ops.cast(node.op(ops.cast(operands[0], node.operands[0].dtype)), wanted)
+    return node.op(*operands)
+
+
+def _clamped(values: Array, dtype: DType) -> Array:
+    """Finite values stay finite: a mask's -1e30 is often multiplied by 0, and -inf cannot be."""
+    largest = float(ml_dtypes.finfo(dtype).max)
+    with np.errstate(invalid="ignore"):
+        wide = values.astype(FLOAT64)
+    return np.where(np.isfinite(wide), np.clip(wide, -largest, largest), wide)

@@ -1,0 +1,62 @@
+"""Rules for indices that are known when compiling: check them, and turn them into slices."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusery.errors import OutOfRangeError
+from fusery.graph import Node, ops
+from fusery.graph.primitives import Gather, Scatter, SetSlice, Slice
+from fusery.graph.spec import Array
+from fusery_compiler.passes.constants import known_value
+from fusery_compiler.passes.rewriting import on
+
+
+def _positions(node: Node, indices: Sequence[Node]) -> list[Array | None]:
+    """For each index that is known, its flat values, counted from the start and in range."""
+    found: list[Array | None] = []
+    for size, index in zip(node.operands[0].shape, indices):
+        if size == 0:
+            raise OutOfRangeError("cannot index an axis of size 0", where=node.origin)
+        values = known_value(index)
+        if values is not None and (outside := values[(values < -size) | (values >= size)]).size:
+            message = f"index {outside[0]} is out of range for an axis of size {size}"
+            raise OutOfRangeError(message, where=node.origin)
+        found.append(None if values is None else values.reshape(-1) % size)
+    return found
+
+
+def _as_slice(node: Node, indices: Sequence[Node]) -> Slice | None:
+    """The slice that the indices select, if all are fixed but one, which takes even steps."""
+    if not indices[0].spec.size:
+        return None
+    x = node.operands[0]
+    starts, shape, steps = [0] * x.ndim, list(x.shape), [1] * x.ndim
+    for axis, values in enumerate(_positions(node, indices)):
+        if values is None or len(gaps := np.unique(np.diff(values))) > 1:
+            return None
+        starts[axis], shape[axis] = int(values[0]), 1
+        if gaps.any():
+            shape[axis], steps[axis] = len(values), int(gaps[0])
+    if np.prod(shape[: len(indices)]) != indices[0].spec.size:
+        return None
+    return Slice(tuple(starts), tuple(shape), tuple(steps))
+
+
+@on(Gather)
+def gather_as_slice(node: Node) -> Node | None:
+    x, *indices = node.operands
+    region = _as_slice(node, indices)
+    return ops.reshape(region(x), node.shape) if region else None
+
+
+@on(Scatter)
+def scatter_as_slice(node: Node) -> Node | None:
+    assert isinstance(node.op, Scatter)
+    x, updates, *indices = node.operands
+    if (region := _as_slice(node, indices)) is None:
+        return None
+    patch = ops.reshape(updates, region.shape)
+    if node.op.fn != "set":
+        patch = ops.binary(node.op.fn, region(x), patch)
+    return SetSlice(region.starts, region.steps)(x, patch)

@@ -1,0 +1,51 @@
+"""The passes that every graph goes through, in order."""
+
+from fusery.graph import Graph
+from fusery.graph.primitives import Gradient, StopGradient, Watch
+from fusery.options import Options
+from fusery_compiler.autodiff import differentiate
+from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement
+from fusery_compiler.passes.float_type import compute_in
+from fusery_compiler.passes.rewriting import Observer, Pass, rewrites, run_passes
+
+simplify = rewrites(
+    "simplify",
+    # Known indices are checked before anything can drop them.
+    indexing.gather_as_slice,
+    indexing.scatter_as_slice,
+    # The rules after these two never meet an empty array.
+    constants.drop_empty_results,
+    constants.drop_empty_operands,
+    movement.drop_identities,
+    broadcasts.map_before_broadcast,
+    broadcasts.move_before_broadcast,
+    broadcasts.gather_before_broadcast,
+    constants.find_splats,
+    constants.fold_constants,
+    algebra.drop_trivial_operands,
+    algebra.divide_by_multiplying,
+    algebra.expand_powers,
+    algebra.merge_unaries,
+    algebra.merge_casts,
+    algebra.resolve_selects,
+    movement.merge_reshapes,
+    movement.merge_transposes,
+    movement.merge_slices,
+    movement.slice_one_part,
+    movement.slice_what_was_written,
+    movement.drop_needless_writes,
+    movement.drop_unit_axes,
+    broadcasts.reduce_before_broadcast,
+)
+
+
+def optimize(
+    graph: Graph, options: Options | None = None, observe: Observer | None = None
+) -> Graph:
+    """An equal graph in canonical form, with the same inputs and its gradients spelled out."""
+    passes = [simplify]
+    if any(isinstance(node.op, Watch | StopGradient | Gradient) for node in graph.nodes):
+        passes += [Pass("differentiate", differentiate), simplify]
+    if options and options.float_type:
+        passes += [compute_in(options.float_type), simplify]
+    return run_passes(graph, passes, observe)
