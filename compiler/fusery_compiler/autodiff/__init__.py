@@ -1,8 +1,16 @@
 """Reverse-mode differentiation: Gradient nodes become ordinary nodes of the same graph."""
 
-from fusery.graph import Graph
-from fusery.graph.primitives import StopGradient, Watch
+from fusery_compiler.autodiff import contractions, elementwise, indexing, movement, reductions
+from fusery_compiler.autodiff.backward import differentiate
+from fusery_compiler.autodiff.rules import RULES
 
-
-def differentiate(graph: Graph) -> Graph:
-    return graph.rewrite(lambda x: x.operands[0] if isinstance(x.op, Watch | StopGradient) else x)
+# The modules of rules enter themselves in RULES.
+__all__ = [
+    "RULES",
+    "contractions",
+    "differentiate",
+    "elementwise",
+    "indexing",
+    "movement",
+    "reductions",
+]

@@ -130,7 +130,7 @@ def merge_casts(node: Node) -> Node | None:
             return x
         case Node(Cast(dtype), [Node(Cast(middle), [x])]) if _widens(x.dtype, middle):
             return ops.cast(x, dtype)
-        case Node(Bitcast(), [Node(Bitcast(), [x])]):
+        case Node(Bitcast(), [Node(Bitcast(), [x])]) if x.spec.kind != "f":  # no gradient to let by
             return node.op(x)
     return None
 

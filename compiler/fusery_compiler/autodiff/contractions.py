@@ -1,0 +1,71 @@
+"""Gradients of matrix products and convolutions, as more of the same."""
+
+import math
+
+from fusery.graph import Node, ops
+from fusery.graph.primitives import Broadcast, Conv, MatMul, Windows
+from fusery_compiler.autodiff.rules import Cotangents, gradient_of
+
+
+def _swapped(x: Node) -> Node:
+    return ops.move_axis(x, -1, -2)
+
+
+@gradient_of(MatMul)
+def matmul(op: MatMul, grad: Node, out: Node, a: Node, b: Node) -> Cotangents:
+    return _product_for(a, grad, _swapped(b)), _product_for(b, _swapped(a), grad)
+
+
+def _product_for(x: Node, left: Node, right: Node) -> Node:
+    """left @ right, the cotangent of x.
+
+    If x repeats a matrix over some batch axes, those join the contraction, and the result is the
+    cotangent of what x repeats: one product, and not a stack of them to add up.
+    """
+    source = x.operands[0] if isinstance(x.op, Broadcast) else x
+    rows, columns = x.ndim - 2, x.ndim - 1
+    summed = [axis for axis in range(rows) if source.shape[axis] != x.shape[axis]]
+    if not summed or source.shape[rows:] != x.shape[rows:]:
+        return MatMul()(left, right)
+    kept = [axis for axis in range(rows) if axis not in summed]
+    batch = [x.shape[axis] for axis in kept]
+    depth = math.prod(x.shape[axis] for axis in summed) * left.shape[-1]
+
+    def stacked(y: Node) -> Node:
+        moved = ops.transpose(y, [*kept, *summed, rows, columns])
+        return ops.reshape(moved, (*batch, depth, y.shape[-1]))
+
+    return ops.reshape(MatMul()(_swapped(stacked(_swapped(left))), stacked(right)), source.shape)
+
+
+@gradient_of(Conv)
+def conv(op: Conv, grad: Node, out: Node, x: Node, w: Node) -> Cotangents:
+    return _for_image(op, grad, x, w), _for_filters(op, grad, x, w)
+
+
+def _for_image(op: Conv, grad: Node, x: Node, w: Node) -> Node:
+    """The transposed convolution: strides and spacing change places, and filters turn round."""
+    filters, channels, *window = w.shape
+    grouped = ops.reshape(w, (op.groups, filters // op.groups, channels, *window))
+    shape = (x.shape[1], filters // op.groups, *window)
+    turned = ops.flip(ops.reshape(ops.move_axis(grouped, 1, 2), shape), range(2, w.ndim))
+    before, after = [], []
+    for axis, size in enumerate(window):
+        image_span = (x.shape[axis + 2] - 1) * op.spacing[axis]
+        grad_span = (grad.shape[axis + 2] - 1) * op.strides[axis]
+        before.append((size - 1) * op.dilations[axis] - op.before[axis])
+        after.append(image_span - grad_span + op.before[axis])
+    back = Conv(op.spacing, op.dilations, tuple(before), tuple(after), op.strides, op.groups)
+    return back(grad, turned)
+
+
+def _for_filters(op: Conv, grad: Node, x: Node, w: Node) -> Node:
+    """For each group, [filters, places] times [places, channels * window]."""
+    padded = ops.pad(x, op.before, op.after, 0, op.spacing)
+    windows = Windows(w.shape[2:], op.strides, op.dilations)(padded)
+    by_tap = [1, *range(x.ndim, windows.ndim), 0, *range(2, x.ndim)]
+    places = grad.spec.size // w.shape[0]
+    taps = (op.groups, math.prod(w.shape[1:]), places)
+    right = ops.reshape(ops.transpose(windows, by_tap), taps)
+    left = ops.reshape(ops.move_axis(grad, 1, 0), (op.groups, w.shape[0] // op.groups, places))
+    return ops.reshape(MatMul()(left, _swapped(right)), w.shape)
