@@ -42,8 +42,9 @@ class StepInfo:
 
     label: str
     kernel: str | None
-    slots: tuple[int, ...]  # the inputs that a launch reads, or that checked indices come from
+    slots: tuple[int, ...]  # the inputs that it reads
     size: int = 0
+    sources: tuple[int, ...] = ()  # the inputs that the checked indices come from
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
     def step(item: Any) -> StepInfo:
         kernel = None if item["kernel"] is None else expect(item["kernel"], str)
         label, size = expect(item["label"], str), expect(item["size"], int)
-        return StepInfo(label, kernel, slots(item["slots"]), size)
+        return StepInfo(label, kernel, slots(item["slots"]), size, slots(item["sources"]))
 
     donated = tuple((_index(i, len(outputs)), _index(j, len(inputs))) for i, j in data["donated"])
     if any(outputs[output] != inputs[slot] for output, slot in donated):

@@ -14,7 +14,6 @@ from fusery_compiler.machines import Machine
 # into calls of memset and memcpy, and a large frame on macOS into a call of a stack probe.
 _ATTRIBUTES = 'nounwind "no-builtins" "no-stack-arg-probe"'
 _DEFINITION = re.compile(r"^(define [^!\n]*?)((?: !.*)? \{)$", re.MULTILINE)
-_MEMORY_INTRINSIC = re.compile(r"@llvm\.(memcpy|memset)\.(?=p\d)")
 
 
 def emit_object(
@@ -22,7 +21,6 @@ def emit_object(
 ) -> bytes:
     """Optimise a module and compile it to a position-independent object file."""
     text = _DEFINITION.sub(rf"\1 {_ATTRIBUTES}\2", llvm_ir)
-    text = _MEMORY_INTRINSIC.sub(r"@llvm.\1.inline.", text)
     with binding.create_context() as context, _parse(text, machine, context) as module:
         _optimize(module, machine)
         if observe:

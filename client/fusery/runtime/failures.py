@@ -1,0 +1,40 @@
+"""Turns a program's status codes into errors that name its inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from fusery.artifact import StepInfo
+from fusery.errors import FuseryError, OutOfMemoryError, OutOfRangeError, TargetError
+from fusery.graph import Binding
+from fusery.runtime.abi import Status
+from fusery.runtime.library import Runtime
+from fusery.runtime.signature import listed
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Raises the error for a status of one phase of a program."""
+
+    runtime: Runtime
+    steps: Sequence[StepInfo]
+    binding: Binding
+
+    def __call__(self, status: int, step: int, index: int) -> NoReturn:
+        text = self.runtime.status_text(status).decode()
+        if status == Status.INDEX_OUT_OF_RANGE:
+            raise self._out_of_range(self.steps[step], index)
+        if status == Status.OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"{text} for this call", hint="use smaller shapes")
+        if status == Status.WRONG_PROCESSOR:
+            raise TargetError(text, hint="compile for a lower x86-64 level")
+        raise FuseryError(text)
+
+    def _out_of_range(self, step: StepInfo, index: int) -> OutOfRangeError:
+        names = [f"'{port.name}'" for port in self.binding.inputs if port.slot in step.sources]
+        return OutOfRangeError(
+            f"index {index} is out of range for an axis of size {step.size}",
+            where=f"input {listed(names)}" if names else None,
+            hint=f"use indices from {-step.size} to {step.size - 1}" if step.size else None,
+            details={"index": index, "size": step.size},
+        )

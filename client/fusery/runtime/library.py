@@ -1,0 +1,112 @@
+"""Gets an artifact's native code into this process."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_int, c_uint64, c_void_p, py_object
+from typing import Any
+
+import numpy as np
+
+from fusery import targets
+from fusery.artifact import ABI_VERSION, Artifact, Manifest
+from fusery.errors import TargetError, VersionError
+from fusery.runtime import abi
+
+_serials = itertools.count(1)
+_runtimes: dict[str, "Runtime"] = {}  # by digest; never unloaded, since they own threads
+
+
+class Runtime:
+    """The thread pool, the walker of steps and the bridge to Python, which programs share."""
+
+    def __init__(self, code: bytes) -> None:
+        library = _open(code)
+        self.table = _function(library, "fusery_get_runtime", c_void_p)()
+        self.status_text = _function(library, "fusery_status_text", c_char_p, c_int)
+        self.free_idle_arenas = _function(library, "fusery_free_idle_arenas", None)
+        self._new_function = ctypes.PYFUNCTYPE(py_object, py_object)(
+            ("fusery_python_function", library)
+        )
+        _function(library, "fusery_python_start", None, POINTER(abi.PythonApi))(abi.python_api())
+
+    def builtin(self, callee: abi.Callee) -> Callable[..., Any]:
+        """A built-in function that calls the callee, and keeps it alive."""
+        function: Callable[..., Any] = self._new_function(np.frombuffer(callee, np.uint8))
+        return function
+
+
+class Library:
+    """One program's code, unloaded when nothing refers to it any more."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        _check_runnable(artifact.manifest)
+        name = artifact.manifest.blobs.get("runtime", "")
+        if name not in _runtimes:
+            _runtimes.setdefault(name, Runtime(artifact.blob("runtime")))
+        self.runtime = _runtimes[name]
+        library = _open(artifact.blob("library"))
+        self.arena_bytes = _function(library, "fusery_arena_bytes", c_uint64, c_void_p, c_int)
+        self.prepare = _function(library, "fusery_prepare", c_int, c_void_p, POINTER(abi.Call))
+        self.run = _function(library, "fusery_run", c_int, c_void_p, POINTER(abi.Call))
+        # At exit, a daemon thread may still be running the code.
+        weakref.finalize(self, _close, library._handle, self.runtime).atexit = False
+
+
+def _check_runnable(manifest: Manifest) -> None:
+    if manifest.abi != ABI_VERSION:
+        raise VersionError(
+            f"this build has ABI version {manifest.abi}, and this Fusery runs {ABI_VERSION}",
+            hint="upgrade Fusery here" if manifest.abi > ABI_VERSION else "compile it again",
+        )
+    if manifest.platform != targets.this_platform():
+        problem = f"is for {manifest.platform}, and this is {targets.this_platform()}"
+    elif missing := targets.missing_features(manifest.cpu_features):
+        problem = f"needs {', '.join(missing)}, which this processor lacks"
+    else:
+        return
+    raise TargetError(
+        f"the {manifest.target} build {problem}", hint=f"compile for {targets.host()}"
+    )
+
+
+def _function(library: ctypes.CDLL, name: str, result: Any, *parameters: Any) -> Any:
+    try:
+        return ctypes.CFUNCTYPE(result, *parameters)((name, library))
+    except AttributeError:
+        raise VersionError(f"the build's code lacks {name}", hint="compile it again") from None
+
+
+def _open(code: bytes) -> ctypes.CDLL:
+    """Load the very bytes that were verified: from memory, so that no disk need be writable."""
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or a policy forbids it
+        return _open_from_memory(code)
+    try:
+        with tempfile.NamedTemporaryFile(prefix="fusery-") as file:
+            file.write(code)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise TargetError(
+            f"the system will not load the compiled code: {error}",
+            hint="set TMPDIR to a folder from which programs may run",
+        ) from None
+
+
+def _open_from_memory(code: bytes) -> ctypes.CDLL:
+    with open(os.memfd_create("fusery"), "wb") as file:
+        file.write(code)
+        file.flush()
+        # The loader takes a path that it has seen for the same library, and descriptors' numbers
+        # come round again. So spell each path differently, with a serial number in slashes.
+        padding = f"{next(_serials):b}".replace("1", "./").replace("0", "/")
+        return ctypes.CDLL(f"/proc/self/fd/{padding}{file.fileno()}")
+
+
+def _close(handle: int, runtime: Runtime) -> None:
+    _function(ctypes.pythonapi, "dlclose", c_int, c_void_p)(handle)
+    runtime.free_idle_arenas()

@@ -1,0 +1,78 @@
+"""Memory for weights: aligned, on huge pages, or left in the file that it is mapped from."""
+
+import contextlib
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from fusery.errors import OutOfMemoryError
+from fusery.graph.spec import Array
+from fusery.runtime.abi import ALIGNMENT
+
+_HUGE_PAGE = 2 << 20
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def check_available(nbytes: int, purpose: str) -> None:
+    """Refuse what cannot fit. A system that overcommits would grant it, and kill us later."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > installed:
+        raise OutOfMemoryError(
+            f"{purpose} needs {nbytes / 2**30:,.1f} GiB, "
+            f"and this machine has {installed / 2**30:,.1f}",
+            hint="use smaller shapes, or look for a broadcast that you did not mean",
+        )
+
+
+def allocate(nbytes: int) -> Array:
+    """Aligned, zeroed bytes. Large ones go back to the system as soon as they are dropped."""
+    if nbytes < _HUGE_PAGE:
+        padded = np.zeros(nbytes + ALIGNMENT, np.uint8)
+        return padded[-address(padded) % ALIGNMENT :][:nbytes]
+    check_available(nbytes, "loading")
+    try:
+        mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: {error.strerror}") from None
+    padded = np.frombuffer(mapping, np.uint8)
+    start = -address(padded) % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
+    return padded[start:][:nbytes]
+
+
+def is_immutable(array: Array) -> bool:
+    """Whether no array in this process can write to its memory."""
+    owner = _owner(array)
+    return isinstance(owner, bytes) or _is_read_only_map(owner)
+
+
+def release_pages(array: Array) -> None:
+    """If the array is mapped from a file, stop counting it as ours. Reading it brings it back."""
+    mapping = _owner(array)
+    if _is_read_only_map(mapping) and array.nbytes:
+        base = address(np.frombuffer(mapping, np.uint8))
+        low, high = np.lib.array_utils.byte_bounds(array)
+        start = (low - base) // mmap.PAGESIZE * mmap.PAGESIZE
+        with contextlib.suppress(OSError):  # locked pages stay
+            mapping.madvise(mmap.MADV_DONTNEED, start, high - base - start)
+
+
+def _owner(array: Array) -> Any:
+    owner: Any = array
+    while True:
+        if isinstance(owner, np.ndarray) and owner.base is not None:
+            owner = owner.base
+        elif isinstance(owner, memoryview):
+            owner = owner.obj
+        else:
+            return owner
+
+
+def _is_read_only_map(owner: Any) -> bool:
+    return isinstance(owner, mmap.mmap) and memoryview(owner).readonly

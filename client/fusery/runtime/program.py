@@ -1,0 +1,123 @@
+"""A loaded program, called like a function."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusery.artifact import Manifest
+from fusery.errors import ArgumentError
+from fusery.graph import Binding, Spec
+from fusery.graph.spec import Array
+from fusery.runtime import abi, arrays, donation, memory, profile
+from fusery.runtime.failures import Failure
+from fusery.runtime.library import Library
+from fusery.runtime.signature import Signature
+
+
+class Program:
+    """Compiled code with its weights. Any number of threads may call it at once.
+
+    `fast(*arrays)` is the native call beneath the others. It takes a dense NumPy array for each of
+    `ports`, and returns what `flat` does. Given anything else, it returns NotImplemented.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        manifest: Manifest,
+        binding: Binding,
+        signature: Signature,
+        fixed: Mapping[int, Array],
+        prepared: Array,
+    ) -> None:
+        self.manifest, self.binding, self.prepared = manifest, binding, prepared
+        self.target = manifest.target
+        self.ports = signature.ports
+        self._library, self._signature, self._fixed = library, signature, fixed
+        positions = {port.slot: position for position, port in enumerate(self.ports)}
+        self._donors = {output: positions[slot] for output, slot in manifest.donated}
+        self._is_flat, self._results = signature.is_flat, binding.results
+        self.fast = self._builtin()
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        result = self.fast(*arguments) if self._is_flat and not named else NotImplemented
+        if result is NotImplemented:
+            result = self.flat(*self._signature.bind(arguments, named))
+        return result if self._results is None else self.nest(result)
+
+    def flat(self, *values: Any) -> Any:
+        """Call with a value for each of `ports`. Returns the only output, or else a tuple."""
+        result = self.fast(*values)
+        return self._convert_and_call(self.fast, values) if result is NotImplemented else result
+
+    def nest(self, result: Any) -> Any:
+        """What `flat` returned, nested as the traced function's result was."""
+        if self._results is None:
+            return result
+        return self._results.unflatten(result if type(result) is tuple else [result])
+
+    def profile(self, /, *arguments: Any, **named: Any) -> profile.Profile:
+        """Time each kernel, on these arguments or else on made-up ones. It updates none of them."""
+        if arguments or named:
+            values = self._signature.bind(arguments, named)
+        else:
+            values = [profile.made_up(port.spec) for port in self.ports]
+        given = [arrays.checked(value, port) for value, port in zip(values, self.ports)]
+        nanoseconds = np.zeros(len(self.manifest.run), np.uint64)
+        timed = self._builtin(nanoseconds)
+
+        def time_steps() -> Array:
+            donors = self._donors.values()
+            copies = [array.copy() if i in donors else array for i, array in enumerate(given)]
+            self._convert_and_call(timed, copies)
+            return nanoseconds.copy()
+
+        return profile.measure(self.manifest.run, time_steps)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{port.name}: {port.spec}" for port in self.ports)
+        outputs = ", ".join(map(str, self.manifest.outputs))
+        return f"<Program for {self.target}: ({inputs}) -> {outputs}>"
+
+    def _convert_and_call(self, builtin: Callable[..., Any], values: Sequence[Any]) -> Any:
+        if len(values) != len(self.ports):
+            raise ArgumentError(f"expected {len(self.ports)} arrays, not {len(values)}")
+        given = [arrays.checked(value, port) for value, port in zip(values, self.ports)]
+        dense = [
+            array if arrays.is_dense(array) else arrays.dense_copy(array, port)
+            for array, port in zip(given, self.ports)
+        ]
+        if not self._donors:
+            return builtin(*dense)
+        return donation.call(builtin, self.ports, self._donors, given, dense)
+
+    def _builtin(self, step_nanoseconds: Array | None = None) -> Callable[..., Any]:
+        library, manifest = self._library, self.manifest
+        arguments = [_port(port.spec, port.slot) for port in self.ports]
+        results = [_port(spec, self._donors.get(i)) for i, spec in enumerate(manifest.outputs)]
+        fixed_inputs = (ctypes.c_void_p * len(manifest.inputs))()
+        for slot, array in self._fixed.items():
+            fixed_inputs[slot] = memory.address(array)
+        callee = abi.Callee(
+            run=abi.address_of(library.run),
+            arena_bytes=abi.address_of(library.arena_bytes),
+            arguments=(abi.Port * len(arguments))(*arguments),
+            results=(abi.Port * len(results))(*results),
+            fixed_inputs=fixed_inputs,
+            argument_count=len(arguments),
+            result_count=len(results),
+            slot_count=len(manifest.inputs),
+            prepared=memory.address(self.prepared),
+            step_nanoseconds=None if step_nanoseconds is None else memory.address(step_nanoseconds),
+            fail=Failure(library.runtime, manifest.run, self.binding),
+        )
+        # The function may outlive this object, so it holds all that its addresses point into.
+        vars(callee)["owners"] = library, self._fixed, self.prepared, step_nanoseconds
+        return library.runtime.builtin(callee)
+
+
+def _port(spec: Spec, link: int | None) -> abi.Port:
+    shape = (ctypes.c_ssize_t * spec.ndim)(*spec.shape)
+    return abi.Port(spec.dtype, shape, spec.ndim, spec.nbytes, -1 if link is None else link)

@@ -1,0 +1,111 @@
+#define _GNU_SOURCE
+#include "blocks.h"
+
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20, SHELF_SIZE = 512 };
+
+/* Idle blocks, oldest first. */
+typedef struct {
+  size_t limit, bytes;
+  int count;
+  block *blocks[SHELF_SIZE];
+} shelf;
+
+static shelf outputs = {.limit = 256 << 20};
+static shelf arenas = {.limit = SIZE_MAX}; /* there are no more of them than concurrent calls */
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock, unlock, unlock); }
+
+static size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+/* Maps whole huge pages, but asks for them only where they will be full. */
+static char *map_huge(size_t bytes) {
+  size_t kept = round_up(bytes, HUGE_PAGE);
+  char *start =
+      mmap(NULL, kept + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) return NULL;
+  char *data = (char *)round_up((uintptr_t)start, HUGE_PAGE);
+  if (data > start) munmap(start, data - start);
+  munmap(data + kept, start + HUGE_PAGE - data);
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
+static block *create(size_t bytes) {
+  block *made = malloc(sizeof *made);
+  if (!made) return NULL;
+  made->bytes = bytes;
+  made->data = bytes >= HUGE_PAGE
+                   ? map_huge(bytes)
+                   : aligned_alloc(FUSERY_ALIGNMENT, round_up(bytes + 1, FUSERY_ALIGNMENT));
+  if (made->data) return made;
+  free(made);
+  return NULL;
+}
+
+static void destroy(block *block) {
+  if (block->bytes >= HUGE_PAGE)
+    munmap(block->data, round_up(block->bytes, HUGE_PAGE));
+  else
+    free(block->data);
+  free(block);
+}
+
+static block *remove_at(shelf *shelf, int index) {
+  block **slot = &shelf->blocks[index], *removed = *slot;
+  memmove(slot, slot + 1, (--shelf->count - index) * sizeof *slot);
+  shelf->bytes -= removed->bytes;
+  return removed;
+}
+
+static void give(shelf *shelf, block *block) {
+  if (block->bytes > shelf->limit) {
+    destroy(block);
+    return;
+  }
+  lock();
+  while (shelf->count == SHELF_SIZE || shelf->bytes + block->bytes > shelf->limit)
+    destroy(remove_at(shelf, 0));
+  shelf->blocks[shelf->count++] = block;
+  shelf->bytes += block->bytes;
+  unlock();
+}
+
+block *take_output(size_t bytes) {
+  block *found = NULL;
+  lock();
+  for (int i = outputs.count - 1; i >= 0 && !found; i--) /* the newest is likeliest in cache */
+    if (outputs.blocks[i]->bytes == bytes) found = remove_at(&outputs, i);
+  unlock();
+  return found ? found : create(bytes);
+}
+
+block *take_arena(size_t bytes) {
+  lock();
+  block *newest = arenas.count ? remove_at(&arenas, arenas.count - 1) : NULL;
+  unlock();
+  if (newest && newest->bytes >= bytes) return newest;
+  if (newest) destroy(newest);
+  return create(bytes);
+}
+
+void give_output(block *block) { give(&outputs, block); }
+
+void give_arena(block *block) { give(&arenas, block); }
+
+void fusery_free_idle_arenas(void) {
+  lock();
+  while (arenas.count) destroy(remove_at(&arenas, arenas.count - 1));
+  unlock();
+}

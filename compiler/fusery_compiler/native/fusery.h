@@ -1,0 +1,66 @@
+/* The C ABI of a compiled Fusery program.
+ *
+ * A program is a shared library. It allocates nothing and starts no thread: the caller hands it
+ * memory, and the runtime, which is a second library that all programs in a process can share.
+ */
+#ifndef FUSERY_H
+#define FUSERY_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FUSERY_ABI_VERSION 1
+#define FUSERY_ALIGNMENT 64 /* of the arena and the prepared space */
+#define FUSERY_API __attribute__((visibility("default")))
+
+typedef enum {
+  FUSERY_OK = 0,
+  FUSERY_INDEX_OUT_OF_RANGE = 1, /* see failed_step and failed_index */
+  FUSERY_BAD_CALL = 2,           /* memory that is missing, too small or misaligned */
+  FUSERY_WRONG_ABI = 3,
+  FUSERY_WRONG_PROCESSOR = 4,
+  FUSERY_OUT_OF_MEMORY = 5,
+} fusery_status;
+
+typedef enum { FUSERY_PREPARE = 0, FUSERY_RUN = 1 } fusery_phase;
+
+/* One call's memory. Arrays are row-major and aligned to their elements. Zero what you leave out. */
+typedef struct {
+  const void *const *inputs; /* by slot, weights included */
+  void *const *outputs;      /* only a donated input may overlap one, its own */
+  void *prepared;            /* filled by fusery_prepare, and only read by fusery_run */
+  void *arena;               /* one for each concurrent call; it keeps nothing between calls */
+  uint64_t arena_bytes;
+  uint32_t first_step, end_step; /* a part of the phase to run; an end of 0 means all of it */
+  uint64_t *step_nanoseconds;    /* if set, receives the time of each step */
+  uint32_t failed_step;
+  int64_t failed_index;
+} fusery_call;
+
+typedef struct fusery_program fusery_program;
+
+typedef struct {
+  uint32_t abi_version;
+  uint32_t (*threads)(void);
+  fusery_status (*execute)(const fusery_program *, fusery_phase, fusery_call *);
+} fusery_runtime;
+
+/* In the runtime's library. */
+FUSERY_API const fusery_runtime *fusery_get_runtime(void);
+FUSERY_API const char *fusery_status_text(fusery_status);
+
+/* In each program's library. Any thread may call them, at the same time as others. */
+FUSERY_API uint32_t fusery_abi_version(void);
+FUSERY_API uint64_t fusery_prepared_bytes(void);
+FUSERY_API uint64_t fusery_arena_bytes(const fusery_runtime *, fusery_phase);
+FUSERY_API fusery_status fusery_prepare(const fusery_runtime *, fusery_call *); /* once, first */
+FUSERY_API fusery_status fusery_run(const fusery_runtime *, fusery_call *);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,170 @@
+/* Each thread has a contiguous share of a job's tasks, so that it meets the same rows, still in its
+ * cache, in one kernel after another. It claims from the front of its own share, and then from the
+ * back of the others'. The caller waits for claimed tasks and never for a thread, so a worker that
+ * is asleep or descheduled holds up nothing.
+ *
+ * A worker reads the job only after a claim. An unfinished task keeps the job from being replaced,
+ * so however late a worker comes, it runs the job that its tasks belong to.
+ */
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "system.h"
+
+enum {
+  MAX_THREADS = 256,
+  STACK_BYTES = 1 << 20,
+  CLAIM_DIVISOR = 4,        /* a claim takes this part of what is left of a share */
+  YIELD_AFTER_NS = 20000,   /* from here on, a spinning thread offers its processor to others */
+  SLEEP_AFTER_NS = 500000,  /* long enough to bridge the gaps between kernels and between calls */
+  SLEEPER = 1, COUNTED = 2, /* a word that threads wait on is count * COUNTED + SLEEPER */
+};
+
+#define OWN_CACHE_LINE _Alignas(128)
+
+typedef struct {
+  uint32_t begin, end;
+} range;
+
+static struct {
+  OWN_CACHE_LINE atomic_bool busy; /* its holder owns the next two fields */
+  bool started;
+  uint32_t jobs;
+  OWN_CACHE_LINE _Atomic uint32_t announced; /* counts jobs */
+  _Atomic uint32_t sharers;
+  job job;
+  OWN_CACHE_LINE _Atomic uint32_t unfinished; /* counts tasks */
+  OWN_CACHE_LINE _Atomic uint32_t threads;
+  struct {
+    OWN_CACHE_LINE _Atomic uint64_t unclaimed;
+  } shares[MAX_THREADS];
+} pool;
+
+static uint64_t pack(range tasks) { return (uint64_t)tasks.begin << 32 | tasks.end; }
+
+static bool claim(_Atomic uint64_t *share, bool from_front, range *claimed) {
+  uint64_t seen = atomic_load_explicit(share, memory_order_relaxed);
+  for (;;) {
+    range left = {(uint32_t)(seen >> 32), (uint32_t)seen};
+    if (left.begin == left.end) return false;
+    uint32_t count = (left.end - left.begin + CLAIM_DIVISOR - 1) / CLAIM_DIVISOR;
+    *claimed = left;
+    if (from_front)
+      claimed->end = left.begin += count;
+    else
+      claimed->begin = left.end -= count;
+    if (atomic_compare_exchange_weak(share, &seen, pack(left))) return true;
+  }
+}
+
+static void take_part(uint32_t thread) {
+  uint32_t sharers = atomic_load_explicit(&pool.sharers, memory_order_relaxed);
+  if (thread >= sharers) return;
+  uint32_t done = 0;
+  for (uint32_t distance = 0; distance < sharers; distance++) {
+    range tasks;
+    while (claim(&pool.shares[(thread + distance) % sharers].unclaimed, distance == 0, &tasks)) {
+      char *scratch = pool.job.scratch + thread * pool.job.scratch_bytes;
+      pool.job.function(pool.job.operands, scratch, tasks.begin, tasks.end);
+      done += tasks.end - tasks.begin;
+    }
+  }
+  if (done && atomic_fetch_sub(&pool.unfinished, done * COUNTED) == done * COUNTED + SLEEPER)
+    wake_all(&pool.unfinished);
+}
+
+/* Spins, and then sleeps, until a word's count differs from `old`. Returns the new count. */
+static uint32_t await_change(_Atomic uint32_t *word, uint32_t old) {
+  uint64_t start = 0;
+  for (uint32_t spins = 1;; spins++) {
+    uint32_t seen = atomic_load_explicit(word, memory_order_acquire);
+    if (seen / COUNTED != old) return seen / COUNTED;
+    pause_briefly();
+    if (spins % 64) continue;
+    uint64_t now = nanoseconds();
+    if (!start) start = now;
+    if (now - start > SLEEP_AFTER_NS) {
+      if (atomic_compare_exchange_strong(word, &seen, seen | SLEEPER))
+        sleep_on(word, seen | SLEEPER);
+    } else if (now - start > YIELD_AFTER_NS) {
+      sched_yield();
+    }
+  }
+}
+
+static void *work(void *thread) {
+  set_float_mode(DEFAULT_FLOAT_MODE);
+  for (uint32_t seen = 0;;) {
+    seen = await_change(&pool.announced, seen);
+    take_part((uint32_t)(uintptr_t)thread);
+  }
+  return NULL;
+}
+
+/* If a thread cannot be started, the others take its share. */
+static void start_workers(uint32_t threads) {
+  sigset_t all, previous; /* signals are for the application's threads */
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, STACK_BYTES);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  for (uintptr_t thread = 1; thread < threads; thread++) {
+    pthread_t id;
+    if (pthread_create(&id, &attributes, work, (void *)thread) != 0) break;
+  }
+  pthread_attr_destroy(&attributes);
+  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+  pool.started = true;
+}
+
+static uint32_t count_threads(void) {
+  long count = usable_processors();
+  const char *setting = getenv("FUSERY_THREADS");
+  long cap = setting ? atol(setting) : 0;
+  if (cap > 0 && cap < count) count = cap;
+  return count < 1 ? 1 : count > MAX_THREADS ? MAX_THREADS : (uint32_t)count;
+}
+
+uint32_t pool_threads(void) {
+  uint32_t unknown = 0;
+  if (!pool.threads) atomic_compare_exchange_strong(&pool.threads, &unknown, count_threads());
+  return pool.threads;
+}
+
+void pool_run(const job *job, uint32_t tasks) {
+  uint32_t threads = pool_threads();
+  /* When another caller has the pool, the processors are busy already. */
+  if (tasks == 1 || threads == 1 || atomic_exchange(&pool.busy, true)) {
+    job->function(job->operands, job->scratch, 0, tasks);
+    return;
+  }
+  if (!pool.started) start_workers(threads);
+  uint32_t sharers = tasks < threads ? tasks : threads;
+  pool.job = *job;
+  atomic_store_explicit(&pool.sharers, sharers, memory_order_relaxed);
+  atomic_store_explicit(&pool.unfinished, tasks * COUNTED, memory_order_relaxed);
+  for (uint64_t thread = 0; thread < sharers; thread++) {
+    range share = {tasks * thread / sharers, tasks * (thread + 1) / sharers};
+    atomic_store_explicit(&pool.shares[thread].unclaimed, pack(share), memory_order_release);
+  }
+  if (atomic_exchange(&pool.announced, ++pool.jobs * COUNTED) & SLEEPER) wake_all(&pool.announced);
+  take_part(0);
+  for (uint32_t left = tasks; left;) left = await_change(&pool.unfinished, left);
+  atomic_store_explicit(&pool.busy, false, memory_order_release);
+}
+
+/* A forked child has no workers, and perhaps a job that nobody will finish. */
+static void forget_workers(void) { memset(&pool, 0, sizeof pool); }
+
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, forget_workers);
+}

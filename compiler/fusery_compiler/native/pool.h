@@ -1,0 +1,20 @@
+/* The thread pool. */
+#ifndef FUSERY_POOL_H
+#define FUSERY_POOL_H
+
+#include "program.h"
+
+typedef struct {
+  kernel_function *function;
+  void *const *operands;
+  char *scratch; /* scratch_bytes for each of pool_threads() threads */
+  uint64_t scratch_bytes;
+} job;
+
+/* How many threads may work on a job, the caller included. */
+uint32_t pool_threads(void);
+
+/* Runs tasks [0, tasks) of a job, and returns when all are done. tasks < 2^31. */
+void pool_run(const job *job, uint32_t tasks);
+
+#endif

@@ -1,0 +1,135 @@
+#define _GNU_SOURCE
+#include "system.h"
+
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+uint64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC_RAW, &now);
+  return (uint64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+#if defined(__APPLE__)
+
+/* The calls that Apple's libc++ makes for atomic waits. No header declares them. */
+int __ulock_wait(uint32_t operation, void *word, uint64_t value, uint32_t timeout);
+int __ulock_wake(uint32_t operation, void *word, uint64_t value);
+enum { COMPARE_AND_WAIT = 1, WAKE_ALL = 0x100 };
+
+void sleep_on(_Atomic uint32_t *word, uint32_t value) {
+  __ulock_wait(COMPARE_AND_WAIT, (void *)word, value, 0);
+}
+
+void wake_all(_Atomic uint32_t *word) {
+  __ulock_wake(COMPARE_AND_WAIT | WAKE_ALL, (void *)word, 0);
+}
+
+uint32_t usable_processors(void) { return (uint32_t)sysconf(_SC_NPROCESSORS_ONLN); }
+
+#else
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+
+void sleep_on(_Atomic uint32_t *word, uint32_t value) {
+  syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, NULL, NULL, 0);
+}
+
+void wake_all(_Atomic uint32_t *word) {
+  syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static uint32_t lower(uint32_t a, uint32_t b) { return a < b ? a : b; }
+
+/* Reads up to two numbers from a file, and leaves the others as they are. */
+static void read_numbers(const char *folder, const char *name, long *first, long *second) {
+  char path[PATH_MAX + 32];
+  snprintf(path, sizeof path, "%s/%s", folder, name);
+  FILE *file = fopen(path, "re");
+  if (!file) return;
+  if (fscanf(file, "%ld", first) == 1 && second) fscanf(file, "%ld", second);
+  fclose(file);
+}
+
+static uint32_t group_quota(const char *folder) {
+  long quota = -1, period = 0;
+  read_numbers(folder, "cpu.max", &quota, &period);       /* cgroup v2 */
+  read_numbers(folder, "cpu.cfs_quota_us", &quota, NULL); /* cgroup v1 */
+  read_numbers(folder, "cpu.cfs_period_us", &period, NULL);
+  return quota > 0 && period > 0 ? (uint32_t)((quota + period - 1) / period) : UINT32_MAX;
+}
+
+uint32_t cgroup_quota(const char *membership, const char *root) {
+  uint32_t quota = UINT32_MAX;
+  FILE *file = fopen(membership, "re");
+  if (!file) return quota;
+  char line[PATH_MAX], folder[PATH_MAX];
+  while (fgets(line, sizeof line, file)) { /* "id:controllers:path"; v2 has no controllers */
+    char *rest = line;
+    strsep(&rest, ":");
+    const char *controllers = strsep(&rest, ":");
+    const char *group = strsep(&rest, "\n");
+    if (!group || (*controllers && !strstr(controllers, "cpu"))) continue;
+    snprintf(folder, sizeof folder, "%s/%s%s", root, controllers, group);
+    while (strlen(folder) > strlen(root)) {
+      quota = lower(quota, group_quota(folder));
+      *strrchr(folder, '/') = '\0';
+    }
+  }
+  fclose(file);
+  return quota;
+}
+
+uint32_t usable_processors(void) {
+  cpu_set_t allowed;
+  bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+  long count = known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+  return lower((uint32_t)count, cgroup_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
+}
+
+#endif
+
+#if defined(__x86_64__)
+
+#include <cpuid.h>
+
+static bool has(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
+
+static uint32_t detect_x86_level(void) {
+  enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
+  unsigned unused, basic = 0, structured = 0, extended = 0, saved_state = 0;
+  __get_cpuid(1, &unused, &unused, &basic, &unused);
+  __get_cpuid_count(7, 0, &unused, &structured, &unused, &unused);
+  __get_cpuid(0x80000001, &unused, &unused, &extended, &unused);
+  if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved_state), "=d"(unused) : "c"(0));
+
+  if (!has(basic, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B))
+    return 1;
+  if (!has(basic, bit_AVX | bit_FMA | bit_F16C | bit_MOVBE) || !has(extended, bit_LZCNT) ||
+      !has(structured, bit_AVX2 | bit_BMI | bit_BMI2) || !has(saved_state, YMM_STATE))
+    return 2;
+  if (!has(structured, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL) ||
+      !has(saved_state, ZMM_STATE))
+    return 3;
+  return 4;
+}
+
+uint32_t x86_level(void) {
+  static _Atomic uint32_t level; /* kept, since cpuid traps in a virtual machine */
+  if (!level) level = detect_x86_level();
+  return level;
+}
+
+#else
+
+uint32_t x86_level(void) { return 0; }
+
+#endif

@@ -1,0 +1,43 @@
+/* What the runtime needs of the processor and the operating system. */
+#ifndef FUSERY_SYSTEM_H
+#define FUSERY_SYSTEM_H
+
+#include <stdint.h>
+
+uint64_t nanoseconds(void);
+
+/* Sleep while the word holds that value. It may return early. */
+void sleep_on(_Atomic uint32_t *word, uint32_t value);
+void wake_all(_Atomic uint32_t *word);
+
+/* The processors that this process may keep busy, by its affinity and its cgroups' quotas. */
+uint32_t usable_processors(void);
+
+/* The lowest quota, in whole processors, among the groups in a file like /proc/self/cgroup and
+ * their ancestors under `root`. UINT32_MAX if none has one. */
+uint32_t cgroup_quota(const char *membership, const char *root);
+
+/* The x86-64 level, 1 to 4, that the processor and the system support; 0 on other processors. */
+uint32_t x86_level(void);
+
+/* The floating-point control bits. Kernels need the default: round to nearest, keep subnormals and
+ * trap nothing. A library built with fast-math changes that for the thread that loads it. */
+#if defined(__x86_64__)
+
+enum { DEFAULT_FLOAT_MODE = 0x1f80, FLOAT_STATUS_FLAGS = 0x3f };
+
+static inline uint64_t float_mode(void) { return __builtin_ia32_stmxcsr() & ~FLOAT_STATUS_FLAGS; }
+static inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((uint32_t)mode); }
+static inline void pause_briefly(void) { __builtin_ia32_pause(); }
+
+#else
+
+enum { DEFAULT_FLOAT_MODE = 0 };
+
+static inline uint64_t float_mode(void) { return __builtin_arm_rsr64("fpcr"); }
+static inline void set_float_mode(uint64_t mode) { __builtin_arm_wsr64("fpcr", mode); }
+static inline void pause_briefly(void) { __asm__ volatile("isb"); }
+
+#endif
+
+#endif
