@@ -2,5 +2,6 @@
 
 from fusery.errors import FuseryError
 from fusery.graph import Graph, Spec
+from fusery.schedule import Schedule
 
-__all__ = ["FuseryError", "Graph", "Spec"]
+__all__ = ["FuseryError", "Graph", "Schedule", "Spec"]

@@ -13,7 +13,7 @@ Guards: TypeAlias = tuple[tuple[str, int], ...]  # (alternatives, region) pairs,
 
 @dataclass(frozen=True)
 class Choice:
-    """A `transform.tune.knob`, or a `transform.tune.alternatives`, whose options are its regions."""
+    """A `transform.tune.knob`, or a `transform.tune.alternatives`, which chooses a region."""
 
     name: str
     kind: Literal["knob", "alternatives"]

@@ -33,7 +33,7 @@ def operations(root: ir.Operation) -> Iterator[ir.Operation]:
 def place(location: ir.Location) -> str | None:
     """A location as `file:line:column`."""
     if location.is_a_file():
-        name = "schedule" if location.filename == "-" else location.filename
+        name = "<text>" if location.filename == "-" else location.filename
         return f"{name}:{location.start_line}:{location.start_col}"
     if location.is_a_name():
         return place(location.child_loc) or str(location.name_str)

@@ -8,17 +8,17 @@ from pathlib import Path
 from mlir import _mlir_libs, ir
 
 from fusery.errors import DefiniteError, ScheduleError, SilenceableError
+from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery_compiler.transform.context import Diagnostic, failure, listening, operations
 from fusery_compiler.transform.script import Script, Source
 
 _TRACED = "fusery.traced "
 _UNTRACEABLE = ("transform.yield", "transform.named_sequence")
-_MATCHERS = ("transform.foreach_match", "transform.collect_matching")
 
 
 def apply(
-    script: "Script | Source",
+    script: "Script | Schedule | Source",
     payload: ir.Module | ir.Operation,
     *,
     sequence: str = MAIN,
@@ -54,43 +54,54 @@ def apply(
             running = _traced(script) if on_op else script
             if _interpret(payload, running.entry, running.module, expensive_checks):
                 return diagnostics
-        kind = SilenceableError if _silenceable(script, untouched) else DefiniteError
-        raise failure(kind, "the schedule failed", diagnostics)
+        raise _diagnose(script, untouched, diagnostics)
 
 
-def _ready(script: "Script | Source", sequence: str) -> Script:
+def _ready(script: "Script | Schedule | Source", sequence: str) -> Script:
     """The script in the current context, with nothing left that the interpreter cannot run."""
-    if isinstance(script, Script):
+    if isinstance(script, Schedule):
+        script = Script(script.source.content, script.sequence, script.source.name)
+    elif isinstance(script, Script):
         if script.module.context is not ir.Context.current:
             script = Script(script.module, script.sequence)
     else:
-        sequence = getattr(script, "sequence", sequence)  # a schedule as the client holds it
-        script = Script(getattr(script, "bytecode", script), sequence)
+        script = Script(script, sequence)
     return script if script.selections or not script.steps else script.resolve({})
 
 
-def _silenceable(script: Script, payload: ir.Operation) -> bool:
-    """The interpreter reports both kinds of failure alike, but only one kind can be suppressed."""
-    script = script.copy()
+def _diagnose(
+    script: Script, payload: ir.Operation, diagnostics: list[Diagnostic]
+) -> ScheduleError:
+    """Run a script that has failed again, to learn at which op it did, and how.
+
+    The interpreter reports both kinds of failure alike, but only one kind can be suppressed.
+    """
+    script = _traced(script)
     arguments = script.entry.regions[0].blocks[0].arguments
     if len(arguments) != 1:
-        return False
-    handle, signature = arguments[0].type, script.entry.attributes["function_type"].value
-    body = "^bb0(%root: {0}): %none = transform.cast %root : {0} to {0}".format(handle)
-    holder = ir.Module.parse(f"transform.sequence failures(suppress) {{ {body} }}")
+        return failure(ScheduleError, f"@{script.sequence} must take one handle", diagnostics)
+    holder = ir.Module.parse(
+        f"transform.sequence failures(suppress) {{ ^bb0(%root: {arguments[0].type}): }}"
+    )
     guard = holder.body.operations[0].operation
     block = guard.regions[0].blocks[0]
     attributes = {
         "target": ir.FlatSymbolRefAttr.get(script.sequence),
-        "failure_propagation_mode": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1),
+        "failure_propagation_mode": ir.Attribute.parse("1 : i32"),  # propagate
     }
+    results = script.entry.attributes["function_type"].value.results
     start = ir.InsertionPoint.at_block_terminator(block)
-    ir.Operation.create(
-        "transform.include", signature.results, list(block.arguments), attributes, ip=start
-    )
+    ir.Operation.create("transform.include", results, list(block.arguments), attributes, ip=start)
     script.module.body.append(guard)
-    with listening(payload.context, lambda diagnostic: None):
-        return _interpret(payload, guard, script.module, expensive_checks=True)
+    heard: list[Diagnostic] = []
+    with listening(payload.context, heard.append):
+        suppressed = _interpret(payload, guard, script.module, expensive_checks=True)
+    error = failure(
+        SilenceableError if suppressed else DefiniteError, "the schedule failed", diagnostics
+    )
+    started = [each["location"] for each in heard if each["message"].startswith(_TRACED)]
+    error.where = started[-1] if started else error.where  # MLIR may blame the payload instead
+    return error
 
 
 def _traced(script: Script) -> Script:

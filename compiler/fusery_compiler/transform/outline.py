@@ -25,7 +25,15 @@ class Branch:
     op: ir.Operation
     choice: Choice
     regions: tuple[tuple["Step", ...], ...]
-    selector: ir.Value | None  # a parameter that picks the region, so that there is no choice
+
+
+@dataclass(frozen=True)
+class Switch:
+    """An alternatives whose region is picked by its operand, so that it is no choice."""
+
+    op: ir.Operation
+    choice: Choice
+    regions: tuple[tuple["Step", ...], ...]
 
 
 @dataclass(frozen=True)
@@ -49,12 +57,14 @@ class Constrain:
     guards: Guards
 
 
-Step: TypeAlias = Knob | Branch | Constant | Forward | Constrain
+Step: TypeAlias = Knob | Branch | Switch | Constant | Forward | Constrain
 
 
 def selection_of(attribute: ir.Attribute) -> Selection:
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
         return attribute.value
+    if isinstance(attribute, ir.DictAttr):
+        return {named.name: selection_of(named.attr) for named in attribute}
     if isinstance(attribute, ir.ArrayAttr):
         return [selection_of(element) for element in attribute]
     return str(attribute)
@@ -99,7 +109,7 @@ class _Outliner:
         regions = [*op.regions, *(self.callee(op, symbol) for symbol in _called(op))]
         return [step for region in regions for step in self.region(region, guards, depth)]
 
-    def branch(self, op: ir.Operation, guards: Guards, depth: int) -> Branch:
+    def branch(self, op: ir.Operation, guards: Guards, depth: int) -> Branch | Switch:
         name = op.attributes["name"].value
         options = tuple(range(len(op.regions)))
         selected = _optional(op, "selected_region_attr")
@@ -108,7 +118,7 @@ class _Outliner:
             (*self.region(region, (*guards, (name, i)), depth), _leave(region, op))
             for i, region in enumerate(op.regions)
         )
-        return Branch(op, choice, regions, next(iter(op.operands), None))
+        return Switch(op, choice, regions) if len(op.operands) else Branch(op, choice, regions)
 
     def callee(self, op: ir.Operation, symbol: ir.Attribute) -> ir.Region:
         sequence = self.sequences.get(symbol.value)

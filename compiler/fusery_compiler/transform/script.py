@@ -11,13 +11,15 @@ from mlir import ir
 
 from fusery.errors import ScheduleError
 from fusery.schedule.choices import MAIN, Choice, Constraint, Selection
+from fusery.schedule.source import clean
 from fusery_compiler.transform import space
 from fusery_compiler.transform.context import failure, invalid, operations, place, plain
 from fusery_compiler.transform.outline import Branch, Constrain, Knob, Step, outline, selection_of
 from fusery_compiler.transform.smt import Undecided
 
 Source: TypeAlias = "str | bytes | ir.Module | ir.Operation | ir.OpView"
-_BYTECODE_MAGIC = b"ML\xefR"
+KERNELS = "fusery.kernels"  # on the module: the kernels that the script is for
+SELECTIONS = "fusery.selections"  # on the module: choices made kernel by kernel
 _NAMED_SEQUENCE = "transform.named_sequence"
 _TOP_LEVEL = ("transform.sequence", "transform.with_pdl_patterns")
 
@@ -26,20 +28,26 @@ class Script:
     """A private copy of a script's named sequences, one of which is the entry point.
 
     `source` is text, bytecode, a module, or an operation within one. Use it inside
-    `mlir_context()`.
+    `mlir_context()`. `name` stands for it in locations.
     """
 
-    def __init__(self, source: Source, sequence: str = MAIN) -> None:
-        root = _parsed(source)
+    def __init__(self, source: Source, sequence: str = MAIN, name: str = "schedule") -> None:
+        root = _parsed(source, name) if isinstance(source, str | bytes) else source.operation
         if _is_sequence(root) and sequence == MAIN:
             sequence = root.attributes["sym_name"].value
+        if root.context is not ir.Context.current:
+            root = _parsed(_entry(root, sequence).parent.get_asm(enable_debug_info=True), name)
         self.sequence = sequence
         self.selections: dict[str, Selection] = {}  # the active choices, once resolved
         self.module = ir.Module.create(ir.Location.unknown())
         self.module.operation.attributes["transform.with_named_sequence"] = ir.UnitAttr.get()
         self.sequences: dict[str, ir.Operation] = {}
         self.strays: list[str | None] = []  # where top-level transforms lie that would not run
-        for view in _entry(root, sequence).parent.regions[0].blocks[0]:
+        holder = _entry(root, sequence).parent
+        for key in (KERNELS, SELECTIONS):
+            if key in holder.attributes:
+                self.module.operation.attributes[key] = holder.attributes[key]
+        for view in holder.regions[0].blocks[0]:
             if _is_sequence(view.operation):
                 copy = view.operation.clone(ir.InsertionPoint(self.module.body)).operation
                 self.sequences[copy.attributes["sym_name"].value] = copy
@@ -80,8 +88,8 @@ class Script:
         """Every choice that can be reached. Those that share a name are made together."""
         found: list[Choice] = []
         for step in space.flattened(self.steps):
-            if space.is_choice(step) and step.choice not in found:  # type: ignore[union-attr]
-                found.append(step.choice)  # type: ignore[union-attr]
+            if isinstance(step, Knob | Branch) and step.choice not in found:
+                found.append(step.choice)
         return found
 
     def constraints(self) -> list[Constraint]:
@@ -117,9 +125,9 @@ class Script:
         """
         copy = self.copy()
         known = {choice.name: choice for choice in copy.choices()}
-        for name in selections.keys() - known.keys():
+        if unknown := [name for name in selections if name not in known]:
             raise ScheduleError(
-                f"the schedule has no choice '{name}'", hint=f"its choices are {list(known)}"
+                f"the schedule has no choice '{unknown[0]}'", hint=f"its choices are {list(known)}"
             )
         path = space.follow(copy.steps, selections)
         if path.violated:
@@ -187,21 +195,15 @@ def _literal(op: ir.Operation, parameter: ir.Type, value: Selection) -> ir.Attri
         raise invalid(op, f"{value!r} is not a value of {parameter}") from None
 
 
-def _parsed(source: Source) -> ir.Operation:
-    if not isinstance(source, str | bytes):
-        op = source.operation
-        if op.context is ir.Context.current:
-            return op
-        outermost = op
-        while outermost.parent is not None:
-            outermost = outermost.parent
-        twin = _parsed(outermost.get_asm(enable_debug_info=True))
-        twin = twin if twin.name == outermost.name else next(iter(twin.regions[0].blocks[0]))
-        return next(b for a, b in zip(operations(outermost), operations(twin)) if a == op)
-    if isinstance(source, bytes) and not source.startswith(_BYTECODE_MAGIC):
-        source = source.decode(errors="replace")
+def _parsed(source: str | bytes, name: str) -> ir.Operation:
+    source = clean(source)
     if isinstance(source, str):
-        source = source.removeprefix("\ufeff").replace("\r\n", "\n")
+        # Only this parser takes a name, and it wants exactly one top-level op.
+        try:
+            return ir.Operation.parse(source, source_name=name).operation
+        except ir.MLIRError as error:
+            if "single top-level operation" not in str(error):
+                raise _rejected("the schedule is not valid MLIR", error) from None
     try:
         return ir.Module.parse(source).operation
     except ir.MLIRError as error:
@@ -210,6 +212,10 @@ def _parsed(source: Source) -> ir.Operation:
 
 def _rejected(what: str, error: ir.MLIRError) -> ScheduleError:
     return failure(ScheduleError, what, [plain(d) for d in error.error_diagnostics])
+
+
+def _parent(op: ir.Operation) -> "ir.Operation | None":
+    return op.parent if op.attached else None
 
 
 def _is_sequence(op: ir.Operation) -> bool:
@@ -224,7 +230,7 @@ def _entry(root: ir.Operation, sequence: str) -> ir.Operation:
             names.append(op.attributes["sym_name"].value)
             if names[-1] == sequence and len(op.regions[0].blocks):
                 return op
-        root = root.parent
+        root = _parent(root)
     raise ScheduleError(
         f"the schedule defines no transform.named_sequence @{sequence}",
         hint=f"name one of {sorted(set(names))} with sequence=..." if names else None,

@@ -57,9 +57,15 @@ _FUNCTIONS: dict[str, _Function] = {
 def _function(op: ir.Operation) -> _Function | None:
     if op.name == "smt.int.cmp":
         return _COMPARISONS[op.attributes["pred"].value]  # type: ignore[no-any-return]
-    if op.name in ("smt.constant", "smt.int.constant"):
-        value = op.attributes["value"].value
-        return lambda: int(value)
+    if op.name == "smt.constant":
+        truth = bool(op.attributes["value"].value)
+        return lambda: truth
+    if op.name == "smt.int.constant":
+        # Two's complement in an unsigned type of any width, which only the text gives in full.
+        attribute = op.attributes["value"]
+        sign = 1 << attribute.type.width - 1
+        number = (int(str(attribute).split()[0]) + sign) % (2 * sign) - sign
+        return lambda: number
     return _FUNCTIONS.get(op.name)
 
 

@@ -8,7 +8,15 @@ from mlir import ir
 from fusery.errors import ScheduleError
 from fusery.schedule.choices import Choice, Selection
 from fusery_compiler.transform.context import invalid
-from fusery_compiler.transform.outline import Branch, Constant, Constrain, Forward, Knob, Step
+from fusery_compiler.transform.outline import (
+    Branch,
+    Constant,
+    Constrain,
+    Forward,
+    Knob,
+    Step,
+    Switch,
+)
 from fusery_compiler.transform.smt import Undecided, Violated
 
 _MAX_PATHS = 200_000  # constraints may reject nearly all of an enormous space
@@ -38,8 +46,8 @@ class Path:
         """Go on until the end, a violated constraint, or a choice that has yet to be made."""
         while self.ahead and not self.violated:
             step = self.ahead[-1]
-            if is_choice(step) and step.choice.name not in self.selections:  # type: ignore[union-attr]
-                return step.choice  # type: ignore[union-attr]
+            if isinstance(step, Knob | Branch) and step.choice.name not in self.selections:
+                return step.choice
             self._take(self.ahead.pop())
         return None
 
@@ -52,18 +60,15 @@ class Path:
             case Knob(op, choice):
                 self.values[op.result] = _offered(op, choice, self.selections[choice.name])
                 self.passed.append((step, self.values[op.result]))
-            case Branch(op, choice, regions, None):
+            case Branch(op, choice, regions):
                 region = _offered(op, choice, self.selections[choice.name])
                 self.passed.append((step, region))
                 self.ahead += reversed(regions[region])
-            case Branch(op, choice, regions, selector):
-                region = self.values.get(selector)
-                # The payload may decide, and then any region can run.
-                taken = regions if region is None else [regions[_offered(op, choice, region)]]
-                self.ahead += reversed([inner for steps in taken for inner in steps])
-                if region is None:
-                    ends = [steps[-1] for steps in regions]
-                    self.ahead = [s for s in self.ahead if not any(s is end for end in ends)]
+            case Switch(op, choice, regions) if self.values.get(op.operands[0]) is not None:
+                self.ahead += reversed(regions[_offered(op, choice, self.values[op.operands[0]])])
+            case Switch(_, _, regions):
+                # The payload decides, so any region may run, and what they yield is unknown.
+                self.ahead += reversed([inner for region in regions for inner in region[:-1]])
             case Constrain():
                 self._constrain(step)
 
@@ -79,17 +84,13 @@ class Path:
             self.passed.append((step, results))
 
 
-def is_choice(step: Step) -> bool:
-    return isinstance(step, Knob) or (isinstance(step, Branch) and step.selector is None)
-
-
 def flattened(steps: Sequence[Step]) -> Iterator[Step]:
     """Every step, an alternatives before those inside it."""
     pending = list(reversed(steps))
     while pending:
         step = pending.pop()
         yield step
-        if isinstance(step, Branch):
+        if isinstance(step, Branch | Switch):
             pending += reversed([inner for region in step.regions for inner in region])
 
 

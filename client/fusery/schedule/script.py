@@ -1,0 +1,168 @@
+"""A schedule on the thin client. Whatever needs MLIR is asked of the service."""
+
+import base64
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fusery.errors import ArgumentError, ScheduleError
+from fusery.schedule import resolvers
+from fusery.schedule.choices import MAIN, Choice, Constraint, Selection
+from fusery.schedule.source import Source, clean
+
+if TYPE_CHECKING:
+    from fusery.client import Client
+
+
+@dataclass(frozen=True)
+class Analysis:
+    choices: list[Choice]  # in the order in which they are made
+    constraints: list[Constraint]
+
+
+class Schedule:
+    """A Transform-dialect script: text, bytecode, a parsed module, or an operation within one.
+
+    `sequence` names its entry point. Questions go to `client`, or else to a default `Client`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        sequence: str = MAIN,
+        *,
+        name: str = "schedule",
+        client: "Client | None" = None,
+    ) -> None:
+        self.source = _source(source, sequence, name)
+        self.client = client
+
+    @staticmethod
+    def from_file(
+        path: str | os.PathLike[str], sequence: str = MAIN, *, client: "Client | None" = None
+    ) -> "Schedule":
+        try:
+            content = Path(path).read_bytes()
+        except OSError as error:
+            raise ScheduleError(
+                f"cannot read the schedule: {error.strerror}", where=str(path)
+            ) from None
+        return Schedule(content, sequence, name=Path(path).name, client=client)
+
+    @property
+    def sequence(self) -> str:
+        return self.source.sequence
+
+    @property
+    def text(self) -> str:
+        content = self.source.content
+        return content if isinstance(content, str) else str(self._description["text"])
+
+    @property
+    def bytecode(self) -> bytes:
+        return base64.b64decode(self._description["bytecode"])
+
+    @property
+    def digest(self) -> str:
+        """A SHA-256 that leaves out comments, spacing and locations."""
+        return str(self._description["digest"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.text, encoding="utf-8")
+
+    def analyze(self) -> Analysis:
+        choices = [Choice.from_data(data) for data in self._description["choices"]]
+        return Analysis(choices, self.constraints())
+
+    def constraints(self) -> list[Constraint]:
+        return [Constraint.from_data(data) for data in self._description["constraints"]]
+
+    def enumerate(self, max_candidates: int | None = None) -> list[dict[str, Selection]]:
+        """The selections that the constraints allow. The last choice varies fastest."""
+        if max_candidates is not None and not (type(max_candidates) is int and max_candidates >= 0):
+            raise ArgumentError(f"max_candidates is a count, not {max_candidates!r}")
+        answer = self._ask("enumerate", max_candidates=max_candidates)
+        return [dict(pairs) for pairs in answer["candidates"]]
+
+    def resolve(
+        self, chooser: resolvers.Chooser | None = None, *, solver: resolvers.Solving | None = None
+    ) -> "ResolvedSchedule":
+        """A copy with its choices made, by a dict, a function of a choice, or a `Resolver`."""
+        if chooser is None or isinstance(chooser, Mapping):
+            solution = resolvers.Solution(chooser or {})
+        else:
+            solution = resolvers.Solution(resolvers.ask(chooser, self.analyze().choices))
+        if solver is not None:
+            solution = resolvers.solve(solver, self.constraints(), solution.selections)
+        selections = {name: _plain(name, value) for name, value in solution.selections.items()}
+        answer = self._ask("resolve", selections=selections, solved=solver is not None)
+        return ResolvedSchedule(self, answer, solution.metadata)
+
+    def apply(
+        self, payload: str, *, expensive_checks: bool = True, single_top_level_op: bool = True
+    ) -> str:
+        """Transform any linalg payload, given as MLIR text."""
+        checks = {"expensive_checks": expensive_checks, "single_top_level_op": single_top_level_op}
+        return str(self._ask("apply", payload=str(payload), **checks)["payload"])
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} @{self.sequence} of {self.source.name}>"
+
+    @cached_property
+    def _description(self) -> Mapping[str, Any]:
+        return self._ask("describe")
+
+    def _ask(self, query: str, **fields: Any) -> Mapping[str, Any]:
+        request = {"query": query, "schedule": self.source.to_data(), **fields}
+        return dict((self.client or _default_client()).run_job("schedule", request))
+
+
+class ResolvedSchedule(Schedule):
+    """A schedule with its selections written in. Its text or bytecode replays with no resolver."""
+
+    def __init__(self, origin: Schedule, answer: Mapping[str, Any], metadata: Any) -> None:
+        name = origin.source.name
+        super().__init__(answer["text"], origin.sequence, name=name, client=origin.client)
+        self.choices: dict[str, Selection] = dict(answer["selections"])  # the active ones
+        self.metadata = metadata  # the solver's
+        self._description = answer
+
+
+def _default_client() -> "Client":
+    from fusery.client import Client  # which imports this module
+
+    return Client()
+
+
+def _source(given: Any, sequence: str, name: str) -> Source:
+    if isinstance(given, Schedule):
+        source = given.source
+        return Source(
+            source.content, source.sequence if sequence == MAIN else sequence, source.name
+        )
+    if isinstance(given, str | bytes):
+        return Source(clean(given), sequence, name)
+    if not hasattr(given, "operation"):
+        raise ArgumentError(
+            f"a schedule is text, bytecode or a parsed module, not {given!r:.60}",
+            hint="use Schedule.from_file for a path",
+        )
+    op = given.operation
+    while op.name != "builtin.module" and op.attached:
+        if op.name == "transform.named_sequence" and sequence == MAIN:
+            sequence = op.attributes["sym_name"].value
+        op = op.parent
+    return Source(op.get_asm(enable_debug_info=True, use_local_scope=True), sequence, name)
+
+
+def _plain(name: str, value: Any) -> Selection:
+    """A selection as JSON."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(name, item) for item in value]
+    if not isinstance(value, bool | int | float | str):
+        raise ArgumentError(f"{value!r:.60} cannot be selected for '{name}'")
+    return value
