@@ -2,6 +2,7 @@
 
 from fusery.errors import FuseryError
 from fusery.graph import Graph, Spec
+from fusery.onnx import from_onnx, from_torch
 from fusery.schedule import Schedule
 
-__all__ = ["FuseryError", "Graph", "Schedule", "Spec"]
+__all__ = ["FuseryError", "Graph", "Schedule", "Spec", "from_onnx", "from_torch"]

@@ -1,0 +1,100 @@
+"""The real models that the benchmarks and the slow tests run, each with example inputs.
+
+MiniLM is a stock download. The others are exported by PyTorch on first use, which needs `torch`,
+`transformers` and `onnxscript`, and kept in ~/.cache/fusery-models (or $FUSERY_MODELS).
+"""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Example:
+    path: Path  # of the ONNX file
+    inputs: dict[str, np.ndarray]
+    dims: dict[str, int] = field(default_factory=dict)  # for fy.from_onnx
+
+
+def minilm(batch: int = 1, tokens: int = 128) -> Example:
+    """The last quarter of each row is padding."""
+    from huggingface_hub import hf_hub_download
+
+    mask = np.ones((batch, tokens), np.int64)
+    mask[:, tokens - tokens // 4 :] = 0
+    inputs = {
+        "input_ids": _random().integers(1000, 30000, (batch, tokens)) * mask,
+        "attention_mask": mask,
+        "token_type_ids": np.zeros_like(mask),
+    }
+    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Example(path, inputs, {"batch_size": batch, "sequence_length": tokens})
+
+
+def resnet50(batch: int = 1) -> Example:
+    def build() -> Any:
+        from transformers import ResNetForImageClassification
+
+        return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+
+    inputs = {"pixel_values": _random().standard_normal((batch, 3, 224, 224), np.float32)}
+    return Example(_exported(f"resnet-50-{batch}", build, inputs, "logits"), inputs)
+
+
+def distilgpt2(tokens: int = 64) -> Example:
+    def build() -> Any:
+        from transformers import GPT2LMHeadModel
+
+        return GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", use_cache=False)
+
+    inputs = {"input_ids": _random().integers(0, 50257, (1, tokens))}
+    return Example(_exported(f"distilgpt2-{tokens}", build, inputs, "logits"), inputs)
+
+
+def whisper_encoder() -> Example:
+    def build() -> Any:
+        from transformers import WhisperModel
+
+        return WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+
+    inputs = {"input_features": _random().uniform(-1, 1, (1, 80, 3000)).astype(np.float32)}
+    return Example(_exported("whisper-tiny-encoder", build, inputs, "last_hidden_state"), inputs)
+
+
+MODELS: dict[str, Callable[[], Example]] = {
+    "minilm": minilm,
+    "resnet50": resnet50,
+    "distilgpt2": distilgpt2,
+    "whisper_encoder": whisper_encoder,
+}
+
+
+def _random() -> np.random.Generator:
+    return np.random.default_rng(0)
+
+
+def _exported(
+    name: str, build: Callable[[], Any], inputs: dict[str, np.ndarray], output: str
+) -> Path:
+    cache = Path(os.environ.get("FUSERY_MODELS", Path.home() / ".cache" / "fusery-models"))
+    folder = cache / name
+    if not folder.exists():
+        import torch
+
+        cache.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=cache))  # so that an interrupted export leaves no model
+        torch.onnx.export(
+            build().eval(),
+            (),
+            draft / "model.onnx",
+            kwargs={key: torch.from_numpy(value) for key, value in inputs.items()},
+            output_names=[output],
+            verbose=False,
+        )
+        draft.rename(folder)
+    return folder / "model.onnx"

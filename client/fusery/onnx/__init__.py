@@ -1,0 +1,63 @@
+"""Import ONNX models, and PyTorch modules by way of ONNX. Needs the `onnx` extra."""
+
+import importlib.util
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, overload
+
+from fusery.errors import missing_extra
+from fusery.graph import Graph
+from fusery.shapes import GraphSet
+
+if TYPE_CHECKING:
+    from fusery.onnx.backend import Backend
+    from fusery.onnx.model import Source
+
+__all__ = ["Backend", "from_onnx", "from_torch"]
+
+
+def _require_onnx(feature: str) -> None:
+    if importlib.util.find_spec("onnx") is None:
+        raise missing_extra(feature, "onnx")
+
+
+@overload
+def from_onnx(path_or_proto: "Source", dims: Mapping[str, int] | None = None) -> Graph: ...
+@overload
+def from_onnx(
+    path_or_proto: "Source", dims: Mapping[str, int | Iterable[int]]
+) -> Graph | GraphSet: ...
+def from_onnx(path_or_proto: "Source", dims: Mapping[str, Any] | None = None) -> Graph | GraphSet:
+    """Import an ONNX model, from its path or an `onnx.ModelProto`.
+
+    `dims` gives a size to each dimension that the model's inputs leave open. With a list of sizes
+    for any of them, the result is a `GraphSet` of every combination, which compiles to one build.
+    """
+    _require_onnx("importing an ONNX model")
+    from fusery.onnx.dims import combinations
+    from fusery.onnx.importer import Importer
+    from fusery.onnx.model import Model
+
+    choices = combinations({} if dims is None else dims)
+    model = Model(path_or_proto)
+    graphs = [Importer(model).at_dims(sizes) for sizes in choices]
+    return graphs[0] if len(graphs) == 1 else GraphSet(graphs)
+
+
+def from_torch(module: Any, example_args: Any = (), example_kwargs: Any = None) -> Graph:
+    """Import a `torch.nn.Module` at the shapes of the example arguments.
+
+    The weights are named as in the module's `state_dict`, and are copies of its values.
+    """
+    _require_onnx("importing a PyTorch module")
+    from fusery.onnx.pytorch import import_module
+
+    return import_module(module, example_args, example_kwargs or {})
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _require_onnx("the ONNX backend")
+    from fusery.onnx.backend import Backend
+
+    return Backend

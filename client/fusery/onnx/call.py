@@ -1,0 +1,109 @@
+"""What a rule is, and what it is told about the ONNX node that it translates."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from onnx import AttributeProto, NodeProto, helper
+
+from fusery.errors import GraphError
+from fusery.graph import Node, ops
+from fusery.graph.spec import Array, accumulator
+from fusery.onnx.static import StaticValues
+
+if TYPE_CHECKING:
+    from fusery.onnx.importer import Importer, Scope
+
+Value: TypeAlias = Node | list[Node] | None  # a tensor, a sequence, or an absent optional
+Rule: TypeAlias = Callable[..., Value | tuple[Value, ...]]
+R = TypeVar("R", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*operators: str) -> Callable[[R], R]:
+    """Enter a function in the table. It takes a `Call` and the operands, and makes the results."""
+
+    def enter(function: R) -> R:
+        RULES.update(dict.fromkeys(operators, function))
+        return function
+
+    return enter
+
+
+def widen(x: Node) -> Node:
+    """Half-precision floats as float32, and all else as it is."""
+    return ops.cast(x, accumulator(x.dtype))
+
+
+def widened(function: Callable[..., Node]) -> Callable[..., Node]:
+    """Make a rule of several steps compute half precision in float32, and round once."""
+
+    @functools.wraps(function)
+    def apply(op: Call, x: Node, *rest: Node | None) -> Node:
+        result = function(op, widen(x), *[None if y is None else widen(y) for y in rest])
+        return ops.cast(result, x.dtype)
+
+    return apply
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an operator."""
+
+    node: NodeProto
+    version: int  # the opset in which the operator last changed
+    attributes: Mapping[str, AttributeProto]  # the schema's defaults included
+    place: str  # tells this node from every other in the model
+    scope: "Scope"
+    importer: "Importer"
+
+    @property
+    def name(self) -> str:
+        return str(self.node.op_type)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.node.output)
+
+    @property
+    def statics(self) -> StaticValues:
+        return self.importer.statics
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise GraphError(f"{self.name} needs the attribute '{name}'")
+        attribute = self.attributes[name]
+        if attribute.type == AttributeProto.STRING:
+            return attribute.s.decode()
+        if attribute.type == AttributeProto.STRINGS:
+            return [item.decode() for item in attribute.strings]
+        return helper.get_attribute_value(attribute)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.attributes else default
+
+    def choice(self, name: str, *allowed: str) -> str:
+        """An attribute that is one of a few words. Opsets that lack it mean the first."""
+        word = str(self.get(name, allowed[0]))
+        if word not in allowed:
+            raise GraphError(f"{name} must be one of {', '.join(allowed)}, not '{word}'")
+        return word
+
+    def static(self, x: Node, what: str) -> Array:
+        return self.statics.value(x, f"its {what}")
+
+    def scalar(self, x: Node, what: str) -> Any:
+        return self.static(x, what).item()
+
+    def ints(self, x: Node | None, name: str) -> list[int]:
+        """A list that is an operand, or in older opsets the attribute `name`. Absent is empty."""
+        if x is None:
+            return list(self.get(name, []))
+        return [int(item) for item in self.static(x, name).reshape(-1)]
+
+    def run(self, attribute: str, arguments: Sequence[Value]) -> list[Value]:
+        """Import the graph in an attribute, once more, with these values as its inputs."""
+        scope = self.scope.nested(f"{self.place}.{attribute}")
+        return self.importer.subgraph(self[attribute], scope, arguments)

@@ -1,0 +1,277 @@
+"""Walk an ONNX model at one set of shapes, and build a graph from what its rules make.
+
+A node that cannot be imported does not stop the walk. Its results are marked as blocked, and so
+is all that follows from them, so that one error can list everything in the end.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
+
+import fusery.onnx.rules  # noqa: F401  (fills the table)
+from fusery import trees
+from fusery.errors import FuseryError, GraphError, UnsupportedError
+from fusery.graph import Graph, Node, Spec, ops, origin, topological
+from fusery.graph.graph import input_of
+from fusery.graph.primitives import Input
+from fusery.graph.spec import Array
+from fusery.onnx import dims as dimensions
+from fusery.onnx import schemas
+from fusery.onnx.call import Call, Value
+from fusery.onnx.model import Model, domain_of, opsets_of
+from fusery.onnx.refusals import Refusals
+from fusery.onnx.static import Source, StaticValues
+
+_MAX_DEPTH = 64
+_BLOCKED = object()
+
+# What a rule runs into when a node's operands or attributes make no sense.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class _BlockedError(Exception):
+    """A subgraph or function needs something that has already been refused."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The names that a list of nodes can see, and how to read its operators."""
+
+    place: str
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Any] = field(default_factory=ChainMap)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function call
+    expanding: str | None = None  # in the body of one of ONNX's own operators: the user's node
+    depth: int = 0
+
+    def nested(self, place: str) -> "Scope":
+        return replace(self, place=place, values=self.values.new_child(), depth=self.depth + 1)
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self.values[name] if name else None
+        except KeyError:
+            raise GraphError(
+                f"'{name}' is not defined before its use",
+                hint="ONNX lists nodes in order, without cycles; onnx.checker finds such faults",
+            ) from None
+
+
+class Importer:
+    """With `scalars_are_literals`, a rule may fix an initializer that has no axes."""
+
+    def __init__(self, model: Model, scalars_are_literals: bool = True) -> None:
+        self.model = model
+        self.statics = StaticValues()
+        self._scalar_source = Source.SCALAR if scalars_are_literals else Source.WEIGHT
+        self._refusals = Refusals()
+        self._weights: dict[str, Node] = {}  # by place
+        self._arrays: dict[str, Array] = {}  # by name
+        self._taken = {value.name for value in model.inputs}
+
+    def at_dims(self, dims: Mapping[str, int]) -> Graph:
+        inputs: dict[str, Any] = {}
+        for value in self.model.inputs:
+            spec = None
+            try:
+                spec = dimensions.spec_of(value, dims)
+            except UnsupportedError as error:
+                self._refusals.add("input", value.name, f'"{value.name}"', error.message)
+            inputs[value.name] = _BLOCKED if spec is None else new_input(value.name, spec)
+        return self.with_inputs(inputs, dimensions.complaint(self.model.inputs, dims))
+
+    def with_inputs(self, inputs: Mapping[str, Any], complaint: FuseryError | None = None) -> Graph:
+        proto = self.model.proto.graph
+        scope = Scope("", self.model.opsets)
+        self._initialize(proto, scope)
+        scope.values.update(inputs)
+        self._walk(proto.node, scope)
+        results = {value.name: scope[value.name] for value in proto.output}
+        if any(value is _BLOCKED for value in [*inputs.values(), *results.values()]):
+            raise complaint if complaint and not self._refusals else self._refusals.error(complaint)
+        if complaint:
+            raise complaint
+        return self._finish(list(inputs.values()), [(v.name, scope[v.name]) for v in proto.output])
+
+    def _finish(self, inputs: list[Node], results: list[tuple[str, Value]]) -> Graph:
+        values = tuple(value for _, value in results)
+        outputs, nesting = trees.flatten(values[0] if len(values) == 1 else values)
+        names = [path for name, value in results for path in trees.flatten(value)[1].paths(name)]
+        fixed = {n: v for n, v in self.statics.relied_on.items() if input_of(n).weight}
+        read = set(topological(outputs))
+        weights = [node for node in self._weights.values() if node in read]
+        graph = Graph(
+            outputs,
+            [*inputs, *weights],
+            output_names=names,
+            results=None if all(isinstance(value, Node) for value in values) else nesting,
+        )
+        if read & fixed.keys():  # new values for these would contradict the shapes
+            with origin(""):
+                graph = graph.rewrite(lambda x: ops.constant(fixed[x]) if x in fixed else x)
+        free = [node for node in weights if node not in fixed]
+        arrays = {input_of(node).name: self._arrays[input_of(node).name] for node in free}
+        return graph.replace(inputs=[*inputs, *free], weights=arrays)
+
+    def weight(self, place: str, name: str, tensor: TensorProto) -> Node:
+        """The one input that stands for the tensor at `place`, however often it is reached."""
+        if place not in self._weights:
+            array = self.model.array(place, tensor)
+            while name in self._taken:  # subgraphs and functions may repeat a name
+                name += "'"
+            self._taken.add(name)
+            node = new_input(name, Spec(array.shape, array.dtype), weight=True)
+            self._weights[place], self._arrays[name] = node, array
+            self.statics.offer(node, array, Source.WEIGHT if array.ndim else self._scalar_source)
+        return self._weights[place]
+
+    def subgraph(self, proto: GraphProto, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
+        if len(arguments) != len(proto.input):
+            raise GraphError(f"its body takes {len(proto.input)} inputs, not {len(arguments)}")
+        self._initialize(proto, scope)
+        scope.values.update(zip([value.name for value in proto.input], arguments))
+        return self._body(proto.node, scope, [value.name for value in proto.output])
+
+    def _initialize(self, proto: GraphProto, scope: Scope) -> None:
+        for tensor in proto.initializer:
+            name, place = tensor.name, f"{scope.place}:{tensor.name}"
+            try:
+                scope.values[name] = self.weight(place, name, tensor)
+            except UnsupportedError as error:
+                self._refusals.add("initializer", place, f'"{name}"', error.message)
+                scope.values[name] = _BLOCKED
+        for sparse in proto.sparse_initializer:
+            name = sparse.values.name
+            self._refusals.add("sparse initializer", name, f'"{name}"', "store it densely")
+            scope.values[name] = _BLOCKED
+
+    def _body(self, nodes: Iterable[NodeProto], scope: Scope, outputs: Iterable[str]) -> list[Any]:
+        if scope.depth > _MAX_DEPTH:
+            raise GraphError("functions or subgraphs are nested without end")
+        self._walk(nodes, scope)
+        results = [scope[name] for name in outputs]
+        if any(value is _BLOCKED for value in results):
+            raise _BlockedError
+        return results
+
+    def _walk(self, nodes: Iterable[NodeProto], scope: Scope) -> None:
+        for index, node in enumerate(nodes):
+            place, where = f"{scope.place}/{index}", scope.expanding or _describe(node)
+            results: Sequence[Any] = [_BLOCKED] * len(node.output)
+            try:
+                with origin(where):
+                    results = self._translate(node, scope, place, where)
+            except (_BlockedError, UnsupportedError) as error:
+                if scope.expanding:  # the user's node takes the blame
+                    reason = getattr(error, "message", "")
+                    raise UnsupportedError(f"it needs {node.op_type}, and {reason}") from None
+                self._survey(node, scope, place)
+                if isinstance(error, UnsupportedError):
+                    self._refusals.add(_operator_name(node), place, where, error.message)
+            except FuseryError as error:
+                error.where = error.where or where
+                raise
+            except _MALFORMED as error:
+                raise GraphError(
+                    f"{node.op_type} cannot take these inputs and attributes ({error})",
+                    hint="check the model with onnx.checker.check_model(path, full_check=True)",
+                    where=where,
+                ) from error
+            scope.values.update(zip(node.output, results))
+
+    def _translate(self, node: NodeProto, scope: Scope, place: str, where: str) -> Sequence[Value]:
+        operands = [scope[name] for name in node.input]
+        if any(operand is _BLOCKED for operand in operands):
+            raise _BlockedError
+        attributes = _resolve_attributes(node, scope)
+        if function := self._function(node):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            inner = Scope(place, self.model.opsets, attributes=defaults | attributes)
+            return self._call(function, node, operands, replace(inner, depth=scope.depth + 1))
+        operator = _operator(node, scope)
+        operator.check(operands, attributes)
+        attributes = operator.defaults | attributes
+        if operator.rule is None:
+            resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+            resolved.attribute.extend(_renamed(a, name) for name, a in attributes.items())
+            resolved.input[:] = ["" if x is None else n for n, x in zip(node.input, operands)]
+            body = operator.body(resolved, operands, scope.opsets[""])
+            inner = Scope(place, scope.opsets, attributes=attributes, expanding=where)
+            return self._call(body, node, operands, replace(inner, depth=scope.depth + 1))
+        made = operator.rule(
+            Call(node, operator.version, attributes, place, scope, self), *operands
+        )
+        results = made if isinstance(made, tuple) else (made,)
+        if any(node.output[len(results) :]):
+            raise GraphError(f"{node.op_type} gives {len(results)} outputs, not {len(node.output)}")
+        return results
+
+    def _call(
+        self, function: FunctionProto, node: NodeProto, operands: list[Value], scope: Scope
+    ) -> list[Value]:
+        scope = replace(scope, opsets={**scope.opsets, **opsets_of(function.opset_import)})
+        scope.values.update(dict.fromkeys(function.input) | dict(zip(function.input, operands)))
+        wanted = [inner if outer else "" for inner, outer in zip(function.output, node.output)]
+        return self._body(function.node, scope, wanted)
+
+    def _function(self, node: NodeProto) -> FunctionProto | None:
+        return self.model.functions.get((domain_of(node.domain), node.op_type, node.overload))
+
+    def _survey(self, root: NodeProto, scope: Scope, place: str) -> None:
+        """Note the unknown operators in a node that we could not walk into."""
+        pending = [(root, place, scope.opsets, frozenset[str]())]
+        while pending:
+            node, place, opsets, callers = pending.pop()
+            bodies = {f"{place}.{a.name}": a.g.node for a in node.attribute if a.HasField("g")}
+            if function := self._function(node):
+                if function.name in callers:
+                    continue
+                bodies[place], callers = function.node, callers | {function.name}
+                opsets = {**opsets, **opsets_of(function.opset_import)}
+            else:
+                try:
+                    _operator(node, Scope(place, opsets))
+                except UnsupportedError as error:
+                    self._refusals.add(_operator_name(node), place, _describe(node), error.message)
+            for prefix, nodes in bodies.items():
+                pending += [(x, f"{prefix}/{i}", opsets, callers) for i, x in enumerate(nodes)]
+
+
+def new_input(name: str, spec: Spec, weight: bool = False) -> Node:
+    with origin(""):
+        return Input(name, spec, weight)()
+
+
+def _describe(node: NodeProto) -> str:
+    return f'node "{node.name or next(iter(node.output), node.op_type)}"'
+
+
+def _operator_name(node: NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
+
+
+def _operator(node: NodeProto, scope: Scope) -> schemas.Operator:
+    if domain_of(node.domain) or "" not in scope.opsets:
+        raise UnsupportedError("it is not in ONNX's default domain, nor a function of the model")
+    return schemas.operator(node.op_type, scope.opsets[""])
+
+
+def _resolve_attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
+    """In a function's body, an attribute may stand for one of the call's, which may be absent."""
+    resolved = {}
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            resolved[attribute.name] = attribute
+        elif attribute.ref_attr_name in scope.attributes:
+            resolved[attribute.name] = scope.attributes[attribute.ref_attr_name]
+    return resolved
+
+
+def _renamed(attribute: AttributeProto, name: str) -> AttributeProto:
+    copy = AttributeProto()
+    copy.CopyFrom(attribute)
+    copy.name = name
+    return copy

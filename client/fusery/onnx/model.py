@@ -1,0 +1,79 @@
+"""An ONNX model that is ready to be imported, at any number of shapes."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+from onnx import ModelProto, OperatorSetIdProto, TensorProto, ValueInfoProto
+
+from fusery.errors import ArgumentError, FormatError, VersionError
+from fusery.graph.spec import Array
+from fusery.onnx import files
+from fusery.onnx.tensors import TensorReader
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
+
+
+class Model:
+    """The proto, and its tensors, each of which is read once."""
+
+    def __init__(self, source: Source) -> None:
+        path = None
+        if isinstance(source, ModelProto):
+            self.proto = source
+        elif isinstance(source, bytes):
+            self.proto = files.parse_model(source, "the model")
+        elif isinstance(source, str | os.PathLike):
+            path = Path(source).expanduser()
+            self.proto = files.read_model(path)
+        else:
+            raise ArgumentError(
+                f"an ONNX model is a path or an onnx.ModelProto, not {type(source).__name__}",
+                hint="use fy.from_torch for a PyTorch module",
+            )
+        self.opsets = opsets_of(self.proto.opset_import)
+        self.functions = {
+            (domain_of(function.domain), function.name, function.overload): function
+            for function in self.proto.functions
+        }
+        self.tensors = TensorReader(path)
+        self._arrays: dict[str, Array] = {}
+        self._check(str(path or "the model"))
+
+    def _check(self, where: str) -> None:
+        if not self.proto.graph.output or not self.opsets:
+            lacking = "opset" if self.proto.graph.output else "graph with outputs"
+            raise FormatError(
+                f"the model has no {lacking}: it is truncated, or not an ONNX model",
+                hint="download, copy or export it again",
+                where=where,
+            )
+        opset, newest = self.opsets.get("", 1), onnx.defs.onnx_opset_version()
+        if opset > newest:
+            raise VersionError(
+                f"the model is of opset {opset}, and onnx {onnx.__version__} ends at {newest}",
+                hint=f"upgrade the onnx package, or export the model for opset {newest}",
+                where=where,
+            )
+
+    @property
+    def inputs(self) -> list[ValueInfoProto]:
+        """What a caller passes: older exporters list the initializers here too."""
+        initialized = {tensor.name for tensor in self.proto.graph.initializer}
+        return [value for value in self.proto.graph.input if value.name not in initialized]
+
+    def array(self, key: str, tensor: TensorProto) -> Array:
+        """The value of a tensor, whose place in the model is `key`."""
+        if key not in self._arrays:
+            self._arrays[key] = self.tensors.read(tensor)
+        return self._arrays[key]

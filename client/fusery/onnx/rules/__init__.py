@@ -1,0 +1,24 @@
+"""The table of rules, by family. An operator that is not here is expanded from its ONNX function.
+
+A rule is written where ONNX gives no function in some opset, or one that loses accuracy.
+"""
+
+from fusery.onnx.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    control,
+    convolution,
+    creation,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    quantization,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+)

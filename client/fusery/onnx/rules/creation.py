@@ -1,0 +1,81 @@
+"""Operators that make a tensor from attributes and shapes."""
+
+import math
+
+import numpy as np
+from onnx import numpy_helper
+
+from fusery.errors import GraphError, UnsupportedError
+from fusery.graph import Node, ops
+from fusery.graph.spec import FLOAT32, INT64
+from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.tensors import dtype_of
+
+# Some exporters store weights in Constant nodes. Beyond this many elements we take one for that.
+LARGEST_LITERAL = 32
+
+_LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
+
+
+@rule("Constant")
+def constant(op: Call) -> Node:
+    if len(op.attributes) != 1:
+        raise GraphError("Constant needs exactly one value")
+    [form] = op.attributes
+    if form in _LISTED:
+        tensor = numpy_helper.from_array(np.array(op[form], _LISTED[form]))
+    elif form == "value":
+        tensor = op[form]
+    else:
+        raise UnsupportedError(f"its {form} is not a dense tensor of numbers")
+    if math.prod(tensor.dims) > LARGEST_LITERAL and not op.scope.expanding:
+        return op.importer.weight(op.place, op.node.output[0], tensor)
+    return ops.constant(op.importer.model.tensors.read(tensor))
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(op: Call, shape: Node) -> Node:
+    value = np.zeros((), FLOAT32)
+    if "value" in op.attributes:
+        value = op.importer.model.tensors.read(op["value"]).reshape(())
+    return ops.full(op.ints(shape, "shape"), value, value.dtype)
+
+
+@rule("Shape")
+def shape_of(op: Call, x: Node) -> Node:
+    return ops.constant(x.shape[op.get("start") : op.get("end")], INT64)
+
+
+@rule("Size")
+def size_of(op: Call, x: Node) -> Node:
+    return ops.constant(x.spec.size, INT64)
+
+
+@rule("Range")
+def arange(op: Call, start: Node, limit: Node, delta: Node) -> Node:
+    first, last, step = (op.scalar(widen(x), "bounds") for x in (start, limit, delta))
+    if start.spec.kind == "f":
+        count = max(math.ceil((last - first) / step), 0)
+    else:
+        count = len(range(first, last, step))
+    begin, stride = (widen(ops.reshape(x, ())) for x in (start, delta))
+    return ops.cast(begin + ops.cast(ops.iota([count], 0), begin.dtype) * stride, start.dtype)
+
+
+@rule("EyeLike")
+def eye_like(op: Call, x: Node) -> Node:
+    dtype = dtype_of(op["dtype"]) if "dtype" in op.attributes else x.dtype
+    diagonal = ops.iota(x.shape, 1) - ops.iota(x.shape, 0)
+    return ops.cast(ops.compare("eq", diagonal, op["k"]), dtype)
+
+
+@rule("OneHot")
+def one_hot(op: Call, indices: Node, depth: Node, values: Node) -> Node:
+    size = int(op.scalar(depth, "depth"))
+    axis = ops.normalize_axis(op["axis"], indices.ndim + 1)
+    before, after = indices.shape[:axis], indices.shape[axis:]
+    [index] = ops.as_indices(ops.reshape(indices, (*before, 1, *after)))
+    if op.version >= 11:
+        index = ops.select(ops.compare("lt", index, 0), index + size, index)
+    off, on = (ops.slice_axis(values, 0, i, i + 1) for i in (0, 1))
+    return ops.select(ops.compare("eq", ops.iota((*before, size, *after), axis), index), on, off)

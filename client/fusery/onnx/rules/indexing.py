@@ -1,0 +1,123 @@
+"""Gathering, scattering and sorting."""
+
+import numpy as np
+
+from fusery.errors import ShapeError
+from fusery.graph import Node, ops
+from fusery.graph.primitives import ArgSort
+from fusery.graph.spec import INT64
+from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.rules.shapes import along, pick
+from fusery.onnx.static import Source
+
+_LONGEST_RUN = 1 << 16  # of literal indices that are worth a look
+
+
+@rule("Gather")
+def gather(op: Call, x: Node, indices: Node) -> Node:
+    axis = ops.normalize_axis(op["axis"], x.ndim)
+    size, count = x.shape[axis], indices.spec.size
+    literal = op.statics.peek(indices) if 0 < count <= _LONGEST_RUN else None
+    if literal is not None:  # `x[:, 0]`, or a table of positions: a slice needs no checks
+        first = int(literal.flat[0])
+        start = first + size if first < 0 else first
+        if 0 <= start <= size - count and np.array_equal(literal.flat, range(first, first + count)):
+            op.static(indices, "indices")
+            shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+            return ops.reshape(ops.slice_axis(x, axis, start, start + count), shape)
+    return ops.take(x, indices, axis)
+
+
+def _elements(x: Node, indices: Node, axis: int) -> list[Node]:
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"{x.spec} and its indices {indices.spec} need the same number of axes")
+    return ops.indices_along(indices, axis)
+
+
+def _tuples(indices: Node) -> list[Node]:
+    return [pick(indices, -1, i) for i in range(indices.shape[-1])]
+
+
+@rule("GatherElements")
+def gather_elements(op: Call, x: Node, indices: Node) -> Node:
+    return ops.gather(x, *_elements(x, indices, op["axis"]))
+
+
+@rule("GatherND")
+def gather_nd(op: Call, x: Node, indices: Node) -> Node:
+    batch = [ops.iota(indices.shape[:-1], axis) for axis in range(op.get("batch_dims", 0))]
+    return ops.gather(x, *batch, *_tuples(indices))
+
+
+def _scatter(op: Call, x: Node, updates: Node, indices: list[Node]) -> Node:
+    fn = op.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    if x.spec.kind == "b":
+        fn = {"add": "max", "mul": "min"}.get(fn, fn)
+    if fn != "mean":
+        return ops.scatter("set" if fn == "none" else fn, x, updates, *indices)
+    is_float = x.spec.kind == "f"
+    dtype = np.dtype(f"{x.spec.kind}8")  # wide enough that the sum does not overflow
+    total = ops.scatter("add", ops.cast(x, dtype), ops.cast(updates, dtype), *indices)
+    count = ops.scatter("add", ops.full_like(total, 1), ops.constant(1, dtype), *indices)
+    return ops.cast(ops.binary("div" if is_float else "floordiv", total, count), x.dtype)
+
+
+@rule("Scatter", "ScatterElements")
+def scatter_elements(op: Call, x: Node, indices: Node, updates: Node) -> Node:
+    return _scatter(op, x, updates, _elements(x, indices, op["axis"]))
+
+
+@rule("ScatterND")
+def scatter_nd(op: Call, x: Node, indices: Node, updates: Node) -> Node:
+    if indices.shape[-1]:
+        return _scatter(op, x, updates, _tuples(indices))
+    everything = ops.full(indices.shape[:-1], 0, INT64)
+    return pick(_scatter(op, ops.reshape(x, (1, *x.shape)), updates, [everything]), 0, 0)
+
+
+@rule("TensorScatter")
+def update_cache(op: Call, cache: Node, update: Node, starts: Node | None = None) -> Node:
+    axis = ops.normalize_axis(op["axis"], cache.ndim)
+    *leading, position = (ops.iota(update.shape[: axis + 1], i) for i in range(axis + 1))
+    if starts is not None:
+        position += along(starts, 0, axis + 1)
+    if op.choice("mode", "linear", "circular") == "circular":
+        position = ops.binary("mod", position, cache.shape[axis])
+    return ops.scatter("set", cache, update, *leading, position)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(op: Call, x: Node, lengths: Node) -> Node:
+    time, length = ops.iota(x.shape[:2], op["time_axis"]), along(lengths, op["batch_axis"], 2)
+    source = ops.select(ops.compare("lt", time, length), length - 1 - time, time)
+    return ops.gather(x, *ops.indices_along(source, op["time_axis"]))
+
+
+@rule("TopK")
+def top_k(op: Call, x: Node, k: Node | None = None) -> tuple[Node, Node]:
+    axis = ops.normalize_axis(op["axis"], x.ndim)
+    count = op["k"] if k is None else op.scalar(k, "k")
+    if not 0 <= count <= x.shape[axis]:
+        raise ShapeError(f"cannot take the top {count} along axis {axis} of {x.spec}")
+    if op.get("largest", 1):  # sorted backwards and read backwards, so that ties keep their order
+        backwards = ArgSort(axis)(ops.flip(widen(x), [axis]))
+        order = x.shape[axis] - 1 - ops.flip(backwards, [axis])
+    else:
+        order = ArgSort(axis)(widen(x))
+    indices = ops.slice_axis(order, axis, 0, count)
+    return ops.gather(x, *ops.indices_along(indices, axis)), indices
+
+
+@rule("Compress")
+def compress(op: Call, x: Node, condition: Node) -> Node:
+    kept = ops.constant(np.flatnonzero(op.static(condition, "condition")), INT64)
+    if "axis" in op.attributes:
+        return ops.take(x, kept, op["axis"])
+    return ops.gather(ops.reshape(x, [x.spec.size]), kept)
+
+
+@rule("NonZero")
+def non_zero(op: Call, x: Node) -> Node:
+    """Only of a constant, as older exporters write `arange`: else the result would be NumPy's."""
+    value = op.statics.value(x, "the shape of its result", Source.SCALAR)
+    return ops.constant(np.argwhere(value).T, INT64)

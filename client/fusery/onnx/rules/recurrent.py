@@ -1,0 +1,149 @@
+"""RNN, GRU and LSTM, unrolled over time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from fusery.errors import GraphError
+from fusery.graph import Node, ops
+from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.rules.activations import leak, logistic, rectify, soft_plus
+from fusery.onnx.rules.control import check_unrolling
+from fusery.onnx.rules.shapes import along, cut, pick, stack
+
+Activation = Callable[[Node], Node]
+
+
+def _clip(x: Node, low: float, high: float) -> Node:
+    return ops.binary("min", ops.binary("max", x, low), high)
+
+
+def _elu(x: Node, alpha: float) -> Node:
+    return ops.select(ops.compare("lt", x, 0), alpha * ops.unary("expm1", x), x)
+
+
+# Each function, with the defaults of the parameters that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Node], dict[str, float]]] = {
+    "relu": (rectify, {}),
+    "tanh": (partial(ops.unary, "tanh"), {}),
+    "sigmoid": (logistic, {}),
+    "softplus": (soft_plus, {}),
+    "softsign": (lambda x: x / (1 + ops.unary("abs", x)), {}),
+    "elu": (_elu, {"alpha": 1.0}),
+    "leakyrelu": (lambda x, alpha: leak(x, alpha), {"alpha": 0.01}),
+    "thresholdedrelu": (
+        lambda x, alpha: ops.select(ops.compare("gt", x, alpha), x, 0),
+        {"alpha": 1.0},
+    ),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": (
+        lambda x, alpha, beta: alpha * ops.unary("tanh", x * beta),
+        {"alpha": 1.0, "beta": 1.0},
+    ),
+    "hardsigmoid": (
+        lambda x, alpha, beta: _clip(x * alpha + beta, 0, 1),
+        {"alpha": 0.2, "beta": 0.5},
+    ),
+}
+
+
+def _activations(op: Call, names: list[str]) -> Iterator[Activation]:
+    given = {key: iter(op.get(f"activation_{key}", [])) for key in ("alpha", "beta")}
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise GraphError(f"{op.name} has no activation '{name}'")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        yield partial(function, **{key: next(given[key], value) for key, value in defaults.items()})
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction's parameters. Its steps take the input's share of the gates, and the state."""
+
+    op: Call
+    activations: list[Activation]
+    recurrence: Node  # [hidden, gates * hidden]
+    bias: Node  # of the recurrence
+    peepholes: Node | None
+
+    def gate(self, index: int, x: Node) -> Node:
+        limit = self.op.get("clip")
+        return self.activations[index](x if limit is None else _clip(x, -limit, limit))
+
+    def gates(self, x: Node) -> list[Node]:
+        hidden = self.recurrence.shape[0]
+        return cut(x, -1, [hidden] * (x.shape[-1] // hidden))
+
+    def rnn(self, x: Node, h: Node) -> list[Node]:
+        return [self.gate(0, x + ops.matmul(h, self.recurrence) + self.bias)]
+
+    def gru(self, x: Node, h: Node) -> list[Node]:
+        xz, xr, xn = self.gates(x)
+        weights, biases = self.gates(self.recurrence), self.gates(self.bias)
+        hz, hr, hn = (ops.matmul(h, w) + b for w, b in zip(weights, biases))
+        update, reset = self.gate(0, xz + hz), self.gate(0, xr + hr)
+        if self.op["linear_before_reset"]:
+            candidate = self.gate(1, xn + reset * hn)
+        else:
+            candidate = self.gate(1, xn + ops.matmul(reset * h, weights[2]) + biases[2])
+        return [(1 - update) * candidate + update * h]
+
+    def lstm(self, x: Node, h: Node, c: Node) -> list[Node]:
+        i, o, f, new = self.gates(x + ops.matmul(h, self.recurrence) + self.bias)
+        peep = self.peepholes and self.gates(self.peepholes)
+        admit = self.gate(0, i + peep[0] * c if peep else i)
+        keep = (
+            1 - admit if self.op["input_forget"] else self.gate(0, f + peep[2] * c if peep else f)
+        )
+        c = keep * c + admit * self.gate(1, new)
+        return [self.gate(0, o + peep[1] * c if peep else o) * self.activations[2](c), c]
+
+
+# Each operator's step, how many tensors its state has, and its default activations.
+_CELLS: dict[str, tuple[Callable[..., list[Node]], int, list[str]]] = {
+    "RNN": (_Cell.rnn, 1, ["Tanh"]),
+    "GRU": (_Cell.gru, 1, ["Sigmoid", "Tanh"]),
+    "LSTM": (_Cell.lstm, 2, ["Sigmoid", "Tanh", "Tanh"]),
+}
+
+
+def _unroll(
+    cell: _Cell, inputs: Node, state: list[Node], lengths: Node | None, backwards: bool
+) -> list[Node]:
+    """The output at every step, and the last state. A row rests beyond its own length."""
+    step, times = _CELLS[cell.op.name][0], range(inputs.shape[0])
+    outputs = {}
+    for time in reversed(times) if backwards else times:
+        new = step(cell, pick(inputs, 0, time), *state)
+        outputs[time] = new[0]
+        if lengths is not None:
+            active = ops.compare("gt", along(lengths, 0, 2), time)
+            outputs[time] = ops.select(active, new[0], 0)
+            new = [ops.select(active, now, before) for now, before in zip(new, state)]
+        state = new
+    return [stack([outputs[time] for time in times], 0), *state]
+
+
+@rule(*_CELLS)
+def recurrent(op: Call, x: Node, w: Node, r: Node, *optional: Node | None) -> tuple[Node, ...]:
+    bias, lengths, *initial, peepholes = (y and widen(y) for y in [*optional, *[None] * 5][:5])
+    direction = op.choice("direction", "forward", "reverse", "bidirectional")
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    _, states, defaults = _CELLS[op.name]
+    activations = list(_activations(op, op.get("activations", defaults * len(backwards))))
+    batch_first = int(bool(op.get("layout")))
+    steps = ops.move_axis(widen(x), batch_first, 0)
+    check_unrolling(steps.shape[0])
+    no_state = ops.full((steps.shape[1], r.shape[-1]), 0, steps.dtype)
+    biases = bias or ops.full((len(backwards), 2 * w.shape[1]), 0, steps.dtype)
+    runs = []
+    for index, reverse in enumerate(backwards):
+        own_w, own_r = (ops.transpose(pick(widen(y), 0, index), (1, 0)) for y in (w, r))
+        input_bias, state_bias = cut(pick(biases, 0, index), 0, [w.shape[1]] * 2)
+        own = activations[index * len(defaults) :]
+        cell = _Cell(op, own, own_r, state_bias, peepholes and pick(peepholes, 0, index))
+        state = [pick(y, batch_first, index) if y else no_state for y in initial[:states]]
+        runs.append(_unroll(cell, ops.matmul(steps, own_w) + input_bias, state, lengths, reverse))
+    every, *last = zip(*runs)
+    y = ops.transpose(stack(every, 1), (2, 0, 1, 3)) if batch_first else stack(every, 1)
+    return tuple(ops.cast(z, x.dtype) for z in [y, *(stack(ends, batch_first) for ends in last)])

@@ -1,0 +1,85 @@
+"""What the `onnx` package knows about an operator: its signature, defaults and function body."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
+
+from fusery.errors import GraphError, UnsupportedError
+from fusery.graph import Node
+from fusery.onnx.call import RULES, Rule, Value
+from fusery.onnx.tensors import ELEMENT_TYPES
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29  # that the rules were written for; a later change to an operator is refused
+
+
+class Operator:
+    """One version of one of ONNX's own operators."""
+
+    def __init__(self, schema: defs.OpSchema) -> None:
+        self._schema = schema
+        self.name, self.version = schema.name, schema.since_version
+        self.rule: Rule | None = RULES.get(self.name) if self.version <= NEWEST_OPSET else None
+        self.has_body = bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+        declared = schema.attributes.items()
+        self._types = {name: int(attribute.type) for name, attribute in declared}
+        self.defaults = {name: a.default_value for name, a in declared if a.default_value.type}
+        single = defs.OpSchema.FormalParameterOption.Single
+        self._required = [i for i, formal in enumerate(schema.inputs) if formal.option == single]
+
+    def check(self, operands: Sequence[Value], attributes: Mapping[str, AttributeProto]) -> None:
+        if not self._schema.min_input <= len(operands) <= self._schema.max_input:
+            raise GraphError(f"{self.name} cannot take {len(operands)} inputs")
+        if not self.name.startswith("Optional") and self.name != "Identity":
+            for index in self._required:
+                if operands[index] is None:
+                    raise GraphError(f"{self.name} needs '{self._schema.inputs[index].name}'")
+        for name, attribute in attributes.items():
+            if name not in self._types and not name.startswith("__"):
+                raise GraphError(f"{self.name} of opset {self.version} has no attribute '{name}'")
+            if attribute.type != self._types.get(name, attribute.type):
+                raise GraphError(f"the attribute '{name}' of {self.name} has the wrong type")
+
+    def body(self, node: NodeProto, operands: Sequence[Value], opset: int) -> FunctionProto:
+        """The function that defines this operator for one node, whose attributes are resolved."""
+        schema = self._schema
+        if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
+            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                _nearest(versions, opset),
+                node.SerializeToString(),
+                [_type_of(operand).SerializeToString() for operand in operands],
+            )
+        else:
+            version = _nearest(schema.function_opset_versions, opset)  # type: ignore[attr-defined]
+            data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        if not data:
+            raise UnsupportedError("ONNX has no function body for these attributes and types")
+        return FunctionProto.FromString(data)
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_of(value: Value) -> TypeProto:
+    if not isinstance(value, Node):
+        return TypeProto()
+    return helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], value.shape)
+
+
+@cache
+def operator(name: str, opset: int) -> Operator:
+    """An operator of the default domain, or an error that says why it cannot be imported."""
+    try:
+        found = Operator(defs.get_schema(name, opset))
+    except defs.SchemaError:
+        raise UnsupportedError(f"ONNX has no such operator in opset {opset}") from None
+    if opset < OLDEST_OPSET and found.version != defs.get_schema(name, OLDEST_OPSET).since_version:
+        raise UnsupportedError(
+            f"opset {opset} is older than {OLDEST_OPSET}; onnx.version_converter can upgrade it"
+        )
+    if not (found.rule or found.has_body):
+        changed = f" as it is from opset {found.version}" if name in RULES else ""
+        raise UnsupportedError(f"Fusery has no rule for it{changed}")
+    return found
