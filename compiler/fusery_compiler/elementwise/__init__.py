@@ -1,5 +1,6 @@
 """Elementwise primitives as `arith` and `math` ops, and those ops as code that needs no libm."""
 
+from fusery_compiler.elementwise.expansion import expand
 from fusery_compiler.elementwise.rules import apply
 from fusery_compiler.elementwise.storage import (
     from_storage,
@@ -9,4 +10,12 @@ from fusery_compiler.elementwise.storage import (
     to_storage,
 )
 
-__all__ = ["apply", "from_storage", "literal", "register_type", "storage_type", "to_storage"]
+__all__ = [
+    "apply",
+    "expand",
+    "from_storage",
+    "literal",
+    "register_type",
+    "storage_type",
+    "to_storage",
+]
