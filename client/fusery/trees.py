@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 _KINDS: dict[str, type | None] = {
     "leaf": None,
@@ -18,6 +18,8 @@ class Record:
 
     Only the arrays in a record are leaves. Anything else in it is part of the nesting.
     """
+
+    buffers: ClassVar[tuple[str, ...]] = ()  # attributes that are state, and not differentiated
 
 
 class Setting:
@@ -47,6 +49,14 @@ class Tree:
             yield prefix
         for key, child in zip(self.keys or range(len(self.children)), self.children):
             yield from child.paths(f"{prefix}.{key}" if prefix else str(key))
+
+    def in_buffers(self, inside: bool = False) -> Iterator[bool]:
+        """For each leaf, whether it is in one of a record's `buffers`."""
+        if self.kind is None:
+            yield inside
+        names = self.kind.buffers if self.kind and issubclass(self.kind, Record) else ()
+        for key, child in zip(self.keys or range(len(self.children)), self.children):
+            yield from child.in_buffers(inside or key in names)
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         rest = iter(leaves)
