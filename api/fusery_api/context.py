@@ -1,0 +1,11 @@
+"""What a route may use."""
+
+from typing import cast
+
+from flask import current_app
+
+from fusery_registry.desk import Desk
+
+
+def desk() -> Desk:
+    return cast(Desk, current_app.extensions["fusery.desk"])

@@ -1,0 +1,73 @@
+"""Serves the application with granian."""
+
+import ipaddress
+import multiprocessing
+import os
+import socket
+import threading
+from functools import partial
+
+from apiflask import APIFlask
+from granian import Granian
+from granian.constants import Interfaces
+from granian.log import LogLevels
+
+from fusery.errors import ArgumentError
+from fusery_api.app import create_app
+from fusery_registry.deployment import Deployment
+from fusery_registry.desk import Desk
+from fusery_registry.settings import Settings
+
+_THREADS = 256  # each long poll holds one
+
+
+def claim_address(host: str, port: int) -> tuple[str, int]:
+    """Check that we may and can listen there. granian would share a port with another service."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not ipaddress.ip_address(address[0]).is_loopback:
+            raise ArgumentError(
+                f"a service without tokens listens on loopback only, not on {host}",
+                hint="use --host 127.0.0.1",
+            )
+        with socket.create_server(address[:2], family=family) as probe:
+            bound = probe.getsockname()
+    except (OSError, OverflowError) as error:
+        raise ArgumentError(
+            f"cannot listen on {host}:{port}: {error}", hint="choose another --port"
+        ) from None
+    return bound[0], bound[1]
+
+
+def serve(settings: Settings, host: str, port: int, processes: int) -> None:
+    """Until SIGTERM or SIGINT."""
+    server = Granian(
+        "fusery",
+        address=host,
+        port=port,
+        interface=Interfaces.WSGI,
+        workers=processes,
+        blocking_threads=_THREADS,
+        websockets=False,
+        log_level=LogLevels.error,
+        respawn_failed_workers=True,
+        workers_kill_timeout=3,
+    )
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    server.on_startup(lambda: print(f"Fusery is serving at {url}", flush=True))
+    server.serve(target_loader=partial(_load, settings), wrap_loader=False)
+
+
+def _load(settings: Settings) -> APIFlask:
+    """Runs in each of granian's processes."""
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    deployment = Deployment(settings)
+    deployment.reaper.start()
+    return create_app(Desk(deployment.registry))
+
+
+def _exit_with_parent() -> None:
+    """An orphan would keep the port from the service that is started next."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,5 @@
+import sys
+
+from fusery.cli import main
+
+sys.exit(main())

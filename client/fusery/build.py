@@ -1,0 +1,104 @@
+"""What a request was answered with: for each of its graphs, an artifact per target."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fusery import targets
+from fusery.artifact import Artifact, Manifest
+from fusery.errors import FuseryError, IntegrityError
+from fusery.graph import Graph
+from fusery.graph.anonymous import anonymize
+from fusery.protocol import Data
+from fusery.request import Request
+
+if TYPE_CHECKING:
+    from fusery.runtime import Program
+
+Fetch: TypeAlias = Callable[[str], bytes]  # a blob, by its digest, already checked
+
+
+class Variant:
+    """One graph of a build. Its names and weights are the requester's, whoever compiled it."""
+
+    def __init__(self, graph: Graph, reports: list[Data], request: Request, fetch: Fetch) -> None:
+        self.graph_hash, self.binding, self.weights = graph.hash, graph.binding, graph.weights
+        self.manifests = {r["target"]: r["manifest"] for r in reports if r["state"] == "done"}
+        self.errors = {
+            r["target"]: anonymize(graph).error(r["error"]) for r in reports if r.get("error")
+        }
+        self.targets = tuple(target for target in request.targets if target in self.manifests)
+        self._options, self._fetch = request.options, fetch
+
+    def artifact(self, target: str | None = None) -> Artifact:
+        """The artifact for a target, by default the best that this machine runs."""
+        if target is not None and targets.resolve(target) in self.errors:
+            raise self.errors[targets.resolve(target)]
+        target = targets.choose(self.targets, target)
+        manifest = Manifest.from_bytes(self._fetch(self.manifests[target]))
+        asked = self.graph_hash, target, self._options.to_data()
+        if (manifest.graph, manifest.target, manifest.options) != asked:
+            raise IntegrityError(
+                "the service gave a manifest for another graph, target or options",
+                hint="its store is damaged; nothing was loaded",
+            )
+        return Artifact(manifest, _Blobs(manifest, self._fetch))
+
+    def load(
+        self, target: str | None = None, weights: Mapping[str, Any] | None = None
+    ) -> "Program":
+        from fusery import runtime
+
+        return runtime.load(
+            self.artifact(target), self.binding, {**self.weights, **(weights or {})}
+        )
+
+
+class Build:
+    """`cached` says that this request started no work, and `kernels_compiled` how much it did."""
+
+    def __init__(
+        self, report: Data, request: Request, fetch: Fetch, cached: bool, kernels_compiled: int
+    ) -> None:
+        self.id: str = report["id"]
+        self.cached, self.kernels_compiled = cached, kernels_compiled
+        reports: dict[str, list[Data]] = {}
+        for item in report["artifacts"]:
+            reports.setdefault(item["graph"], []).append(item)
+        self.variants = tuple(Variant(g, reports[g.hash], request, fetch) for g in request.graphs)
+
+    @property
+    def errors(self) -> dict[str, FuseryError]:
+        """Why each target that is missing was not built."""
+        return {target: e for variant in self.variants for target, e in variant.errors.items()}
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(target for target in self.variants[0].targets if target not in self.errors)
+
+    def load(
+        self, target: str | None = None, weights: Mapping[str, Any] | None = None
+    ) -> "Program":
+        """Fetch, check and load the code. `weights` replace the graph's own, by name."""
+        (variant,) = self.variants
+        return variant.load(target, weights)
+
+    def __repr__(self) -> str:
+        return f"<Build {self.id[:12]} for {', '.join(self.targets)}>"
+
+
+class _Blobs(Mapping[str, bytes]):
+    """An artifact's blobs, each fetched when it is first wanted."""
+
+    def __init__(self, manifest: Manifest, fetch: Fetch) -> None:
+        self._digests, self._fetch = dict.fromkeys(manifest.blobs.values()), fetch
+
+    def __getitem__(self, digest: str) -> bytes:
+        if digest not in self._digests:
+            raise KeyError(digest)
+        return self._fetch(digest)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._digests)
+
+    def __len__(self) -> int:
+        return len(self._digests)

@@ -1,0 +1,116 @@
+"""`fusery compile`, and the options of every command that takes a model."""
+
+import json
+import time
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fusery.build import Build
+from fusery.cli.command import (
+    Command,
+    add_client_options,
+    assignment,
+    client_of,
+    positive,
+    progress,
+    report,
+)
+from fusery.errors import ArgumentError, TargetError, WaitError
+from fusery.graph import Graph
+
+_REDRAW_S = 0.5
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file, or a graph as .json")
+    parser.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        type=_sizes,
+        metavar="NAME=N[,N...]",
+        help="the size of a symbolic dimension, or several sizes to build",
+    )
+    parser.add_argument(
+        "--target", action="append", help="repeat it, or use commas, for several (default: host)"
+    )
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        type=assignment,
+        metavar="NAME=VALUE",
+        help="a build option, such as fuse=false or float_type=float16",
+    )
+    add_client_options(parser)
+
+
+def read_model(arguments: Namespace) -> Any:
+    """The graph that the arguments name, or one for each combination of sizes."""
+    path = Path(arguments.model)
+    if path.suffix.lower() != ".json":
+        from fusery.onnx import from_onnx
+
+        return from_onnx(path, dims=dict(arguments.dim))
+    if arguments.dim:
+        raise ArgumentError(
+            "a JSON graph has fixed shapes", hint="leave out --dim", where=str(path)
+        )
+    return Graph.from_json(path.read_bytes())
+
+
+def build_settings(arguments: Namespace) -> dict[str, Any]:
+    """The arguments of `Client.compile` that follow the graph."""
+    return {
+        "targets": ",".join(arguments.target or ["host"]).split(","),
+        "options": {name: _literal(value) for name, value in arguments.option},
+    }
+
+
+def build_model(arguments: Namespace) -> Build:
+    with progress() as show:
+        show(f"reading {arguments.model}")
+        job = client_of(arguments).submit(read_model(arguments), **build_settings(arguments))
+        while True:
+            ended, known = job.progress
+            show(f"compiling: {ended} of {known} tasks" if known else "compiling")
+            with suppress(WaitError):
+                return job.wait(_REDRAW_S)
+
+
+def _sizes(text: str) -> tuple[str, int | list[int]]:
+    name, value = assignment(text)
+    sizes = [positive(size) for size in value.split(",")]
+    return name, sizes if len(sizes) > 1 else sizes[0]
+
+
+def _literal(text: str) -> Any:
+    return json.loads(text.lower()) if text.lower() in ("true", "false", "null") else text
+
+
+def _compile(arguments: Namespace) -> None:
+    start = time.perf_counter()
+    build = build_model(arguments)
+    seconds = time.perf_counter() - start
+    data = {
+        "id": build.id,
+        "targets": build.targets,
+        "cached": build.cached,
+        "kernels_compiled": build.kernels_compiled,
+        "seconds": round(seconds, 3),
+        "errors": {target: error.to_problem() for target, error in build.errors.items()},
+    }
+    work = "cached" if build.cached else f"{build.kernels_compiled} kernels compiled"
+    text = f"build {build.id}\n{', '.join(build.targets)}: {work}, {seconds:.2f} s"
+    report(arguments, data, text)
+    if build.errors:
+        raise TargetError(f"the build lacks {', '.join(build.errors)}")
+
+
+COMPILE = Command(
+    add_model_options,
+    _compile,
+    example="fusery compile model.onnx --dim batch_size=1 --dim sequence_length=128 --target host",
+)

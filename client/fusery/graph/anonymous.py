@@ -1,0 +1,63 @@
+"""The form in which a graph is uploaded and shared: without names, nesting or source lines."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from fusery.errors import FuseryError
+from fusery.graph import serialize
+from fusery.graph.graph import Graph
+from fusery.graph.node import Node, topological
+from fusery.graph.primitives import Input
+
+
+@dataclass(frozen=True)
+class Anonymous:
+    """Graphs with one hash have the same `data`, in which a node's origin is `node #N`."""
+
+    data: dict[str, Any]
+    origins: list[str]  # what each N stands for
+
+    def restore(self, text: str) -> str:
+        """Something that the service wrote about the graph, in terms of the user's own lines."""
+
+        def origin(match: re.Match[str]) -> str:
+            number = int(match[1])
+            return self.origins[number] if number < len(self.origins) else ""
+
+        return re.sub(r"node #(\d+)", lambda match: origin(match) or match[0], text)
+
+    def error(self, problem: dict[str, Any]) -> FuseryError:
+        texts = {key: self.restore(text) for key, text in problem.items() if isinstance(text, str)}
+        return FuseryError.from_problem(problem | texts)
+
+
+def anonymize(graph: Graph) -> Anonymous:
+    slots = {node: slot for slot, node in enumerate(graph.slots)}
+    numbers: dict[Node, int] = {}
+    written: dict[object, int] = {}
+    nodes: list[dict[str, Any]] = []
+    origins: list[str] = []
+    for node in topological([*graph.outputs, *graph.slots]):
+        attributes = serialize.attributes(node.op)
+        if isinstance(node.op, Input):
+            attributes["name"] = f"slot{slots[node]}"
+        operands = [numbers[operand] for operand in node.operands]
+        item = {"op": node.op.tag, "operands": operands, "attributes": attributes}
+        # The hash does not tell equal nodes from one shared node, so neither may this.
+        numbers[node] = written.setdefault(
+            node if node.op.distinct else json.dumps(item), len(nodes)
+        )
+        if numbers[node] == len(nodes):
+            nodes.append(item | {"origin": f"node #{len(nodes)}"})
+            origins.append(node.origin)
+    data = {
+        "format": serialize.FORMAT,
+        "version": serialize.VERSION,
+        "nodes": nodes,
+        "inputs": [numbers[node] for node in graph.slots],
+        "outputs": [numbers[node] for node in graph.outputs],
+        "donated": [[output, numbers[node]] for output, node in graph.donated.items()],
+    }
+    return Anonymous(data, origins)

@@ -1,0 +1,117 @@
+"""What has been compiled: graphs, kernels, artifacts, and the builds that group artifacts."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusery.artifact import Artifact
+from fusery.errors import NotFoundError
+from fusery.graph import Graph
+from fusery.graph.anonymous import anonymize
+from fusery.protocol import Data
+from fusery_registry import records
+from fusery_registry.blobs import Blobs
+from fusery_registry.records import digest_of
+from fusery_registry.stores import Store
+
+DEFAULT_SCHEDULE = "default"
+
+
+@dataclass(frozen=True)
+class ArtifactKey:
+    """Everything that decides an artifact's bytes."""
+
+    graph: str
+    schedule: str  # a digest, or DEFAULT_SCHEDULE
+    target: str
+    options: Data
+    place: Data
+    toolchain: str | None  # None if no worker has ever served the target
+
+    @cached_property
+    def path(self) -> str:
+        config = digest_of(self.target, self.options, self.place, self.toolchain)
+        return f"artifacts/{self.graph}/{self.schedule}/{config}"
+
+    @cached_property
+    def id(self) -> str:
+        """Also the id of the job that makes the artifact, so that equal requests share one."""
+        return digest_of(self.path)
+
+    def to_data(self) -> Data:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+
+@dataclass(frozen=True)
+class KernelKey:
+    kernel: str  # the hash of its source
+    schedule: str  # a digest of the schedule and its choices, or DEFAULT_SCHEDULE
+    target: str
+    options: Data
+    toolchain: str | None
+
+    @property
+    def path(self) -> str:
+        config = digest_of(self.target, self.options, self.toolchain)
+        return f"kernels/{self.kernel}/{self.schedule}/{config}"
+
+
+def build_id(keys: Sequence[ArtifactKey]) -> str:
+    return digest_of(sorted(key.id for key in keys))
+
+
+class Builds:
+    """A record is written after the blobs that it names, and without them it is a miss."""
+
+    def __init__(self, store: Store, blobs: Blobs) -> None:
+        self.store, self.blobs = store, blobs
+
+    def put_graph(self, graph: Graph) -> None:
+        document = json.dumps(anonymize(graph).data, separators=(",", ":"))
+        self.store.put(f"graphs/{graph.hash}", document.encode())
+
+    def graph(self, graph_hash: str) -> bytes | None:
+        stored = self.store.get(f"graphs/{graph_hash}")
+        return stored.data if stored else None
+
+    def put_kernel(self, key: KernelKey, data: bytes) -> None:
+        record = {"blob": self.blobs.put(data), "created": time.time(), "key": vars(key)}
+        self.store.put(key.path, records.encode("kernel", record))
+
+    def kernel(self, key: KernelKey) -> bytes | None:
+        record = records.read(self.store, key.path, "kernel")
+        if record is None or record.get("key") != vars(key):
+            return None
+        return self.blobs.find(str(record.get("blob")))
+
+    def put_artifact(self, key: ArtifactKey, artifact: Artifact) -> None:
+        record = {
+            "blobs": [self.blobs.put(artifact.blob(role)) for role in artifact.manifest.blobs],
+            "manifest": self.blobs.put(artifact.manifest.to_bytes()),
+            "created": time.time(),
+            "key": key.to_data(),
+        }
+        self.store.put(key.path, records.encode("artifact", record))
+
+    def manifest_digest(self, key: ArtifactKey) -> str | None:
+        """None unless the whole artifact is here."""
+        record = records.read(self.store, key.path, "artifact")
+        match record:
+            case {"key": filed, "manifest": str(manifest), "blobs": list(blobs)}:
+                whole = filed == key.to_data() and all(map(self.blobs.has, [manifest, *blobs]))
+                return manifest if whole else None
+        return None
+
+    def put_build(self, keys: Sequence[ArtifactKey]) -> None:
+        path = f"builds/{build_id(keys)}"
+        if records.read(self.store, path, "build") is None:
+            record = {"artifacts": [key.to_data() for key in keys], "created": time.time()}
+            self.store.put(path, records.encode("build", record))
+
+    def build(self, wanted: str) -> list[ArtifactKey]:
+        record = records.read(self.store, f"builds/{records.checked_id(wanted, 'build')}", "build")
+        if record is None:
+            raise NotFoundError(f"there is no build {wanted}")
+        return [ArtifactKey(**fields) for fields in record["artifacts"]]

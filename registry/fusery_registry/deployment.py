@@ -1,0 +1,14 @@
+"""What the API's and the workers' processes both start from."""
+
+from fusery_registry.broker import CeleryBroker
+from fusery_registry.reaper import Reaper
+from fusery_registry.registry import Registry
+from fusery_registry.settings import Settings
+from fusery_registry.stores import open_store
+
+
+class Deployment:
+    def __init__(self, settings: Settings) -> None:
+        self.broker = CeleryBroker(settings.broker)
+        self.registry = Registry(open_store(settings.store), self.broker)
+        self.reaper = Reaper(self.registry, self.broker.depth)

@@ -1,0 +1,210 @@
+"""The front desk: answers requests from the registry, and files jobs for what it lacks.
+
+The API puts it behind HTTP, and the no-server mode calls it directly.
+"""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from fusery import targets
+from fusery.errors import ArgumentError, NotFoundError, UnavailableError, VersionError
+from fusery.graph import Graph
+from fusery.options import Options
+from fusery.protocol import ENDED, Data
+from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, build_id
+from fusery_registry.jobs import Job
+from fusery_registry.reaper import unserved
+from fusery_registry.recent import Recent
+from fusery_registry.records import checked_id, digest_of
+from fusery_registry.registry import Registry
+from fusery_registry.roster import Advert, queue_name
+
+_FIRST_WORKER_S = 6.0  # how long a request waits if it has come before the very first worker
+
+
+class _Upload:
+    """A graph as a request gave it, which is only parsed if need be."""
+
+    def __init__(self, graph_hash: str, data: Any) -> None:
+        self.hash, self.data = graph_hash, data
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph.from_data(self.data)
+
+
+class Desk:
+    """Implements `fusery.protocol.Service`. A hit is remembered for `remember_s` seconds."""
+
+    def __init__(self, registry: Registry, remember_s: float = 2.0) -> None:
+        self.registry = registry
+        self.builds, self.jobs = registry.builds, registry.jobs
+        self._hashes = Recent[str](seconds=3600)  # of graph documents that were found valid
+        self._manifests = Recent[str](remember_s)
+        self._filed = Recent[bool](remember_s)
+
+    def submit_build(self, request: Data, wait: float = 0) -> Data:
+        uploads = {upload.hash: upload for upload in map(self._upload, request["graphs"])}
+        keys = self._keys(list(uploads), request)
+        hits = {key.id: _done(key, digest) for key in keys if (digest := self._manifest(key))}
+        missing = [key for key in keys if key.toolchain and key.id not in hits]
+        for graph_hash in {key.graph for key in missing}:
+            self._keep(uploads[graph_hash])
+        if not self._filed.get(build_id(keys)):
+            self.builds.put_build(keys)
+            self._filed.put(build_id(keys), True)
+        started = {key.id for key in missing if self._start(key, request)}
+        report = self._await_build(keys, wait, hits)
+        for artifact in report["artifacts"]:
+            artifact["started"] = artifact["job"] in started
+        return report | {"cached": not started and report["state"] != "failed"}
+
+    def build(self, wanted: str, wait: float = 0) -> Data:
+        return self._await_build(self.builds.build(wanted), wait, {})
+
+    def submit_job(self, request: Data, wait: float = 0) -> Data:
+        backend = targets.backend(request["target"])
+        worker = self._worker(backend)
+        if worker is None:
+            raise unserved(backend)
+        if request["kind"] not in worker.kinds:
+            raise VersionError(
+                f"this service's workers run no job of kind {request['kind']!r:.40}",
+                hint="check the spelling, or upgrade the service",
+            )
+        payload = {**request.get("payload", {}), "target": request["target"]}
+        payload.pop("graph", None)
+        if request.get("graph") is not None:
+            upload = self._upload(request["graph"])
+            self._keep(upload)
+            payload["graph"] = upload.hash
+        queue = queue_name(backend, worker.toolchains[backend])
+        job = Job(secrets.token_hex(32), request["kind"], queue, payload, who=request.get("who"))
+        self.jobs.submit(job)
+        return self.job(job.id, wait)
+
+    def job(self, job_id: str, wait: float = 0) -> Data:
+        return self.jobs.watch(lambda: self.jobs.get(job_id), lambda job: job.ended, wait).report()
+
+    def job_events(self, job_id: str, after: int = 0, wait: float = 0) -> Data:
+        def look() -> Data:
+            job = self.jobs.get(job_id)  # first, so that no event can follow an "ended"
+            events = self.jobs.events(job, after)
+            return {"events": events, "ended": job.ended and not events}
+
+        return self.jobs.watch(look, lambda page: bool(page["events"] or page["ended"]), wait)
+
+    def cancel_job(self, job_id: str) -> Data:
+        self.jobs.cancel(self.jobs.get(job_id).id)
+        return self.job(job_id)
+
+    def blob(self, digest: str, start: int = 0) -> Iterator[bytes]:
+        try:
+            return self.registry.blobs.stream(digest, start)
+        except NotFoundError:
+            self._manifests.clear()  # one of them may name it, and is a miss from now on
+            raise
+
+    def _upload(self, given: Any) -> _Upload:
+        if isinstance(given, str):
+            return _Upload(checked_id(given, "graph"), None)
+        fingerprint = digest_of(given)
+        upload = _Upload(self._hashes.get(fingerprint) or "", given)
+        if not upload.hash:
+            upload.hash = upload.graph.hash
+            self._hashes.put(fingerprint, upload.hash)
+        return upload
+
+    def _keep(self, upload: _Upload) -> None:
+        """Store a graph for the workers. Sent by its hash alone, it is good for hits only."""
+        if upload.data is None:
+            raise NotFoundError(
+                f"graph {upload.hash} is not built for this request", hint="send the graph itself"
+            )
+        self.builds.put_graph(upload.graph)
+
+    def _keys(self, graphs: Sequence[str], request: Data) -> list[ArtifactKey]:
+        wanted = {target: targets.backend(target) for target in request["targets"]}
+        if not wanted or not graphs:
+            raise ArgumentError("a build needs at least one graph and one target")
+        options = Options.of(request.get("options")).to_data()
+        schedule = self._schedule_digest(request.get("schedule"))
+        place = dict(request.get("place") or {})
+        toolchains = {target: self._toolchain(backend) for target, backend in wanted.items()}
+        return [
+            ArtifactKey(graph, schedule, target, options, place, toolchain)
+            for graph in graphs
+            for target, toolchain in toolchains.items()
+        ]
+
+    def _schedule_digest(self, schedule: Any) -> str:
+        return DEFAULT_SCHEDULE if schedule is None else digest_of(schedule)
+
+    def _toolchain(self, backend: str) -> str | None:
+        worker = self._worker(backend)
+        return worker.toolchains[backend] if worker else None
+
+    def _worker(self, backend: str) -> Advert | None:
+        roster = self.registry.roster
+        if worker := roster.newest(backend):
+            return worker
+        self.jobs.watch(roster.workers, bool, _FIRST_WORKER_S)
+        return roster.newest(backend)
+
+    def _manifest(self, key: ArtifactKey) -> str | None:
+        digest = self._manifests.get(key.id)
+        if digest is None and (digest := self.builds.manifest_digest(key)):
+            self._manifests.put(key.id, digest)
+        return digest
+
+    def _start(self, key: ArtifactKey, request: Data) -> bool:
+        queue = queue_name(targets.backend(key.target), str(key.toolchain))
+        payload = {"key": key.to_data(), "schedule": request.get("schedule")}
+        job = Job(key.id, "build", queue, payload, who=request.get("who"))
+        return self.jobs.submit(job, needed=lambda: not self._manifest(key))
+
+    def _await_build(
+        self, keys: Sequence[ArtifactKey], wait: float, reports: dict[str, Data]
+    ) -> Data:
+        def look() -> list[Data]:
+            for key in keys:
+                if key.id not in reports or reports[key.id]["state"] not in ENDED:
+                    reports[key.id] = self._report(key)
+            return [reports[key.id] for key in keys]
+
+        artifacts = self.jobs.watch(look, lambda seen: _state(seen) != "running", wait)
+        return {"id": build_id(keys), "state": _state(artifacts), "artifacts": artifacts}
+
+    def _report(self, key: ArtifactKey) -> Data:
+        report = _naming(key)
+        if key.toolchain is None:
+            error = unserved(targets.backend(key.target))
+            return report | {"state": "failed", "error": error.to_problem()}
+        job = self.jobs.find(key.id)
+        if job and not job.ended:
+            return report | {"state": job.state, "progress": job.report()["progress"]}
+        if manifest := self._manifest(key):
+            return _done(key, manifest) | ((job and job.result) or {})
+        if job and job.error:
+            return report | {"state": job.state, "error": job.error}
+        gone = UnavailableError("the artifact is no longer in the store", hint="compile it again")
+        return report | {"state": "failed", "error": gone.to_problem()}
+
+
+def _naming(key: ArtifactKey) -> Data:
+    return {"graph": key.graph, "target": key.target, "job": key.id}
+
+
+def _done(key: ArtifactKey, manifest: str) -> Data:
+    return _naming(key) | {"state": "done", "manifest": manifest}
+
+
+def _state(artifacts: Sequence[Data]) -> str:
+    states = {artifact["state"] for artifact in artifacts}
+    if not states <= set(ENDED):
+        return "running"
+    if "done" not in states:
+        return "failed"
+    return "done" if states == {"done"} else "partial"

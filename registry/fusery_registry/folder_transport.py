@@ -1,0 +1,50 @@
+"""A Celery transport on a directory, with a folder for each queue.
+
+kombu's own filesystem transport lets a worker read a message that is half written.
+"""
+
+import json
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty
+from typing import Any
+
+from kombu.transport import virtual
+
+
+class Channel(virtual.Channel):  # type: ignore[misc]
+    def _put(self, queue: str, message: Any, **_: Any) -> None:
+        folder = self._folder(queue)
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.draft"
+        try:
+            draft.write_text(json.dumps(message))
+            draft.rename(draft.with_suffix(".json"))
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        for path in self._messages(queue):
+            # Of the workers that read a message, the one that removes it has it.
+            with suppress(FileNotFoundError, ValueError):
+                text = path.read_bytes()
+                path.unlink()
+                return json.loads(text)
+        raise Empty
+
+    def _size(self, queue: str) -> int:
+        return len(self._messages(queue))
+
+    def _folder(self, queue: str) -> Path:
+        return Path(self.connection.client.transport_options["folder"]) / queue
+
+    def _messages(self, queue: str) -> list[Path]:
+        return sorted(self._folder(queue).glob("*.json"))
+
+
+class Transport(virtual.Transport):  # type: ignore[misc]
+    Channel = Channel
+    driver_type = driver_name = "folder"
+    polling_interval = 0.02

@@ -1,0 +1,49 @@
+"""Small versioned JSON documents in a store."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fusery.artifact import digest
+from fusery.errors import FormatError, NotFoundError, VersionError
+from fusery.graph.serialize import check_version, parse_json
+from fusery.protocol import Data
+from fusery_registry.stores import Store, Stored
+
+VERSION = 1
+
+
+def digest_of(*values: Any) -> str:
+    """A digest of JSON values that does not depend on the order of their keys."""
+    return digest(json.dumps(values, sort_keys=True).encode())
+
+
+def checked_id(text: str, what: str) -> str:
+    """Every id is a SHA-256 digest, so nothing else that a caller sends becomes part of a key."""
+    if not re.fullmatch(r"[0-9a-f]{64}", text):
+        raise NotFoundError(f"there is no {what} {text!r:.70}", hint="an id is 64 hex digits")
+    return text
+
+
+def encode(kind: str, fields: Mapping[str, Any]) -> bytes:
+    document = {"format": f"fusery.{kind}", "version": VERSION, **fields}
+    return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+
+
+def decode(kind: str, stored: Stored | None) -> Data | None:
+    """A record's fields. One that is damaged counts as absent, so it is made afresh."""
+    if stored is None:
+        return None
+    try:
+        document = parse_json(stored.data, f"a {kind} record")
+        check_version(document, f"fusery.{kind}", VERSION)
+    except VersionError:
+        raise
+    except FormatError:
+        return None
+    return {name: value for name, value in document.items() if name not in ("format", "version")}
+
+
+def read(store: Store, key: str, kind: str) -> Data | None:
+    return decode(kind, store.get(key))

@@ -1,0 +1,56 @@
+"""How a service's processes find their store and broker, and read their other settings."""
+
+import logging
+import math
+import os
+from argparse import ArgumentParser
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusery.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: str  # a folder, or s3://bucket/prefix
+    broker: str  # a folder, or redis://host:port/db
+
+    @staticmethod
+    def from_environment(data: Path | None = None) -> "Settings":
+        """FUSERY_STORE and FUSERY_BROKER, and for whichever is unset a folder under `data`."""
+        home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "fusery"
+        folder = (data or Path(os.environ.get("FUSERY_DATA") or home)).expanduser().absolute()
+        return Settings(
+            os.environ.get("FUSERY_STORE") or str(folder / "store"),
+            os.environ.get("FUSERY_BROKER") or str(folder / "broker"),
+        )
+
+    def environment(self) -> dict[str, str]:
+        return {"FUSERY_STORE": self.store, "FUSERY_BROKER": self.broker}
+
+
+def number(name: str, default: float) -> float:
+    """A positive number from the environment."""
+    text = os.environ.get(name)
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = 0
+    if not 0 < value < math.inf:
+        raise ArgumentError(f"{name} must be a positive number, not '{text}'")
+    return value
+
+
+def add_data_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="where the store and the broker live, unless FUSERY_STORE and FUSERY_BROKER say "
+        "otherwise (default: FUSERY_DATA, or ~/.local/share/fusery)",
+    )
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("fusery").setLevel(logging.INFO)

@@ -1,0 +1,61 @@
+"""The small interface that everything durable goes through."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stored:
+    data: bytes
+    version: str  # what `swap` compares
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: str
+    size: int
+    modified: float  # seconds since the epoch
+
+
+class Store(ABC):
+    """Bytes under slash-separated keys. A reader sees all of a write or none of it.
+
+    A store that cannot be reached, or is full, raises `UnavailableError`.
+    """
+
+    @abstractmethod
+    def get(self, key: str) -> Stored | None: ...
+
+    @abstractmethod
+    def stat(self, key: str) -> Listed | None: ...
+
+    @abstractmethod
+    def put(self, key: str, data: bytes) -> None:
+        """Write, whatever was there."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Write if the key is absent. Of several racers, exactly one gets True."""
+
+    @abstractmethod
+    def swap(self, key: str, data: bytes, version: str) -> bool:
+        """Write if the key still holds the version that `get` gave."""
+
+    @abstractmethod
+    def list(self, folder: str, after: str = "") -> Iterator[Listed]:
+        """Every key below `folder/` that sorts after `after`, lazily and in order."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def locate(self, key: str) -> str:
+        """Where an operator finds the key."""
+
+    def stream(self, key: str, start: int = 0) -> Iterator[bytes] | None:
+        """The bytes from `start` on, for values too large to hold in memory."""
+        stored = self.get(key)
+        return None if stored is None else iter([stored.data[start:]])

@@ -1,0 +1,115 @@
+"""A store in an S3 bucket, atomic by way of conditional writes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from fusery.errors import UnavailableError
+from fusery_registry.stores.base import CHUNK, Listed, Store, Stored
+
+_ABSENT = ("NoSuchKey", "404")
+_CONFLICT_RETRIES = 8
+_CONFIG = Config(
+    signature_version="s3v4",
+    connect_timeout=3,
+    read_timeout=10,
+    retries={"mode": "standard", "total_max_attempts": 2},
+    max_pool_connections=128,
+)
+
+
+class S3Store(Store):
+    """The endpoint, region and keys come from the usual `AWS_*` settings."""
+
+    def __init__(self, bucket: str, prefix: str = "") -> None:
+        self.bucket, self.prefix = bucket, f"{prefix}/" if prefix else ""
+        with self._guard():
+            self.client = boto3.session.Session().client("s3", config=_CONFIG)
+
+    def get(self, key: str) -> Stored | None:
+        with self._guard():
+            answer = self._find("get_object", key)
+            return None if answer is None else Stored(answer["Body"].read(), answer["ETag"])
+
+    def stat(self, key: str) -> Listed | None:
+        with self._guard():
+            answer = self._find("head_object", key)
+        if answer is None:
+            return None
+        return Listed(key, answer["ContentLength"], answer["LastModified"].timestamp())
+
+    def put(self, key: str, data: bytes) -> None:
+        self._write(key, data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self._write(key, data, IfNoneMatch="*")
+
+    def swap(self, key: str, data: bytes, version: str) -> bool:
+        # MinIO takes If-Match on a missing key for a match.
+        return self.stat(key) is not None and self._write(key, data, IfMatch=version)
+
+    def list(self, folder: str, after: str = "") -> Iterator[Listed]:
+        start = {"StartAfter": self.prefix + after} if after else {}
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.bucket, Prefix=f"{self.prefix}{folder}/", **start
+        )
+        with self._guard():
+            for page in pages:
+                for item in page.get("Contents", []):
+                    key = item["Key"].removeprefix(self.prefix)
+                    yield Listed(key, item["Size"], item["LastModified"].timestamp())
+
+    def delete(self, key: str) -> None:
+        with self._guard():
+            self._find("delete_object", key)
+
+    def locate(self, key: str) -> str:
+        return f"s3://{self.bucket}/{self.prefix}{key}"
+
+    def stream(self, key: str, start: int = 0) -> Iterator[bytes] | None:
+        part = {"Range": f"bytes={start}-"} if start else {}
+        with self._guard():
+            answer = self._find("get_object", key, **part)
+        return None if answer is None else answer["Body"].iter_chunks(CHUNK)
+
+    def _find(self, operation: str, key: str, **arguments: Any) -> Any:
+        """What S3 answers about a key, or None if there is no such key."""
+        try:
+            call = getattr(self.client, operation)
+            return call(Bucket=self.bucket, Key=self.prefix + key, **arguments)
+        except ClientError as error:
+            if _code(error) in _ABSENT:
+                return None
+            raise
+
+    def _write(self, key: str, data: bytes, **condition: str) -> bool:
+        with self._guard():
+            for attempt in range(_CONFLICT_RETRIES):
+                try:
+                    return self._find("put_object", key, Body=data, **condition) is not None
+                except ClientError as error:
+                    if _code(error) == "PreconditionFailed":
+                        return False
+                    if _code(error) != "ConditionalRequestConflict":
+                        raise
+                time.sleep(0.01 * 2**attempt)  # the racing write has not ended yet
+        raise UnavailableError(f"writes to {self.locate(key)} keep colliding", hint="try again")
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError) as error:
+            raise UnavailableError(
+                f"cannot use the store at {self.locate('')}: {error}",
+                hint="check that the bucket exists and is up, and the AWS_* settings",
+            ) from None
+
+
+def _code(error: ClientError) -> str:
+    return str(error.response.get("Error", {}).get("Code"))

@@ -1,0 +1,73 @@
+"""The no-server mode: the service's own desk and worker, inside the client's process.
+
+Builds and kernels go into the client's cache folder. Jobs end with the process, so they are kept
+in memory, and the compiler starts only when one of them needs it.
+"""
+
+import atexit
+import os
+import queue
+import threading
+from pathlib import Path
+
+from fusery.protocol import Data
+from fusery_registry.desk import Desk
+from fusery_registry.registry import Registry
+from fusery_registry.stores import DirectoryStore, MemoryStore
+from fusery_workers.sandbox import Sandbox
+from fusery_workers.worker import Worker, advertise, compiler_sandbox, cores
+
+
+class _Inbox:
+    """Takes the place of a broker."""
+
+    def __init__(self) -> None:
+        self.ids: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def send(self, queue: str, job_id: str) -> None:
+        self.ids.put(job_id)
+
+
+class LocalService(Desk):
+    def __init__(self, folder: Path, sandbox: Sandbox) -> None:
+        self._inbox = _Inbox()
+        store = DirectoryStore(folder, durable=False)
+        super().__init__(Registry(store, self._inbox, MemoryStore()), remember_s=0)
+        self.registry.roster.announce(advertise())
+        self._worker_here = Worker(self.registry, sandbox, cores())
+        threading.Thread(target=self._work, name="fusery-worker", daemon=True).start()
+
+    def cancel_job(self, job_id: str) -> Data:
+        report = super().cancel_job(job_id)
+        self._worker_here.renew_leases()
+        return report
+
+    def _work(self) -> None:
+        while True:
+            self._worker_here.take(self._inbox.ids.get())
+
+
+class _Process:
+    """What the services of one process share. A forked child has none of their threads."""
+
+    def __init__(self) -> None:
+        self.lock, self.sandbox = threading.Lock(), compiler_sandbox()
+        self.services: dict[Path, LocalService] = {}
+
+
+_processes: dict[int, _Process] = {}
+
+
+def start(folder: Path) -> LocalService:
+    """This process's service for a cache folder."""
+    here = _processes.setdefault(os.getpid(), _Process())
+    with here.lock:
+        if folder not in here.services:
+            here.services[folder] = LocalService(folder, here.sandbox)
+        return here.services[folder]
+
+
+@atexit.register
+def _stop_compiler() -> None:
+    if here := _processes.get(os.getpid()):
+        here.sandbox.close()

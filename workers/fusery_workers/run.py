@@ -1,0 +1,88 @@
+"""What the code of a job is given, and how a new kind of job is declared."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from fusery.errors import CompileError, UnavailableError
+from fusery.protocol import Data
+from fusery_registry.jobs import Job
+from fusery_registry.records import digest_of
+from fusery_registry.registry import Registry
+from fusery_workers import reproducers
+from fusery_workers.sandbox import Call, Crash, Limits, Sandbox
+
+
+@dataclass(frozen=True)
+class Suspend:
+    """Return this from a job to be run again, with `memo`, once the children have ended."""
+
+    children: Sequence[Job]
+    memo: Data
+
+
+class Run:
+    """One worker's attempt at one job."""
+
+    def __init__(self, job: Job, registry: Registry, sandbox: Sandbox, limits: Limits) -> None:
+        self.job, self.payload, self.registry = job, job.payload, registry
+        self.stopped = threading.Event()  # set when the job is cancelled or no longer ours
+        self._sandbox, self._limits = sandbox, limits
+        self._last_event = 0
+
+    def isolated(
+        self,
+        function: str,
+        arguments: Data,
+        *,
+        on_event: Callable[[Data], None] | None = None,
+        seconds: float | None = None,
+    ) -> Any:
+        """Call `module:function` in the sandbox. With `on_event`, it is also passed `emit`."""
+        call = Call(function, arguments, emits=on_event is not None)
+        limits = replace(
+            self._limits, seconds=min(seconds or self._limits.seconds, self._limits.seconds)
+        )
+        try:
+            return self._sandbox.call(call, limits, on_event or self.emit, self.stopped)
+        except Crash as crash:
+            kept = reproducers.keep(self.registry.store, call, crash)
+            raise CompileError(
+                str(crash),
+                where=crash.where,
+                hint=f"this is a fault in Fusery; please report it with the reproducer {kept}",
+                details={"reproducer": kept, "timed_out": crash.timed_out},
+            ) from None
+
+    def emit(self, event: Data) -> None:
+        """Add to the job's event stream."""
+        self._last_event = self.registry.jobs.emit(self.job, event, self._last_event)
+
+    def graph(self, graph_hash: str) -> bytes:
+        """The JSON of a graph that came with a request."""
+        document = self.registry.builds.graph(graph_hash)
+        if document is None:
+            raise UnavailableError("the job's graph is no longer in the store")
+        return document
+
+    def child(self, kind: str, payload: Data) -> Job:
+        """A job for `Suspend`. An attempt that is repeated finds the same children."""
+        job = self.job
+        child_id = digest_of(job.id, job.run, kind, payload)
+        return Job(child_id, kind, job.queue, payload, parent=job.id, who=job.who)
+
+    def children(self) -> list[Job]:
+        """Those that the job last waited for, in order."""
+        return [self.registry.jobs.get(child) for child in self.job.children]
+
+
+Handler: TypeAlias = Callable[[Run], Any]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A handler returns a JSON value or `Suspend`, or raises. It may be interrupted and rerun."""
+
+    handler: Handler
+    public: bool = False  # whether clients may submit it, in which case its payload is theirs

@@ -1,0 +1,41 @@
+"""What passes between a worker and its sandbox: JSON values that may also hold bytes."""
+
+import base64
+import json
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fusery.protocol import Data
+
+_BYTES = "$bytes"
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that it takes to run one step, and so also the core of a reproducer."""
+
+    function: str  # as module:name
+    arguments: Data
+    emits: bool = False  # whether the function takes `emit`, to report events with
+
+    def __call__(self, emit: Callable[[Data], None]) -> Any:
+        extra = {"emit": emit} if self.emits else {}
+        return pkgutil.resolve_name(self.function)(**self.arguments, **extra)
+
+
+def dumps(value: Any) -> bytes:
+    return json.dumps(value, default=_encode_bytes).encode()
+
+
+def loads(text: bytes) -> Any:
+    return json.loads(text, object_hook=_decode_bytes)
+
+
+def _encode_bytes(value: bytes) -> Data:
+    return {_BYTES: base64.b64encode(value).decode()}
+
+
+def _decode_bytes(item: Data) -> Any:
+    return base64.b64decode(item[_BYTES]) if item.keys() == {_BYTES} else item
