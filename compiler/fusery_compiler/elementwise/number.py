@@ -146,7 +146,9 @@ class Number:
         return self.op("arith.negf") if self.kind == "f" else 0 - self
 
     def __abs__(self) -> "Number":
-        return self if self.kind == "u" else self.op(self._pick("math.absf", "math.absi"))
+        if self.kind == "i":  # MLIR cannot lower math.absi on a vector of several dimensions
+            return self.op("arith.maxsi", -self)
+        return self.op("math.absf") if self.kind == "f" else self
 
     def __and__(self, other: Operand) -> "Number":
         return self.op("arith.andi", other)

@@ -17,6 +17,15 @@ FUNCTIONS = [
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
     *("asinh", "acosh", "atanh", "pow", "atan2", "hypot"),
 ]
+# Where the functions that networks use most are tried on every float32.
+EXHAUSTED = {
+    "exp": [(2**-12, 128), (-(2**-12), -128)],
+    "log": [(2**-4, 2**4)],
+    "erf": [(2**-14, 8)],
+    "tanh": [(2**-14, 16)],
+    "sin": [(2**-12, 2**19)],
+    "cos": [(2**-12, 2**19)],
+}
 
 
 def case_of(name, dtype):
@@ -110,10 +119,26 @@ def worst(name, kernels, arguments):
     return float(errors[at]), [x[at] for x in arguments]
 
 
+def on_each_target(name, dtype):
+    return [compile_cases([case_of(name, dtype)], target)[0] for target in RUNNABLE]
+
+
+def exhaust(name, low, high):
+    """The largest error on every float32 in a range, against our own float64, which is quick."""
+    kernels = on_each_target(name, FLOAT32)
+    (wide,) = compile_cases([case_of(name, FLOAT64)])
+    first, last = np.array([low, high], FLOAT32).view(np.uint32).tolist()
+    largest = 0
+    for start in range(first, last, 2**14):
+        x = np.arange(start, start + 2**14, dtype=np.uint32).view(FLOAT32)
+        true = wide(x.astype(FLOAT64))
+        largest = max(largest, *(ulps(kernel(x), true).max() for kernel in kernels))
+    return largest
+
+
 def sweep(name, dtype, rounds):
-    """The largest error on each target, over `rounds` million arguments."""
-    rng = np.random.default_rng(0)
-    kernels = [compile_cases([case_of(name, dtype)], target)[0] for target in RUNNABLE]
+    """The largest error on any target, over `rounds` million arguments."""
+    rng, kernels = np.random.default_rng(0), on_each_target(name, dtype)
     count = 20_000 if (name, dtype) == ("erf", FLOAT64) else 1_000_000  # mpmath is slow
     batches = (arguments_for(name, dtype, count, rng) for _ in range(rounds))
     return max(worst(name, kernels, arguments)[0] for arguments in batches)
@@ -122,5 +147,6 @@ def sweep(name, dtype, rounds):
 if __name__ == "__main__":
     print(f"On {', '.join(RUNNABLE)}:\n\n| Function | float32 | float64 |\n|---|---|---|")
     for name in FUNCTIONS:
-        errors = sweep(name, FLOAT32, rounds=16), sweep(name, FLOAT64, rounds=4)
-        print(f"| `{name}` | {errors[0]:.2f} | {errors[1]:.2f} |", flush=True)
+        ranges = [exhaust(name, *ends) for ends in EXHAUSTED.get(name, [])]
+        single, double = max([sweep(name, FLOAT32, 4), *ranges]), sweep(name, FLOAT64, 2)
+        print(f"| `{name}` | {single:.2f} | {double:.2f} |", flush=True)

@@ -121,7 +121,7 @@ def object_of(text, target, vectorize=False, observe=None):
         run_passes(module, TO_LLVM)
         # The translation crashes on an op that was not lowered.
         left = {word for word in str(module).split() if word.startswith(("math.", "vector."))}
-        assert not left
+        assert not left, left
         return emit_object(translate_module_to_llvmir(module.operation), cpu, observe)
 
 

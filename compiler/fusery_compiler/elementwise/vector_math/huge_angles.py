@@ -4,6 +4,8 @@ An angle is m 2ᵉ with a whole m. In m 2ᵉ / 2π, the leading bits of 1 / 2π 
 it is enough to multiply m by the 192 bits that follow them.
 """
 
+import itertools
+
 from fusery.graph.spec import FLOAT64, INT64
 from fusery_compiler.elementwise.control import look_up
 from fusery_compiler.elementwise.number import Number, at_least, unsigned
@@ -32,7 +34,7 @@ def _fraction_of_turn(a: Number) -> tuple[Number, Number]:
     shift = skipped & 63
     first, second, third = (
         (word << shift) | ((following >> 1) >> (63 - shift))
-        for word, following in zip(words, words[1:])
+        for word, following in itertools.pairwise(words)
     )
     middle = m * second
     low = middle + _high_word(m, third)

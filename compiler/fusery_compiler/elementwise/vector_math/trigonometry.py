@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fusery.graph.spec import FLOAT32, FLOAT64
 from fusery_compiler.elementwise.control import lane_by_lane, rarely
-from fusery_compiler.elementwise.number import Number, fma, where
+from fusery_compiler.elementwise.number import Number, at_least, at_most, fma, where
 from fusery_compiler.elementwise.vector_math import coefficients
 from fusery_compiler.elementwise.vector_math.constants import PI
 from fusery_compiler.elementwise.vector_math.floats import (
@@ -66,7 +66,9 @@ def _by_half_turns(a: Number, offset: float) -> Number:
         n = nearest_whole(a, 1 / math.pi)
         count = n.value
     r = subtract_multiple(a, count, pieces(PI, [24, 24, 24]))
-    return flip_sign(odd_series(r, coefficients.BROAD_SIN), _lowest_as_sign(n.low_bits))
+    y = odd_series(r, coefficients.BROAD_SIN)
+    y = at_most(at_least(y, -1), 1)  # or rounding could make sqrt(1 - y²) NaN
+    return flip_sign(y, _lowest_as_sign(n.low_bits))
 
 
 def _of_huge(a: Number, function: OfQuadrant) -> Number:
