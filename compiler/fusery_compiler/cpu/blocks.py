@@ -1,0 +1,170 @@
+"""Cut a kernel's grid into blocks that suit the caches, and its blocks into tasks."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusery.graph.spec import Shape
+from fusery_compiler.cpu import tiles
+from fusery_compiler.cpu.nests import nest_of
+from fusery_compiler.kernel import Access, Buffer, Kernel, Stage
+from fusery_compiler.machines import Machine
+from fusery_compiler.planner import memory
+from fusery_compiler.planner.program import extent
+
+TASK_WORK = 100_000  # a few microseconds, which is worth handing to another thread
+MOST_TASKS = 256
+ENOUGH_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A kernel whose local buffers have shrunk to one block and have their place in the scratch."""
+
+    kernel: Kernel
+    block: Shape
+    order: Shape  # the grid's axes, from the one that changes least often
+    stages: tuple[Stage, ...]
+    scratch: dict[Buffer, int]
+    scratch_bytes: int
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(-(-size // block) for size, block in zip(self.kernel.grid, self.block))
+
+    @property
+    def blocks_per_task(self) -> int:
+        wanted = min(max(self.kernel.work // TASK_WORK, 1), MOST_TASKS)
+        return -(-math.prod(self.counts) // wanted)
+
+    @property
+    def tasks(self) -> int:
+        return -(-math.prod(self.counts) // self.blocks_per_task)
+
+    def shapes(self) -> Iterator[Shape]:
+        """The whole block, and the smaller ones at the grid's edges."""
+        sizes = zip(self.kernel.grid, self.block)
+        return itertools.product(*[(b, n % b) if n % b else (b,) for n, b in sizes])
+
+
+def blocking(kernel: Kernel, block: Shape) -> Blocking:
+    sizes: dict[Buffer, int] = {}
+
+    def shrunk(access: Access) -> Access:
+        if access.buffer not in kernel.locals:
+            return access
+
+        def squeeze(distance: int) -> int:
+            for axis in sorted(range(len(block)), key=lambda axis: -access.strides[axis]):
+                unit = access.strides[axis]
+                periods, rest = divmod(distance, unit * kernel.grid[axis])
+                distance = periods * unit * block[axis] + rest
+            return distance
+
+        sizes[access.buffer] = squeeze(access.buffer.size) * access.buffer.dtype.itemsize
+        return Access(access.buffer, squeeze(access.offset), tuple(map(squeeze, access.strides)))
+
+    stages = tuple(stage.reindexed(stage.sizes, shrunk) for stage in kernel.stages)
+    touched = [[access.buffer for access in (*stage.reads, stage.target)] for stage in stages]
+
+    def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
+        return memory.stage_can_replace(stages[step], new, old)
+
+    scratch, size = memory.lay_out(touched, sizes, can_replace)
+    return Blocking(kernel, block, _order(kernel), stages, scratch, size)
+
+
+def _products(kernel: Kernel) -> list[Stage]:
+    return [stage for stage in kernel.stages if stage.kind == "matmul"]
+
+
+def _order(kernel: Kernel) -> Shape:
+    """Threads take runs of blocks, so the larger operand of a product is the one that they divide."""
+    axes = range(len(kernel.grid))
+    for stage in _products(kernel):
+        a, b = stage.factors
+        larger = b if b.footprint(stage.sizes) > a.footprint(stage.sizes) else a
+        return tuple(sorted(axes, key=lambda i: (not larger.strides[i], not b.strides[i])))
+    return tuple(axes)
+
+
+def multiples(kernel: Kernel) -> list[int]:
+    """What each size of a block must be a multiple of, unless it is the whole axis."""
+    steps = [1] * len(kernel.grid)
+    for stage in _products(kernel):
+        if stage.column_axis is not None and stage.column_axis < len(steps):
+            steps[stage.column_axis] = math.lcm(steps[stage.column_axis], stage.panel)
+    return steps
+
+
+def _near(size: int, wanted: int, step: int) -> int:
+    """A multiple of `step` close to `wanted`: a divisor of `size`, so that no edge is left over."""
+    if wanted * 4 >= size * 3:
+        return size
+    steps = max(round(wanted / step), 1)
+    nearby = sorted(range(-(-steps * 2 // 3), steps * 3 // 2 + 1), key=lambda n: abs(n - steps))
+    if divisor := next((n * step for n in nearby if size % (n * step) == 0), None):
+        return divisor
+    count = -(-size // (steps * step))
+    return min(-(-size // (count * step)) * step, size)
+
+
+def default_block(kernel: Kernel, machine: Machine) -> Shape:
+    grid = kernel.grid
+    block = [1] * len(grid)
+    products = _products(kernel)
+    if products:
+        _fit_product(kernel, machine, products, block)
+    for stage in kernel.stages:
+        nest = nest_of(stage, stage.sizes)
+        wanted = {"line": 32, "transpose": 32, "columns": 1024, "sequence": 256}.get(nest.form, 0)
+        if products:
+            wanted = min(wanted, 16)
+        for loop in nest.inner:
+            if wanted and loop.axis is not None and loop.axis < len(grid):
+                step = math.lcm(multiples(kernel)[loop.axis], 8)
+                if block[loop.axis] < wanted:
+                    block[loop.axis] = _near(grid[loop.axis], wanted, step)
+    if not products:
+        _fill_cache(kernel, machine, block)
+    return tuple(block)
+
+
+def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
+    """Grow the block from the inside, until its stages meet in the first-level cache."""
+    grid = kernel.grid
+    points = math.prod(grid)
+    if len(kernel.stages) > 1:
+        elements = max(math.prod(stage.sizes) for stage in kernel.stages) // points
+        wanted = machine.l1_bytes // 16 // elements
+    else:
+        wanted = points
+    wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))
+    for axis in reversed(range(len(grid))):
+        room = wanted * block[axis] // math.prod(block)
+        if room > block[axis]:
+            block[axis] = _near(grid[axis], room, 32 if room >= 64 else 1)
+
+
+def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block: list[int]) -> None:
+    """Rows of a that stay in the second-level cache, while panels of b pass by."""
+    grid, stage = kernel.grid, products[0]
+    a, b = stage.factors
+    itemsize, column = a.buffer.dtype.itemsize, stage.column_axis
+    assert column is not None
+    depth = extent(stage.sizes, stage.serial_axes)
+    row_axes = [i for i in range(len(grid)) if not any(s.factors[1].strides[i] for s in products)]
+    if column < len(grid):
+        block[column] = _near(grid[column], 64, multiples(kernel)[column])
+        columns, rows = block[column], max(machine.l2_bytes // 2 // (depth * itemsize), 48)
+    else:
+        columns, rows = stage.sizes[column], 48
+    rows = min(rows, max(machine.l1_bytes * 2 // (columns * itemsize), 24))
+    others = extent(stage.sizes, stage.parallel_axes) // columns // extent(grid, row_axes)
+    if stage.work > TASK_WORK * ENOUGH_BLOCKS:
+        rows = min(rows, max(extent(grid, row_axes) * others // ENOUGH_BLOCKS, 24))
+    tile = tiles.most_rows(machine, stage.panel // tiles.lanes(machine, a.buffer.dtype))
+    for axis in sorted(row_axes, key=lambda axis: stage.target.strides[axis]):
+        block[axis] = _near(grid[axis], rows, tile if rows >= 2 * tile else 1)
+        rows = max(rows // block[axis], 1)

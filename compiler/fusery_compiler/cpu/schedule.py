@@ -1,0 +1,117 @@
+"""A kernel's built-in schedule: the scripts in schedules/, and the knobs that steer them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+
+from fusery_compiler.cpu import blocks, tiles
+from fusery_compiler.cpu.nests import nest_of
+from fusery_compiler.emitter import Emitter, Value, names, types
+from fusery_compiler.kernel import Kernel
+from fusery_compiler.machines import Machine
+
+_HEADER = """!op = !transform.any_op
+!loop = !transform.op<"scf.for">
+!size = !transform.param<i64>
+"""
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    default: int
+    options: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Apply a script to every function whose nest has a form."""
+
+    form: str
+    script: str
+    knobs: tuple[Knob, ...]
+
+
+@dataclass(frozen=True)
+class Space:
+    blocks: tuple[Knob, ...]  # one for each axis of the grid; they shape the payload itself
+    steps: tuple[Step, ...]
+
+    @property
+    def defaults(self) -> dict[str, int]:
+        knobs = [*self.blocks, *(knob for step in self.steps for knob in step.knobs)]
+        return {knob.name: knob.default for knob in knobs}
+
+    @property
+    def script(self) -> str:
+        emit = Emitter()
+
+        def choose(knob: Knob) -> Value:
+            text = f'transform.tune.knob<"{knob.name}"> options = {list(knob.options)} -> !size'
+            return emit.value(text, "!size")
+
+        with emit.region("module attributes {transform.with_named_sequence}"):
+            with emit.region(
+                "transform.named_sequence @__transform_main(%root: !op {transform.readonly})"
+            ):
+                for knob in self.blocks:
+                    choose(knob)
+                for step in self.steps:
+                    sizes = [choose(knob) for knob in step.knobs]
+                    match = (
+                        f'transform.structured.match attributes {{form = "{step.form}"}} in %root'
+                    )
+                    found, each = emit.value(f"{match} : (!op) -> !op", "!op"), emit.fresh("!op")
+                    with emit.region(f"transform.foreach {found} : !op"):
+                        emit.line(f"^bb0({each}: !op):")
+                        emit.line(
+                            f"transform.include @{step.script} failures(propagate)"
+                            f" ({names([each, *sizes])}) : ({types([each, *sizes])}) -> ()"
+                        )
+                emit.line("transform.yield")
+            for name in dict.fromkeys(["common", *(step.script for step in self.steps)]):
+                emit.line(_library(name))
+        return _HEADER + str(emit)
+
+
+@cache
+def _library(name: str) -> str:
+    return resources.files(__package__).joinpath("schedules", f"{name}.mlir").read_text()
+
+
+def _knob(name: str, default: int, others: Iterable[int]) -> Knob:
+    return Knob(name, default, tuple(sorted({default, *others})))
+
+
+def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
+    block = blocks.default_block(kernel, machine)
+    sizes = []
+    for axis, (size, default, step) in enumerate(zip(kernel.grid, block, blocks.multiples(kernel))):
+        scaled = [max(round(default * factor / step), 1) * step for factor in (0.25, 0.5, 2, 4)]
+        sizes.append(_knob(f"block_{axis}", default, [min(n, size) for n in scaled]))
+    return Space(tuple(sizes), tuple(_steps(kernel, machine, block)) if vectorize else ())
+
+
+def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable[Step]:
+    lanes = machine.vector_bytes // 4
+    kinds = {stage.kind for stage in kernel.stages}
+    heaviest = max(stage.cost for stage in kernel.stages)
+    widths = [lanes, 2 * lanes, 4 * lanes]
+    nests = [nest_of(stage, block + stage.sizes[len(block) :]) for stage in kernel.stages]
+
+    for index, nest in enumerate(nest for nest in nests if nest.form == "product"):
+        vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
+        rows, _ = tiles.best_rows(machine, nest.inner[0].size, vectors)
+        most = tiles.most_rows(machine, vectors)
+        knob = _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), most + 1))
+        yield Step(f"product{index}", "product", (knob,))
+    if kinds & {"map", "matmul"}:
+        # Several vectors at once hide latency, until they no longer fit in the registers.
+        width = lanes * (4 if heaviest <= 8 else 2 if heaviest <= 100 else 1)
+        yield Step("line", "line", (_knob("line_width", width, widths),))
+        yield Step("transpose", "transpose", (_knob("transpose_side", min(lanes, 8), []),))
+    if "reduce" in kinds:
+        yield Step("row", "row", ())
+        width = _knob("columns_width", 4 * lanes, [*widths, 8 * lanes])
+        yield Step("columns", "columns", (width, _knob("columns_depth", 16, [4, 8, 32, 64])))

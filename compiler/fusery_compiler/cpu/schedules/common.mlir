@@ -1,0 +1,36 @@
+// Give each loop's last, partial step a copy of its own, so that every shape becomes static.
+transform.named_sequence @peel(%loops: !op {transform.consumed}) {
+  transform.foreach %loops : !op {
+  ^bb0(%each: !op):
+    %loop = transform.cast %each : !op to !loop
+    // Peeling fails, harmlessly, where the step divides the range.
+    transform.sequence %loop : !loop failures(suppress) {
+    ^bb0(%this: !loop):
+      %whole, %rest = transform.loop.peel %this : (!loop) -> (!op, !op)
+    }
+  }
+  transform.yield
+}
+
+transform.named_sequence @tidy(%function: !op {transform.readonly}) {
+  transform.apply_patterns to %function {
+    transform.apply_patterns.canonicalization
+    transform.apply_patterns.linalg.tiling_canonicalization
+    transform.apply_patterns.tensor.fold_tensor_empty
+  } {apply_cse} : !op
+  transform.yield
+}
+
+// Turn each tile into vector operations, and keep accumulators in registers across their loops.
+transform.named_sequence @vectorize(%function: !op {transform.readonly}) {
+  transform.include @tidy failures(propagate) (%function) : (!op) -> ()
+  %tiles = transform.structured.match interface{LinalgOp} in %function : (!op) -> !op
+  transform.structured.vectorize %tiles {create_named_contraction, vectorize_nd_extract} : !op
+  transform.apply_patterns to %function {
+    transform.apply_patterns.canonicalization
+    transform.apply_patterns.tensor.fold_tensor_subset_ops_into_vector_transfers
+  } {apply_cse} : !op
+  %loops = transform.structured.match ops{["scf.for"]} in %function : (!op) -> !op
+  transform.loop.hoist_loop_invariant_subsets %loops : !op
+  transform.yield
+}

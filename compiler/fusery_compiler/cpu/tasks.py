@@ -1,0 +1,214 @@
+"""A kernel's module: the entry point, which walks the blocks, and a function for each nest."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib import resources
+
+from fusery.graph.spec import Shape
+from fusery_compiler import bodies, elementwise
+from fusery_compiler.cpu import payload, sequences, tiles
+from fusery_compiler.cpu.blocks import Blocking
+from fusery_compiler.cpu.nests import Loop, Nest, nest_of
+from fusery_compiler.cpu.payload import Operands
+from fusery_compiler.emitter import Emitter, Value, declared, names, types
+from fusery_compiler.kernel import COUNTING, Access, Buffer, Stage, load
+from fusery_compiler.machines import Machine
+from fusery_compiler.planner.memory import aligned
+
+POINTER = "!llvm.ptr"
+_DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
+
+
+def memref_at(emit: Emitter, pointer: Value, buffer: Buffer) -> Value:
+    """A raw pointer as a flat memref."""
+    descriptor = emit.value(f"llvm.mlir.poison : {_DESCRIPTOR}", _DESCRIPTOR)
+    zero, size, one = (emit.constant(n, "i64") for n in (0, buffer.size, 1))
+    for place, field in (
+        ("0", pointer),
+        ("1", pointer),
+        ("2", zero),
+        ("3, 0", size),
+        ("4, 0", one),
+    ):
+        text = f"llvm.insertvalue {field}, {descriptor}[{place}] : {_DESCRIPTOR}"
+        descriptor = emit.value(text, _DESCRIPTOR)
+    type = f"memref<?x{elementwise.storage_type(buffer.dtype)}>"
+    return emit.convert("builtin.unrealized_conversion_cast", descriptor, type)
+
+
+def advanced(emit: Emitter, pointer: Value, count: int, element: str = "i8") -> Value:
+    return emit.value(
+        f"llvm.getelementptr {pointer}[{count}] : ({POINTER}) -> {POINTER}, {element}", POINTER
+    )
+
+
+def operand_at(emit: Emitter, operands: Value, index: int, buffer: Buffer) -> Value:
+    slot = advanced(emit, operands, index, POINTER)
+    return memref_at(
+        emit, emit.value(f"llvm.load {slot} : {POINTER} -> {POINTER}", POINTER), buffer
+    )
+
+
+class KernelModule:
+    """Writes the module on construction. `text` and `scratch_bytes` are the results."""
+
+    def __init__(self, blocking: Blocking, machine: Machine, symbol: str) -> None:
+        self.blocking, self.machine = blocking, machine
+        self.scratch_bytes = blocking.scratch_bytes
+        self.emit = emit = Emitter()
+        self.functions: dict[str, str] = {}  # the name of each, by the rest of its text
+        self.products = [stage for stage in blocking.stages if stage.kind == "matmul"]
+
+        operands, self.scratch, begin, end = map(emit.fresh, (POINTER, POINTER, "index", "index"))
+        with emit.region(f"func.func @{symbol}({declared([operands, self.scratch, begin, end])})"):
+            self.memory = {
+                buffer: operand_at(emit, operands, index, buffer)
+                for index, buffer in enumerate(blocking.kernel.operands)
+            }
+            for buffer, offset in blocking.scratch.items():
+                self.memory[buffer] = memref_at(emit, advanced(emit, self.scratch, offset), buffer)
+            per_task = emit.constant(blocking.blocks_per_task)
+            first, last = (emit.op("arith.muli", task, per_task) for task in (begin, end))
+            last = emit.op("arith.minsi", last, emit.constant(math.prod(blocking.counts)))
+            with emit.loop(first, last) as number:
+                self._block(number)
+            emit.line("return")
+
+        parts = [f"func.func private @{name}{rest}" for rest, name in self.functions.items()]
+        if any(stage.kind == "sort" for stage in blocking.stages):
+            parts.append(resources.files(__package__).joinpath("merge_sort.mlir").read_text())
+        self.text = "".join([str(emit), *parts])
+
+    def _block(self, number: Value) -> None:
+        emit, blocking = self.emit, self.blocking
+        corner = [number] * len(blocking.block)
+        for axis in reversed(blocking.order):
+            count = emit.constant(blocking.counts[axis])
+            position = emit.op("arith.remui", number, count)
+            corner[axis] = emit.op("arith.muli", position, emit.constant(blocking.block[axis]))
+            number = emit.op("arith.divui", number, count)
+        self._by_edge(corner, ())
+
+    def _by_edge(self, corner: list[Value], sizes: Shape) -> None:
+        """Branch on whether the block lies at the grid's edge, for each axis after `sizes`."""
+        emit, axis = self.emit, len(sizes)
+        if axis == len(corner):
+            for stage in self.blocking.stages:
+                self._stage(stage, corner, sizes + stage.sizes[axis:])
+            return
+        block = self.blocking.block[axis]
+        whole, rest = divmod(self.blocking.kernel.grid[axis], block)
+        if not rest:
+            self._by_edge(corner, (*sizes, block))
+            return
+        inside = emit.value(
+            f"arith.cmpi ult, {corner[axis]}, {emit.constant(whole * block)} : index", "i1"
+        )
+        with emit.region(f"scf.if {inside}"):
+            self._by_edge(corner, (*sizes, block))
+        with emit.region("else"):
+            self._by_edge(corner, (*sizes, rest))
+
+    def _stage(self, stage: Stage, corner: list[Value], sizes: Shape) -> None:
+        emit, nest = self.emit, nest_of(stage, sizes)
+        with ExitStack() as stack:
+            indices = [stack.enter_context(emit.loop(0, loop.size)) for loop in nest.outer]
+            starts = {}
+            for access in (stage.target, *stage.loads):
+                terms = [(index, loop.stride(access)) for index, loop in zip(indices, nest.outer)]
+                if access.buffer not in self.blocking.scratch:
+                    terms += zip(corner, access.strides)
+                starts[access] = bodies.affine(emit, emit.constant(access.offset), terms)
+            if nest.form == "product":
+                self._product(nest, starts)
+            elif nest.form == "sequence":
+                space = sequences.workspace(nest)
+                extra = [self._reserve(space)] if space else []
+                self._call(
+                    nest.form,
+                    starts,
+                    lambda e, o: sequences.emit_sequence(e, nest, o, space),
+                    extra,
+                )
+            else:
+                self._generic(nest, starts)
+
+    def _generic(self, nest: Nest, starts: dict[Access, Value]) -> None:
+        contiguous = nest.form != "line" or nest.inner[0].stride(nest.stage.target) <= 1
+        form = nest.form if contiguous else "sequence"
+        self._call(form, starts, lambda emit, operands: payload.emit_generic(emit, nest, operands))
+
+    def _product(self, nest: Nest, starts: dict[Access, Value]) -> None:
+        """Whole panels, then a narrower one, which goes by way of the scratch unless it is whole
+        vectors too."""
+        emit, stage = self.emit, nest.stage
+        rows, columns, *depth = nest.inner
+        form = f"product{self.products.index(stage)}"
+
+        def multiply(part: Stage, count: int, width: int, at: dict[Access, Value]) -> None:
+            piece = replace(nest, stage=part, inner=(rows, Loop(count, columns.axis), *depth))
+            self._call(
+                form, at, lambda e, operands: payload.emit_product(e, piece, operands, width)
+            )
+
+        whole, rest = divmod(columns.size, stage.panel)
+        if whole:
+            multiply(stage, whole * stage.panel, stage.panel, starts)
+        if not rest:
+            return
+        done = emit.constant(whole * stage.panel)
+        starts = {a: bodies.affine(emit, x, [(done, columns.stride(a))]) for a, x in starts.items()}
+        dtype = stage.target.buffer.dtype
+        lanes = tiles.lanes(self.machine, dtype)
+        width = -(-rest // lanes) * lanes
+        if width == rest:
+            multiply(stage, rest, rest, starts)
+            return
+        strides = {rows.axis: width, columns.axis: 1}
+        wide = self._reserve(Buffer(rows.size * width, dtype))
+        tile = Access(wide, 0, tuple(strides.get(axis, 0) for axis in range(len(stage.sizes))))
+        factors = {access: starts[access] for access in stage.factors}
+        multiply(replace(stage, target=tile), width, width, factors | {tile: emit.constant(0)})
+        copy = Nest(
+            Stage("map", stage.sizes, load(tile), stage.target),
+            "line",
+            (),
+            (Loop(rest, columns.axis),),
+        )
+        with emit.loop(0, rows.size) as row:
+            firsts = {tile: emit.constant(0), stage.target: starts[stage.target]}
+            self._generic(
+                copy,
+                {a: bodies.affine(emit, x, [(row, rows.stride(a))]) for a, x in firsts.items()},
+            )
+
+    def _reserve(self, buffer: Buffer) -> Buffer:
+        """Place a buffer that lives for one nest, after the locals."""
+        start = self.blocking.scratch_bytes
+        self.scratch_bytes = max(self.scratch_bytes, start + aligned(buffer.nbytes))
+        self.memory[buffer] = memref_at(self.emit, advanced(self.emit, self.scratch, start), buffer)
+        return buffer
+
+    def _call(
+        self,
+        form: str,
+        starts: dict[Access, Value],
+        body: Callable[[Emitter, Operands], None],
+        extra: Sequence[Buffer] = (),
+    ) -> None:
+        """Call a function with this body, written now unless an equal one exists."""
+        buffers = [*dict.fromkeys(a.buffer for a in starts if a.buffer is not COUNTING), *extra]
+        arguments = [*(self.memory[buffer] for buffer in buffers), *starts.values()]
+        inner = Emitter()
+        parameters = [inner.fresh(argument.type) for argument in arguments]
+        operands = Operands(
+            dict(zip(buffers, parameters)), dict(zip(starts, parameters[len(buffers) :]))
+        )
+        attributes = f'attributes {{form = "{form}", llvm.linkage = #llvm.linkage<internal>}}'
+        with inner.region(f"({declared(parameters)}) {attributes}"):
+            body(inner, operands)
+            inner.line("return")
+        name = self.functions.setdefault(str(inner), f"nest{len(self.functions)}")
+        self.emit.line(f"func.call @{name}({names(arguments)}) : ({types(arguments)}) -> ()")

@@ -1,0 +1,53 @@
+"""Register tiles for products, chosen by a model of a core with two multiply-add pipes."""
+
+from fusery.graph.spec import DType
+from fusery_compiler.machines import Machine
+
+LATENCY = 4  # cycles until an accumulator can be added to again
+
+
+def lanes(machine: Machine, dtype: DType) -> int:
+    return machine.vector_bytes // max(dtype.itemsize, 4)
+
+
+def spare_registers(machine: Machine) -> int:
+    """For the broadcast element of a, and for the product where it is not fused with the sum."""
+    return 1 if machine.fma else 2
+
+
+def most_rows(machine: Machine, vectors: int) -> int:
+    """Each row takes `vectors` accumulators, and so does the line of b."""
+    return min((machine.vector_registers - spare_registers(machine)) // vectors - 1, 12)
+
+
+def _step_cycles(rows: int, vectors: int) -> float:
+    """One step along the depth. Loads are mostly hidden, but not quite."""
+    if not rows:
+        return 0
+    return max(rows * vectors / 2, (rows + vectors) / 2, LATENCY) + 0.08 * (rows + 2 * vectors)
+
+
+def best_rows(machine: Machine, rows: int, vectors: int) -> tuple[int, float]:
+    """The rows of a tile, and the cycles that a step then takes for all `rows` of a panel."""
+
+    def cycles(tile: int) -> float:
+        return rows // tile * _step_cycles(tile, vectors) + _step_cycles(rows % tile, vectors)
+
+    best = min(range(most_rows(machine, vectors), 0, -1), key=cycles)
+    return best, cycles(best)
+
+
+def best_panel(machine: Machine, dtype: DType, rows: int, columns: int) -> tuple[int, float]:
+    """The columns of a panel, and the cycles that a step then takes for the whole product."""
+    width = lanes(machine, dtype)
+    needed = -(-columns // width)
+
+    def cycles(vectors: int) -> float:
+        whole, rest = divmod(needed, vectors)
+        tile, each = best_rows(machine, rows, vectors)
+        last = -(-rows // tile) * _step_cycles(tile, rest) if rest else 0
+        return whole * each + last
+
+    widest = min(needed, 3 if machine.vector_registers <= 16 else 4)
+    best = min(range(1, widest + 1), key=cycles)
+    return best * width, cycles(best)

@@ -1,0 +1,60 @@
+"""Stages for arrays that are put together from parts: concatenation, padding and slice updates."""
+
+import math
+from collections.abc import Sequence
+
+from fusery.graph.primitives import SetSlice
+from fusery.graph.spec import Shape
+from fusery_compiler.kernel import Access, load
+from fusery_compiler.planner.formulas import Formula, sliced
+from fusery_compiler.planner.program import Program, strides_in_order
+
+
+def _blank(program: Program, shape: Shape, parts: Sequence[Formula], row_major: bool) -> Formula:
+    """A new buffer, its dimensions in the order in which the largest part is stored."""
+    order = list(range(len(shape)))
+    if program.policy.relayout and not row_major:
+        largest = max(parts, key=lambda x: x.size if x.reads else 0)
+        x, dimensions = largest.by_dimension()
+        innermost = {axes[-1]: i for i, axes in enumerate(dimensions) if axes}
+        ordered = (innermost[axis] for axis in x.storage_order(innermost))
+        order = [next(ordered) if axes else i for i, axes in enumerate(dimensions)]
+    buffer = program.buffer(math.prod(shape), parts[0].dtype, *parts)
+    return Formula(
+        shape, shape, load(Access(buffer, 0, strides_in_order(shape, order)))
+    ).coalesced()
+
+
+def concat(program: Program, axis: int, shape: Shape, *parts: Formula) -> Formula:
+    result = _blank(program, shape, parts, row_major=False)
+    starts = [0] * len(shape)
+    for part in parts:
+        program.write(part, sliced(result, starts, part.shape))
+        starts[axis] += part.shape[axis]
+    return result
+
+
+def set_slice(
+    program: Program, op: SetSlice, row_major: bool, x: Formula, patch: Formula
+) -> Formula:
+    regions = _around(op, x.shape, patch.shape)
+    kept = [sliced(x, starts, shape) for starts, shape in regions]
+    result = _blank(program, x.shape, [x, patch], row_major)
+    # Into a padded buffer the patch goes last, so that it can be part of the kernel that makes it.
+    for (starts, shape), part in zip(regions, kept):
+        program.write(part, sliced(result, starts, shape))
+    program.write(patch, sliced(result, op.starts, patch.shape, op.steps))
+    return result
+
+
+def _around(op: SetSlice, shape: Shape, patch: Shape) -> list[tuple[Shape, Shape]]:
+    """The starts and shapes of boxes that cover whatever the patch does not."""
+    if any(step != 1 for step in op.steps):
+        return [((0,) * len(shape), shape)]
+    boxes = []
+    for axis, (start, size) in enumerate(zip(op.starts, patch)):
+        for begin, end in ((0, start), (start + size, shape[axis])):
+            if begin < end:
+                starts = (*op.starts[:axis], begin, *(0 for _ in shape[axis + 1 :]))
+                boxes.append((starts, (*patch[:axis], end - begin, *shape[axis + 1 :])))
+    return boxes

@@ -1,0 +1,68 @@
+"""Convolution and pooling as products and reductions over windows, with channels innermost.
+
+The results are transposed back to channels-first, which costs nothing: the next layer's
+transpose undoes it, and everything between them follows the order in which its operands lie.
+"""
+
+import math
+from dataclasses import dataclass
+
+from fusery.graph import Graph, Node, Primitive, Spec, ops, origin
+from fusery.graph.primitives import Conv, Pool, Windows, identity
+from fusery.graph.spec import Array, accumulator
+
+
+@dataclass(frozen=True)
+class RowMajor(Primitive):
+    """x, stored in row-major order."""
+
+    tag = "rowmajor"
+
+    def infer(self, x: Spec) -> Spec:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+
+def expand_windows(graph: Graph) -> Graph:
+    def rule(node: Node) -> Node:
+        with origin(node.origin):
+            if isinstance(node.op, Conv):
+                return _convolution(node.op, *node.operands)
+            return _pool(node.op, *node.operands) if isinstance(node.op, Pool) else node
+
+    return graph.rewrite(rule)
+
+
+def _pool(op: Pool, x: Node) -> Node:
+    padded = ops.pad(x, op.before, op.after, ops.constant(identity(op.fn, x.dtype)))
+    windows = op.windows(padded)
+    return ops.reduce(op.fn, windows, range(x.ndim, windows.ndim))
+
+
+def _convolution(op: Conv, x: Node, w: Node) -> Node:
+    rank, groups = x.ndim - 2, op.groups
+    filters, channels, *window = w.shape
+    x = ops.move_axis(x, 1, -1)
+    x = RowMajor()(ops.pad(x, (*op.before, 0), (*op.after, 0), 0, (*op.spacing, 1)))
+    windows = Windows(tuple(window), op.strides, op.dilations)(ops.move_axis(x, -1, 1))
+    windows = ops.move_axis(windows, 1, -1)  # [batch, *positions, *window, channels]
+    positions = windows.shape[: rank + 1]
+    rows, taps = math.prod(positions), math.prod(window)
+
+    if channels == 1 and filters == groups:  # depthwise: no sum over channels, so no product
+        wide = accumulator(x.dtype)
+        w = RowMajor()(ops.move_axis(ops.reshape(w, (filters, *window)), 0, -1))
+        terms = ops.cast(windows, wide) * ops.cast(w, wide)
+        result = ops.cast(ops.reduce("add", terms, range(rank + 1, 2 * rank + 1)), x.dtype)
+    else:
+        a = ops.move_axis(ops.reshape(windows, (rows, taps, groups, channels)), 2, 0)
+        b = ops.reshape(w, (groups, filters // groups, channels, taps))
+        b = ops.transpose(b, (0, 3, 2, 1))
+        product = ops.matmul(
+            ops.reshape(a, (groups, rows, taps * channels)),
+            ops.reshape(b, (groups, taps * channels, filters // groups)),
+        )
+        result = ops.reshape(ops.move_axis(product, 0, 1), (*positions, filters))
+    return ops.move_axis(result, -1, 1)

@@ -1,0 +1,246 @@
+"""Group stages into kernels. `grids` says what is legal; this says what pays."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from fusery_compiler.kernel import Access, Buffer, Kernel, Stage
+from fusery_compiler.planner import grids
+from fusery_compiler.planner.grids import Digit, Member
+from fusery_compiler.planner.program import Program, extent
+
+MOST_STAGES, MOST_COST = 24, 1200  # in one kernel, to bound its compile time
+SMALL_WORK = 200_000  # what one thread does sooner than several could share it
+ENOUGH_BLOCKS = 4
+CACHED_BYTES = 512 * 1024  # an operand this small can be reread for every block of rows
+SEARCH_LIMIT = 64  # kernels visited in looking for a cycle
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why `stage` did not join the kernel that holds `other`."""
+
+    stage: Stage
+    other: Stage
+    reason: str
+
+
+@dataclass(eq=False)
+class _Group:
+    members: list[Member]
+    last: int  # the position of its last stage in the program
+    followers: dict["_Group", None] = field(default_factory=dict)  # an ordered set
+
+
+def fuse(program: Program, stages: Sequence[Stage]) -> tuple[list[Kernel], list[Refusal]]:
+    """The kernels of some of a program's stages, in an order in which they can run."""
+    fuser = _Fuser(program)
+    for position, stage in enumerate(stages):
+        fuser.place(stage, position)
+    return fuser.kernels(), fuser.refusals
+
+
+class _Fuser:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.groups: list[_Group] = []
+        self.refusals: list[Refusal] = []
+        self.writers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
+        self.readers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
+        self.checked = {b for bounds in program.bounds for b in (bounds.lowest, bounds.highest)}
+
+    def place(self, stage: Stage, position: int) -> None:
+        before = self._predecessors(stage)
+        for group, index, theirs, ours in self._candidates(stage):
+            joined = self._joined(group, index, theirs, stage, ours, before)
+            if not isinstance(joined, str):
+                group.members, group.last = joined, position
+                break
+            self.refusals.append(Refusal(stage, group.members[index].stage, joined))
+        else:
+            group = _Group([Member.alone(stage)], position)
+            self.groups.append(group)
+        for other in before - {group}:
+            other.followers[group] = None
+        self.writers[stage.target.buffer][group] = None
+        for access in stage.reads:
+            self.readers[access.buffer][group] = None
+
+    def _predecessors(self, stage: Stage) -> set[_Group]:
+        target = stage.target.buffer
+        before = {group for access in stage.reads for group in self.writers[access.buffer]}
+        before.update(self.writers[target])
+        if donor := self.program.donated.get(target):
+            before.update(self.readers[donor])
+            # A call that fails on a bad index must leave the donated arrays as they were.
+            before.update(group for buffer in self.checked for group in self.writers[buffer])
+        return before
+
+    def _candidates(self, stage: Stage) -> Iterator[tuple[_Group, int, Access, Access]]:
+        """Kernels that write what the stage reads, then those that read it or share its target."""
+        reads = sorted(stage.reads, key=lambda access: -access.footprint(stage.sizes))
+        whole = [a for a in reads if a.footprint(stage.sizes) == math.prod(stage.sizes)]
+        tried: set[_Group] = set()
+        for table, accesses in (
+            (self.writers, reads),
+            (self.readers, whole),
+            (self.writers, [stage.target]),
+        ):
+            for ours in accesses:
+                group = next(reversed(table[ours.buffer]), None)
+                if group is None or group in tried:
+                    continue
+                tried.add(group)
+                for index, member in reversed(list(enumerate(group.members))):
+                    touched = [member.stage.target] if table is self.writers else member.stage.reads
+                    if theirs := next((a for a in touched if a.buffer is ours.buffer), None):
+                        yield group, index, theirs, ours
+                        break
+
+    def _joined(
+        self,
+        group: _Group,
+        index: int,
+        theirs: Access,
+        stage: Stage,
+        ours: Access,
+        before: set[_Group],
+    ) -> list[Member] | str:
+        """The group's members with the stage among them, or the reason why not."""
+        if reason := self._unsuited(group, stage, ours):
+            return reason
+        if _leads_to(group, before - {group}):
+            return "another kernel must run between them"
+        alone = Member.alone(stage)
+        old_parts, new_parts = grids.shared_digits(group.members[index], theirs, alone, ours)
+        members = [member.narrowed(old_parts) for member in group.members]
+        new = alone.narrowed(new_parts)
+        pairs = [
+            (member, a, b)
+            for member in members
+            for a, b in grids.conflicts(member.stage, stage, self.program.donated)
+        ]
+        members.append(new)
+        grid = [
+            Digit(axis, 1, digit.size)
+            for axis, digit in enumerate(new.digits)
+            if not any(member.splits_columns(axis) for member in members)
+            and all(grids.keeps_apart(member, a, new, b, axis) for member, a, b in pairs)
+        ]
+        members = [member.narrowed(grid) for member in members]
+        return _unprofitable(group.members, alone, members) or members
+
+    def _unsuited(self, group: _Group, stage: Stage, ours: Access) -> str | None:
+        stages = [member.stage for member in group.members]
+        if not self.program.policy.fuse:
+            return "fusion is switched off"
+        if len(stages) >= MOST_STAGES or sum(s.cost for s in [*stages, stage]) > MOST_COST:
+            return "the kernel would be too large"
+        checks = [s.target.buffer in self.checked for s in (*stages, stage)]
+        if any(checks) and not all(checks):
+            return "indices are checked in a kernel of their own"
+        products = [s for s in stages if s.kind == "matmul"]
+        feeds = any(s.target.buffer is ours.buffer for s in stages)
+        if products and not feeds:
+            return "a product gains nothing from sharing an operand with other work"
+        if stage.kind == "matmul" and not self._chains(products, stage, group):
+            return "a product starts a kernel of its own"
+        return None
+
+    def _chains(self, products: list[Stage], stage: Stage, group: _Group) -> bool:
+        """Whether a product narrows what another has widened, as in attention."""
+        if len(products) != 1 or not self.program.policy.chain_products:
+            return False
+        if group not in self.writers[stage.factors[0].buffer]:
+            return False
+        rows = math.prod(digit.size for digit in group.members[0].digits)
+        width = _depth(stage)
+        narrow = max(_depth(products[0]), _columns(stage)) <= width
+        return (
+            narrow and min(rows, extent(stage.sizes, stage.parallel_axes) // _columns(stage)) >= 256
+        )
+
+    def kernels(self) -> list[Kernel]:
+        waiting = dict.fromkeys(self.groups, 0)
+        for group in self.groups:
+            for follower in group.followers:
+                waiting[follower] += 1
+        ready = [(group.last, group) for group in self.groups if not waiting[group]]
+        heapq.heapify(ready)
+        kernels = []
+        while ready:
+            _, group = heapq.heappop(ready)
+            kernels.append(grids.make_kernel(group.members, self._private(group)))
+            for follower in group.followers:
+                waiting[follower] -= 1
+                if not waiting[follower]:
+                    heapq.heappush(ready, (follower.last, follower))
+        return kernels
+
+    def _private(self, group: _Group) -> set[Buffer]:
+        return {
+            buffer
+            for buffer in (member.stage.target.buffer for member in group.members)
+            if buffer.space == "arena"
+            and buffer not in self.checked
+            and {*self.writers[buffer], *self.readers[buffer]} == {group}
+        }
+
+
+def _leads_to(start: _Group, others: set[_Group]) -> bool:
+    """Whether one of `others` comes after `start`. A search that runs too long says yes."""
+    seen, pending = set(), [start] if others else []
+    while pending:
+        for follower in pending.pop().followers:
+            if follower in others or len(seen) > SEARCH_LIMIT:
+                return True
+            if follower not in seen:
+                seen.add(follower)
+                pending.append(follower)
+    return False
+
+
+def _depth(product: Stage) -> int:
+    return extent(product.sizes, product.serial_axes)
+
+
+def _columns(product: Stage) -> int:
+    axis = product.column_axis
+    return 1 if axis is None else product.sizes[axis]
+
+
+def _blocks(members: Sequence[Member]) -> float:
+    """About how many blocks a grid has room for, given that a contiguous axis wants long ones."""
+    count = 1.0
+    for axis, digit in enumerate(members[0].digits):
+        contiguous = any(
+            member.stride(access, axis) == 1
+            and access.footprint(member.stage.sizes) == math.prod(member.stage.sizes)
+            for member in members
+            for access in (member.stage.target, *member.stage.reads)
+        )
+        count *= max(digit.size / 128, 1) if contiguous else digit.size
+    return count
+
+
+def _unprofitable(old: list[Member], alone: Member, joined: list[Member]) -> str | None:
+    blocks = _blocks(joined)
+    for side in (old, [alone]):
+        busy = sum(member.stage.work for member in side) > SMALL_WORK
+        if busy and blocks < min(ENOUGH_BLOCKS, _blocks(side)):
+            return "one needs so much of the other at once that threads could not share the work"
+    for member in joined:
+        stage = member.stage
+        if stage.kind != "matmul" or stage.work <= SMALL_WORK:
+            continue
+        b = stage.factors[1]
+        rows = [axis for axis in stage.parallel_axes if not b.strides[axis]]
+        spread = math.prod(digit.size for digit in member.digits if digit.axis in rows)
+        if spread < extent(stage.sizes, rows):
+            return "a block of the product would have to take all of its rows"
+        whole_rows = stage.column_axis not in [digit.axis for digit in member.digits]
+        if whole_rows and _depth(stage) * _columns(stage) * b.buffer.dtype.itemsize > CACHED_BYTES:
+            return "a block of the product would have to take all of its columns"
+    return None

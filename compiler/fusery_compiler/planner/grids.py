@@ -1,0 +1,167 @@
+"""When stages can run block by block over one grid: the legality of fusion."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fusery_compiler.kernel import Access, Buffer, Kernel, Stage, runs
+
+
+class Digit(NamedTuple):
+    """A part of one of a stage's axes: its index is `index along the axis // unit % size`."""
+
+    axis: int
+    unit: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Member:
+    """A stage in a kernel, with the part of its axes that each axis of the grid stands for."""
+
+    stage: Stage
+    digits: tuple[Digit, ...]
+
+    @staticmethod
+    def alone(stage: Stage) -> "Member":
+        return Member(stage, tuple(Digit(i, 1, stage.sizes[i]) for i in stage.parallel_axes))
+
+    def stride(self, access: Access, grid_axis: int) -> int:
+        digit = self.digits[grid_axis]
+        return access.strides[digit.axis] * digit.unit
+
+    def others(self, access: Access, grid_axis: int) -> list[tuple[int, int]]:
+        """The stride and size of all that an access walks besides one axis of the grid."""
+        axis, unit, size = self.digits[grid_axis]
+        steps = list(zip(access.strides, self.stage.sizes))
+        stride, whole = steps.pop(axis)
+        steps += [(stride, unit), (stride * unit * size, whole // (unit * size))]
+        return [(stride, size) for stride, size in steps if stride and size > 1]
+
+    def narrowed(self, parts: Sequence[Digit]) -> "Member":
+        """This member in a grid made of parts of the present grid's axes."""
+        digits = self.digits
+        new = [
+            Digit(digits[axis].axis, digits[axis].unit * unit, size) for axis, unit, size in parts
+        ]
+        return Member(self.stage, tuple(new))
+
+    def splits_columns(self, grid_axis: int) -> bool:
+        """Whether a grid axis is only part of a product's columns, which panels do not allow."""
+        axis, _, size = self.digits[grid_axis]
+        stage = self.stage
+        return stage.kind == "matmul" and axis == stage.column_axis and size < stage.sizes[axis]
+
+    def on_grid(self) -> Stage:
+        """The stage with the grid as its leading axes."""
+        stage = self.stage
+        names = [(axis, 1) for axis in range(len(stage.sizes))]  # the axis and unit of each
+        cuts = {(d.axis, unit) for d in self.digits for unit in (d.unit, d.unit * d.size)}
+        for axis, unit in sorted(cuts, reverse=True):
+            position = names.index((axis, 1))
+            if 1 < unit < stage.sizes[position]:
+                stage = stage.split(position, unit)
+                names.insert(position, (axis, unit))
+        grid = [names.index((digit.axis, digit.unit)) for digit in self.digits]
+        order = grid + [axis for axis in stage.parallel_axes if axis not in grid]
+        return stage.regrouped([[axis] for axis in order], [[axis] for axis in stage.serial_axes])
+
+
+def shared_digits(
+    old: Member, theirs: Access, new: Member, ours: Access
+) -> tuple[list[Digit], list[Digit]]:
+    """The parts of each member's grid that move through a buffer in the same steps."""
+    old_parts, new_parts = [], []
+    free = list(range(len(new.digits)))
+    for i, (_, _, m) in enumerate(old.digits):
+        for j in free:
+            s, t, n = old.stride(theirs, i), new.stride(ours, j), new.digits[j].size
+            low, high = max(s, t), min(s * m, t * n)
+            if min(s, t) <= 0 or low >= high:
+                continue
+            if low % s or low % t or high % low or s * m % high or t * n % high:
+                continue
+            a, b = Digit(i, low // s, high // low), Digit(j, low // t, high // low)
+            if not any(_overlap(a, x) or _overlap(b, y) for x, y in zip(old_parts, new_parts)):
+                old_parts.append(a)
+                new_parts.append(b)
+    return old_parts, new_parts
+
+
+def _overlap(a: Digit, b: Digit) -> bool:
+    apart = a.unit % (b.unit * b.size) == 0 or b.unit % (a.unit * a.size) == 0
+    return a.axis == b.axis and not apart
+
+
+def keeps_apart(first: Member, a: Access, second: Member, b: Access, grid_axis: int) -> bool:
+    """Whether two accesses can meet only when they have the same index along a grid axis."""
+    stride, size = first.stride(a, grid_axis), first.digits[grid_axis].size
+    if stride <= 0 or stride != second.stride(b, grid_axis):
+        return False
+    if a.buffer in first.stage.shifted or b.buffer in second.stage.shifted:
+        return False
+    others = [first.others(a, grid_axis), second.others(b, grid_axis)]
+    # The larger strides repeat the pattern; within a period, the smaller must fill just one step.
+    period = math.gcd(*[s for steps in others for s, _ in steps if abs(s) >= stride])
+    if 0 < period < stride * size:
+        return False
+    distance = b.offset - a.offset
+    if period:
+        distance = (distance + period // 2) % period - period // 2
+    ends = []
+    for start, steps in zip((0, distance), others):
+        reach = [s * (n - 1) for s, n in steps if abs(s) < stride]
+        ends += [start + sum(min(r, 0) for r in reach), start + sum(max(r, 0) for r in reach)]
+    return max(ends) - min(ends) < stride
+
+
+def conflicts(
+    earlier: Stage, later: Stage, same_memory: dict[Buffer, Buffer]
+) -> Iterator[tuple[Access, Access]]:
+    """The pairs of accesses that touch one buffer, at least one of them a write."""
+    pairs = [(earlier.target, access) for access in (*later.reads, later.target)]
+    pairs += [(access, later.target) for access in earlier.reads]
+    for a, b in pairs:
+        if same_memory.get(a.buffer, a.buffer) is same_memory.get(b.buffer, b.buffer):
+            yield a, b
+
+
+def make_kernel(members: Sequence[Member], private: set[Buffer]) -> Kernel:
+    """The kernel of these members. `private` buffers are those that no other kernel touches."""
+    stages = [member.on_grid() for member in members]
+    rank = len(members[0].digits)
+    sizes = stages[0].sizes
+    accesses = [access for stage in stages for access in (stage.target, *stage.loads)]
+    order = sorted(range(rank), key=lambda axis: -stages[0].target.strides[axis])
+    columns = {stage.column_axis for stage in stages if stage.kind == "matmul"}
+    merged = runs(sizes, accesses, [axis for axis in order if axis not in columns])
+    merged += [[axis] for axis in order if axis in columns]
+    stages = [
+        stage.regrouped(
+            merged + [[axis] for axis in stage.parallel_axes[rank:]],
+            [[axis] for axis in stage.serial_axes],
+        )
+        for stage in stages
+    ]
+    kernel = Kernel(stages[0].sizes[: len(merged)], tuple(stages))
+    return replace(kernel, locals=frozenset(b for b in private if _can_shrink(kernel, b)))
+
+
+def _can_shrink(kernel: Kernel, buffer: Buffer) -> bool:
+    """Whether each grid axis is a whole digit of the addresses, so that a block is a dense box."""
+    for stage in kernel.stages:
+        if buffer in stage.shifted and kernel.grid:
+            return False
+        for access in (stage.target, *stage.reads):
+            for axis, size in enumerate(kernel.grid if access.buffer is buffer else ()):
+                unit = access.strides[axis]
+                period = unit * size
+                others = [
+                    (s, n) for i, (s, n) in enumerate(zip(access.strides, stage.sizes)) if i != axis
+                ]
+                if unit <= 0 or buffer.size % period or any(s < 0 for s, _ in others):
+                    return False
+                if access.offset % period + sum(s % period * (n - 1) for s, n in others) >= unit:
+                    return False
+    return True

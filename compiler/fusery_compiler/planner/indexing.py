@@ -1,0 +1,105 @@
+"""Stages for gathers and scatters.
+
+Indices are clamped where they are used, so no access is ever out of bounds. Their extremes are
+computed on the side, and checked between kernels.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusery.graph import Node, ops
+from fusery.graph.spec import INT64, Shape, accumulator
+from fusery_compiler.kernel import COUNTING, Access, Load, Stage, load, readdress, row_major
+from fusery_compiler.planner import reductions
+from fusery_compiler.planner.formulas import Formula, TangledError, aligned
+from fusery_compiler.planner.program import Bounds, Program
+
+
+def _known_in_range(index: Formula, size: int) -> Access | None:
+    """The index as an affine function of the loop indices, if it is one and stays in range."""
+    op = index.body.op
+    if not isinstance(op, Load) or op.access.buffer is not COUNTING:
+        return None
+    reach = [stride * (n - 1) for stride, n in zip(op.access.strides, index.axes)]
+    lowest = op.access.offset + sum(min(r, 0) for r in reach)
+    highest = op.access.offset + sum(max(r, 0) for r in reach)
+    return op.access if lowest >= 0 and highest < size else None
+
+
+def check_bounds(program: Program, node: Node, index: Formula, size: int) -> None:
+    if _known_in_range(index, size):
+        return
+    flat = index.reshaped((index.size,))
+    extremes = []
+    for fn in ("min", "max"):
+        extreme = reductions.reduce(program, fn, flat, (0,))
+        if flat.size == 1:
+            extreme = Formula.stored(program.buffer(1, INT64, flat), (1,))
+            program.write(flat, extreme)
+        extremes.append(extreme.reads[0].buffer)
+    program.bounds.append(Bounds(extremes[0], extremes[1], size, node))
+
+
+def _address(
+    indices: Sequence[Formula], sizes: Shape, strides: Sequence[int]
+) -> tuple[Access, Node]:
+    """The sum of index * stride, as an affine part and a part known only at run time."""
+    affine = Access(COUNTING, 0, (0,) * len(indices[0].axes))
+    terms = []
+    for index, size, stride in zip(indices, sizes, strides):
+        if known := _known_in_range(index, size):
+            steps = tuple(a + b * stride for a, b in zip(affine.strides, known.strides))
+            affine = Access(COUNTING, affine.offset + known.offset * stride, steps)
+        else:
+            wrapped = ops.select(ops.compare("lt", index.body, 0), index.body + size, index.body)
+            terms.append(ops.binary("min", ops.binary("max", wrapped, 0), size - 1) * stride)
+    return affine, sum(terms[1:], terms[0]) if terms else ops.constant(0, INT64)
+
+
+def _padded(body: Node, count: int) -> Node:
+    """The body in a loop nest with `count` more axes at the end."""
+    return readdress(body, lambda a: replace(a, strides=a.strides + (0,) * count))
+
+
+def gather(program: Program, shape: Shape, x: Formula, *indices: Formula) -> Formula:
+    table, dimensions = x.by_dimension()
+    indexed = dimensions[: len(indices)]
+    if any(len(axes) > 1 for axes in indexed):
+        raise TangledError
+    where = aligned(indices)
+    access = table.access
+    assert access is not None
+    strides = [access.strides[axes[0]] if axes else 0 for axes in indexed]
+    affine, shift = _address(where, x.shape, strides)
+    rest = [axis for axes in dimensions[len(indices) :] for axis in axes]
+    walk = affine.strides + access.along(rest).strides
+    body = load(
+        Access(access.buffer, access.offset + affine.offset, walk), _padded(shift, len(rest))
+    )
+    return Formula(shape, where[0].axes + tuple(table.axes[axis] for axis in rest), body)
+
+
+def scatter(program: Program, fn: str, x: Formula, updates: Formula, *indices: Formula) -> Formula:
+    wide = accumulator(x.dtype)
+    count = indices[0].size
+    updates, (listed, rest) = (
+        updates.cast(wide).reshaped((count, updates.size // count)).by_dimension()
+    )
+    template = Formula((count,), tuple(updates.axes[i] for i in listed), ops.constant(0, INT64))
+    if aligned([template, *indices])[0].axes != template.axes:
+        finer = aligned([template, *indices])[0].axes
+        updates = updates.refined(finer + tuple(updates.axes[i] for i in rest))
+        template = replace(template, axes=finer)
+    where = [index.coalesced().refined(template.axes) for index in indices]
+    affine, shift = _address(where, x.shape, row_major(x.shape))
+
+    result = Formula.stored(program.buffer(x.size, wide, x, updates, *indices), x.shape)
+    program.write(x.cast(wide), result)
+    serial = len(template.axes)
+    strides = affine.strides + row_major(updates.axes[serial:])
+    target = Access(result.reads[0].buffer, affine.offset, strides)
+    shift = _padded(shift, len(rest))
+    stage = Stage("scatter", updates.axes, updates.body, target, fn=fn, shift=shift)
+    axes = [[axis] for axis in range(len(updates.axes))]
+    program.add(stage.regrouped(axes[serial:], axes[:serial]))
+    return result.cast(x.dtype)

@@ -1,0 +1,143 @@
+"""Cut a graph into kernels, hoist those that need only weights, and lay out their memory."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fusery.graph import Graph, Node, Spec, topological
+from fusery.graph.graph import input_of
+from fusery.graph.primitives import Binary, Compare, Constant, Unary
+from fusery_compiler import dialect
+from fusery_compiler.kernel import Buffer, Kernel, Load
+from fusery_compiler.plan import Check, Launch, Location, Plan, Step
+from fusery_compiler.planner import memory
+from fusery_compiler.planner.convolution import expand_windows
+from fusery_compiler.planner.fusion import Refusal, fuse
+from fusery_compiler.planner.policy import Policy
+from fusery_compiler.planner.program import Program
+from fusery_compiler.planner.staging import stage_graph
+
+Observer = Callable[[str, object], None]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The kernels of a graph, one for each Launch of its plan, and the fusions that were refused."""
+
+    graph: Graph
+    prepare: list[Kernel]
+    run: list[Kernel]
+    refusals: list[Refusal]
+
+
+def make_plan(
+    graph: Graph, slots: tuple[Node, ...], policy: Policy, observe: Observer | None = None
+) -> Plan:
+    """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
+    graph = expand_windows(graph)
+    program = stage_graph(graph, slots, policy)
+    at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
+    per_call = [stage for stage in program.stages if stage.target.buffer.space != "prepared"]
+    kept = {access.buffer for stage in per_call for access in stage.reads}
+    for stage in at_load:  # what only other hoisted work reads need not outlive the load
+        if stage.target.buffer not in kept:
+            stage.target.buffer.space = "arena"
+    (prepare, early_refusals), (run, refusals) = fuse(program, at_load), fuse(program, per_call)
+    if observe:
+        observe("expand_windows", graph)
+        observe("fuse", Fusion(graph, prepare, run, early_refusals + refusals))
+
+    layout = _Layout(program, slots)
+    prepare_steps, prepare_arena = layout.steps(prepare)
+    run_steps, arena = layout.steps(run)
+    return Plan(
+        inputs=tuple(node.spec for node in slots),
+        weights=tuple(i for i, node in enumerate(slots) if input_of(node).weight),
+        outputs=tuple(node.spec for node in graph.outputs),
+        donated=tuple((index, slots.index(node)) for index, node in graph.donated.items()),
+        kernels=layout.sources,
+        prepare=prepare_steps,
+        run=run_steps,
+        arena_bytes=arena,
+        prepare_arena_bytes=prepare_arena,
+        prepared_bytes=layout.prepared.size,
+        constants=bytes(layout.constants),
+    )
+
+
+class _Layout:
+    def __init__(self, program: Program, slots: tuple[Node, ...]) -> None:
+        self.bounds = {bounds.highest: bounds for bounds in program.bounds}
+        self.slots = {node: index for index, node in enumerate(slots)}
+        self.sources: dict[str, str] = {}
+        self.prepared = memory.Arena()
+        self.constants = bytearray()
+        self.offsets: dict[Buffer, int] = {}
+
+    def steps(self, kernels: list[Kernel]) -> tuple[tuple[Step, ...], int]:
+        """The steps that run these kernels, and the size of their arena."""
+        touched = [list(kernel.operands) for kernel in kernels]
+        checks = self._checks(kernels)
+        for buffers, due in zip(touched, checks):
+            buffers += [b for highest in due for b in (highest, self.bounds[highest].lowest)]
+        sizes = {b: b.nbytes for buffers in touched for b in buffers if b.space == "arena"}
+        offsets, size = memory.lay_out(
+            touched, sizes, lambda i, new, old: memory.kernel_can_replace(kernels[i], new, old)
+        )
+        self.offsets |= offsets
+        steps: list[Step] = []
+        for kernel, due in zip(kernels, checks):
+            steps += [self._launch(kernel), *map(self._check, due)]
+        return tuple(steps), size
+
+    def _checks(self, kernels: Sequence[Kernel]) -> list[list[Buffer]]:
+        """For each kernel, the bounds (by their highest) that are complete once it has run."""
+        written = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.written}
+        due: list[list[Buffer]] = [[] for _ in kernels]
+        for highest, bounds in self.bounds.items():
+            if highest in written:
+                due[max(written[highest], written[bounds.lowest])].append(highest)
+        return due
+
+    def _launch(self, kernel: Kernel) -> Launch:
+        source = dialect.write(kernel)
+        digest = hashlib.sha256(source.encode()).hexdigest()
+        self.sources[digest] = source
+        written = tuple(buffer in kernel.written for buffer in kernel.operands)
+        return Launch(digest, tuple(map(self._locate, kernel.operands)), written, label(kernel))
+
+    def _check(self, highest: Buffer) -> Check:
+        bounds = self.bounds[highest]
+        slots = sorted(self.slots[x] for x in topological([bounds.indices]) if x in self.slots)
+        return Check(self._locate(bounds.lowest), self._locate(highest), bounds.size, tuple(slots))
+
+    def _locate(self, buffer: Buffer) -> Location:
+        if buffer.space in ("input", "output"):
+            return Location(buffer.space, buffer.index, buffer.nbytes)
+        if buffer not in self.offsets and buffer.space == "prepared":
+            self.offsets[buffer] = self.prepared.allocate(buffer.nbytes)
+        elif buffer not in self.offsets:
+            self.offsets[buffer] = len(self.constants)
+            self.constants += buffer.data.ljust(memory.aligned(buffer.nbytes), b"\0")
+        return Location(buffer.space, self.offsets[buffer], buffer.nbytes)
+
+
+def label(kernel: Kernel) -> str:
+    """What a kernel does, in a few words."""
+    words = []
+    for stage in kernel.stages:
+        for node in [] if stage.kind == "matmul" else topological([stage.body]):
+            if isinstance(node.op, Unary | Binary | Compare):
+                words.append(node.op.fn)
+            elif not isinstance(node.op, Constant | Load):
+                words.append(node.op.tag)
+            elif node.operands:
+                words.append("gather")
+        if stage.kind != "map":
+            words.append(
+                stage.kind if stage.kind in ("matmul", "sort") else f"{stage.kind}.{stage.fn}"
+            )
+    last = kernel.stages[-1]
+    shape = [size for size, stride in zip(last.sizes, last.target.strides) if stride]
+    shown = [word for i, word in enumerate(words) if word == "matmul" or word not in words[:i]]
+    return f"{' '.join(shown) or 'copy'} -> {Spec(shape, last.target.buffer.dtype)}"

@@ -1,0 +1,19 @@
+"""What the planner may do, which depends on the back end that will take its kernels."""
+
+from dataclasses import dataclass, replace
+
+from fusery_compiler.machines import Machine
+
+
+@dataclass(frozen=True)
+class Policy:
+    machine: Machine | None = None  # the CPU to pack and tile products for; None leaves them be
+    fuse: bool = True
+    relayout: bool = True  # whether a buffer may be in another order than row-major
+    split_reductions: bool = True
+    chain_products: bool = True  # whether one kernel may hold a product and one that it feeds
+    plain_nodes: frozenset[int] = frozenset()  # positions in the planned graph's nodes
+
+    def plain(self) -> "Policy":
+        """For kernels that a user's schedule will see: no packing, reordering or splitting."""
+        return replace(self, machine=None, relayout=False, split_reductions=False)

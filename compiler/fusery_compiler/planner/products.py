@@ -1,0 +1,203 @@
+"""Stages for matrix products: which operand runs along the vector lanes, and how it is packed."""
+
+import math
+from dataclasses import dataclass, replace
+
+from fusery.graph import ops
+from fusery.graph.primitives import Binary
+from fusery.graph.spec import DType, Shape, accumulator
+from fusery_compiler.cpu import tiles
+from fusery_compiler.kernel import Access, Stage, load, loads, row_major, runs
+from fusery_compiler.machines import Machine
+from fusery_compiler.planner import formulas, reductions
+from fusery_compiler.planner.formulas import Formula
+from fusery_compiler.planner.program import Program, extent, strides_in_order
+
+
+@dataclass(frozen=True)
+class Product:
+    """Both operands over the same axes: those of the batch, then rows, columns and depth."""
+
+    a: Formula
+    b: Formula
+    batch: list[int]
+    rows: list[int]
+    columns: list[int]
+    depth: list[int]
+
+    @property
+    def sizes(self) -> Shape:
+        return self.a.axes
+
+    def swapped(self) -> "Product":
+        """The transposed product."""
+        return Product(self.b, self.a, self.batch, self.columns, self.rows, self.depth)
+
+    def distinct(self, x: Formula) -> list[int]:
+        """The axes along which an operand varies."""
+        accesses = loads([x.body])
+        return [i for i in range(len(self.sizes)) if any(a.strides[i] for a in accesses)]
+
+    def size_of(self, x: Formula) -> int:
+        return extent(self.sizes, self.distinct(x))
+
+
+def matmul(program: Program, a: Formula, b: Formula) -> Formula:
+    *batch, m, k = a.shape
+    n = b.shape[-1]
+    shape, dtype, wide = (*batch, m, n), a.dtype, accumulator(a.dtype)
+    a = formulas.broadcast(a.reshaped((*batch, m, 1, k)), (*shape, k))
+    b = formulas.transposed(b, (*range(len(batch)), len(batch) + 1, len(batch)))
+    b = formulas.broadcast(b.reshaped((*batch, 1, n, k)), (*shape, k))
+    a, b = formulas.aligned([a.by_dimension()[0], b.by_dimension()[0]])
+    units = list(enumerate(row_major(a.axes)))
+    bounds = [(k * n * m, math.inf), (k * n, k * n * m), (k, k * n), (1, k)]
+    product = Product(
+        a, b, *[[i for i, unit in units if low <= unit < high] for low, high in bounds]
+    )
+    product = _with_batches_as_rows(product)
+
+    if not (product.rows and product.columns and product.depth):
+        # Nothing is read twice, so there is nothing to tile for.
+        a, b = (_view(program, product, x) if _repeated(product, x) else x for x in (a, b))
+        terms = formulas.applied(Binary("mul"), a.cast(wide), b.cast(wide))
+        total = reductions.reduce(program, "add", terms, (len(shape),))
+        return total.reshaped(shape).cast(dtype)
+
+    if machine := program.policy.machine:
+        product = replace(product, a=a.cast(wide), b=b.cast(wide))
+        product = min(product, product.swapped(), key=lambda p: _time(program, machine, p))
+        a, b, panel = _operands(program, machine, product)
+    else:
+        a, b, panel = _view(program, product, a), _view(program, product, b), 0
+    kept = sorted(product.batch + product.rows + product.columns)
+    order = product.batch + product.rows + product.columns if program.policy.relayout else kept
+    buffer = program.buffer(extent(product.sizes, kept), wide, a, b)
+    target = Access(buffer, 0, strides_in_order(product.sizes, order))
+    body = ops.cast(a.body, wide) * ops.cast(b.body, wide)
+    stage = Stage("matmul", product.sizes, body, target, len(product.depth), "add", panel=panel)
+    reductions.add_reduction(program, stage)
+    result = Formula(shape, tuple(product.sizes[i] for i in kept), load(target.along(kept)))
+    return result.coalesced().cast(dtype)
+
+
+def _with_batches_as_rows(product: Product) -> Product:
+    """A batch axis along which b is broadcast is only more rows."""
+    varying = product.distinct(product.b)
+    shared = [axis for axis in product.batch if axis not in varying]
+    batch = [axis for axis in product.batch if axis in varying]
+    return replace(product, batch=batch, rows=shared + product.rows)
+
+
+def _repeated(product: Product, x: Formula) -> bool:
+    return product.size_of(x) < x.size
+
+
+def _view(program: Program, product: Product, x: Formula, copy: bool = False) -> Formula:
+    """An operand as a view of a buffer, over the product's axes."""
+    if x.access and not copy and min(x.access.strides) >= 0:
+        return x
+    used = product.distinct(x)
+    sizes = tuple(product.sizes[axis] for axis in used)
+    once = x.reindexed(sizes, sizes, lambda access: access.along(used))
+    order = list(range(len(used)))
+    if program.policy.relayout and not copy:
+        order = once.storage_order(order)
+    buffer = program.buffer(once.size, x.dtype, x)
+    strides = strides_in_order(sizes, order)
+    program.add(Stage("map", sizes, once.body, Access(buffer, 0, strides)))
+    spread = dict(zip(used, strides))
+    access = Access(buffer, 0, tuple(spread.get(axis, 0) for axis in range(len(x.axes))))
+    return replace(x, body=load(access))
+
+
+def _is_contiguous(x: Formula, axis: int) -> bool:
+    return all(access.strides[axis] in (0, 1) for access in x.reads)
+
+
+def _copies_a(product: Product) -> bool:
+    """Whether a's depth strides so far that the cache would hold little of it."""
+    access, columns = product.a.access, extent(product.sizes, product.columns)
+    if access is None:
+        return False
+    stride = access.strides[product.depth[-1]] * product.a.dtype.itemsize
+    return stride % 512 == 0 and stride > 0 and columns >= 128
+
+
+def _packs_b(program: Program, machine: Machine, product: Product) -> bool:
+    access, column = product.b.access, product.columns[-1]
+    lanes = tiles.lanes(machine, product.b.dtype)
+    if access is None or min(access.strides) < 0 or program.is_fixed(product.b):
+        return True
+    if access.strides[column] != 1 or product.sizes[column] % lanes:
+        return True
+    # In place, a panel is a line or two of each row; reread often, these crowd the cache.
+    span = sum(access.strides[axis] * product.sizes[axis] for axis in product.depth)
+    crowded = span * product.b.dtype.itemsize > 2 * machine.l1_bytes
+    return crowded and extent(product.sizes, product.rows) > 16
+
+
+def _shape_of_tile(machine: Machine, product: Product) -> tuple[int, float]:
+    """The best panel width, and the cycles that the product then takes."""
+    a, sizes = product.a.access, product.sizes
+    rows = extent(sizes, product.rows)
+    if a and len(runs(sizes, [a], product.rows)) > 1:
+        rows = sizes[product.rows[-1]]
+    columns = sizes[product.columns[-1]]
+    panel, cycles = tiles.best_panel(machine, product.a.dtype, rows, columns)
+    return panel, cycles * math.prod(sizes) / (rows * columns)
+
+
+def _time(program: Program, machine: Machine, product: Product) -> float:
+    """Estimated cycles, copies included. Work on weights is free, being done at load."""
+
+    def copying(x: Formula, axis: int) -> float:
+        each = 0.3 if _is_contiguous(x, axis) else 1.0
+        return 0 if program.is_fixed(x) else product.size_of(x) * each
+
+    time = _shape_of_tile(machine, product)[1]
+    if _packs_b(program, machine, product):
+        time += copying(product.b, product.columns[-1])
+    if product.a.access is None or _copies_a(product):
+        time += copying(product.a, product.depth[-1])
+    if product.columns < product.rows:  # the result is transposed, and may have to be turned back
+        time += math.prod(product.sizes) / extent(product.sizes, product.depth)
+    return time
+
+
+def _operands(program: Program, machine: Machine, product: Product) -> tuple[Formula, Formula, int]:
+    panel = _shape_of_tile(machine, product)[0]
+    a = _view(program, product, product.a, copy=_copies_a(product))
+    if not _packs_b(program, machine, product):
+        return a, product.b, panel
+    return a, _packed(program, product, panel, product.b.dtype), panel
+
+
+def _packed(program: Program, product: Product, panel: int, dtype: DType) -> Formula:
+    """b as [batch, panel, depth, column in the panel], so that a tile reads it straight through."""
+    b, sizes, column = product.b, product.sizes, product.columns[-1]
+    outer = [axis for axis in product.distinct(b) if axis not in (column, *product.depth)]
+    depth = extent(sizes, product.depth)
+    whole, rest = divmod(sizes[column], panel)
+    slab = (whole + bool(rest)) * depth * panel
+    buffer = program.buffer(extent(sizes, outer) * slab, dtype, b)
+    strides = [
+        slab * across + panel * down
+        for across, down in zip(
+            strides_in_order(sizes, outer), strides_in_order(sizes, product.depth)
+        )
+    ]
+    strides[column] = 1
+    used = [[axis] for axis in (column, *outer, *product.depth)]
+    copy = Stage("map", sizes, b.body, Access(buffer, 0, tuple(strides))).regrouped(used, [])
+    if whole:
+        panels = copy.split(0, panel)
+        target = Access(buffer, 0, (depth * panel, *panels.target.strides[1:]))
+        program.add(replace(panels, target=target))
+    if rest:
+        last = copy.target.moved(whole * depth * panel)
+        zeros = replace(copy, body=ops.constant(0, dtype)).narrowed(0, 0, panel)
+        program.add(replace(zeros, target=last))
+        program.add(replace(copy.narrowed(0, whole * panel, rest), target=last))
+    strides[column] = depth
+    return replace(b, body=load(Access(buffer, 0, tuple(strides))))

@@ -1,0 +1,96 @@
+"""The list of stages that a graph becomes, and the ways to add to it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from fusery.graph import Node
+from fusery.graph.spec import DType, Shape
+from fusery_compiler.kernel import Access, Buffer, Stage, load, row_major
+from fusery_compiler.planner.formulas import Formula, TangledError, aligned
+from fusery_compiler.planner.policy import Policy
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The extremes of some indices, which must lie within an axis of `size`."""
+
+    lowest: Buffer
+    highest: Buffer
+    size: int
+    indices: Node
+
+
+@dataclass
+class Program:
+    policy: Policy
+    stages: list[Stage] = field(default_factory=list)
+    bounds: list[Bounds] = field(default_factory=list)
+    weights: set[Buffer] = field(default_factory=set)
+    donated: dict[Buffer, Buffer] = field(default_factory=dict)  # each output's input
+    source: Node | None = None  # the node being turned into stages
+
+    def is_fixed(self, *values: Formula) -> bool:
+        """Whether these depend on weights and constants alone, so can be computed at load."""
+        buffers = [access.buffer for x in values for access in x.reads]
+        return all(b.space in ("prepared", "constant") or b in self.weights for b in buffers)
+
+    def buffer(self, size: int, dtype: DType, *made_from: Formula) -> Buffer:
+        return Buffer(size, dtype, "prepared" if self.is_fixed(*made_from) else "arena")
+
+    def add(self, stage: Stage) -> None:
+        for axis in stage.parallel_axes:
+            if stage.target.strides[axis] < 0:
+                stage = _reversed(stage, axis)
+        self.stages.append(replace(stage.coalesced(), source=self.source))
+
+    def write(self, x: Formula, place: Formula) -> None:
+        """Store x in `place`, a view of a buffer."""
+        try:
+            x, place = aligned([x, place])
+        except TangledError:
+            x, place = aligned([self.stored(x, row_major=True), place])
+        assert place.access is not None
+        self.add(Stage("map", x.axes, x.body, place.access))
+
+    def stored(self, x: Formula, row_major: bool = False) -> Formula:
+        """x as a view of a buffer, which keeps the order of x's operands unless told otherwise."""
+        if x.is_row_major if row_major else x.access:
+            return x
+        axes = range(len(x.axes))
+        order = x.storage_order(axes) if self.policy.relayout and not row_major else axes
+        buffer = self.buffer(x.size, x.dtype, x)
+        place = replace(x, body=load(Access(buffer, 0, strides_in_order(x.axes, order))))
+        self.write(x, place)
+        return place.coalesced()
+
+    def untangled(self, function: Callable[..., T], *operands: Formula) -> T:
+        """`function(*operands)`, with the operands stored row-major first if it needs that."""
+        try:
+            return function(*operands)
+        except TangledError:
+            flat = [len(x.coalesced().axes) <= 1 for x in operands]
+            plain = [x if ok else self.stored(x, row_major=True) for x, ok in zip(operands, flat)]
+            return function(*plain)
+
+
+def strides_in_order(sizes: Shape, order: Sequence[int]) -> Shape:
+    """The strides of a dense buffer with these axes, outermost first. Other axes get 0."""
+    strides = dict(zip(order, row_major([sizes[axis] for axis in order])))
+    return tuple(strides.get(axis, 0) for axis in range(len(sizes)))
+
+
+def extent(sizes: Shape, axes: Sequence[int]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def _reversed(stage: Stage, axis: int) -> Stage:
+    def change(access: Access) -> Access:
+        strides = tuple(-s if i == axis else s for i, s in enumerate(access.strides))
+        last = (stage.sizes[axis] - 1) * access.strides[axis]
+        return Access(access.buffer, access.offset + last, strides)
+
+    return stage.reindexed(stage.sizes, change)

@@ -1,0 +1,134 @@
+"""Stages for reductions, scans and sorts."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from fusery.graph import Node, ops
+from fusery.graph.primitives import Bitcast
+from fusery.graph.spec import INT64, Shape, accumulator
+from fusery_compiler.kernel import Access, Buffer, Kind, Stage, gathered, load, readdress
+from fusery_compiler.planner.formulas import Formula, TangledError
+from fusery_compiler.planner.program import Program, extent, strides_in_order
+
+# How many elements are added in one go. Longer sums become sums of sums, which keeps them accurate
+# and lets threads share them in a way that depends on the shape alone.
+ROW_CHUNK, COLUMN_CHUNK, PRODUCT_CHUNK = 4096, 256, 4096
+SERIAL_AXES = {"reduce": 2, "matmul": 3}  # the most that the back ends take
+
+
+def reduce(program: Program, fn: str, x: Formula, axes: Shape) -> Formula:
+    shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
+    dtype = x.dtype
+    x, dimensions = x.cast(accumulator(dtype)).by_dimension()
+    summed = x.storage_order(axis for i in axes for axis in dimensions[i])
+    if not summed:
+        return x.cast(dtype)
+    kept = [axis for axis in range(len(x.axes)) if axis not in summed]
+    order = x.storage_order(kept) if program.policy.relayout else kept
+    if program.policy.machine and kept:
+        x = _with_contiguous_columns(program, x, order[-1], extent(x.axes, summed))
+    buffer = program.buffer(extent(x.axes, kept), x.dtype, x)
+    target = Access(buffer, 0, strides_in_order(x.axes, order))
+    stage = Stage("reduce", x.axes, x.body, target, fn=fn)
+    add_reduction(program, stage.regrouped([[i] for i in kept], [[i] for i in summed]))
+    return Formula(shape, tuple(x.axes[i] for i in kept), load(target.along(kept))).cast(dtype)
+
+
+def _with_contiguous_columns(program: Program, x: Formula, column: int, depth: int) -> Formula:
+    """Transpose small, often-read operands, so that a short reduction runs many columns at once.
+
+    Pairwise distances are the usual case.
+    """
+    strided = [access for access in x.reads if access.strides[column] not in (0, 1)]
+    often_read = all(access.footprint(x.axes) * 16 <= x.size for access in strided)
+    gathers = gathered([x.body])
+    if not strided or not often_read or gathers or depth > COLUMN_CHUNK or x.axes[column] < 16:
+        return x
+    copies = {}
+    for access in strided:
+        used = [axis for axis, stride in enumerate(access.strides) if stride and axis != column]
+        used.append(column)
+        sizes = tuple(x.axes[axis] for axis in used)
+        copy = program.stored(Formula(sizes, sizes, load(access.along(used))), row_major=True)
+        copies[access] = Access(copy.reads[0].buffer, 0, strides_in_order(x.axes, used))
+    return replace(x, body=readdress(x.body, lambda access: copies.get(access, access)))
+
+
+def add_reduction(program: Program, stage: Stage) -> None:
+    """Add a reduce or matmul stage, as two levels if it is long or has many serial axes."""
+    stage = stage.coalesced()
+    along_rows = stage.kind == "reduce" and any(abs(a.strides[-1]) == 1 for a in stage.loads)
+    limit = PRODUCT_CHUNK if stage.kind == "matmul" else ROW_CHUNK if along_rows else COLUMN_CHUNK
+    most = SERIAL_AXES[stage.kind]
+    short = extent(stage.sizes, stage.serial_axes) <= 2 * limit
+    if (short and stage.serial <= most) or not program.policy.split_reductions:
+        program.add(stage)
+        return
+
+    axis = len(stage.sizes) - 1  # the serial axis that is cut into chunks
+    while axis > max(len(stage.sizes) - most, stage.serial_axes[0]):
+        if math.prod(stage.sizes[axis:]) * 2 > limit:
+            break
+        axis -= 1
+    size = stage.sizes[axis]
+    chunk = _chunk(size, max(limit // math.prod(stage.sizes[axis + 1 :]), 2))
+    whole, rest = divmod(size, chunk)
+
+    sizes = (*stage.sizes[:axis], whole + bool(rest))
+    kept, partial = list(stage.parallel_axes), list(range(stage.serial_axes[0], axis + 1))
+    layout = strides_in_order(sizes, kept + partial if along_rows else partial + kept)
+    result = stage.target.buffer
+    sums = Access(Buffer(math.prod(sizes), result.dtype, result.space), 0, layout)
+    inner = len(stage.sizes) - axis
+    target = replace(sums, strides=layout + (0,) * inner)
+    program.add(replace(stage.split(axis, chunk), target=target, serial=inner))
+    if rest:
+        last = Access(sums.buffer, whole * layout[axis], layout[:axis] + (0,) * inner)
+        program.add(replace(stage.narrowed(axis, whole * chunk, rest), target=last, serial=inner))
+    total = stage.target.along(range(axis + 1))
+    add_reduction(program, Stage("reduce", sizes, load(sums), total, len(partial), stage.fn))
+
+
+def _chunk(size: int, limit: int) -> int:
+    """At most `limit`, and a divisor of `size` if a good one exists."""
+    step = 32 if limit >= 512 else 1
+    sizes = range(limit // step * step, limit // 2, -step)
+    return size if size <= limit else next((n for n in sizes if size % n == 0), limit)
+
+
+def scan(program: Program, fn: str, x: Formula, axis: int) -> Formula:
+    if x.shape[axis] == 1:
+        return x
+    return _along(program, "scan", fn, x.cast(accumulator(x.dtype)), axis).cast(x.dtype)
+
+
+def argsort(program: Program, x: Formula, axis: int) -> Formula:
+    if x.shape[axis] == 1:
+        return replace(x, body=ops.constant(0, INT64))
+    return _along(program, "sort", "", replace(x, body=_sort_key(x.body)), axis)
+
+
+def _along(program: Program, kind: Kind, fn: str, x: Formula, dimension: int) -> Formula:
+    x, dimensions = x.by_dimension()
+    if len(dimensions[dimension]) > 1:
+        raise TangledError
+    (axis,) = dimensions[dimension]
+    axes = range(len(x.axes))
+    order = x.storage_order(axes) if program.policy.relayout else axes
+    target = Access(program.buffer(x.size, x.dtype, x), 0, strides_in_order(x.axes, order))
+    stage = Stage(kind, x.axes, x.body, target, fn=fn)
+    program.add(stage.regrouped([[i] for i in axes if i != axis], [[axis]]))
+    return replace(x, body=load(target))
+
+
+def _sort_key(x: Node) -> Node:
+    """An int64 that sorts as x does, with NaNs last and the two zeros equal."""
+    limits = np.iinfo(INT64)
+    if x.spec.kind != "f":
+        return ops.cast(x, INT64) ^ limits.min if x.dtype == np.uint64 else ops.cast(x, INT64)
+    x = ops.cast(x, accumulator(x.dtype))
+    magnitude = ops.cast(Bitcast(np.dtype(f"i{x.dtype.itemsize}"))(ops.unary("abs", x)), INT64)
+    key = ops.select(ops.compare("lt", x, 0), -magnitude, magnitude)
+    return ops.select(ops.compare("ne", x, x), limits.max, key)

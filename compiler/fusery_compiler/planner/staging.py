@@ -1,0 +1,190 @@
+"""Turn a graph into stages, writing elementwise work and views into whatever reads them."""
+
+from collections import Counter
+from functools import partial
+
+from fusery.errors import CompileError
+from fusery.graph import Graph, Node, origin
+from fusery.graph import primitives as p
+from fusery.graph.graph import input_of
+from fusery_compiler.kernel import COUNTING, Buffer, cost, gathered
+from fusery_compiler.planner import assembly, formulas, indexing, products, reductions
+from fusery_compiler.planner.convolution import RowMajor
+from fusery_compiler.planner.formulas import Formula
+from fusery_compiler.planner.policy import Policy
+from fusery_compiler.planner.program import Program
+from fusery_compiler.planner.sharing import shared_nodes
+
+
+def stage_graph(graph: Graph, slots: tuple[Node, ...], policy: Policy) -> Program:
+    with origin(""):
+        return _Stager(graph, slots, policy).run()
+
+
+class _Stager:
+    def __init__(self, graph: Graph, slots: tuple[Node, ...], policy: Policy) -> None:
+        self.graph = graph
+        self.program = Program(policy)
+        self.shared = shared_nodes(graph)
+        self.values: dict[Node, Formula] = {}
+        self.products: set[Buffer] = set()
+        self.checked: set[tuple[Node, int]] = set()
+        self.inputs = {x: Buffer(x.spec.size, x.dtype, "input", i) for i, x in enumerate(slots)}
+        self.program.weights = {b for x, b in self.inputs.items() if input_of(x).weight}
+
+    def run(self) -> Program:
+        policy = self.program.policy
+        for position, node in enumerate(self.graph.nodes):
+            self.program.policy = policy.plain() if position in policy.plain_nodes else policy
+            if node.spec.size:  # an empty array has no formula, and no rule asks for one
+                self.program.source = node
+                value = self._formula(node)
+                keep = self._is_worth_storing(node, value)
+                self.values[node] = self.program.stored(value) if keep else value
+        self.program.policy = policy
+        self._write_outputs()
+        return self.program
+
+    def _is_worth_storing(self, node: Node, value: Formula) -> bool:
+        if not self.program.policy.fuse:
+            return isinstance(node.op, p.Elementwise | p.Gather)
+        if node not in self.shared or isinstance(node.op, p.Broadcast | p.Windows):
+            return False
+        work = cost([value.body])
+        if not work:
+            return False
+        whole = [a.buffer for a in value.reads if a.footprint(value.axes) == value.size]
+        users = [user.op for user in self.graph.users[node]]
+        # Reading one array and doing a thing or two beats writing and reading another, unless
+        # the value is stored for a product anyway, or comes almost free with one.
+        repeatable = not any(isinstance(op, p.MatMul | p.Broadcast | p.Windows) for op in users)
+        return not (
+            work <= 2 and len(whole) <= 1 and repeatable and self.products.isdisjoint(whole)
+        )
+
+    def _formula(self, node: Node) -> Formula:
+        program, op = self.program, node.op
+        operands = [self.values[x] for x in node.operands if x.spec.size]
+        if len(operands) < len(node.operands) and not isinstance(op, p.Concat):
+            return self._from_nothing(node, operands)
+        match op:
+            case p.Input():
+                return Formula.stored(self.inputs[node], node.shape)
+            case p.Constant() if node.spec.size == 1:
+                return Formula.splat(op, node.shape)
+            case p.Constant():
+                buffer = Buffer(node.spec.size, node.dtype, "constant", data=op.data)
+                return Formula.stored(buffer, node.shape)
+            case p.Iota():
+                return Formula.stored(COUNTING, node.shape)
+            case p.Elementwise():
+                return program.untangled(partial(formulas.applied, op), *self._hoisted(node))
+            case p.Reshape():
+                return operands[0].reshaped(node.shape)
+            case p.Transpose() | p.Broadcast() | p.Slice() | p.Windows():
+                return program.untangled(partial(formulas.viewed, op, shape=node.shape), *operands)
+            case RowMajor():
+                return program.stored(operands[0], row_major=True)
+            case p.Concat(axis):
+                rule = partial(assembly.concat, program, axis, node.shape)
+            case p.SetSlice():
+                row_major = any(isinstance(user.op, RowMajor) for user in self.graph.users[node])
+                rule = partial(assembly.set_slice, program, op, row_major)
+            case p.Reduce(fn, axes):
+                rule = partial(reductions.reduce, program, fn, axes=axes)
+            case p.Scan(fn, axis):
+                rule = partial(reductions.scan, program, fn, axis=axis)
+            case p.ArgSort(axis):
+                rule = partial(reductions.argsort, program, axis=axis)
+            case p.MatMul():
+                product = program.untangled(partial(products.matmul, program), *operands)
+                self.products.update(access.buffer for access in product.reads)
+                return product
+            case p.Gather():
+                self._check_indices(node, node.operands[1:])
+                operands[0] = program.stored(operands[0])
+                rule = partial(indexing.gather, program, node.shape)
+            case p.Scatter(fn):
+                self._check_indices(node, node.operands[2:])
+                rule = partial(indexing.scatter, program, fn)
+            case _:
+                raise CompileError(f"no rule turns {op.tag} into loops", where=node.origin)
+        return program.untangled(rule, *operands)
+
+    def _from_nothing(self, node: Node, operands: list[Formula]) -> Formula:
+        """The formula of a node that has elements although an operand has none."""
+        if isinstance(node.op, p.SetSlice | p.Scatter):
+            return operands[0]
+        if isinstance(node.op, p.Gather):  # every index is out of range
+            self._check_indices(node, node.operands[1:])
+        fn = node.op.fn if isinstance(node.op, p.Reduce) else "add"
+        return Formula.splat(p.Constant.of(p.identity(fn, node.dtype)), node.shape)
+
+    def _hoisted(self, node: Node) -> list[Formula]:
+        """The operands, those computed from weights alone stored where they meet the inputs."""
+        program = self.program
+        if program.weights:
+            fixed = [x for x in node.operands if program.is_fixed(self.values[x])]
+            for x in fixed if len(fixed) < len(node.operands) else []:
+                value = self.values[x]
+                if any(a.footprint(value.axes) == value.size for a in value.reads):
+                    program.source = x
+                    self.values[x] = program.stored(value)
+            program.source = node
+        return [self.values[x] for x in node.operands]
+
+    def _check_indices(self, node: Node, indices: tuple[Node, ...]) -> None:
+        for index, size in zip(indices, node.operands[0].shape):
+            if (index, size) not in self.checked:
+                self.checked.add((index, size))
+                indexing.check_bounds(self.program, index, self.values[index], size)
+
+    def _write_outputs(self) -> None:
+        graph, program = self.graph, self.program
+        donors = {self.inputs[node] for node in graph.donated.values()}
+        pending = []
+        for index, node in enumerate(graph.outputs):
+            if not node.spec.size:
+                continue
+            program.source = node
+            value, output = self.values[node], Buffer(node.spec.size, node.dtype, "output", index)
+            if index in graph.donated:
+                program.donated[output] = donor = self.inputs[graph.donated[index]]
+                value = self._safe_to_write(value, donor, donors)
+            elif self._is_whole_temporary(value):
+                buffer = value.reads[0].buffer
+                buffer.space, buffer.index = "output", index
+                continue
+            pending.append((node, value, output))
+        # Donated inputs are overwritten last, when nothing is left to read them.
+        for node, value, output in sorted(pending, key=lambda each: each[2] in program.donated):
+            program.source = node
+            program.write(value, Formula.stored(output, node.shape))
+        self._drop_unread()
+
+    def _is_whole_temporary(self, value: Formula) -> bool:
+        if not value.is_row_major:
+            return False
+        buffer = value.reads[0].buffer
+        return buffer.space == "arena" and buffer.size == value.size
+
+    def _safe_to_write(self, value: Formula, donor: Buffer, donors: set[Buffer]) -> Formula:
+        """The value, in a form that reads no donated memory but the element that it replaces."""
+        own = Formula.stored(donor, value.shape).refined(value.axes).access
+        at_risk = [access for access in value.reads if access.buffer in donors]
+        gathers = gathered([value.body])
+        if all(access == own for access in at_risk) and donors.isdisjoint(gathers):
+            return value
+        copy = Formula.stored(Buffer(value.size, value.dtype), value.shape)
+        self.program.write(value, copy)
+        return copy
+
+    def _drop_unread(self) -> None:
+        program = self.program
+        needed = Counter(b for bounds in program.bounds for b in (bounds.lowest, bounds.highest))
+        kept = []
+        for stage in reversed(program.stages):
+            if stage.target.buffer.space == "output" or needed[stage.target.buffer]:
+                needed.update(access.buffer for access in stage.reads)
+                kept.append(stage)
+        program.stages = kept[::-1]

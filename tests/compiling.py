@@ -1,0 +1,49 @@
+"""Compile and run graphs in this process, with no service in between."""
+
+from functools import cache
+
+import numpy as np
+
+from fusery import runtime, targets
+from fusery.graph.interpreter import interpret
+from fusery.options import Options
+from fusery_compiler import driver
+from fusery_compiler.link import link
+
+compile_kernel = cache(driver.compile_kernel)
+
+
+def plan_of(graph, options=None, target="host"):
+    return driver.plan_graph(graph, targets.resolve(target), Options.of(options))
+
+
+def artifact_of(graph, options=None, target="host"):
+    target, options = targets.resolve(target), Options.of(options)
+    plan = plan_of(graph, options, target)
+    kernels = {key: compile_kernel(text, target, options) for key, text in plan.kernels.items()}
+    return link(plan, kernels, target)
+
+
+def program_of(graph, options=None, target="host"):
+    return runtime.load(artifact_of(graph, options, target), graph.binding, graph.weights)
+
+
+def run_compiled(graph, *args, options=None, target="host"):
+    """The graph's outputs as a flat list."""
+    result = program_of(graph, options, target).flat(*args)
+    return [result] if len(graph.outputs) == 1 else list(result)
+
+
+def check_compiled(graph, *args, tolerance=1e-5, **how):
+    """Compare with the reference: floats relative to the largest value, all else exactly."""
+    expected = interpret(graph, *args)
+    for index, (ours, theirs) in enumerate(zip(run_compiled(graph, *args, **how), expected)):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"output {index}"
+        if theirs.dtype.kind in "biu":
+            np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")
+        else:
+            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            np.testing.assert_allclose(
+                ours, theirs, 0, tolerance * scale, err_msg=f"output {index}"
+            )
