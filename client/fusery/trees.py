@@ -93,6 +93,8 @@ class Tree:
         name, children, keys = data
         if len(keys) != (len(children) if name == "dict" else 0):
             raise ValueError("a dict needs one key for each child")
+        if children and name in ("leaf", "none"):
+            raise ValueError(f"a {name} has no children")
         if not all(isinstance(key, str | int) for key in keys):
             raise ValueError("keys must be strings or integers")
         return Tree(_KINDS[name], tuple(map(Tree.from_data, children)), tuple(keys))

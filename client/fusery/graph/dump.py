@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fusery.graph import serialize
 from fusery.graph.node import Node, topological
-from fusery.graph.primitives import Constant, Input
+from fusery.graph.primitives import Constant, Elementwise, Input
 
 if TYPE_CHECKING:
     from fusery.graph.graph import Graph
@@ -23,7 +23,9 @@ def label(node: Node) -> str:
     fn = attributes.pop("fn", None)
     for shown_by_the_type in ("shape", "dtype", "size"):
         attributes.pop(shown_by_the_type, None)
-    name = fn if fn and not attributes else f"{node.op.tag}.{fn}" if fn else node.op.tag
+    name = node.op.tag
+    if fn:
+        name = fn if isinstance(node.op, Elementwise) else f"{name}.{fn}"
     return " ".join(
         [name, *(f"{key}={value}".replace(" ", "") for key, value in attributes.items())]
     )

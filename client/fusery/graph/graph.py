@@ -97,6 +97,8 @@ class Graph:
         self.donated = dict(sorted((donated or {}).items()))
         read = [node for node in self.nodes if isinstance(node.op, Input)]
         self.slots = tuple(dict.fromkeys([*read, *self.donated.values()]))
+        if not all(isinstance(node.op, Input) for node in self.slots):
+            raise GraphError("only an input can be donated")
         if inputs is None:
             inputs = sorted(self.slots, key=lambda node: input_of(node).serial)
         self.inputs = tuple(map(_as_node, inputs))

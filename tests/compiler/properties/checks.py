@@ -77,7 +77,7 @@ def _substituted(graph, new):
 
 
 def gradients(case, seed):
-    """A random weighted sum of the float results, and a case of its gradient by each float input."""
+    """A random weighted sum of the results, the float inputs, and a case of its gradients."""
     numbers = np.random.default_rng(seed)
     watched = {x: p.Watch()(x) for x in case.graph.inputs if x.spec.kind == "f"}
     loss = ops.constant(0.0)
