@@ -70,7 +70,7 @@ def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int) -> N
     stage = nest.stage
     rows, columns, *depth = nest.inner
     panels, lanes = Loop(columns.size // width, columns.axis, width), Loop(width, None)
-    loops = [rows, panels, lanes, *depth]
+    loops = [*depth, panels, rows, lanes]
 
     def view(access: Access, used: list[int]) -> Value:
         strides = [1 if loops[i].axis is None else loops[i].stride(access) for i in used]
@@ -79,7 +79,7 @@ def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int) -> N
             emit, operands.memory[access.buffer], operands.starts[access], sizes, strides
         )
 
-    used = [[0, 3, 4, 5], [1, 3, 4, 5, 2], [0, 1, 2]]
+    used = [[0, 1, 4, 2], [3, 0, 1, 2, 5], [3, 4, 5]]
     a, b, out = (view(*each) for each in zip((*stage.factors, stage.target), used))
     inputs = [_tensor(emit, a), _tensor(emit, b)]
     zeros = _filled(emit, _tensor(emit, out, writable=True), stage)

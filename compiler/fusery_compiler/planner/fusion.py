@@ -214,10 +214,10 @@ def _columns(product: Stage) -> int:
 def _blocks(members: Sequence[Member]) -> float:
     """About how many blocks a grid has room for, given that a contiguous axis wants long ones."""
     count = 1.0
+    largest = max(math.prod(member.stage.sizes) for member in members)
     for axis, digit in enumerate(members[0].digits):
         contiguous = any(
-            member.stride(access, axis) == 1
-            and access.footprint(member.stage.sizes) == math.prod(member.stage.sizes)
+            member.stride(access, axis) == 1 and access.footprint(member.stage.sizes) == largest
             for member in members
             for access in (member.stage.target, *member.stage.reads)
         )

@@ -15,6 +15,7 @@ transform.named_sequence @columns(%function: !op {transform.readonly},
   %tiles = transform.structured.match ops{["linalg.generic"]} in %function : (!op) -> !op
   %step, %outer, %inner = transform.structured.tile_using_for %tiles tile_sizes [0, 1, 1]
       : (!op) -> (!op, !op, !op)
+  transform.include @drop_unit_loops failures(propagate) (%function) : (!op) -> ()
   transform.include @vectorize failures(propagate) (%function) : (!op) -> ()
   transform.yield
 }

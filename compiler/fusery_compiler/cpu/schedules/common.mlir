@@ -21,12 +21,21 @@ transform.named_sequence @tidy(%function: !op {transform.readonly}) {
   transform.yield
 }
 
+transform.named_sequence @drop_unit_loops(%function: !op {transform.readonly}) {
+  transform.apply_patterns to %function {
+    transform.apply_patterns.linalg.fold_unit_extent_dims_via_slices
+  } : !op
+  transform.yield
+}
+
 // Turn each tile into vector operations, and keep accumulators in registers across their loops.
 transform.named_sequence @vectorize(%function: !op {transform.readonly}) {
   transform.include @tidy failures(propagate) (%function) : (!op) -> ()
   %tiles = transform.structured.match interface{LinalgOp} in %function : (!op) -> !op
-  transform.structured.vectorize %tiles {create_named_contraction, vectorize_nd_extract} : !op
+  transform.structured.vectorize %tiles {vectorize_nd_extract} : !op
   transform.apply_patterns to %function {
+    transform.apply_patterns.vector.reduction_to_contract
+    transform.apply_patterns.vector.transfer_permutation_patterns
     transform.apply_patterns.canonicalization
     transform.apply_patterns.tensor.fold_tensor_subset_ops_into_vector_transfers
   } {apply_cse} : !op

@@ -1,13 +1,21 @@
 // A product: panel by panel, `rows` rows at a time, with the whole sum in registers.
-transform.named_sequence @product(%function: !op {transform.readonly}, %rows: !size {transform.readonly}) {
+// Its loops are three of depth, then panels, rows and the columns of a panel.
+transform.named_sequence @product(%function: !op {transform.readonly},
+    %rows: !size {transform.readonly}) {
   %product = transform.structured.match ops{["linalg.contract"]} in %function : (!op) -> !op
-  %tile, %panels, %down = transform.structured.fuse %product tile_sizes [%rows, 1]
-      interchange [1, 0] : (!op, !size) -> (!op, !op, !op)
+  %tile, %panels, %down = transform.structured.fuse %product tile_sizes [0, 0, 0, 1, %rows]
+      : (!op, !size) -> (!op, !op, !op)
   transform.include @peel failures(propagate) (%down) : (!op) -> ()
   transform.include @tidy failures(propagate) (%function) : (!op) -> ()
+
+  // Only a contraction with one loop of depth becomes outer products, so peel off the other two.
   %tiles = transform.structured.match ops{["linalg.contract"]} in %function : (!op) -> !op
-  %step, %depth:3 = transform.structured.tile_using_for %tiles tile_sizes [0, 0, 0, 1, 1, 1]
-      : (!op) -> (!op, !op, !op, !op)
+  %slab, %outer:2 = transform.structured.tile_using_for %tiles tile_sizes [1, 1]
+      : (!op) -> (!op, !op, !op)
+  %general = transform.structured.generalize %slab : (!op) -> !op
+  transform.include @drop_unit_loops failures(propagate) (%function) : (!op) -> ()
+  %plain = transform.structured.match ops{["linalg.generic"]} in %function : (!op) -> !op
+  %step, %depth = transform.structured.tile_using_for %plain tile_sizes [1] : (!op) -> (!op, !op)
   transform.include @vectorize failures(propagate) (%function) : (!op) -> ()
   transform.yield
 }
