@@ -13,11 +13,12 @@ from fusery_compiler.machines import Machine
 
 Observer = Callable[[str, Any], None]
 
-BUFFERIZE = """eliminate-empty-tensors, one-shot-bufferize, canonicalize, cse, canonicalize,
+BUFFERIZE = """canonicalize, cse, eliminate-empty-tensors, one-shot-bufferize,
+    canonicalize, cse, canonicalize,
     func.func(buffer-loop-hoisting, promote-buffers-to-stack{max-alloc-size-in-bytes=65536}),
     fold-memref-alias-ops"""
 TO_LOOPS = """func.func(convert-linalg-to-loops,
-    lower-vector-multi-reduction{lowering-strategy=inner-reduction}), canonicalize"""
+    lower-vector-multi-reduction{lowering-strategy=inner-reduction}), canonicalize, cse"""
 TO_LLVM = """func.func(convert-vector-to-scf{full-unroll=true}),
     expand-strided-metadata, lower-affine,
     convert-vector-to-llvm{vector-contract-lowering=outerproduct reassociate-fp-reductions=true
