@@ -5,6 +5,7 @@ from fusery.client import Client
 from fusery.errors import FuseryError
 from fusery.graph import Graph, Spec
 from fusery.job import Job
+from fusery.loading import load
 from fusery.onnx import from_onnx, from_torch
 from fusery.schedule import Schedule
 
@@ -18,4 +19,5 @@ __all__ = [
     "Spec",
     "from_onnx",
     "from_torch",
+    "load",
 ]

@@ -1,6 +1,7 @@
 """What a request was answered with: for each of its graphs, an artifact per target."""
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusery import targets
@@ -12,7 +13,8 @@ from fusery.protocol import Data
 from fusery.request import Request
 
 if TYPE_CHECKING:
-    from fusery.runtime import Program
+    from fusery.bundle import Bundle
+    from fusery.runtime import Program, ProgramSet
 
 Fetch: TypeAlias = Callable[[str], bytes]  # a blob, by its digest, already checked
 
@@ -48,9 +50,8 @@ class Variant:
     ) -> "Program":
         from fusery import runtime
 
-        return runtime.load(
-            self.artifact(target), self.binding, {**self.weights, **(weights or {})}
-        )
+        chosen = runtime.replace_weights([self.binding], self.weights, weights)
+        return runtime.load(self.artifact(target), self.binding, chosen)
 
 
 class Build:
@@ -76,11 +77,40 @@ class Build:
         return tuple(target for target in self.variants[0].targets if target not in self.errors)
 
     def load(
-        self, target: str | None = None, weights: Mapping[str, Any] | None = None
-    ) -> "Program":
-        """Fetch, check and load the code. `weights` replace the graph's own, by name."""
-        (variant,) = self.variants
-        return variant.load(target, weights)
+        self,
+        target: str | None = None,
+        weights: Mapping[str, Any] | None = None,
+        pad: Mapping[str, Any] | None = None,
+    ) -> "Program | ProgramSet":
+        """Fetch, check and load the code. `weights` replace the graph's own, by name.
+
+        A build of several shapes picks by the shapes of each call. With `pad`, a value for each
+        input by name, it pads the inputs up to the next of them and trims the outputs.
+        """
+        if target is None and self.targets:  # one that every shape has
+            target = targets.choose(self.targets, None)
+        return self.bundle([target]).load(target, weights, pad)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        targets: Iterable[str] | None = None,
+        weights: bool = True,
+    ) -> None:
+        """Write a `.fsy` file, which `fy.load` runs with no service, by default of every target."""
+        self.bundle([targets] if isinstance(targets, str) else targets).save(path, weights)
+
+    def bundle(self, targets: Iterable[str | None] | None = None) -> "Bundle":
+        """The artifacts of those targets, by default all, with their names and weights."""
+        from fusery import bundle
+
+        wanted = list(targets or self.targets or self.errors)
+        variants = []
+        for variant in self.variants:
+            artifacts = {each.manifest.target: each for each in map(variant.artifact, wanted)}
+            variants.append(bundle.Variant(variant.binding, artifacts))
+        weights = {name: array for each in self.variants for name, array in each.weights.items()}
+        return bundle.Bundle(variants, weights)
 
     def __repr__(self) -> str:
         return f"<Build {self.id[:12]} for {', '.join(self.targets)}>"

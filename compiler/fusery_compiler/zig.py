@@ -22,7 +22,7 @@ _C_FLAGS = (
 
 
 def compile_c(source: Path, platform: str, folder: Path) -> str:
-    """Compile a file for the platform's oldest processors. Returns the object's name in `folder`."""
+    """Compile a file for the platform's oldest processors. Returns the name of the object."""
     name = f"{source.stem}.o"
     target = ["-target", _TARGETS[platform], "-mcpu=baseline"]
     _run(["cc", *target, *_C_FLAGS, "-c", str(source), "-o", name], folder)

@@ -19,12 +19,13 @@ from fusery.cli.command import (
 )
 from fusery.errors import ArgumentError, TargetError, WaitError
 from fusery.graph import Graph
+from fusery.graph.gradients import with_gradients
 
 _REDRAW_S = 0.5
 
 
 def add_model_options(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file, or a graph as .json")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file, a graph as .json, or a .fsy")
     parser.add_argument(
         "--dim",
         action="append",
@@ -44,11 +45,31 @@ def add_model_options(parser: ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a build option, such as fuse=false or float_type=float16",
     )
+    parser.add_argument(
+        "--grad",
+        action="append",
+        nargs="?",
+        metavar="WEIGHTS",
+        help="add an output grad.NAME for each weight that this pattern matches (default: all)",
+    )
+    parser.add_argument(
+        "--grad-of", metavar="OUTPUT", help="the output to differentiate (default: the first)"
+    )
     add_client_options(parser)
 
 
 def read_model(arguments: Namespace) -> Any:
     """The graph that the arguments name, or one for each combination of sizes."""
+    model = _read_file(arguments)
+    if arguments.grad is None and arguments.grad_of is None:
+        return model
+    patterns = [pattern or "*" for pattern in arguments.grad or ["*"]]
+    if isinstance(model, Graph):
+        return with_gradients(model, patterns, arguments.grad_of)
+    return type(model)(with_gradients(graph, patterns, arguments.grad_of) for graph in model)
+
+
+def _read_file(arguments: Namespace) -> Any:
     path = Path(arguments.model)
     if path.suffix.lower() != ".json":
         from fusery.onnx import from_onnx

@@ -10,7 +10,8 @@ from typing import Any
 from fusery import trees
 from fusery.cli import arrays
 from fusery.cli.command import Command, report
-from fusery.cli.compiling import add_model_options, build_model
+from fusery.cli.compiling import add_model_options
+from fusery.cli.shipping import read_bundle
 from fusery.errors import ArgumentError
 from fusery.graph import Spec
 
@@ -38,7 +39,7 @@ def _read_weights(path: Path | None) -> dict[str, Any] | None:
 
 def _run(arguments: Namespace) -> None:
     weights = _read_weights(arguments.weights)
-    program = build_model(arguments).load(weights=weights)
+    program = read_bundle(arguments).load(weights=weights)
     names = [port.name for port in program.binding.inputs if not port.weight]
     inputs = arrays.read_inputs([*arguments.files, *arguments.input], names)
     outputs = dict(zip(program.binding.outputs, trees.flatten(program(**inputs))[0]))

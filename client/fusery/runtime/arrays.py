@@ -66,8 +66,9 @@ def dense_copy(array: Array, port: Port) -> Array:
 
 
 def _from_python(value: Any, guess: Array, port: Port) -> Array:
-    """Python numbers have no width of their own, so they take the port's if they are of its kind."""
-    if guess.size and port.spec.kind not in _ACCEPTS.get(guess.dtype.kind, ""):
+    """Python numbers have no width, so they take the port's if they are of its kind."""
+    kind = "i" if type(value) is int else guess.dtype.kind  # NumPy takes a huge one for an object
+    if guess.size and port.spec.kind not in _ACCEPTS.get(kind, ""):
         return guess
     with np.errstate(over="ignore"):  # a float that is too large is infinite, as in NumPy
         return np.array(value, port.spec.dtype)

@@ -40,6 +40,17 @@ typedef struct {
   int64_t failed_index;
 } fusery_call;
 
+/* An input, a weight or an output, as an exported model.h lists them. */
+typedef struct {
+  const char *name; /* in UTF-8 */
+  const char *dtype;
+  int32_t rank;
+  const int64_t *shape;
+  uint64_t bytes;
+  int32_t slot;    /* its place in a call's inputs or outputs; -1 for an input that nothing reads */
+  uint64_t offset; /* of a weight, in weights.safetensors */
+} fusery_tensor;
+
 typedef struct fusery_program fusery_program;
 
 typedef struct {

@@ -1,1 +1,265 @@
-int main(void) { return 1; }
+/* fusery-run: runs the exported model in its own folder, on .npy files. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "fusery.h"
+#include "npy.h"
+
+#if defined(__APPLE__)
+#include <mach-o/dyld.h>
+#define LIBRARY_SUFFIX ".dylib"
+#else
+#define LIBRARY_SUFFIX ".so"
+#endif
+
+/* A line of model.txt. */
+typedef struct {
+  int slot;        /* or -1 for an input that nothing reads */
+  uint64_t offset; /* of a weight, in weights.safetensors */
+  npy_type type;
+  char name[256];
+  const char *file; /* that an input comes from */
+} tensor;
+
+typedef struct {
+  tensor *items;
+  int count;
+} tensors;
+
+typedef struct {
+  tensors inputs, weights, outputs;
+  int slots;
+} model;
+
+typedef struct {
+  const char *out;
+  int repeats;
+} options;
+
+static _Noreturn void fail(const char *format, ...) {
+  va_list values;
+  va_start(values, format);
+  fputs("fusery-run: ", stderr);
+  vfprintf(stderr, format, values);
+  fputc('\n', stderr);
+  exit(1);
+}
+
+static void *allocate(uint64_t bytes) {
+  void *memory;
+  if (posix_memalign(&memory, FUSERY_ALIGNMENT, bytes ? bytes : 1))
+    fail("cannot allocate %" PRIu64 " bytes", bytes);
+  return memory;
+}
+
+/* The path of a file beside this program, until the next call. */
+static const char *beside(const char *name) {
+  static char path[2 * PATH_MAX];
+  char link[PATH_MAX] = "/proc/self/exe", own[PATH_MAX];
+#if defined(__APPLE__)
+  _NSGetExecutablePath(link, &(uint32_t){sizeof link});
+#endif
+  if (!realpath(link, own)) fail("cannot find my own folder: %s", strerror(errno));
+  snprintf(path, sizeof path, "%s/%s", dirname(own), name);
+  return path;
+}
+
+static void append(tensors *list, tensor item) {
+  list->items = realloc(list->items, (list->count + 1) * sizeof item);
+  if (!list->items) fail("out of memory");
+  list->items[list->count++] = item;
+}
+
+static model read_model(void) {
+  const char *path = beside("model.txt");
+  FILE *file = fopen(path, "r");
+  if (!file) fail("cannot open %s: %s", path, strerror(errno));
+  model model = {0};
+  int version, outputs, ports;
+  if (fscanf(file, "fusery.export %d %d %d %d", &version, &model.slots, &outputs, &ports) != 4 ||
+      version != 1 || model.slots < 0)
+    fail("%s is not of a version that this program reads", path);
+  char role[8];
+  tensor item = {0};
+  while (fscanf(file, "%7s %d %" SCNu64 " %" SCNu64 " %7s %767s %255s", role, &item.slot,
+                &item.offset, &item.type.bytes, item.type.dtype, item.type.shape, item.name) == 7 &&
+         item.slot < model.slots) {
+    if (!strcmp(role, "input")) append(&model.inputs, item);
+    if (!strcmp(role, "weight") && item.slot >= 0) append(&model.weights, item);
+    if (!strcmp(role, "output")) append(&model.outputs, item);
+  }
+  if (model.outputs.count != outputs || model.inputs.count + model.weights.count != ports)
+    fail("%s is damaged; export the model again", path);
+  fclose(file);
+  return model;
+}
+
+static _Noreturn void explain(const model *model) {
+  puts("usage: fusery-run [--out FOLDER] [--bench N] [NAME=]INPUT.npy ...\n\n"
+       "Runs the model in this program's folder, and writes output_0.npy and so on.\n"
+       "--bench times N more calls. FUSERY_THREADS caps the threads. The inputs, in order:");
+  for (int i = 0; i < model->inputs.count; i++) {
+    const tensor *input = &model->inputs.items[i];
+    printf("  %s: %s %s\n", input->name, input->type.dtype, input->type.shape);
+  }
+  exit(0);
+}
+
+/* Gives NAME=FILE to the input of that name, and anything else to the first that has no file. */
+static void assign(tensors *inputs, const char *argument) {
+  tensor *chosen = NULL;
+  for (int i = inputs->count - 1; i >= 0; i--) {
+    tensor *input = &inputs->items[i];
+    size_t length = strlen(input->name);
+    if (!strncmp(argument, input->name, length) && argument[length] == '=') {
+      if (input->file) fail("input %s is given twice", input->name);
+      input->file = argument + length + 1;
+      return;
+    }
+    if (!input->file) chosen = input;
+  }
+  if (!chosen) fail("%s is one input too many; see --help", argument);
+  chosen->file = argument;
+}
+
+static options parse(int count, char **arguments, model *model) {
+  options options = {".", 0};
+  for (int i = 1; i < count; i++) {
+    if (!strcmp(arguments[i], "--help") || !strcmp(arguments[i], "-h")) {
+      explain(model);
+    } else if (!strcmp(arguments[i], "--out") && i + 1 < count) {
+      options.out = arguments[++i];
+    } else if (!strcmp(arguments[i], "--bench") && i + 1 < count) {
+      options.repeats = atoi(arguments[++i]);
+      if (options.repeats < 1) fail("--bench takes a number of calls");
+    } else if (arguments[i][0] == '-') {
+      fail("cannot make sense of %s; see --help", arguments[i]);
+    } else {
+      assign(&model->inputs, arguments[i]);
+    }
+  }
+  return options;
+}
+
+static void read_inputs(const tensors *inputs, const void **slots) {
+  for (int i = 0; i < inputs->count; i++) {
+    const tensor *input = &inputs->items[i];
+    if (!input->file) fail("input %s is missing; see --help", input->name);
+    void *data = allocate(input->type.bytes);
+    const char *problem = npy_read(input->file, &input->type, data);
+    if (problem)
+      fail("input %s is %s %s, and cannot come from %s: %s", input->name, input->type.dtype,
+           input->type.shape, input->file, problem);
+    if (input->slot >= 0) slots[input->slot] = data;
+  }
+}
+
+static void map_weights(const tensors *weights, const void **slots) {
+  if (!weights->count) return;
+  const char *path = beside("weights.safetensors");
+  int file = open(path, O_RDONLY);
+  if (file < 0) fail("cannot open %s: %s", path, strerror(errno));
+  uint64_t size = lseek(file, 0, SEEK_END);
+  const char *data = mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0);
+  if (data == MAP_FAILED) fail("cannot map %s: %s", path, strerror(errno));
+  close(file);
+  for (int i = 0; i < weights->count; i++) {
+    const tensor *weight = &weights->items[i];
+    if (weight->offset > size || weight->type.bytes > size - weight->offset)
+      fail("%s is cut short; export the model again", path);
+    slots[weight->slot] = data + weight->offset;
+  }
+}
+
+static void write_outputs(const tensors *outputs, void *const *data, const char *folder) {
+  mkdir(folder, 0777); /* if it neither exists nor can be made, writing says why */
+  for (int i = 0; i < outputs->count; i++) {
+    const tensor *output = &outputs->items[i];
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/output_%d.npy", folder, i);
+    if (!npy_write(path, &output->type, data[i])) fail("cannot write %s: %s", path, strerror(errno));
+    printf("%s: %s %s in %s\n", output->name, output->type.dtype, output->type.shape, path);
+  }
+}
+
+static void *find(const char *library, const char *name) {
+  void *handle = dlopen(beside(library), RTLD_NOW);
+  void *symbol = handle ? dlsym(handle, name) : NULL;
+  if (!symbol) fail("%s", dlerror());
+  return symbol;
+}
+
+#define IN_RUNTIME(name) ((__typeof__(name) *)find("libfusery_runtime" LIBRARY_SUFFIX, #name))
+#define IN_MODEL(name) ((__typeof__(name) *)find("libmodel" LIBRARY_SUFFIX, #name))
+
+static void require(fusery_status status, const fusery_call *call) {
+  if (status == FUSERY_INDEX_OUT_OF_RANGE)
+    fail("index %" PRId64 " is out of range", call->failed_index);
+  if (status != FUSERY_OK) fail("%s", IN_RUNTIME(fusery_status_text)(status));
+}
+
+static void give_arena(const fusery_runtime *runtime, fusery_phase phase, fusery_call *call) {
+  free(call->arena);
+  call->arena_bytes = IN_MODEL(fusery_arena_bytes)(runtime, phase);
+  call->arena = allocate(call->arena_bytes);
+}
+
+static double milliseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1e3 + now.tv_nsec * 1e-6;
+}
+
+static int compare(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static void bench(const fusery_runtime *runtime, fusery_call *call, int repeats) {
+  __typeof__(fusery_run) *run = IN_MODEL(fusery_run);
+  double *times = allocate(repeats * sizeof *times);
+  for (int i = 0; i < repeats; i++) {
+    double start = milliseconds();
+    require(run(runtime, call), call);
+    times[i] = milliseconds() - start;
+  }
+  qsort(times, repeats, sizeof *times, compare);
+  printf("%d calls on %u threads: median %.3f ms, fastest %.3f ms\n", repeats, runtime->threads(),
+         times[repeats / 2], times[0]);
+}
+
+int main(int count, char **arguments) {
+  model model = read_model();
+  options options = parse(count, arguments, &model);
+
+  const void **inputs = calloc(model.slots + 1, sizeof *inputs);
+  void **outputs = calloc(model.outputs.count + 1, sizeof *outputs);
+  if (!inputs || !outputs) fail("out of memory");
+  read_inputs(&model.inputs, inputs);
+  map_weights(&model.weights, inputs);
+  for (int i = 0; i < model.outputs.count; i++)
+    outputs[i] = allocate(model.outputs.items[i].type.bytes);
+
+  const fusery_runtime *runtime = IN_RUNTIME(fusery_get_runtime)();
+  fusery_call call = {.inputs = inputs, .outputs = outputs};
+  call.prepared = allocate(IN_MODEL(fusery_prepared_bytes)());
+  give_arena(runtime, FUSERY_PREPARE, &call);
+  require(IN_MODEL(fusery_prepare)(runtime, &call), &call);
+  give_arena(runtime, FUSERY_RUN, &call);
+  require(IN_MODEL(fusery_run)(runtime, &call), &call);
+  write_outputs(&model.outputs, outputs, options.out);
+  if (options.repeats) bench(runtime, &call, options.repeats);
+  return 0;
+}

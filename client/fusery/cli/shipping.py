@@ -1,0 +1,70 @@
+"""`fusery pull` and `fusery export`: a model as files that run without the service."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
+
+from fusery.bundle import Bundle
+from fusery.cli.command import Command, report
+from fusery.cli.compiling import add_model_options, build_model, build_settings
+from fusery.errors import ArgumentError
+from fusery.export import export
+
+
+def read_bundle(arguments: Namespace) -> Bundle:
+    """The model that the arguments name, for their targets: a .fsy file's, or else compiled."""
+    if Path(arguments.model).suffix.lower() != ".fsy":
+        build = build_model(arguments)
+        for error in build.errors.values():
+            raise error
+        return build.bundle()
+    if arguments.dim or arguments.option:
+        raise ArgumentError(
+            "it is compiled already", where=arguments.model, hint="leave out --dim and --option"
+        )
+    bundle = Bundle.read(arguments.model)
+    return bundle.only(build_settings(arguments)["targets"]) if arguments.target else bundle
+
+
+def _pull_options(parser: ArgumentParser) -> None:
+    add_model_options(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the .fsy file to write")
+    parser.add_argument(
+        "--weights", action=BooleanOptionalAction, default=True, help="include the weights"
+    )
+
+
+def _pull(arguments: Namespace) -> None:
+    bundle = read_bundle(arguments)
+    bundle.save(arguments.output, arguments.weights)
+    size = arguments.output.stat().st_size
+    data = {"path": str(arguments.output), "bytes": size, "targets": bundle.targets}
+    report(arguments, data, f"{arguments.output}: {', '.join(bundle.targets)}, {size:,} bytes")
+
+
+def _export_options(parser: ArgumentParser) -> None:
+    add_model_options(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
+
+
+def _export(arguments: Namespace) -> None:
+    if len(build_settings(arguments)["targets"]) > 1:
+        raise ArgumentError("an export is for one target", hint="export each to its own folder")
+    bundle = read_bundle(arguments)
+    if len(bundle.variants) > 1:
+        raise ArgumentError("an export is for one shape", hint="compile with one size per --dim")
+    (variant,) = bundle.variants
+    (target,) = bundle.targets if len(bundle.targets) == 1 else bundle.only(["host"]).targets
+    paths = export(variant.artifacts[target], variant.binding, bundle.weights, arguments.output)
+    sizes = {str(path): path.stat().st_size for path in paths}
+    lines = [f"{size:>14,}  {path}" for path, size in sizes.items()]
+    report(arguments, {"target": target, "files": sizes}, "\n".join([f"for {target}:", *lines]))
+
+
+PULL = Command(
+    _pull_options,
+    _pull,
+    example="fusery pull model.onnx --dim batch_size=1 --target x86-64-v3,aarch64 -o model.fsy",
+)
+EXPORT = Command(
+    _export_options, _export, example="fusery export model.fsy --target aarch64 -o model/"
+)

@@ -1,0 +1,42 @@
+"""Reading and writing the user's files, with errors that name them."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from fusery.errors import ArgumentError, FormatError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. Whoever has mapped the old one keeps it."""
+    destination = Path(os.path.realpath(path))
+    draft = destination.parent / f".fusery-{os.urandom(8).hex()}"
+    try:
+        if destination.exists() and not destination.is_file():
+            raise OSError(0, "it is not a plain file")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "w+b") as file:
+            yield file
+        draft.replace(destination)
+    except OSError as error:
+        raise ArgumentError(f"cannot write it: {error.strerror}", where=str(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def mapped(path: PathLike) -> mmap.mmap:
+    """A read-only memory map of a whole file."""
+    try:
+        with open(path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise ArgumentError(f"cannot read it: {error.strerror}", where=str(path)) from None
+    except ValueError:
+        raise FormatError("the file is empty", where=str(path)) from None

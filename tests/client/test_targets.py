@@ -1,0 +1,31 @@
+import pytest
+
+from fusery import targets
+from fusery.errors import TargetError
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    for name in "x86", "cuda:sm_35", "", None, ["host"]:
+        with pytest.raises(TargetError, match=r"(?s)unknown target.*x86-64-v3.*cuda:sm_90.*opencl"):
+            targets.resolve(name)
+
+
+def test_host_is_the_best_that_runs_here_and_only_a_client_can_say_it():
+    assert targets.resolve("host") == targets.runnable()[0]
+    with pytest.raises(TargetError):
+        targets.check("host")
+
+
+def test_each_target_has_a_back_end():
+    assert [*map(targets.backend, ["aarch64", "cuda:sm_90", "opencl"])] == ["cpu", "cuda", "opencl"]
+
+
+def test_the_best_runnable_target_is_chosen(monkeypatch):
+    monkeypatch.setattr(targets, "runnable", lambda: ("x86-64-v3", "x86-64-v2"))
+    built = ["aarch64", "x86-64-v2", "x86-64-v4", "x86-64-v3"]
+    assert targets.choose(built) == "x86-64-v3"
+    assert targets.choose(built[:3]) == targets.choose(built, "x86-64-v2") == "x86-64-v2"
+    with pytest.raises(TargetError, match="cannot run aarch64 or x86-64-v4"):
+        targets.choose(["aarch64", "x86-64-v4"])
+    with pytest.raises(TargetError, match="opencl was not built"):
+        targets.choose(built, "opencl")

@@ -1,0 +1,112 @@
+/* Checks of the runtime from the inside. It includes the sources, so as to give the pool more
+ * threads than this machine has processors. */
+#define _GNU_SOURCE
+#include <stdio.h>
+#include <unistd.h>
+
+#include "execute.c"
+#include "pool.c"
+#include "system.c"
+
+#define REQUIRE(condition) \
+  if (!(condition)) exit(fprintf(stderr, "line %d: %s\n", __LINE__, #condition) > 0)
+
+enum { THREADS = 7, MOST_TASKS = 200 };
+
+static _Alignas(64) char scratch[THREADS][64];
+
+/* Counts each task, and notices another thread in its scratch. */
+static void count(void *const *operands, void *own, int64_t begin, int64_t end) {
+  REQUIRE(begin < end && !atomic_exchange((atomic_bool *)own, true));
+  if (begin % 16 == 1) sched_yield();
+  for (int64_t task = begin; task < end; task++) ((int *)operands[0])[task]++;
+  atomic_store((atomic_bool *)own, false);
+}
+
+static void run_counted(uint32_t tasks) {
+  int counts[MOST_TASKS + 1] = {0};
+  void *operands[] = {counts};
+  pool_run(&(job){count, operands, scratch[0], sizeof scratch[0]}, tasks);
+  for (uint32_t task = 0; task <= MOST_TASKS; task++) REQUIRE(counts[task] == (task < tasks));
+}
+
+static void each_task_runs_once(void) {
+  for (int round = 0; round < 1500; round++) {
+    run_counted(1 + rand() % (round % 2 ? THREADS : MOST_TASKS));
+    if (round % 100 == 0) usleep(2 * SLEEP_AFTER_NS / 1000);
+  }
+}
+
+static void absent_workers_hold_up_nothing(void) {
+  pool.started = true;
+  run_counted(MOST_TASKS);
+}
+
+/* Ends only when every thread has a task, and then outlasts the caller's spinning. */
+static void meet(void *const *operands, void *own, int64_t begin, int64_t end) {
+  atomic_int *arrived = operands[0];
+  for (*arrived += (int)(end - begin); *arrived < THREADS;) usleep(100);
+  if (own != scratch) usleep(10 * SLEEP_AFTER_NS / 1000);
+}
+
+static void sleepers_are_woken(void) {
+  for (int round = 0; round < 5; round++) {
+    atomic_int arrived = 0;
+    void *operands[] = {&arrived};
+    pool_run(&(job){meet, operands, scratch[0], sizeof scratch[0]}, THREADS);
+    usleep(10 * SLEEP_AFTER_NS / 1000);
+  }
+}
+
+static void note_mode(void *const *operands, void *own, int64_t begin, int64_t end) {
+  (void)own;
+  for (; begin < end; begin++) ((uint64_t *)operands[0])[begin] = float_mode();
+  usleep(1000);
+}
+
+static const fusery_program mode_noter = {
+    .phases[FUSERY_RUN] = {&(step){STEP_LAUNCH, 1, 0, 0}, &(location){SPACE_OUTPUT, 1, 0, 8}, 1, 0,
+                           64, 0},
+    .kernels = &(kernel){note_mode, THREADS},
+};
+
+static void kernels_keep_subnormals(void) {
+#if defined(__x86_64__)
+  uint64_t flushing = DEFAULT_FLOAT_MODE | 0x8040;
+#else
+  uint64_t flushing = 1 << 24;
+#endif
+  uint64_t modes[THREADS];
+  fusery_call call = {.outputs = (void *[]){modes}, .arena = scratch, .arena_bytes = 64};
+  set_float_mode(flushing);
+  REQUIRE(execute(&mode_noter, FUSERY_RUN, &call) == FUSERY_OK && float_mode() == flushing);
+  for (int task = 0; task < THREADS; task++) REQUIRE(modes[task] == DEFAULT_FLOAT_MODE);
+}
+
+static void unsound_calls_are_refused(void) {
+  uint64_t modes[THREADS];
+  void *outputs[] = {modes};
+  fusery_call calls[] = {
+      {.arena = scratch, .arena_bytes = 64},
+      {.outputs = outputs, .arena_bytes = 64},
+      {.outputs = outputs, .arena = scratch, .arena_bytes = 63},
+      {.outputs = outputs, .arena = &scratch[0][8], .arena_bytes = 64},
+      {.outputs = outputs, .arena = scratch, .arena_bytes = 64, .end_step = 2},
+  };
+  for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
+    REQUIRE(execute(&mode_noter, FUSERY_RUN, &calls[i]) == FUSERY_BAD_CALL);
+}
+
+#define OFFER(check) \
+  if (!strcmp(arguments[1], #check)) return check(), 0
+
+int main(int count, char **arguments) {
+  pool.threads = THREADS;
+  if (count == 3) return printf("%d", (int)cgroup_quota(arguments[1], arguments[2])) < 0;
+  OFFER(each_task_runs_once);
+  OFFER(absent_workers_hold_up_nothing);
+  OFFER(sleepers_are_woken);
+  OFFER(kernels_keep_subnormals);
+  OFFER(unsound_calls_are_refused);
+  return 2;
+}

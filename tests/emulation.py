@@ -1,0 +1,82 @@
+"""Running exported builds with `fusery-run`: on this processor if it can, and else under qemu."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from fusery import targets
+from fusery.export import export
+from tests import tools
+
+# Processors that have all that each target needs, and nothing from the next level.
+X86_MODELS = {"x86-64-v2": "Nehalem", "x86-64-v3": "Haswell-noTSX,check=off"}
+
+
+def qemu(architecture):
+    """The machine's own qemu-user, or else Debian's, unpacked into `.tools/` without root."""
+    for name in (f"qemu-{architecture}", f"qemu-{architecture}-static"):
+        if found := shutil.which(name):
+            return Path(found)
+    prefix = tools.ROOT / "qemu-user"
+    tools.ROOT.mkdir(exist_ok=True)
+    with (tools.ROOT / "qemu-user.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not prefix.exists():
+            _unpack_debian_qemu(prefix)
+    return prefix / f"qemu-{architecture}"
+
+
+def _unpack_debian_qemu(prefix):
+    assert shutil.which("apt-get"), "install qemu-user with this system's package manager"
+    with tempfile.TemporaryDirectory(dir=tools.ROOT) as temporary:
+        folder = Path(temporary)
+        (folder / "lists" / "partial").mkdir(parents=True)
+        (folder / "kept").mkdir()
+        apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}/lists"]
+        apt += ["-o", f"Dir::Cache={folder}"]
+        subprocess.run([*apt, "update"], check=False)  # other sources than Debian's may be down
+        # The static programs moved from the second package to the first in Debian 13.
+        subprocess.run([*apt, "download", "qemu-user", "qemu-user-static"], cwd=folder, check=True)
+        for package in folder.glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
+        for name in ("qemu-aarch64", "qemu-x86_64"):
+            shutil.copy(folder / "usr" / "bin" / f"{name}-static", folder / "kept" / name)
+        (folder / "kept").rename(prefix)
+
+
+def emulator(target):
+    """The words before a command that run it on the least processor of a target. For aarch64, the
+    C library is the oldest that we support, too."""
+    if target == "aarch64":
+        prefix = tools.installed("sysroot_linux-aarch64 2.17.*", "aarch64-glibc")
+        sysroot = prefix / "aarch64-conda-linux-gnu" / "sysroot"
+        return [qemu("aarch64"), "-cpu", "cortex-a53", "-L", sysroot]
+    return [qemu("x86_64"), "-cpu", X86_MODELS[target]]
+
+
+def run_exported(artifact, binding, weights, arguments, emulate=True):
+    """The outputs of a build, by way of `export` and `fusery-run`."""
+    target = artifact.manifest.target
+    prefix = emulator(target) if emulate or target not in targets.runnable() else []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        export(artifact, binding, weights, folder)
+        files = [folder / f"input_{index}.npy" for index in range(len(arguments))]
+        for file, argument in zip(files, arguments):
+            np.save(file, np.array(argument, order="C"))
+        command = [*prefix, folder / "fusery-run", "--out", folder, *files]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, f"exit status {done.returncode}: {done.stderr}"
+        outputs = enumerate(artifact.manifest.outputs)
+        return [np.load(folder / f"output_{i}.npy").view(spec.dtype) for i, spec in outputs]
+
+
+if __name__ == "__main__":
+    for name in ("aarch64", "x86-64-v2"):
+        print(*emulator(name), flush=True)
+    os._exit(0)  # as in tests.tools
