@@ -48,7 +48,9 @@ def expand(module: ir.Module, *, fma: bool, features: frozenset[str]) -> None:
     found: list[tuple[ir.Operation, _Replacement]] = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
-        if replacement := _replacement(op, fma, features):
+        if op.name == "vector.transfer_read":
+            _pad_with_zero(op)
+        elif replacement := _replacement(op, fma, features):
             found.append((op, replacement))
         return ir.WalkResult.ADVANCE
 
@@ -72,6 +74,22 @@ def expand(module: ir.Module, *, fma: bool, features: frozenset[str]) -> None:
     functions = ir.Module.parse(str(library.emit), module.context)
     for function in list(functions.body.operations):
         module.body.append(function)
+
+
+def _pad_with_zero(read: ir.Operation) -> None:
+    """The vectoriser leaves unused lanes as poison. To branch on or divide by that is undefined."""
+    padding = read.opview.padding
+    if not isinstance(padding, ir.OpResult) or padding.owner.name != "ub.poison":
+        return
+    zero = "0.0" if isinstance(padding.type, ir.FloatType) else "0"
+    constant = ir.Operation.create(
+        "arith.constant",
+        [padding.type],
+        attributes={"value": ir.Attribute.parse(f"{zero} : {padding.type}", read.context)},
+        loc=read.location,
+        ip=ir.InsertionPoint(padding.owner),
+    )
+    padding.replace_all_uses_with(constant.result)
 
 
 def _callee(library: Library, op: ir.Operation, replacement: _Replacement) -> str:
@@ -108,7 +126,7 @@ def _power(op: ir.Operation) -> _Replacement:
     base, exponent = op.operands
     known = _constant(exponent)
     if op.name == "math.ipowi" and known is not None and known >= 0:
-        return _Replacement(partial(powers.by_squaring, exponent=known), [base])
+        return _Replacement(partial(powers.by_squaring, exponent=int(known)), [base])
     if op.name == "math.powf" and known in powers.SIMPLE_EXPONENTS:
         return _Replacement(partial(powers.simple_power, exponent=known), [base])
     return _Replacement(FUNCTIONS[op.name], [base, exponent])

@@ -4,8 +4,10 @@ import functools
 
 import numpy as np
 import pytest
+from mlir import ir
 
 from fusery.graph.spec import FLOAT32, FLOAT64
+from fusery_compiler.elementwise import expand
 from tests.compiler.elementwise import accuracy
 from tests.compiler.elementwise.harness import RUNNABLE, Loaded, compile_cases, object_of
 
@@ -83,6 +85,22 @@ def test_a_slow_lane_does_not_change_its_neighbours(name, dtype):
     mixed[::2] = np.inf
     for kernel in kernels(name, dtype):
         np.testing.assert_array_equal(kernel(mixed)[1::2], kernel(x)[1::2])
+
+
+def test_lanes_past_the_end_hold_zero_rather_than_poison():
+    text = """
+    func.func @tail(%in: memref<5xf32>) -> vector<8xf32> {
+      %0 = arith.constant 0 : index
+      %padding = ub.poison : f32
+      %x = vector.transfer_read %in[%0], %padding : memref<5xf32>, vector<8xf32>
+      return %x : vector<8xf32>
+    }"""
+    with ir.Context():
+        module = ir.Module.parse(text)
+        expand(module, fma=True, features=frozenset())
+        *_, read, _ = module.body.operations[0].entry_block.operations
+        assert module.operation.verify()
+        assert read.padding.owner.attributes["value"].value == 0
 
 
 REDUCE = """
