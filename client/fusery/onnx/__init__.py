@@ -46,7 +46,7 @@ def from_onnx(path_or_proto: "Source", dims: Mapping[str, Any] | None = None) ->
 def from_torch(module: Any, example_args: Any = (), example_kwargs: Any = None) -> Graph:
     """Import a `torch.nn.Module` at the shapes of the example arguments.
 
-    The weights are named as in the module's `state_dict`, and are copies of its values.
+    The weights are named as in the module's `state_dict`, and share its memory.
     """
     _require_onnx("importing a PyTorch module")
     from fusery.onnx.pytorch import import_module

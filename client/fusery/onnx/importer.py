@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
@@ -27,6 +27,7 @@ from fusery.onnx.static import Source, StaticValues
 
 _MAX_DEPTH = 64
 _BLOCKED = object()
+_SHAPED_BY_DATA = ("Compress", "NonZero")  # their rules take only constants
 
 # What a rule runs into when a node's operands or attributes make no sense.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -70,7 +71,6 @@ class Importer:
         self._refusals = Refusals()
         self._weights: dict[str, Node] = {}  # by place
         self._arrays: dict[str, Array] = {}  # by name
-        self._taken = {value.name for value in model.inputs}
 
     def at_dims(self, dims: Mapping[str, int]) -> Graph:
         inputs: dict[str, Any] = {}
@@ -87,14 +87,17 @@ class Importer:
         proto = self.model.proto.graph
         scope = Scope("", self.model.opsets)
         self._initialize(proto, scope)
+        for name, array in self.model.weights.items():
+            scope.values[name] = self.weight(f":{name}", name, array)
         scope.values.update(inputs)
         self._walk(proto.node, scope)
-        results = {value.name: scope[value.name] for value in proto.output}
-        if any(value is _BLOCKED for value in [*inputs.values(), *results.values()]):
-            raise complaint if complaint and not self._refusals else self._refusals.error(complaint)
+        results = [(value.name, scope[value.name]) for value in proto.output]
+        blocked = any(value is _BLOCKED for _, value in [*inputs.items(), *results])
+        if blocked and self._refusals.certain:
+            raise self._refusals.error(also=complaint)
         if complaint:
             raise complaint
-        return self._finish(list(inputs.values()), [(v.name, scope[v.name]) for v in proto.output])
+        return self._finish(list(inputs.values()), results)
 
     def _finish(self, inputs: list[Node], results: list[tuple[str, Value]]) -> Graph:
         values = tuple(value for _, value in results)
@@ -116,13 +119,10 @@ class Importer:
         arrays = {input_of(node).name: self._arrays[input_of(node).name] for node in free}
         return graph.replace(inputs=[*inputs, *free], weights=arrays)
 
-    def weight(self, place: str, name: str, tensor: TensorProto) -> Node:
+    def weight(self, place: str, name: str, array: Array) -> Node:
         """The one input that stands for the tensor at `place`, however often it is reached."""
         if place not in self._weights:
-            array = self.model.array(place, tensor)
-            while name in self._taken:  # subgraphs and functions may repeat a name
-                name += "'"
-            self._taken.add(name)
+            name = self.model.weight_name(place, name)
             node = new_input(name, Spec(array.shape, array.dtype), weight=True)
             self._weights[place], self._arrays[name] = node, array
             self.statics.offer(node, array, Source.WEIGHT if array.ndim else self._scalar_source)
@@ -139,7 +139,7 @@ class Importer:
         for tensor in proto.initializer:
             name, place = tensor.name, f"{scope.place}:{tensor.name}"
             try:
-                scope.values[name] = self.weight(place, name, tensor)
+                scope.values[name] = self.weight(place, name, self.model.array(place, tensor))
             except UnsupportedError as error:
                 self._refusals.add("initializer", place, f'"{name}"', error.message)
                 scope.values[name] = _BLOCKED
@@ -168,9 +168,9 @@ class Importer:
                 if scope.expanding:  # the user's node takes the blame
                     reason = getattr(error, "message", "")
                     raise UnsupportedError(f"it needs {node.op_type}, and {reason}") from None
-                self._survey(node, scope, place)
                 if isinstance(error, UnsupportedError):
                     self._refusals.add(_operator_name(node), place, where, error.message)
+                self._survey(node, scope, place)
             except FuseryError as error:
                 error.where = error.where or where
                 raise
@@ -231,6 +231,9 @@ class Importer:
                     continue
                 bodies[place], callers = function.node, callers | {function.name}
                 opsets = {**opsets, **opsets_of(function.opset_import)}
+            elif _operator_name(node) in _SHAPED_BY_DATA:
+                reason = "the shape of its result must be known at import"
+                self._refusals.suspect(node.op_type, place, _describe(node), reason)
             else:
                 try:
                     _operator(node, Scope(place, opsets))

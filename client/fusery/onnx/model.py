@@ -1,7 +1,8 @@
 """An ONNX model that is ready to be imported, at any number of shapes."""
 
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -25,9 +26,12 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 
 class Model:
-    """The proto, and its tensors, each of which is read once."""
+    """The proto, and its tensors, each of which is read once.
 
-    def __init__(self, source: Source) -> None:
+    `weights` are initializers of the main graph that the proto leaves out.
+    """
+
+    def __init__(self, source: Source, weights: Mapping[str, Array] | None = None) -> None:
         path = None
         if isinstance(source, ModelProto):
             self.proto = source
@@ -41,6 +45,7 @@ class Model:
                 f"an ONNX model is a path or an onnx.ModelProto, not {type(source).__name__}",
                 hint="use fy.from_torch for a PyTorch module",
             )
+        self.weights = weights or {}
         self.opsets = opsets_of(self.proto.opset_import)
         self.functions = {
             (domain_of(function.domain), function.name, function.overload): function
@@ -48,6 +53,8 @@ class Model:
         }
         self.tensors = TensorReader(path)
         self._arrays: dict[str, Array] = {}
+        self._names: dict[str, str] = {}
+        self._taken = {value.name for value in self.inputs}
         self._check(str(path or "the model"))
 
     def _check(self, where: str) -> None:
@@ -72,8 +79,15 @@ class Model:
         initialized = {tensor.name for tensor in self.proto.graph.initializer}
         return [value for value in self.proto.graph.input if value.name not in initialized]
 
-    def array(self, key: str, tensor: TensorProto) -> Array:
-        """The value of a tensor, whose place in the model is `key`."""
-        if key not in self._arrays:
-            self._arrays[key] = self.tensors.read(tensor)
-        return self._arrays[key]
+    def array(self, place: str, tensor: TensorProto) -> Array:
+        if place not in self._arrays:
+            self._arrays[place] = self.tensors.read(tensor)
+        return self._arrays[place]
+
+    def weight_name(self, place: str, name: str) -> str:
+        """A name for this weight alone, at every shape: subgraphs and functions may repeat one."""
+        if place not in self._names:
+            candidates = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
+            self._names[place] = next(free for free in candidates if free not in self._taken)
+            self._taken.add(self._names[place])
+        return self._names[place]

@@ -15,11 +15,14 @@ class _Refusal:
 class Refusals:
     def __init__(self) -> None:
         self._by_operator: dict[str, _Refusal] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._by_operator)
+        self.certain = False
 
     def add(self, operator: str, place: str, example: str, reason: str) -> None:
+        self.certain = True
+        self.suspect(operator, place, example, reason)
+
+    def suspect(self, operator: str, place: str, example: str, reason: str) -> None:
+        """Note what we could not try, and would most likely refuse. It is listed with the rest."""
         self._by_operator.setdefault(operator, _Refusal(example, reason)).places.add(place)
 
     def error(self, also: FuseryError | None = None) -> UnsupportedError:

@@ -68,8 +68,7 @@ class TensorReader:
                 hint="download or copy it again",
                 where=str(file),
             )
-        # Kernels need aligned elements, and protobuf puts a tensor at any offset.
-        if spec.nbytes < LARGE or start % spec.dtype.itemsize:
+        if spec.nbytes < LARGE:
             return np.fromfile(file, np.uint8, spec.nbytes, offset=start)
         if file not in self._maps:
             self._maps[file] = np.memmap(file, np.uint8, mode="r")

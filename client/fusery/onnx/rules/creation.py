@@ -29,7 +29,9 @@ def constant(op: Call) -> Node:
     else:
         raise UnsupportedError(f"its {form} is not a dense tensor of numbers")
     if math.prod(tensor.dims) > LARGEST_LITERAL and not op.scope.expanding:
-        return op.importer.weight(op.place, op.node.output[0], tensor)
+        return op.importer.weight(
+            op.place, op.node.output[0], op.importer.model.array(op.place, tensor)
+        )
     return ops.constant(op.importer.model.tensors.read(tensor))
 
 

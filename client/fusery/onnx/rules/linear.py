@@ -1,5 +1,8 @@
 """Matrix products."""
 
+import numpy as np
+
+from fusery.array import Tensor, asarray
 from fusery.graph import Node, ops
 from fusery.graph.spec import FLOAT64
 from fusery.onnx.call import Call, rule, widen
@@ -8,6 +11,11 @@ from fusery.onnx.call import Call, rule, widen
 @rule("MatMul")
 def matmul(op: Call, a: Node, b: Node) -> Node:
     return ops.matmul(a, b)
+
+
+@rule("Einsum")
+def einsum(op: Call, *operands: Node) -> Node:
+    return asarray(np.einsum(op["equation"], *map(Tensor, operands))).node
 
 
 def _scaled(x: Node, factor: float) -> Node:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
-from fusery.graph.spec import FLOAT64, INT64, Array
+from fusery.graph.spec import FLOAT32, FLOAT64, INT64, Array, DType
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.rules.shapes import along, expand_axes
 
@@ -53,7 +53,8 @@ def _resize(op: Call, x: Node, roi: Node | None, scales: Node | None, sizes: Nod
     y = x if mode == "nearest" else widen(x) if x.spec.kind == "f" else ops.cast(x, FLOAT64)
     outside = []
     for axis in _axes(op, x, roi if crops else None, scales, sizes):
-        places = _places(mapping, axis)
+        # Ties between two nearest elements fall as they do in other runtimes: in float32.
+        places = _places(mapping, axis, FLOAT32 if mode == "nearest" else FLOAT64)
         if np.array_equal(places, np.arange(axis.old)):
             continue
         y = _nearest(op, y, axis, places) if mode == "nearest" else _mix(op, y, axis, places)
@@ -87,9 +88,9 @@ def _axes(
     return [_Axis(*column) for column in columns]
 
 
-def _places(mapping: str, axis: _Axis) -> Array:
+def _places(mapping: str, axis: _Axis, dtype: DType) -> Array:
     """Where in the input each element of the output lies."""
-    i, last = np.arange(axis.new, dtype=FLOAT64), axis.old - 1
+    i, last = np.arange(axis.new, dtype=dtype), axis.old - 1
     centres = (i + 0.5) / axis.scale
     match mapping:
         case "asymmetric":
@@ -109,7 +110,6 @@ def _places(mapping: str, axis: _Axis) -> Array:
 
 
 def _nearest(op: Call, x: Node, axis: _Axis, places: Array) -> Node:
-    places = places.astype(np.float32)  # so that a scale of float32(1/3) lands on whole numbers
     rounded = {
         "floor": np.floor(places),
         "ceil": np.ceil(places),

@@ -1,0 +1,35 @@
+"""Weights with several names, such as an embedding that is also a model's output layer."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fusery.errors import ArgumentError
+from fusery.graph import Binding
+from fusery.runtime.arrays import as_array
+
+
+def replace_weights(
+    bindings: Iterable[Binding], weights: Mapping[str, Any], given: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """`weights`, with the given ones in their place.
+
+    A weight that nothing reads, and that is the very same array as one that is read, is another
+    name for it. A value under either name replaces both.
+    """
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(f"weights are a dict by name, not a {type(given).__name__}")
+    read = {port.name for binding in bindings for port in binding.inputs if port.slot is not None}
+    readers = {id(array): name for name, array in weights.items() if name in read}
+    chosen = dict(given or {})
+    for name, value in (given or {}).items():
+        if name in weights and name not in read and id(weights[name]) in readers:
+            twin = readers[id(weights[name])]
+            other = as_array(chosen.setdefault(twin, value))
+            if not np.array_equal(other, as_array(value), equal_nan=True):
+                raise ArgumentError(
+                    f"weights '{twin}' and '{name}' are tied, but were given different values",
+                    hint="give just one of them",
+                )
+    return {**weights, **chosen}

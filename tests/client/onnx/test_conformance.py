@@ -1,0 +1,75 @@
+"""ONNX's own node cases. `python -m tools.onnx_conformance` compiles every one of them."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import pytest
+
+from fusery.graph.interpreter import interpret
+from fusery.onnx.backend import PreparedModel
+from fusery.onnx.model import Model
+from tests.compiling import program_of
+from tools.onnx_conformance import REQUIRED, TABLE, Verdict, cases, judge
+
+
+def interpreted(graph, *inputs):
+    outputs = interpret(graph, *inputs)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def on_the_reference(model):
+    return PreparedModel(Model(model), lambda graph: partial(interpreted, graph))
+
+
+def as_compiled_code(model):
+    return PreparedModel(Model(model), program_of)
+
+
+@cache
+def reference_results():
+    return [judge(case, on_the_reference) for case in cases()]
+
+
+def faults(results, allowed):
+    return [(r.case.name, r.verdict.value, r.note) for r in results if r.verdict not in allowed]
+
+
+def smallest_case_of_each_operator():
+    passed = [result.case for result in reference_results() if result.verdict is Verdict.PASSED]
+    chosen = {}
+    for case in sorted(passed, key=lambda case: (len(case.model.graph.node), len(case.name))):
+        if "_expanded" not in case.name and "empty" not in case.name:
+            for node in case.model.graph.node:
+                chosen.setdefault(node.op_type, case)
+    return chosen
+
+
+def test_no_case_is_imported_wrongly():
+    results = reference_results()
+    assert faults(results, [Verdict.PASSED, Verdict.ROUNDING, Verdict.REFUSED]) == []
+    assert sum(result.verdict is Verdict.PASSED for result in results) >= REQUIRED
+
+
+def test_every_operator_passes_a_case_as_compiled_code():
+    chosen = smallest_case_of_each_operator()
+    rows = [line.split("|") for line in TABLE.read_text().splitlines() if " of " in line]
+    assert set(chosen) == {row[1].strip() for row in rows if len(row) > 1}
+    results = [judge(case, as_compiled_code) for case in chosen.values()]
+    assert faults(results, [Verdict.PASSED, Verdict.ROUNDING]) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        (lambda y: y + np.float32(2e-7), Verdict.ROUNDING),
+        (lambda y: y + np.float32(0.01), Verdict.WRONG),
+        (lambda y: y.astype(np.float64), Verdict.WRONG),
+        (lambda y: y[None], Verdict.WRONG),
+    ],
+)
+def test_the_judge_sees_a_wrong_answer(change, verdict):
+    [case] = [case for case in cases() if case.name == "test_relu"]
+    [(inputs, [expected])] = case.data_sets
+    changed = replace(case, data_sets=[(inputs, [change(expected)])])
+    assert judge(changed, on_the_reference).verdict is verdict
