@@ -42,14 +42,14 @@ def disagreement(case, run):
     return None
 
 
-def report(case, run):
+def report(case, run, judge=disagreement):
     """None if the case passes, or else the smallest failing case that can be cut out of it."""
-    if disagreement(case, run) is None:
+    if judge(case, run) is None:
         return None
-    while smaller := next((c for c in _smaller(case) if disagreement(c, run)), None):
+    while smaller := next((c for c in _smaller(case) if judge(c, run)), None):
         case = smaller
     donated = {index: x.op.name for index, x in case.graph.donated.items()}
-    return f"{disagreement(case, run)}\n{case.graph}\ndonated: {donated}"
+    return f"{judge(case, run)}\n{case.graph}\ndonated: {donated}"
 
 
 def _smaller(case):
