@@ -35,9 +35,12 @@ def run_compiled(graph, *args, options=None, target="host"):
 
 
 def check_compiled(graph, *args, tolerance=1e-5, **how):
-    """Compare with the reference: floats relative to the largest value, all else exactly."""
-    expected = interpret(graph, *args)
-    for index, (ours, theirs) in enumerate(zip(run_compiled(graph, *args, **how), expected)):
+    check_results(run_compiled(graph, *args, **how), interpret(graph, *args), tolerance)
+
+
+def check_results(results, expected, tolerance=1e-5):
+    """Compare floats relative to the largest value, and all else exactly."""
+    for index, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"output {index}"
         if theirs.dtype.kind in "biu":
             np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")

@@ -123,10 +123,7 @@ def _write_zip(bundle: Bundle, file: BinaryIO) -> slice | None:
         }
         for variant in bundle.variants
     ]
-    # Tied weights are one array under several names, and are stored under the first.
-    firsts = {id(array): name for name, array in reversed(list(bundle.weights.items()))}
-    stored = {name: runtime.as_array(bundle.weights[name]) for name in firsts.values()}
-    index["tied"] = {n: firsts[id(a)] for n, a in bundle.weights.items() if n not in stored}
+    stored, index["tied"] = _weights_to_store(bundle)
     place = None
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = b"0" * _CHECKSUM_BYTES
@@ -137,6 +134,16 @@ def _write_zip(bundle: Bundle, file: BinaryIO) -> slice | None:
             archive.writestr(zipfile.ZipInfo(f"blobs/{name}"), data)
         archive.writestr(zipfile.ZipInfo(_INDEX), canonical_json(index))
     return place
+
+
+def _weights_to_store(bundle: Bundle) -> tuple[dict[str, Array], dict[str, str]]:
+    """Each array that is read, under one name, and the other names of those that are tied."""
+    ports = [port for variant in bundle.variants for port in variant.binding.inputs]
+    unread = {port.name for port in ports} - {p.name for p in ports if p.slot is not None}
+    names = {id(array): name for name, array in bundle.weights.items() if name not in unread}
+    stored = {name: runtime.as_array(bundle.weights[name]) for name in names.values()}
+    others = {name: array for name, array in bundle.weights.items() if name not in stored}
+    return stored, {name: names[id(array)] for name, array in others.items() if id(array) in names}
 
 
 def _write_weights(

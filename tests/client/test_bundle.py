@@ -84,7 +84,7 @@ def test_a_file_is_a_plain_reproducible_zip_with_mapped_aligned_weights(tmp_path
         "scalar": np.array(True),
         "large": np.arange(64, dtype="float16"),
     }
-    weights["tied"] = weights["large"]
+    weights = {"tied": weights["large"], **weights}
     for name in "first", "second":
         replace(tiny_bundle(), weights=weights).save(tmp_path / name)
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()

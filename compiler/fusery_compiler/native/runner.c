@@ -95,10 +95,10 @@ static model read_model(void) {
   char role[8];
   tensor item = {0};
   while (fscanf(file, "%7s %d %" SCNu64 " %" SCNu64 " %7s %767s %255s", role, &item.slot,
-                &item.offset, &item.type.bytes, item.type.dtype, item.type.shape, item.name) == 7 &&
-         item.slot < model.slots) {
-    if (!strcmp(role, "input")) append(&model.inputs, item);
-    if (!strcmp(role, "weight") && item.slot >= 0) append(&model.weights, item);
+                &item.offset, &item.type.bytes, item.type.dtype, item.type.shape, item.name) == 7) {
+    bool fits = item.slot < model.slots;
+    if (!strcmp(role, "input") && fits) append(&model.inputs, item);
+    if (!strcmp(role, "weight") && fits && item.slot >= 0) append(&model.weights, item);
     if (!strcmp(role, "output")) append(&model.outputs, item);
   }
   if (model.outputs.count != outputs || model.inputs.count + model.weights.count != ports)

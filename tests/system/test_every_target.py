@@ -1,0 +1,132 @@
+"""Every target against the reference: on this processor where it can run, and under qemu."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import fusery as fy
+from fusery import targets
+from fusery.graph import ops
+from fusery.graph import primitives as p
+from fusery.graph.interpreter import interpret
+from fusery.graph.node import PRIMITIVES
+from fusery.graph.primitives.elementwise import BINARY, COMPARE, UNARY
+from fusery.options import Options
+from fusery_compiler.passes import optimize
+from tests.compiler import test_kernels as patterns
+from tests.compiling import artifact_of, check_results, run_compiled
+from tests.emulation import run_exported
+
+
+def natively(target, graph, arguments):
+    return run_compiled(graph, *arguments, target=target)
+
+
+def emulated(target, graph, arguments):
+    return run_exported(artifact_of(graph, target=target), graph.binding, graph.weights, arguments)
+
+
+RUNNERS = {target: partial(natively, target) for target in targets.runnable()}
+RUNNERS |= {target: partial(emulated, target) for target in ("x86-64-v2", "aarch64")}
+ONLY_BUILT = [target for target in targets.CPU_TARGETS if target not in RUNNERS]
+
+
+def functions(x, y):
+    whole, shifts = ops.cast(x * 50, "int32"), ops.cast(y * y, "int32")
+
+    def operands(kinds):
+        return (x, y) if "f" in kinds else (whole, shifts)
+
+    return [
+        *(ops.unary(name, operands(each.kinds)[0]) for name, each in UNARY.items()),
+        *(ops.binary(name, *operands(each.kinds)) for name, each in BINARY.items()),
+        *(ops.select(ops.compare(name, x, y), x, y) for name in COMPARE),
+        *(ops.cast(x * 100, name) for name in ("bool", "uint8", "int64", "float16", "bfloat16")),
+        ops.unary("exp", ops.cast(x, "float64")),
+        ops.binary("floordiv", ops.cast(whole, "int64"), ops.cast(shifts, "int64")),
+        p.Bitcast(np.dtype("uint32"))(x),
+    ]
+
+
+def movement(x, picks):
+    index = patterns.index_of(picks, 7)
+    return [
+        ops.concat([ops.pad(x, (1, 0), (2, 0), 5), ops.flip(x, [1])], 0),
+        patterns.swap(x) + ops.cast(ops.iota((37, 7), 0), "float32"),
+        p.Windows((3,), (2,), (1,))(x),
+        p.Scan("add", 1)(x),
+        p.ArgSort(1)(x),
+        ops.scatter("add", x, ops.gather(x, index), index),
+    ]
+
+
+def fused(x, gain, bias, w, image, filters):
+    hidden = patterns.relu(ops.matmul(patterns.layer_norm(x, gain, bias), w) + 1)
+    return [patterns.softmax(hidden), patterns.max_pool(patterns.conv(image, filters))]
+
+
+def training_step(x, y, first, second):
+    first, second = p.Watch()(first), p.Watch()(second)
+    error = ops.matmul(patterns.relu(ops.matmul(x, first)), second) - p.StopGradient()(y)
+    loss = ops.mean(error * error)
+    seed = ops.full_like(loss, 1)
+    return [loss, *(w - p.Gradient()(w, loss, seed) * 0.01 for w in (first, second))]
+
+
+PROGRAMS = {
+    "functions": patterns.build(functions, (67,), (67,)),
+    "movement": patterns.build(movement, (7, 37), (11,)),
+    "fused": patterns.build(
+        fused, (21, 45), (45,), (45,), (45, 35), (1, 3, 13, 11), (18, 3, 3, 3), weights=[1, 2, 3, 5]
+    ),
+    "training step": patterns.build(training_step, (19, 33), (19, 5), (33, 21), (21, 5)),
+}
+
+
+def reference(graph, arguments):
+    """The interpreter cannot evaluate a gradient that has not been expanded."""
+    has_gradients = any(isinstance(node.op, p.Gradient) for node in graph.nodes)
+    return interpret(optimize(graph, Options()) if has_gradients else graph, *arguments)
+
+
+def test_the_programs_hold_every_primitive():
+    assert {node.op.tag for graph, _ in PROGRAMS.values() for node in graph.nodes} == set(
+        PRIMITIVES
+    )
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("target", RUNNERS)
+def test_matches_the_reference(target, name):
+    graph, arguments = PROGRAMS[name]
+    check_results(RUNNERS[target](graph, arguments), reference(graph, arguments))
+
+
+@pytest.mark.parametrize("target", ONLY_BUILT)
+def test_what_cannot_run_here_still_builds(target):
+    assert artifact_of(PROGRAMS["fused"][0], target=target).manifest.target == target
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", patterns.CASES)
+@pytest.mark.parametrize("target", [target for target in RUNNERS if target != targets.host()])
+def test_every_kind_of_kernel_matches_the_reference(target, name):
+    graph, arguments = patterns.build(*patterns.CASES[name])
+    check_results(RUNNERS[target](graph, arguments), interpret(graph, *arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["minilm", "resnet50"])
+def test_real_models_build_for_every_processor_and_match_on_arm(model):
+    import onnxruntime
+
+    from benchmarks import models
+
+    example = getattr(models, model)()
+    graph = fy.from_onnx(example.path, example.dims)
+    for target in targets.CPU_TARGETS:
+        assert artifact_of(graph, target=target).manifest.target == target
+    arguments = [example.inputs[port.name] for port in graph.binding.inputs if not port.weight]
+    expected = onnxruntime.InferenceSession(example.path).run(None, example.inputs)
+    check_results(emulated("aarch64", graph, arguments), expected, 1e-4)
