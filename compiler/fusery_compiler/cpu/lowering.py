@@ -9,6 +9,7 @@ from mlir.passmanager import PassManager
 
 from fusery.errors import CompileError
 from fusery_compiler import elementwise, llvm
+from fusery_compiler.cpu import rewrites
 from fusery_compiler.machines import Machine
 
 Observer = Callable[[str, Any], None]
@@ -45,6 +46,7 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
     _run(BUFFERIZE, module)
     show("bufferize")
     _run(TO_LOOPS, module)
+    rewrites.split_accumulators(module)
     elementwise.expand(module, fma=machine.fma, features=machine.features)
     show("vector math")
     _run(TO_LLVM, module)

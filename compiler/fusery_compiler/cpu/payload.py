@@ -154,7 +154,10 @@ class _Generic:
         address = bodies.affine(emit, self.operands.starts[access], terms)
         if access.buffer is COUNTING:
             return address
-        address = emit.op("arith.addi", address, shift) if shift else address
+        if shift:  # the max changes nothing, but stops the vectoriser taking this for a plain load
+            address = emit.op(
+                "arith.maxsi", emit.op("arith.addi", address, shift), emit.constant(0)
+            )
         table, element = self.tables[access.buffer], elementwise.storage_type(access.buffer.dtype)
         return emit.value(f"tensor.extract {table}[{address}] : {table.type}", element)
 
