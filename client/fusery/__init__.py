@@ -1,5 +1,6 @@
 """Fusery's thin client: build a graph, have it compiled, and run the result."""
 
+from fusery.array import Tensor, asarray, erf
 from fusery.build import Build
 from fusery.client import Client
 from fusery.errors import FuseryError
@@ -8,6 +9,17 @@ from fusery.job import Job
 from fusery.loading import load
 from fusery.onnx import from_onnx, from_torch
 from fusery.schedule import Schedule
+from fusery.tracing import (
+    Purity,
+    grad,
+    jit,
+    parameter,
+    purity,
+    stop_gradient,
+    trace,
+    value_and_grad,
+    vjp,
+)
 
 __all__ = [
     "Build",
@@ -15,9 +27,21 @@ __all__ = [
     "FuseryError",
     "Graph",
     "Job",
+    "Purity",
     "Schedule",
     "Spec",
+    "Tensor",
+    "asarray",
+    "erf",
     "from_onnx",
     "from_torch",
+    "grad",
+    "jit",
     "load",
+    "parameter",
+    "purity",
+    "stop_gradient",
+    "trace",
+    "value_and_grad",
+    "vjp",
 ]

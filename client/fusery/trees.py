@@ -16,7 +16,8 @@ _KINDS: dict[str, type | None] = {
 class Record:
     """The base of objects that nest like a dict of their attributes, as dataclasses also do.
 
-    Only the arrays in a record are leaves. Anything else in it is part of the nesting.
+    Only the arrays in a record are leaves. Anything else in it is part of the nesting. In a
+    dataclass, floats are leaves too.
     """
 
     buffers: ClassVar[tuple[str, ...]] = ()  # attributes that are state, and not differentiated
@@ -103,13 +104,19 @@ class Tree:
 LEAF = Tree()
 
 
+def _is_setting(item: Any, record: type) -> bool:
+    if type(item) is float:
+        return issubclass(record, Record)
+    return isinstance(item, type) or not hasattr(item, "shape")
+
+
 def flatten(value: Any) -> tuple[list[Any], Tree]:
     """The leaves of a value, and its nesting. Dicts keep their own order."""
     leaves: list[Any] = []
 
-    def visit(item: Any, in_record: bool) -> Tree:
+    def visit(item: Any, record: type | None) -> Tree:
         def branch(kind: type, items: Iterable[Any], keys: Iterable[Any] = ()) -> Tree:
-            inside = in_record or is_record(kind)
+            inside = kind if is_record(kind) else record
             return Tree(kind, tuple([visit(child, inside) for child in items]), tuple(keys))
 
         if item is None:
@@ -118,15 +125,15 @@ def flatten(value: Any) -> tuple[list[Any], Tree]:
             return branch(dict, item.values(), item)
         if isinstance(item, list | tuple):
             return branch(list if isinstance(item, list) else type(item), item)
-        if is_record(type(item)):
+        if is_record(item.__class__):  # not type(item): tracing passes stand-ins
             names = list(vars(item)) if isinstance(item, Record) else [f.name for f in fields(item)]
-            return branch(type(item), [getattr(item, name) for name in names], names)
-        if in_record and (isinstance(item, type) or not hasattr(item, "shape")):
+            return branch(item.__class__, [getattr(item, name) for name in names], names)
+        if record and _is_setting(item, record):
             return Tree(Setting, keys=(item,))
         leaves.append(item)
         return LEAF
 
-    return leaves, visit(value, False)
+    return leaves, visit(value, None)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -102,7 +102,9 @@ class Graph:
         if inputs is None:
             inputs = sorted(self.slots, key=lambda node: input_of(node).serial)
         self.inputs = tuple(map(_as_node, inputs))
-        self.weights = dict(weights or {})
+        held = [node.op for node in self.inputs if isinstance(node.op, Input)]
+        self.weights = {op.name: op.value for op in held if op.value is not None}
+        self.weights.update(weights or {})
         numbered = [f"output_{index}" for index in range(len(self.outputs))]
         self.output_names = tuple(numbered if output_names is None else output_names)
         self.arguments, self.results = arguments, results

@@ -30,6 +30,20 @@ class Input(Primitive):
         """Larger for an input that was made later."""
         return int(vars(self)["_serial"])
 
+    def hold(self, value: Array, lazy: bool = False) -> "Input":
+        """Keep a weight's value with it, for `Graph.weights`. No file or hash contains it."""
+        vars(self).update(_value=value, _lazy=lazy)
+        return self
+
+    @property
+    def value(self) -> Array | None:
+        return vars(self).get("_value")
+
+    @property
+    def lazy(self) -> bool:
+        """Whether it is an array that a lazy tensor reads, and not a weight that someone named."""
+        return bool(vars(self).get("_lazy"))
+
     def infer(self) -> Spec:
         return self.spec
 

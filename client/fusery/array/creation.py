@@ -1,0 +1,194 @@
+"""Functions that make arrays. In a traced function these give tensors, which can be written to."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from fusery.array import convert, dispatch, recording, shapes
+from fusery.array.convert import integers, node_as, operand, result_type, static
+from fusery.array.joining import below_diagonal
+from fusery.array.memory import Memory, is_dense, keeps_axis_order
+from fusery.array.table import implements
+from fusery.array.tensor import Tensor
+from fusery.graph import ops
+from fusery.graph.spec import FLOAT64, INT64, as_dtype
+
+
+@implements(np.copy, creates=True)
+def copy(a: Any, order: str = "K") -> Tensor:
+    x = convert.asarray(a)
+    row_major = order == "C" or (order != "F" and keeps_axis_order(x.storage))
+    return Tensor.over(Memory(x.node, row_major))
+
+
+@implements(np.array, creates=True)
+def array(
+    object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", ndmin: int = 0
+) -> Tensor:
+    x = convert.asarray(object, dtype)
+    if order in ("C", "F") and not copy:
+        x = _contiguous(x) if order == "C" else _contiguous(x.T).T
+    elif copy:
+        x = np.copy(x, order)  # type: ignore[assignment]
+    return x if x.ndim >= ndmin else shapes.reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    strides = x.storage.strides
+    if strides is not None and is_dense(x.shape, strides):
+        return x
+    memory = Memory(x.node)
+    if strides is None:
+        memory.may_share_with(x.storage.memory)
+    return Tensor.over(memory)
+
+
+@implements(np.asarray, np.asanyarray, creates=True)
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Tensor:
+    return array(a, dtype, copy=copy, order=order or "K")
+
+
+@implements(np.ascontiguousarray, creates=True)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Tensor:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray, creates=True)
+def asfortranarray(a: Any, dtype: Any = None) -> Tensor:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@implements(np.full, creates=True)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
+    value = operand(fill_value)
+    node = convert.asarray(value).node if dtype is None else node_as(value, as_dtype(dtype))
+    return Tensor.over(Memory(ops.broadcast_to(node, integers(shape)), order == "C"))
+
+
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
+    return full(shape, value, FLOAT64 if dtype is None else dtype, order)
+
+
+@implements(np.full_like, creates=True)
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Tensor:
+    x = convert.asarray(a)
+    order = "C" if order != "F" and keeps_axis_order(x.storage) else order
+    dtype = x.dtype if dtype is None else dtype
+    return full(x.shape if shape is None else shape, fill_value, dtype, order)
+
+
+def _filled_like(value: int, a: Any, dtype: Any = None, order: str = "K", **options: Any) -> Tensor:
+    return full_like(a, value, dtype, order, **options)
+
+
+implements(np.zeros, np.empty, creates=True)(functools.partial(_filled, 0))
+implements(np.ones, creates=True)(functools.partial(_filled, 1))
+implements(np.zeros_like, np.empty_like, creates=True)(functools.partial(_filled_like, 0))
+implements(np.ones_like, creates=True)(functools.partial(_filled_like, 1))
+
+
+def count_to(size: int) -> Any:
+    return Tensor(ops.iota([size], 0))
+
+
+@implements(np.arange, creates=True)
+def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    bounds = (0, start, step) if stop is None else (start, stop, 1 if step is None else step)
+    start, stop, step = (static(bound, "the length of np.arange")[()] for bound in bounds)
+    dtype = as_dtype(np.result_type(start, stop, step, INT64) if dtype is None else dtype)
+    whole = all(bound.dtype.kind in "iu" for bound in (start, stop, step))
+    if whole and dtype.kind in "iuf":
+        size = len(range(start, stop, step))
+        return _from_counter(size, int(start), int(step)).astype(dtype)
+    if dtype == FLOAT64:
+        start, stop, step = float(start), float(stop), float(step)
+        size = max(math.ceil((stop - start) / step), 0)
+        return _from_counter(size, start, (start + step) - start).astype(dtype)
+    return Tensor(recording.literal(np.arange(start, stop, step, dtype)))
+
+
+def _from_counter(size: int, start: float, step: float) -> Any:
+    scaled = count_to(size) if step == 1 else count_to(size) * step
+    return scaled + start if start else scaled
+
+
+@implements(np.linspace, creates=True)
+def linspace(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    ends, (num,) = (operand(start), operand(stop)), integers(num)
+    working = result_type(*ends, 1.0)
+    first, last = (Tensor(node_as(end, working)) for end in ends)
+    intervals = num - 1 if endpoint else num
+    step = (last - first) / intervals if intervals > 0 else (last - first) * math.nan
+    counter = count_to(num).astype(working).reshape((num,) + (1,) * step.ndim)
+    result = counter * (step if intervals > 0 else last - first) + first
+    if endpoint and num > 1:
+        result = np.where(count_to(num).reshape(counter.shape) == num - 1, last, result)
+    if dtype is not None:
+        result = (np.floor(result) if as_dtype(dtype).kind in "iu" else result).astype(dtype)
+    result = np.moveaxis(result, 0, axis)
+    return (result, step) if retstep else result
+
+
+@implements(np.logspace)
+def logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None
+) -> Any:
+    return convert.asarray(np.power(base, linspace(start, stop, num, endpoint)), dtype)
+
+
+@implements(np.eye, creates=True)
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    rows, columns = integers((N, N if M is None else M))
+    return (count_to(columns) == count_to(rows)[:, None] + k).astype(dtype or float)
+
+
+implements(np.identity, creates=True)(lambda n, dtype=None: eye(n, dtype=dtype))
+
+
+@implements(np.tri, creates=True)
+def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    rows, columns = integers((N, N if M is None else M))
+    return below_diagonal(rows, columns, k).astype(dtype)
+
+
+@implements(np.meshgrid, creates=True)
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing is 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(xi)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    grids: Any = [
+        convert.asarray(x).reshape([-1 if i == axis else 1 for i in range(len(xi))])
+        for x, axis in zip(xi, axes)
+    ]
+    grids = tuple(grids) if sparse else shapes.broadcast_arrays(*grids)
+    return dispatch.fresh(grids) if copy else grids
+
+
+@implements(np.fromfunction, creates=True)
+def fromfunction(function: Any, shape: Any, *, dtype: Any = float, **kwargs: Any) -> Any:
+    sizes = integers(shape)
+    grids = [Tensor(ops.iota(sizes, axis)).astype(dtype) for axis in range(len(sizes))]
+    return function(*grids, **kwargs)
+
+
+@implements(np.vander, row_major=True)
+def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
+    column = convert.asarray(x)
+    column = column.astype(np.promote_types(column.dtype, INT64))[:, None]
+    factors = np.where(count_to(len(column) if N is None else N) == 0, 1, column)
+    powers = np.cumprod(factors, 1)
+    return powers if increasing else powers[:, ::-1]

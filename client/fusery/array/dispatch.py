@@ -1,0 +1,124 @@
+"""The one way from a NumPy function to its rule."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusery import trees
+from fusery.array import recording, table
+from fusery.array.convert import destination, node_as
+from fusery.array.memory import Memory, keeps_axis_order
+from fusery.array.tensor import Tensor
+from fusery.errors import (
+    ArgumentError,
+    DTypeError,
+    FuseryError,
+    OutOfRangeError,
+    ShapeError,
+    UnsupportedError,
+)
+from fusery.graph.node import Node, current_origin
+from fusery.graph.spec import SHORT_NAMES
+
+
+def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply a NumPy function to arguments among which are tensors."""
+    rule = table.RULES.get(function)
+    try:
+        if rule is None:
+            raise table.unsupported(function)
+        return _apply(function, rule, args, kwargs)
+    except FuseryError as error:
+        error.where = error.where or current_origin()
+        if not isinstance(error, UnsupportedError) or (known := _folded((args, kwargs))) is None:
+            raise
+    # What we cannot trace is still fine on literals, as in np.linalg.inv(np.eye(3)).
+    operands = [x for x in trees.flatten(args)[0] if isinstance(x, Tensor)]
+    return as_literals(function(*known[0], **known[1]), operands)
+
+
+def _apply(function: Any, rule: table.Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    out = None if rule.as_is else kwargs.get("out")
+    if not rule.as_is:
+        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+    try:
+        result = rule.function(*args, **kwargs)
+    except FuseryError:
+        raise
+    except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+        raise _reworded(error, function, rule, args, kwargs) from error
+    if rule.as_is:
+        return result
+    result = fresh(result, rule.row_major or in_axis_order(args))
+    return result if out is None else write_out(out, result)
+
+
+def _reworded(
+    error: Exception, function: Any, rule: table.Rule, args: Any, kwargs: Any
+) -> FuseryError:
+    """One of NumPy's or Python's complaints as ours, of the same built-in class."""
+    name = table.name_of(args[0] if hasattr(function, "__objclass__") else function)
+    try:
+        inspect.signature(rule.function).bind(*args, **kwargs)
+    except TypeError as mismatch:
+        return UnsupportedError(f"{name} on traced arrays: {mismatch}", hint="leave that out")
+    if isinstance(error, np.exceptions.AxisError):
+        return ShapeError(f"{name}: {error}")
+    kind = OutOfRangeError if isinstance(error, IndexError) else ArgumentError
+    return kind(f"{name}: {error}")
+
+
+def fresh(result: Any, row_major: bool = True) -> Any:
+    """A result as new arrays. As in NumPy, one without axes is an immutable scalar."""
+    if isinstance(result, tuple):
+        return tuple(fresh(part, row_major) for part in result)
+    node = result if isinstance(result, Node) else result.node
+    return Tensor.over(Memory(node, row_major), scalar=not node.shape)
+
+
+def in_axis_order(args: Iterable[Any]) -> bool:
+    """Whether every tensor among the arguments has its axes in the order of its memory."""
+    for arg in args:
+        for x in arg if isinstance(arg, list | tuple) else (arg,):
+            if isinstance(x, Tensor) and not keeps_axis_order(x.storage):
+                return False
+    return True
+
+
+def write_out(out: Any, result: Tensor, casting: Any = "same_kind") -> Tensor:
+    """Store a result in the array that `out=` or an in-place operator names."""
+    target = destination(out)
+    if not np.can_cast(result.dtype, target.dtype, casting):
+        raise DTypeError(
+            f"cannot store {result.node.spec} in place in {target.node.spec}",
+            hint="write x = x + y instead of x += y, or cast with .astype",
+        )
+    if result.shape != target.shape:
+        raise ShapeError(f"cannot store {result.node.spec} in place in {target.node.spec}")
+    target.storage.store(node_as(result, target.dtype))
+    return target
+
+
+def _folded(arguments: Any) -> Any:
+    """The arguments with each tensor replaced by its value, or None if one has no fixed value."""
+    leaves, tree = trees.flatten(arguments)
+    values = [recording.folded(x.node) if isinstance(x, Tensor) else x for x in leaves]
+    return None if any(value is None for value in values) else tree.unflatten(values)
+
+
+def as_literals(result: Any, operands: Sequence[Tensor] = ()) -> Any:
+    """What NumPy computed from literals, with its arrays as tensors that can be written to."""
+
+    def convert(value: Any) -> Any:
+        if type(value) is not np.ndarray or value.dtype not in SHORT_NAMES:
+            return value
+        memory = Memory(recording.literal(value), value.flags.c_contiguous)
+        if operands and not value.flags.writeable:  # a view of what it was given
+            memory.may_share_with(operands[0].storage.memory)
+        return Tensor.over(memory)
+
+    if isinstance(result, list | tuple):
+        return trees.map_leaves(convert, result)
+    return convert(result)

@@ -1,0 +1,232 @@
+"""Elementwise functions that are not ufuncs, and questions about an array's type."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fusery.array import dispatch, formulas, table
+from fusery.array.convert import (
+    asarray,
+    floating,
+    node_as,
+    operand,
+    promoted,
+    result_type,
+    static,
+    truth,
+    weak_type,
+)
+from fusery.array.memory import Memory, keeps_axis_order
+from fusery.array.table import implements
+from fusery.array.tensor import Tensor
+from fusery.array.ufuncs import loop_of
+from fusery.errors import ArgumentError, DTypeError, UnsupportedError
+from fusery.graph import ops
+from fusery.graph.node import Node
+from fusery.graph.primitives import Bitcast
+from fusery.graph.spec import as_dtype
+
+
+def erf(x: Any) -> Tensor:
+    """The error function, which NumPy lacks."""
+    value = operand(x)
+    result: Tensor = dispatch.fresh(ops.unary("erf", node_as(value, loop_of(np.tanh, [value])[0])))
+    return result
+
+
+@implements(np.where)
+def where(condition: Any, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        raise UnsupportedError(
+            "np.where of one argument gives a shape that depends on the data",
+            hint=table.KEEP_THE_SHAPE,
+        )
+    operands = [operand(x), operand(y)]
+    dtype = result_type(*operands)
+    # Unlike a ufunc, np.where wraps a Python integer that does not fit.
+    wrapped = [asarray(v) if weak_type(v) is int and dtype.kind in "iu" else v for v in operands]
+    return ops.select(truth(condition), *[node_as(value, dtype) for value in wrapped])
+
+
+@implements(np.select)
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Node:
+    result, *choices = promoted(default, *choicelist)
+    for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        result = ops.select(truth(condition), choice, result)
+    return result
+
+
+@implements(np.clip, as_is=True)
+def clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    x = asarray(a)
+    bounds = {"max": min if a_min is None else a_min, "min": max if a_max is None else a_max}
+    given = {fn: operand(bound) for fn, bound in bounds.items() if bound is not None}
+    dtype = result_type(x, *given.values())
+    node = ops.cast(x.node, dtype)
+    for fn, bound in given.items():
+        if weak_type(bound) is int and dtype.kind in "iu":
+            bound = _within(bound, np.iinfo(dtype), fn)
+        node = ops.binary(fn, node, node_as(bound, dtype))
+    result = dispatch.fresh(node, dispatch.in_axis_order([x, *given.values()]))
+    return result if out is None else dispatch.write_out(out, result)
+
+
+def _within(bound: Any, limits: Any, fn: str) -> Any:
+    """A Python integer bound beyond the dtype's range clips nothing."""
+    if not isinstance(bound, Tensor):
+        return max(bound, limits.min) if fn == "max" else min(bound, limits.max)
+    limit = limits.min if fn == "max" else min(limits.max, np.iinfo(np.int64).max)
+    return Tensor.over(Memory(ops.binary(fn, bound.node, limit)), scalar=True, weak=True)
+
+
+@implements(np.astype, as_is=True)
+def astype(
+    x: Tensor, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+) -> Tensor:
+    dtype = as_dtype(dtype)
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise DTypeError(f"cannot cast {x.node.spec} to {dtype} under the rule '{casting}'")
+    if dtype == x.dtype and not copy and order == "K":
+        return x
+    row_major = order == "C" or (order != "F" and keeps_axis_order(x.storage))
+    return Tensor.over(Memory(ops.cast(x.node, dtype), row_major), x.scalar)
+
+
+@implements(np.ndarray.view, as_is=True)
+def view(x: Tensor, dtype: Any = None) -> Tensor:
+    old, new = x.dtype, x.dtype if dtype is None else as_dtype(dtype)
+    if new == old:
+        return x.viewed(lambda whole: whole, lambda _, part: part, x.storage.strides)
+    if old.kind == "b" and new.itemsize == 1:
+        return x.viewed(lambda whole: ops.cast(whole, new), None, x.storage.strides)
+    return x.viewed(Bitcast(new), lambda _, part: Bitcast(old)(part), x.storage.strides)
+
+
+@implements(np.round, np.around)
+def round_(a: Any, decimals: Any = 0) -> Any:
+    x, digits = asarray(a), int(static(decimals, "the number of decimals"))
+    if x.dtype.kind in "iu" and digits >= 0:
+        return x
+    if digits == 0:
+        return np.rint(x)
+    scale = 10.0 ** abs(digits)
+    rounded = np.rint(x * scale) / scale if digits > 0 else np.rint(x / scale) * scale
+    return rounded.astype(x.dtype)
+
+
+@implements(np.fix)
+def fix(x: Any) -> Any:
+    return np.trunc(asarray(x))
+
+
+@implements(np.nan_to_num, as_is=True)
+def nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    tensor = asarray(x)
+    node = result = tensor.node
+    if node.spec.kind == "f":
+        largest = float(ml_dtypes.finfo(node.dtype).max)
+        replacements = [
+            (formulas.isnan(node), nan),
+            (ops.compare("eq", node, math.inf), largest if posinf is None else posinf),
+            (ops.compare("eq", node, -math.inf), -largest if neginf is None else neginf),
+        ]
+        for found, value in replacements:
+            result = ops.select(found, node_as(operand(value), node.dtype), result)
+    result = dispatch.fresh(result, keeps_axis_order(tensor.storage))
+    return result if copy else dispatch.write_out(tensor, result)  # type: ignore[arg-type]
+
+
+@implements(np.isposinf)
+def isposinf(x: Tensor) -> Any:
+    return np.isinf(x) & (x > 0)
+
+
+@implements(np.isneginf)
+def isneginf(x: Tensor) -> Any:
+    return np.isinf(x) & (x < 0)
+
+
+@implements(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    x, y = operand(a), operand(b)
+    y = y * 1.0 if weak_type(y) else asarray(y, result_type(y, 1.0))
+    close = ((abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y)) | (x == y)
+    return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
+
+
+@implements(np.allclose)
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return np.all(isclose(a, b, rtol, atol, equal_nan))
+
+
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    x, y = asarray(a1), asarray(a2)
+    if x.shape != y.shape:
+        return ops.constant(False)
+    return np.all((x == y) | (np.isnan(x) & np.isnan(y)) if equal_nan else x == y)
+
+
+@implements(np.sinc)
+def sinc(x: Any) -> Any:
+    wide, dtype = floating(x)
+    angle = np.pi * np.where(wide == 0, 1, wide)
+    return np.where(wide == 0, 1, np.sin(angle) / angle).astype(dtype)
+
+
+@implements(np.real, as_is=True)
+def real(val: Tensor) -> Tensor:
+    return val
+
+
+@implements(np.imag)
+def imag(val: Tensor) -> Node:
+    return ops.full_like(val.node, 0)
+
+
+@implements(np.piecewise)
+def piecewise(x: Any, condlist: Sequence[Any], funclist: Sequence[Any]) -> Any:
+    """Each function sees the whole array, so it must work element by element."""
+    x = asarray(x)
+    if len(funclist) not in (len(condlist), len(condlist) + 1):
+        raise ArgumentError("np.piecewise takes one function for each condition, or one more")
+    values = [asarray(f(x) if callable(f) else f, x.dtype) for f in funclist]
+    result = values.pop() if len(values) > len(condlist) else np.zeros_like(x)
+    for condition, value in zip(condlist, values):
+        result = np.where(condition, value, result)
+    return result
+
+
+def _about_types(function: Any) -> None:
+    """Answer a question about shapes or dtypes by asking NumPy about arrays of the same type."""
+
+    def example(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        weak = weak_type(x)
+        return weak() if weak else np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+    @implements(function, as_is=True)
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        return dispatch.as_literals(function(*map(example, args), **kwargs))
+
+
+for _function in (
+    *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type),
+    *(np.iscomplexobj, np.isrealobj, np.iscomplex, np.isreal),
+    *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
+):
+    _about_types(_function)

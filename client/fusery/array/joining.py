@@ -1,0 +1,232 @@
+"""Functions that copy elements into a new array: joining, padding, repeating and triangles."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusery.array import recording, shapes
+from fusery.array.convert import Axes, asarray, axes_of, integers, promoted, static
+from fusery.array.table import implements
+from fusery.array.tensor import Tensor
+from fusery.errors import ShapeError, UnsupportedError
+from fusery.graph import ops
+from fusery.graph.node import Node
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Node:
+    parts = promoted(*arrays) if dtype is None else [asarray(a, dtype).node for a in arrays]
+    if axis is None:
+        parts, axis = [ops.reshape(x, (x.spec.size,)) for x in parts], 0
+    return ops.concat(parts, axis)
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Node:
+    tensors = [asarray(a) for a in arrays]
+    if len(found := {x.shape for x in tensors}) > 1:
+        raise ShapeError(f"np.stack needs arrays of one shape, not {sorted(found)}")
+    return concatenate([shapes.expand_dims(x, axis) for x in tensors], axis, dtype=dtype)
+
+
+@implements(np.vstack)
+def vstack(tup: Any, *, dtype: Any = None) -> Node:
+    return concatenate([np.atleast_2d(asarray(a)) for a in tup], 0, dtype=dtype)
+
+
+@implements(np.hstack)
+def hstack(tup: Any, *, dtype: Any = None) -> Node:
+    parts = [np.atleast_1d(asarray(a)) for a in tup]
+    return concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+
+
+@implements(np.dstack)
+def dstack(tup: Any) -> Node:
+    return concatenate([np.atleast_3d(asarray(a)) for a in tup], 2)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Node:
+    parts = [asarray(a) for a in tup]
+    return concatenate([x.reshape(x.size, 1) if x.ndim < 2 else x for x in parts], 1)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Node:
+    def depth(item: Any) -> int:
+        return 1 + depth(item[0]) if isinstance(item, list) else 0
+
+    def rank(item: Any) -> int:
+        return max(map(rank, item)) if isinstance(item, list) else asarray(item).ndim
+
+    def join(item: Any) -> Node:
+        if isinstance(item, list):
+            return concatenate([join(part) for part in item], -depth(item))
+        x = asarray(item).node
+        return ops.reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+
+    ndim = max(depth(arrays), rank(arrays))
+    return join(arrays)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: int | None = None) -> Node:
+    return concatenate([asarray(arr), asarray(values)], axis)
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    x, axis = (asarray(arr).ravel(), 0) if axis is None else (asarray(arr), axis)
+    which = obj if isinstance(obj, slice) else static(obj, "np.delete")
+    return ops.take(x.node, recording.literal(np.delete(np.arange(x.shape[axis]), which)), axis)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    x, axis = (asarray(arr).ravel(), 0) if axis is None else (asarray(arr), axis)
+    (axis,), where = axes_of(axis, x.ndim), static(obj, "np.insert")
+    new = asarray(values, x.dtype)
+    new = new.reshape((1,) * (x.ndim - new.ndim) + new.shape)
+    new = new if where.ndim else shapes.moveaxis(new, 0, axis)
+    size, count = x.shape[axis], new.shape[axis] if where.size == 1 else where.size
+    new = shapes.broadcast_to(new, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    order = np.insert(np.arange(size), where, np.arange(size, size + count))
+    return ops.take(concatenate([x, new], axis), recording.literal(order), axis)
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Node:
+    x, counts = asarray(A).node, integers(reps)
+    sizes = (1,) * (len(counts) - x.ndim) + x.shape
+    counts = (1,) * (len(sizes) - len(counts)) + counts
+    spread = ops.reshape(x, [n for size in sizes for n in (1, size)])
+    spread = ops.broadcast_to(spread, [n for pair in zip(counts, sizes) for n in pair])
+    return ops.reshape(spread, [count * size for count, size in zip(counts, sizes)])
+
+
+@implements(np.repeat, row_major=True)
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
+    x = (asarray(a).ravel() if axis is None else asarray(a)).node
+    (axis,), counts = axes_of(axis or 0, x.ndim), static(repeats, "the length of np.repeat")
+    if counts.size != 1:
+        return ops.take(x, recording.literal(np.arange(x.shape[axis]).repeat(counts)), axis)
+    (count,), before, after = integers(counts.ravel()), x.shape[: axis + 1], x.shape[axis + 1 :]
+    spread = ops.broadcast_to(ops.reshape(x, (*before, 1, *after)), (*before, count, *after))
+    return ops.reshape(spread, (*before[:-1], before[-1] * count, *after))
+
+
+@implements(np.resize, row_major=True)
+def resize(a: Tensor, new_shape: Any) -> Any:
+    shape = integers(new_shape)
+    size = math.prod(shape)
+    return Tensor(tile(a.ravel(), -(-size // a.size)))[:size].reshape(shape)
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Axes = None) -> Node:
+    x = asarray(a).node
+    if axis is None:
+        return ops.reshape(roll(ops.reshape(x, (x.spec.size,)), shift, 0), x.shape)
+    shifts, axes = list(shift) if np.ndim(shift) else [shift], integers(axis)
+    for i, j in np.broadcast(range(len(shifts)), range(len(axes))):
+        step, along = shifts[i], ops.normalize_axis(axes[j], x.ndim)
+        size = x.shape[along]
+        if isinstance(step, Tensor):
+            positions = (Tensor(ops.iota([size], 0)) - step) % max(size, 1)
+            x = ops.take(x, positions.node, along)
+        elif size and (cut := -int(step) % size):
+            halves = [ops.slice_axis(x, along, cut, None), ops.slice_axis(x, along, 0, cut)]
+            x = ops.concat(halves, along)
+    return x
+
+
+def _pairs(value: Any, ndim: int) -> Any:
+    """One value for each side of each axis."""
+    return shapes.broadcast_to(value, (ndim, 2))
+
+
+def _runs(x: Node, axis: int, positions: Sequence[int]) -> list[Node]:
+    """The elements at some positions along an axis, as a slice or broadcast where that does."""
+    if not positions:
+        return []
+    first, last, steps = positions[0], positions[-1], set(np.diff(positions).tolist())
+    if steps <= {0}:
+        shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+        return [ops.broadcast_to(ops.slice_axis(x, axis, first, first + 1), shape)]
+    if steps in ({1}, {-1}):
+        run = ops.slice_axis(x, axis, min(first, last), max(first, last) + 1)
+        return [run if first < last else ops.flip(run, [axis])]
+    return [ops.take(x, recording.literal(positions), axis)]
+
+
+_COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
+_STATISTICS = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Node:
+    x = asarray(array).node
+    widths = np.broadcast_to(static(pad_width, "the width of np.pad"), (x.ndim, 2))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError(f"widths must be integers that are not negative, not {pad_width}")
+    if mode in ("constant", "empty") and not np.ndim(constant_values):
+        value = ops.cast(asarray(constant_values).node, x.dtype)
+        return ops.pad(x, widths[:, 0].tolist(), widths[:, 1].tolist(), value)
+    for axis, (before, after) in enumerate(widths.tolist()):
+        size = x.shape[axis]
+        if mode in _COPYING_MODES:
+            source = np.pad(np.arange(size), (before, after), mode).tolist()
+            sides = _runs(x, axis, source[:before]), _runs(x, axis, source[before + size :])
+        else:
+            low, high = _fillers(Tensor(x), axis, mode, constant_values)
+            sides = _runs(low, axis, [0] * before), _runs(high, axis, [0] * after)
+        x = ops.concat([*sides[0], x, *sides[1]], axis)
+    return x
+
+
+def _fillers(x: Tensor, axis: int, mode: Any, constants: Any) -> list[Node]:
+    """What to pad each side of an axis with, at size 1 along that axis."""
+    if mode == "constant":
+        values = list(_pairs(constants, x.ndim)[axis])
+    elif mode in _STATISTICS:
+        value = _STATISTICS[mode](x, axis, keepdims=True)  # type: ignore[operator]
+        values = [np.round(value) if x.dtype.kind in "iu" else value] * 2
+    else:
+        modes = ", ".join(["constant", *_COPYING_MODES, *_STATISTICS])
+        raise UnsupportedError(f"np.pad has no mode {mode!r} here", hint=f"use one of {modes}")
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return [ops.broadcast_to(ops.cast(value.node, x.dtype), shape) for value in values]
+
+
+def below_diagonal(rows: int, columns: int, k: Any) -> Any:
+    """Where the column is at most the row plus k."""
+    return Tensor(ops.iota((1, columns), 1)) <= Tensor(ops.iota((rows, 1), 0)) + k
+
+
+@implements(np.tril)
+def tril(m: Any, k: Any = 0) -> Any:
+    x = asarray(m)
+    return np.where(below_diagonal(x.shape[max(-2, -x.ndim)], x.shape[-1], k), x, False)
+
+
+@implements(np.triu)
+def triu(m: Any, k: Any = 0) -> Any:
+    x = asarray(m)
+    return np.where(below_diagonal(x.shape[max(-2, -x.ndim)], x.shape[-1], k - 1), False, x)
+
+
+@implements(np.diag, as_is=True)
+def diag(v: Any, k: Any = 0) -> Tensor:
+    x, (k,) = asarray(v), integers(k)
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"np.diag takes a vector or a matrix, not {x.node.spec}")
+    if x.ndim == 2:
+        return shapes.diagonal(x, k)
+    square = (x.size, x.size)
+    matrix = ops.select(ops.compare("eq", ops.iota(square, 0), ops.iota(square, 1)), x.node, 0)
+    return Tensor(ops.pad(matrix, (max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))))
+
+
+implements(np.diagflat)(lambda v, k=0: diag(asarray(v).ravel(), k))

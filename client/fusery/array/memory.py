@@ -1,0 +1,154 @@
+"""What makes immutable nodes behave like NumPy's mutable arrays and their views.
+
+A write replaces the node that a `Memory` holds. A `View` knows how to read its part of its
+parent's node and how to write it back. Strides, in elements, are tracked only to tell when
+NumPy's reshape gives a view and when it copies; they are None where that cannot be known.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from fusery.array import recording
+from fusery.errors import ArgumentError, TraceError
+from fusery.graph.node import Node, current_origin
+from fusery.graph.spec import Shape
+
+Storage: TypeAlias = "Memory | View"
+Read: TypeAlias = Callable[[Node], Node]  # the parent's value -> the view's
+Write: TypeAlias = Callable[[Node, Node], Node]  # the parent's and the view's -> the parent's
+
+
+class Memory:
+    """The current value of an array that owns its elements."""
+
+    __slots__ = ("__weakref__", "before_write", "doubt", "kin", "row_major", "value", "version")
+
+    def __init__(self, value: Node, row_major: bool = True) -> None:
+        self.value, self.row_major, self.version = value, row_major, 0
+        self.before_write: Callable[[], None] | None = None  # may refuse, by raising
+        self.kin: list[Memory] | None = None  # what NumPy may or may not have given this memory
+        self.doubt: str | None = None  # the line at which one of those was written
+
+    @property
+    def memory(self) -> "Memory":
+        return self
+
+    @property
+    def strides(self) -> Shape | None:
+        return dense_strides(self.value.shape) if self.row_major else None
+
+    @property
+    def node(self) -> Node:
+        if self.doubt is not None:
+            raise TraceError(
+                f"NumPy's memory layout decides whether the write at {self.doubt} changed this "
+                "array, and that layout is not known here",
+                hint="call .copy() on the array that was reshaped, or on the result",
+                where=current_origin(),
+            )
+        return self.value
+
+    def store(self, value: Node) -> None:
+        if (trace := recording.active.get()) is not None:
+            trace.note_write()
+        for memory in self.kin or [self]:
+            if memory.before_write is not None:
+                memory.before_write()
+            if memory is not self:
+                memory.doubt = current_origin()
+        self.replace(value)
+
+    def replace(self, value: Node) -> None:
+        self.value = value
+        self.version += 1
+
+    def may_share_with(self, other: "Memory") -> None:
+        """Treat this as a copy of `other`, but refuse any read that could show otherwise."""
+        self.kin = other.kin = other.kin or [other]
+        self.kin.append(self)
+
+
+class View:
+    """Part of another array, or that array in another shape. Without `write` it is read-only."""
+
+    __slots__ = ("memory", "parent", "read", "strides", "value", "version", "write")
+
+    def __init__(
+        self, parent: Storage, read: Read, write: Write | None, strides: Shape | None
+    ) -> None:
+        self.parent, self.read, self.write, self.strides = parent, read, write, strides
+        self.memory: Memory = parent.memory
+        self.value: Node = read(parent.node)
+        self.version: int = self.memory.version
+
+    @property
+    def node(self) -> Node:
+        stale: list[View] = []
+        storage: Storage = self
+        while isinstance(storage, View) and storage.version != self.memory.version:
+            stale.append(storage)
+            storage = storage.parent
+        value = self.memory.node  # which refuses if it is in doubt
+        if isinstance(storage, View):
+            value = storage.value
+        for view in reversed(stale):
+            value = view.value = view.read(value)
+            view.version = self.memory.version
+        return value
+
+    def store(self, value: Node) -> None:
+        whole = value
+        storage: Storage = self
+        while isinstance(storage, View):
+            if storage.write is None:
+                raise ArgumentError(
+                    "this view is read-only", hint="write to a .copy()", where=current_origin()
+                )
+            whole = storage.write(storage.parent.node, whole)
+            storage = storage.parent
+        storage.store(whole)
+        self.value, self.version = value, self.memory.version
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def long_axes(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """The size and stride of each axis whose stride matters."""
+    return [(size, stride) for size, stride in zip(shape, strides) if size != 1]
+
+
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    return long_axes(shape, strides) == long_axes(shape, dense_strides(shape))
+
+
+def keeps_axis_order(storage: Storage) -> bool:
+    """Whether NumPy would give a result computed from this array a row-major layout."""
+    if isinstance(storage, Memory) and storage.row_major:
+        return True
+    shape = storage.value.shape
+    if storage.strides is None:
+        return sum(size > 1 for size in shape) < 2
+    steps = [abs(stride) for _, stride in long_axes(shape, storage.strides) if stride]
+    return steps == sorted(steps, reverse=True)
+
+
+def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
+    """The strides that show the same elements in a new shape, or None if that takes a copy."""
+    if 0 in old:
+        return dense_strides(new)
+    remaining, result = long_axes(old, strides), []
+    size, stride = 1, 1  # the evenly spaced run of elements that new axes are cut from
+    for wanted in reversed(new):
+        while size % wanted:
+            outer_size, outer_stride = remaining.pop()
+            if size == 1:
+                stride = outer_stride
+            elif outer_stride != size * stride:
+                return None
+            size *= outer_size
+        result.append(stride)
+        size, stride = size // wanted, stride * wanted
+    return tuple(reversed(result))

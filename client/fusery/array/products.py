@@ -1,0 +1,189 @@
+"""Matrix products and norms."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusery.array import ufuncs
+from fusery.array.convert import Axes, asarray, axes_of, floating, integers, promoted
+from fusery.array.table import implements
+from fusery.array.tensor import Tensor
+from fusery.errors import ShapeError, UnsupportedError
+from fusery.graph import ops
+from fusery.graph.node import Node
+from fusery.graph.spec import BOOL, INT64
+
+
+def multiply_matrices(a: Node, b: Node) -> Node:
+    """`a @ b` for nodes of one dtype, which may be bool."""
+    if a.dtype == BOOL:
+        return ops.cast(ops.matmul(ops.cast(a, INT64), ops.cast(b, INT64)), BOOL)
+    return ops.matmul(a, b)
+
+
+@implements(np.matmul, np.linalg.matmul, row_major=True)
+def matmul(x1: Any, x2: Any) -> Node:
+    operands = [asarray(x1), asarray(x2)]
+    dtype = ufuncs.loop_of(np.matmul, operands)[-1]
+    return multiply_matrices(*[ops.cast(x.node, dtype) for x in operands])
+
+
+@implements(np.tensordot, np.linalg.tensordot, row_major=True)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
+    x, y = promoted(asarray(a), asarray(b))
+    pair = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
+    left, right = axes_of(pair[0], x.ndim), axes_of(pair[1], y.ndim)
+    if [x.shape[i] for i in left] != [y.shape[i] for i in right]:
+        raise ShapeError(
+            f"cannot multiply {x.spec} by {y.spec}: axes {left} and {right} differ in size"
+        )
+    rows = [i for i in range(x.ndim) if i not in left]
+    columns = [i for i in range(y.ndim) if i not in right]
+    product = multiply_matrices(grouped(x, rows, left), grouped(y, right, columns))
+    return ops.reshape(product, [*(x.shape[i] for i in rows), *(y.shape[i] for i in columns)])
+
+
+def grouped(x: Node, *groups: Any) -> Node:
+    """`x` with each group of axes merged into one."""
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return ops.reshape(ops.transpose(x, [axis for group in groups for axis in group]), sizes)
+
+
+@implements(np.dot, row_major=True)
+def dot(a: Any, b: Any) -> Any:
+    x, y = asarray(a), asarray(b)
+    if not (x.ndim and y.ndim):
+        return x * y
+    if y.ndim <= 2:
+        return multiply_matrices(*promoted(x, y))
+    return tensordot(x, y, (-1, -2))
+
+
+@implements(np.inner, row_major=True)
+def inner(a: Any, b: Any) -> Any:
+    x, y = asarray(a), asarray(b)
+    return tensordot(x, y, (-1, -1)) if x.ndim and y.ndim else x * y
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any) -> Any:
+    return dot(asarray(a).ravel(), asarray(b).ravel())
+
+
+@implements(np.outer, np.linalg.outer, row_major=True)
+def outer(a: Any, b: Any) -> Any:
+    return asarray(a).ravel()[:, None] * asarray(b).ravel()
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
+    x, y = np.moveaxis(asarray(x1), axis, -1), np.moveaxis(asarray(x2), axis, -1)
+    if x.shape[-1] != y.shape[-1]:
+        raise ShapeError(f"vectors of {x.shape[-1]} and {y.shape[-1]} elements have no product")
+    return np.einsum("...i,...i->...", x, y)
+
+
+if hasattr(np, "matvec"):  # since NumPy 2.2
+    implements(np.matvec)(lambda a, x: Tensor(matmul(a, x[..., None]))[..., 0])
+    implements(np.vecmat)(lambda x, a: Tensor(matmul(x[..., None, :], a))[..., 0, :])
+
+
+@implements(np.linalg.multi_dot, row_major=True)
+def multi_dot(arrays: Any) -> Any:
+    chain = [asarray(a) for a in arrays]
+    operands: list[Any] = []
+    for i, x in enumerate(chain):
+        operands += [x, [i, i + 1] if x.ndim == 2 else [max(i, 1)]]
+    ends = [(0, chain[0]), (len(chain), chain[-1])]
+    return np.einsum(*operands, [label for label, x in ends if x.ndim == 2])
+
+
+@implements(np.linalg.matrix_power, row_major=True)
+def matrix_power(a: Any, n: Any) -> Any:
+    square, (exponent,) = asarray(a), integers(n)
+    if square.ndim < 2 or square.shape[-1] != square.shape[-2]:
+        raise ShapeError(f"{square.node.spec} is not a square matrix")
+    if exponent < 0:
+        raise UnsupportedError(
+            "a negative matrix power needs np.linalg.inv, which is not supported"
+        )
+    result = None
+    while exponent:
+        if exponent & 1:
+            result = square if result is None else result @ square
+        square, exponent = square @ square, exponent >> 1
+    if result is None:
+        rows, columns = (ops.iota(square.shape, square.ndim - i) for i in (2, 1))
+        return ops.cast(ops.compare("eq", rows, columns), square.dtype)
+    return result
+
+
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Any:
+    x, y = asarray(a), asarray(b)
+    rank = max(x.ndim, y.ndim)
+    coarse, fine = ((1,) * (rank - t.ndim) + t.shape for t in (x, y))
+    x = x.reshape([n for size in coarse for n in (size, 1)])
+    y = y.reshape([n for size in fine for n in (1, size)])
+    return (x * y).reshape([m * n for m, n in zip(coarse, fine)])
+
+
+@implements(np.cross, np.linalg.cross)
+def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
+    x, y = (np.moveaxis(Tensor(node), axis, 0) for node in promoted(asarray(a), asarray(b)))
+    if len(x) == len(y) == 2:
+        return x[0] * y[1] - x[1] * y[0]
+    if len(x) != 3 or len(y) != 3:
+        raise ShapeError(f"a cross product takes vectors of 3, not {len(x)} and {len(y)}")
+    return np.stack([x[i] * y[j] - x[j] * y[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
+
+
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return asarray(a).diagonal(offset, axis1, axis2).sum(-1, dtype)
+
+
+@implements(np.linalg.trace)
+def stacked_trace(x: Any, *, offset: int = 0, dtype: Any = None) -> Any:
+    return trace(x, offset, -2, -1, dtype)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    wide, dtype = floating(x)
+    if ord == 2:
+        result = np.sqrt((wide * wide).sum(axis, keepdims=keepdims))
+    elif ord == math.inf:
+        result = abs(wide).max(axis, keepdims=keepdims, initial=0)
+    elif ord == -math.inf:
+        result = abs(wide).min(axis, keepdims=keepdims)
+    elif ord == 0:
+        result = (wide != 0).sum(axis, keepdims=keepdims)
+    else:
+        result = (abs(wide) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+    return result.astype(dtype)
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
+    tensor = asarray(x)
+    axes = axes_of(axis, tensor.ndim)
+    if ord is None or (len(axes) == 2 and ord in ("fro", "f")):
+        return vector_norm(tensor, axis=axes, keepdims=keepdims)
+    if len(axes) == 1 and not isinstance(ord, str):
+        return vector_norm(tensor, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
+        raise UnsupportedError(
+            f"the norm of order {ord!r} over {len(axes)} axes is not supported",
+            hint="a matrix norm may be 'fro', 1, -1, inf or -inf",
+        )
+    summed, compared = axes if abs(ord) == 1 else reversed(axes)
+    sums = vector_norm(tensor, axis=summed, keepdims=True, ord=1)
+    result = vector_norm(sums, axis=compared, keepdims=True, ord=math.copysign(math.inf, ord))
+    return result if keepdims else result.squeeze(axes)
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Any, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    return norm(x, ord, (-2, -1), keepdims)

@@ -1,0 +1,106 @@
+"""How values from outside become nodes, and how nodes become values again while tracing."""
+
+import itertools
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import numpy as np
+
+from fusery.errors import TraceError
+from fusery.graph import ops
+from fusery.graph.interpreter import evaluate
+from fusery.graph.node import Node, current_origin, topological
+from fusery.graph.primitives import Input, Watch
+from fusery.graph.spec import Array, Spec
+
+_SMALL = 1024  # elements of a literal that are not worth compressing
+_NEARBY = 16  # nodes to look at before giving up on proving that a value is a literal
+_numbers = itertools.count()
+
+
+class Recording(Protocol):
+    """What arrays need from the trace that they are part of."""
+
+    def capture(self, array: Array) -> Node:
+        """The input that stands for an array from outside."""
+
+    def note_write(self) -> None:
+        """An array is being written to."""
+
+    def pin(self, inputs: list[Node]) -> dict[Node, Array] | None:
+        """The values of these inputs, if the trace can be made to hold for those values alone."""
+
+
+active: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+class UnknownValueError(TraceError):
+    """Python asked for a value that is only known when the program runs."""
+
+    code = "unknown_value"
+
+
+def holding(array: Array, name: str | None = None) -> Node:
+    """A weight that shares the array's memory."""
+    spec = Spec(array.shape, array.dtype)
+    return Input(name or f"array_{next(_numbers)}", spec, True).hold(array, lazy=not name)()
+
+
+def capture(array: Array) -> Node:
+    recording = active.get()
+    return holding(array) if recording is None else recording.capture(array)
+
+
+def literal(value: Any, dtype: Any = None) -> Node:
+    """A constant. A large one, such as a grid, is stored once along axes where it repeats."""
+    with np.errstate(over="ignore"):
+        array = whole = np.asarray(value, dtype)
+    if array.size > _SMALL:
+        for axis in range(array.ndim):
+            first = array.take([0], axis)
+            if np.broadcast_to(first, array.shape).tobytes() == array.tobytes():
+                array = first
+    return ops.broadcast_to(ops.constant(array), whole.shape)
+
+
+def obvious_value(node: Node) -> Array | None:
+    """The value of a node that is a few steps from literals alone. This is cheap to ask."""
+    pending = [node]
+    for _ in range(_NEARBY):
+        last = pending.pop()
+        if last.op.distinct:
+            return None
+        pending.extend(last.operands)
+        if not pending:
+            return evaluate([node], {})[0]
+    return None
+
+
+def folded(node: Node) -> Array | None:
+    """The value of a node, if it is fixed by literals and by what the trace can pin."""
+    sources = [x for x in topological([node]) if x.op.distinct]
+    if any(isinstance(x.op, Watch) for x in sources):
+        return None
+    recording = active.get()
+    known = recording.pin(sources) if recording and sources else None
+    if sources and known is None:
+        return None
+    value = evaluate([node], known or {})[0].view()
+    value.flags.writeable = False  # a write to it would be lost
+    return value
+
+
+def concrete(node: Node, need: str, hint: str) -> Array:
+    """The value of a node, for Python's own use. Outside a trace it is compiled and run."""
+    if active.get() is None:
+        from fusery import lazy
+
+        return lazy.evaluate(node)
+    value = folded(node)
+    if value is None:
+        raise UnknownValueError(
+            f"{need} needs the value of a traced {node.spec}, which is only known at run time",
+            hint=hint,
+            where=current_origin(),
+        )
+    return value

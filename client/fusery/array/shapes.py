@@ -1,0 +1,221 @@
+"""Functions that give views: the same elements in another shape or order."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusery.array.convert import Axes, asarray, axes_of, integers, static
+from fusery.array.memory import Memory, is_dense, keeps_axis_order, reshaped_strides
+from fusery.array.table import implements
+from fusery.array.tensor import Tensor
+from fusery.errors import ShapeError, UnsupportedError
+from fusery.graph import ops
+from fusery.graph.node import Node
+from fusery.graph.primitives import Windows
+from fusery.graph.spec import Shape
+
+
+def _resolved(x: Tensor, shape: Any) -> Shape:
+    sizes = integers(shape)
+    known = math.prod(size for size in sizes if size != -1)
+    if sizes.count(-1) == 1 and known > 0 and x.size % known == 0:
+        return tuple(x.size // known if size == -1 else size for size in sizes)
+    if known != x.size or min(sizes, default=0) < 0:
+        raise ShapeError(f"cannot reshape {x.node.spec}, of {x.size} elements, to {sizes}")
+    return sizes
+
+
+def _is_fortran(x: Tensor, order: str | None) -> bool:
+    if order in ("K", "A") and not keeps_axis_order(x.storage):
+        raise UnsupportedError(f"order='{order}' depends on the memory layout", hint="use C or F")
+    return order == "F"
+
+
+@implements(np.reshape, as_is=True)
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    x = asarray(a)
+    old, new, strides = x.shape, _resolved(x, shape), x.storage.strides
+    if _is_fortran(x, order):
+        return transpose(reshape(transpose(x), new[::-1], copy=copy))
+    if strides is not None:
+        strides = reshaped_strides(old, strides, new)
+    same_axes = [size for size in old if size != 1] == [size for size in new if size != 1]
+    if not copy and (strides is not None or same_axes):
+        return x.viewed(lambda v: ops.reshape(v, new), lambda _, v: ops.reshape(v, old), strides)
+    memory = Memory(ops.reshape(x.node, new))
+    if not copy and x.storage.strides is None:
+        memory.row_major = False
+        memory.may_share_with(x.storage.memory)
+    return Tensor.over(memory)
+
+
+@implements(np.ravel, as_is=True)
+def ravel(a: Any, order: str = "C") -> Tensor:
+    x = asarray(a)
+    x = transpose(x) if _is_fortran(x, order) else x
+    strides = x.storage.strides
+    return reshape(x, x.size, copy=strides is not None and not is_dense(x.shape, strides))
+
+
+@implements(np.transpose, as_is=True)
+def transpose(a: Any, axes: Axes = None) -> Tensor:
+    x = asarray(a)
+    perm = tuple(reversed(range(x.ndim))) if axes is None else axes_of(axes, x.ndim)
+    if len(perm) != x.ndim:
+        raise ShapeError(f"axes {axes} must name each axis of {x.node.spec} once")
+    undo = [perm.index(axis) for axis in range(x.ndim)]
+    strides = x.storage.strides and tuple(x.storage.strides[axis] for axis in perm)
+    return x.viewed(lambda v: ops.transpose(v, perm), lambda _, v: ops.transpose(v, undo), strides)
+
+
+@implements(np.swapaxes, as_is=True)
+def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
+    (i,), (j,) = axes_of(axis1, a.ndim), axes_of(axis2, a.ndim)
+    return transpose(a, [{i: j, j: i}.get(axis, axis) for axis in range(a.ndim)])
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose, as_is=True)
+def matrix_transpose(x: Tensor) -> Tensor:
+    return swapaxes(x, -1, -2)
+
+
+@implements(np.moveaxis, as_is=True)
+def moveaxis(a: Tensor, source: Axes, destination: Axes) -> Tensor:
+    moved = dict(zip(axes_of(destination, a.ndim), axes_of(source, a.ndim), strict=True))
+    rest = (axis for axis in range(a.ndim) if axis not in moved.values())
+    return transpose(a, [moved[i] if i in moved else next(rest) for i in range(a.ndim)])
+
+
+@implements(np.rollaxis, as_is=True)
+def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+    (axis,), start = axes_of(axis, a.ndim), start + a.ndim if start < 0 else start
+    return moveaxis(a, axis, start - (axis < start))
+
+
+@implements(np.expand_dims, as_is=True)
+def expand_dims(a: Any, axis: Axes) -> Tensor:
+    x = asarray(a)
+    ndim, sizes = x.ndim + len(integers(axis)), iter(x.shape)
+    return reshape(x, [1 if i in axes_of(axis, ndim) else next(sizes) for i in range(ndim)])
+
+
+@implements(np.squeeze, as_is=True)
+def squeeze(a: Tensor, axis: Axes = None) -> Tensor:
+    axes = [i for i in axes_of(axis, a.ndim) if axis is not None or a.shape[i] == 1]
+    if any(a.shape[i] != 1 for i in axes):
+        raise ShapeError(f"cannot squeeze axis {axis} of {a.node.spec}: its size is not 1")
+    return reshape(a, [size for i, size in enumerate(a.shape) if i not in axes])
+
+
+def _at_least(function: Any) -> None:
+    @implements(function, as_is=True)
+    def apply(*arrays: Any) -> Any:
+        tensors = [asarray(a) for a in arrays]
+        results = [reshape(x, function(np.broadcast_to(0, x.shape)).shape) for x in tensors]
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _at_least(_function)
+
+
+@implements(np.broadcast_to, as_is=True)
+def broadcast_to(array: Any, shape: Any) -> Tensor:
+    x, new = asarray(array), integers(shape)
+    strides = x.storage.strides
+    if strides is not None:
+        kept = [stride if size > 1 else 0 for size, stride in zip(x.shape, strides)]
+        strides = (0,) * (len(new) - x.ndim) + tuple(kept)
+    return x.viewed(lambda value: ops.broadcast_to(value, new), None, strides)
+
+
+@implements(np.broadcast_arrays, as_is=True)
+def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
+    tensors = [asarray(a) for a in args]
+    shape = ops.broadcast_shapes(*[x.shape for x in tensors])
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
+
+
+@implements(np.flip, as_is=True)
+def flip(m: Tensor, axis: Axes = None) -> Any:
+    axes = axes_of(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
+
+
+implements(np.flipud, as_is=True)(lambda m: flip(m, 0))
+implements(np.fliplr, as_is=True)(lambda m: flip(m, 1))
+
+
+@implements(np.rot90, as_is=True)
+def rot90(m: Tensor, k: Any = 1, axes: Axes = (0, 1)) -> Any:
+    first, second = axes_of(axes, m.ndim)
+    for _ in range(integers(k)[0] % 4):
+        m = swapaxes(flip(m, second), first, second)
+    return m
+
+
+@implements(np.diagonal, as_is=True)
+def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    x = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    *lead, rows, columns = x.shape
+
+    def read(value: Node) -> Node:
+        flat = ops.reshape(value, (*lead, rows * columns))
+        return ops.slice_axis(flat, -1, 0, min(rows, columns) * (columns + 1), columns + 1)
+
+    strides = x.storage.strides
+    result: Tensor = x.viewed(read, None, strides and (*strides[:-2], sum(strides[-2:])))
+    return result
+
+
+implements(np.linalg.diagonal, as_is=True)(lambda x, *, offset=0: diagonal(x, offset, -2, -1))
+
+
+@implements(np.lib.stride_tricks.sliding_window_view, as_is=True)
+def sliding_window_view(x: Tensor, window_shape: Any, axis: Axes = None) -> Tensor:
+    window = integers(window_shape)
+    axes = [
+        ops.normalize_axis(i, x.ndim) for i in integers(range(x.ndim) if axis is None else axis)
+    ]
+    if len(axes) != len(window):
+        raise ShapeError(f"a window of shape {window} needs as many axes, not {axes}")
+    if len(set(axes)) < len(axes):
+        first = sliding_window_view(x, window[0], axes[0])
+        return sliding_window_view(first, window[1:], axes[1:])
+    perm = [*(i for i in range(x.ndim) if i not in axes), *axes]
+    undo = [*map(perm.index, range(x.ndim)), *range(x.ndim, x.ndim + len(axes))]
+    windows = Windows(window, (1,) * len(axes), (1,) * len(axes))
+    strides = x.storage.strides and x.storage.strides + tuple(x.storage.strides[i] for i in axes)
+    return x.viewed(lambda v: ops.transpose(windows(ops.transpose(v, perm)), undo), None, strides)
+
+
+@implements(np.array_split, as_is=True)
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    x, cuts = asarray(ary), static(indices_or_sections, "a split")
+    (axis,) = axes_of(axis, x.ndim)
+    if not cuts.ndim:
+        if cuts < 1:
+            raise ValueError("the number of sections must be positive")
+        size, longer = divmod(x.shape[axis], int(cuts))
+        cuts = [i * size + min(i, longer) for i in range(1, int(cuts))]
+    bounds: Sequence[Any] = [None, *cuts, None]
+    return [x[(*[slice(None)] * axis, slice(a, b))] for a, b in zip(bounds, bounds[1:])]
+
+
+@implements(np.split, as_is=True)
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    parts = array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+        raise ShapeError(
+            f"axis {axis} of {asarray(ary).node.spec} does not split into {len(parts)} equal parts",
+            hint="use np.array_split",
+        )
+    return parts
+
+
+implements(np.vsplit, as_is=True)(lambda ary, parts: split(ary, parts, 0))
+implements(np.hsplit, as_is=True)(lambda ary, parts: split(ary, parts, min(np.ndim(ary) - 1, 1)))
+implements(np.dsplit, as_is=True)(lambda ary, parts: split(ary, parts, 2))
+implements(np.unstack, as_is=True)(lambda x, *, axis=0: tuple(moveaxis(x, axis, 0)))

@@ -1,0 +1,60 @@
+"""The NumPy functions that work on tensors, and advice about those that cannot."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fusery.errors import UnsupportedError
+from fusery.graph.node import current_origin
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    as_is: bool  # it returns views, or no array, so its result is not made into a new array
+    row_major: bool  # NumPy's result is row-major whatever the layout of the operands
+    creates: bool  # it applies even when no argument is a tensor
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def implements(
+    *functions: Any, as_is: bool = False, row_major: bool = False, creates: bool = False
+) -> Callable[[F], F]:
+    """Enter a function in the table. It may return nodes or tensors, and need not take `out`."""
+
+    def enter(function: F) -> F:
+        RULES.update(dict.fromkeys(functions, Rule(function, as_is or creates, row_major, creates)))
+        return function
+
+    return enter
+
+
+KEEP_THE_SHAPE = "keep the shape and mask instead: np.where(mask, x, 0), or np.sum(x, where=mask)"
+_DATA_DEPENDENT = {
+    **dict.fromkeys(
+        [np.nonzero, np.flatnonzero, np.argwhere, np.compress, np.extract, np.trim_zeros],
+        KEEP_THE_SHAPE,
+    ),
+    **dict.fromkeys(
+        [np.unique, np.unique_values, np.unique_counts, np.union1d, np.intersect1d, np.setdiff1d],
+        "use np.sort and compare neighbours, or np.isin, which keep the shape",
+    ),
+}
+
+
+def name_of(function: Any) -> str:
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module}.{getattr(function, '__name__', function)}".replace("numpy.", "np.", 1)
+
+
+def unsupported(function: Any) -> UnsupportedError:
+    if function in _DATA_DEPENDENT:
+        problem, hint = "gives a shape that depends on the data", _DATA_DEPENDENT[function]
+    else:
+        problem = "is not supported on traced arrays"
+        hint = "call it outside and pass the result in, or use the functions in docs/numpy.md"
+    return UnsupportedError(f"{name_of(function)} {problem}", hint=hint, where=current_origin())

@@ -1,0 +1,163 @@
+"""The array that records what is done to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fusery.array import pending, recording
+from fusery.array.memory import Memory, Read, Storage, View, Write
+from fusery.array.operators import Operators, dispatch
+from fusery.errors import ArgumentError, UnsupportedError
+from fusery.graph.node import Node, current_origin
+from fusery.graph.spec import Array, DType, Shape
+
+ESCAPED = "make the other array traced too, with fy.asarray(a), and use NumPy's functions on both"
+_STATIC = "if it is an argument, list that in static_argnums"
+_BRANCH = f"use np.where, np.maximum, & and | instead of if, max, and and or; {_STATIC}"
+_NUMBER = f"keep it as an array (x.astype, NumPy's functions), and return it; {_STATIC}"
+_INDEX = f"shapes, axes and slices are static, but x[i + np.arange(n)] works; {_STATIC}"
+
+
+class UnsupportedAttributeError(UnsupportedError, AttributeError):
+    """Something that an ndarray has and a tensor lacks."""
+
+
+class Tensor(Operators):
+    """An array whose operations are recorded, not run. NumPy's functions all accept it.
+
+    A traced function is given these. Elsewhere `Tensor(a)` is lazy: it shares the memory of `a`,
+    and `.numpy()` compiles and runs what has been recorded.
+    """
+
+    __slots__ = ("scalar", "storage", "weak")
+
+    storage: Storage
+    scalar: bool  # it stands for a NumPy scalar or a Python number, and so is immutable
+    weak: bool  # it stands for a Python number, which takes the dtype of the array beside it
+
+    def __init__(self, value: Any) -> None:
+        if not isinstance(value, Node):
+            lazy_literal = recording.active.get() is None and not isinstance(value, Tensor)
+            value = dispatch(np.asarray, np.asarray(value) if lazy_literal else value).node
+        self._hold(Memory(value), scalar=False, weak=False)
+
+    @staticmethod
+    def over(storage: Storage, scalar: bool = False, weak: bool = False) -> "Tensor":
+        tensor = object.__new__(Tensor)
+        tensor._hold(storage, scalar, weak)
+        return tensor
+
+    def _hold(self, storage: Storage, scalar: bool, weak: bool) -> None:
+        self.storage, self.scalar, self.weak = storage, scalar, weak
+        if recording.active.get() is None and isinstance(storage, Memory):
+            pending.add(storage)
+
+    def viewed(self, read: Read, write: Write | None, strides: Shape | None) -> "Tensor":
+        return Tensor.over(View(self.storage, read, write, strides))
+
+    @property
+    def node(self) -> Node:
+        """The graph node that holds this array's present value."""
+        return self.storage.node
+
+    @property
+    def shape(self) -> Shape:
+        return self.storage.value.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.value.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.storage.value.spec.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.value.spec.nbytes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentError("an array without axes has no length", where=current_origin())
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(getattr(np.ufunc, method), ufunc, *args, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return dispatch(function, *args, **kwargs)
+
+    def numpy(self) -> Array:
+        """Compile and run what has been recorded."""
+        return recording.concrete(self.node, ".numpy()", "return the array instead")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        value = recording.concrete(self.node, "a NumPy array that is not traced", ESCAPED)
+        return np.array(value, dtype, copy=copy)
+
+    def _number(self, need: str, hint: str) -> Any:
+        if self.size != 1:
+            raise ArgumentError(
+                f"{need} needs one element, not {self.node.spec}", hint=hint, where=current_origin()
+            )
+        return recording.concrete(self.node, need, hint).item()
+
+    def __bool__(self) -> bool:
+        return bool(self._number("a branch", _BRANCH))
+
+    def __float__(self) -> float:
+        return float(self._number("a Python float", _NUMBER))
+
+    def __int__(self) -> int:
+        return int(self._number("a Python int", _NUMBER))
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise ArgumentError(f"{self.node.spec} is not an integer", where=current_origin())
+        return int(self._number("a size, axis or position", _INDEX))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __hash__(self) -> int:
+        if not self.scalar:
+            raise ArgumentError("an array cannot be a key", where=current_origin())
+        return hash(self._number("a key", _STATIC))
+
+    def item(self, *index: Any) -> Any:
+        if index:
+            return (self.ravel() if len(index) == 1 else self)[index].item()
+        return self._number(".item()", _NUMBER)
+
+    def tolist(self) -> Any:
+        return recording.concrete(self.node, ".tolist()", _NUMBER).tolist()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute '{name}'")
+        raise UnsupportedAttributeError(
+            f"a traced array has no .{name}",
+            hint="use .ravel() and indexing" if name == "flat" else "see docs/numpy.md",
+            where=current_origin(),
+        )
+
+    def __format__(self, style: str) -> str:
+        if self.shape:
+            return repr(self)
+        value = self.numpy() if recording.active.get() is None else recording.folded(self.node)
+        return repr(self) if value is None else format(value.item(), style)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.storage.value.spec})"

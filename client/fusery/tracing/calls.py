@@ -1,0 +1,168 @@
+"""Running a function on stand-ins, in a trace of its own or as part of the one under way."""
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fusery import trees
+from fusery.array import Tensor, asarray
+from fusery.array.memory import Memory
+from fusery.errors import ArgumentError, TraceError
+from fusery.graph.graph import input_of
+from fusery.graph.node import Node, topological
+from fusery.graph.primitives import Input
+from fusery.tracing import donation
+from fusery.tracing.reader import Numbers, Role, Source
+from fusery.tracing.rebinding import Rebinder
+from fusery.tracing.session import Entry, Session, current
+
+_PASSED_THROUGH = (bool, int, float, str, bytes, type, np.generic, np.dtype, enum.Enum, slice)
+
+
+@dataclass(frozen=True)
+class Traceable:
+    """A function, and how to treat its arguments."""
+
+    function: Callable[..., Any]
+    static: tuple[int, ...] = ()
+    donated: tuple[int, ...] = ()
+    assume_pure: bool = False
+    numbers: Numbers = Numbers.ALL
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ArgumentError(f"expected a function, not {type(self.function).__name__}")
+
+
+@dataclass(frozen=True)
+class Trace:
+    session: Session
+    arguments: dict[str, Any]  # the stand-ins of those that are not static, by name
+    tree: trees.Tree  # how the results nest
+    results: list[Any]  # a node for each array among them
+    outputs: list[Node]  # those nodes, and then the new values of donated arrays
+    donated: dict[int, Node]
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        """Those that the outputs need, in the order of a graph's slots."""
+        read = [node for node in topological(self.outputs) if isinstance(node.op, Input)]
+        return list(dict.fromkeys([*read, *[self.donated[i] for i in sorted(self.donated)]]))
+
+
+def positions(argnums: int | Sequence[int], what: str) -> tuple[int, ...]:
+    listed = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    if not all(isinstance(number, int) for number in listed):
+        raise ArgumentError(f"{what} must be positions of arguments, not {argnums!r}")
+    return listed
+
+
+def parameter_names(function: Any, count: int) -> list[str]:
+    """The names of the first `count` positional parameters, and of those with defaults."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "arg")
+    return names + [f"{rest}_{index}" for index in range(count - len(names))]
+
+
+def _named(argnums: Sequence[int], names: Sequence[str], what: str) -> set[str]:
+    if outside := [number for number in argnums if not -len(names) <= number < len(names)]:
+        raise ArgumentError(f"{what} has {outside[0]}, but there are {len(names)} arguments")
+    return {names[number] for number in argnums}
+
+
+def record(
+    traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session
+) -> Trace:
+    """Trace one call."""
+    rebinder = session.rebinder = Rebinder(session)
+    reader, names = session.reader, parameter_names(traceable.function, len(args))
+    static = _named(traceable.static, names, "static_argnums")
+    donated = _named(traceable.donated, names, "donate_argnums")
+    reader.require("len({0}) == {1}", Source("args", ""), len(args))
+    reader.require("[*{0}] == {1}" if kwargs else "not {0}", Source("kwargs", ""), [*kwargs])
+
+    def stand_in(value: Any, name: str, container: str, key: int | str) -> Any:
+        variable = reader.item(Source(container, ""), key).variable
+        if name in static:
+            return rebinder.rebind(value, Source(variable, name, Role.CAPTURED, Numbers.NONE))
+        role = Role.DONATED if name in donated else Role.ARGUMENT
+        arguments[name] = rebinder.argument(value, Source(variable, name, role, traceable.numbers))
+        return arguments[name]
+
+    arguments: dict[str, Any] = {}
+    with session.running():
+        function = rebinder.entry_point(traceable.function)
+        inside = [stand_in(value, names[i], "args", i) for i, value in enumerate(args)]
+        named = {name: stand_in(value, name, "kwargs", name) for name, value in kwargs.items()}
+        leaves, tree = trees.flatten(function(*inside, **named))
+        rebinder.functions.report_writes()
+        results = [_result(leaf, rebinder) for leaf in leaves]
+        outputs = [result for result in results if isinstance(result, Node)]
+        paths = [path for path, x in zip(tree.paths(), results) if isinstance(x, Node)]
+        taken = donation.assign(session.entries, outputs, paths)
+    return Trace(session, arguments, rebinder.original_tree(tree), results, outputs, taken)
+
+
+def _result(leaf: Any, rebinder: Rebinder) -> Any:
+    is_number = isinstance(leaf, bool | int | float | np.generic)
+    if isinstance(leaf, Tensor | np.ndarray) or (is_number and not rebinder.session.reusable):
+        return asarray(leaf).node
+    leaf = rebinder.originals.get(id(leaf), leaf)
+    if not (rebinder.session.reusable and isinstance(leaf, _PASSED_THROUGH)):
+        raise TraceError(
+            f"a traced function cannot return a {type(leaf).__name__}",
+            hint="return arrays, in tuples, lists, dicts or dataclasses",
+        )
+    return leaf
+
+
+def entry_of(node: Node, session: Session) -> Entry:
+    """Where an input of a jit trace comes from."""
+    if node not in session.entries:
+        value = input_of(node).value
+        if value is None:
+            raise TraceError(
+                f"the function uses '{input_of(node).name}', which has no value in this call",
+                hint="it is a parameter, or left over from another trace: pass an array instead",
+                where=node.origin,
+            )
+        return session.entries[session.capture(value)]
+    return session.entries[node]
+
+
+def inline(traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a function as part of the present trace, or of a graph that is built node by node."""
+    session = current()
+    if session is None:
+        session = Session(reusable=False, assume_pure=traceable.assume_pure)
+        session.rebinder, session.names_weights = Rebinder(session), False
+        with session.running():
+            result = inline(traceable, args, kwargs)
+            session.rebinder.functions.report_writes()
+        leaves, tree = trees.flatten(result)
+        return session.rebinder.original_tree(tree).unflatten(map(_detached, leaves))
+    was_assumed = session.assume_pure
+    session.assume_pure |= traceable.assume_pure
+    try:
+        result = session.rebinder.entry_point(traceable.function)(*args, **kwargs)
+        if traceable.assume_pure:
+            session.rebinder.functions.report_writes()
+    finally:
+        session.assume_pure = was_assumed
+    return trees.map_leaves(_detached, result)
+
+
+def _detached(leaf: Any) -> Any:
+    """A result that aliases nothing, as it would not if the function had been compiled alone."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return Tensor.over(Memory(leaf.node), leaf.scalar, leaf.weak)

@@ -1,0 +1,158 @@
+"""What a function may do besides computing its result, and how each such thing is recognised."""
+
+import dis
+import enum
+import os
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinMethodType, CodeType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusery.errors import TraceError
+
+
+class Purity(enum.IntEnum):
+    """The most that a function does. The first two compile."""
+
+    PURE = 0
+    LOCAL_MUTATION = 1
+    OUTSIDE_MUTATION = 2
+    IO = 3
+
+
+class ImpureError(TraceError):
+    """A function whose effects compiled code would not repeat."""
+
+    code = "impure"
+
+
+class Effect(NamedTuple):
+    purity: Purity
+    action: str  # completes "the function ..."
+    advice: str
+
+
+def write(name: str, is_argument: bool = False) -> Effect:
+    if is_argument:
+        advice = "work on a .copy() and return it, or list the argument in donate_argnums"
+        return Effect(Purity.OUTSIDE_MUTATION, f"writes to its argument '{name}'", advice)
+    advice = "return the new value, and store it outside the function"
+    return Effect(Purity.OUTSIDE_MUTATION, f"writes to '{name}', which outlives the call", advice)
+
+
+_RANDOM = {"numpy.random", "random", "_random", "secrets", "uuid"}
+_IO = {
+    *("os", "posix", "nt", "genericpath", "pathlib", "glob", "shutil", "tempfile", "io", "_io"),
+    *("time", "datetime", "logging", "pprint", "tqdm", "matplotlib", "sqlite3", "queue"),
+    *("socket", "_socket", "subprocess", "urllib", "urllib3", "http", "requests", "httpx"),
+}
+_IO_FUNCTIONS = (
+    *(print, input, open, breakpoint),
+    *(np.save, np.savez, np.savez_compressed, np.savetxt),
+    *(np.load, np.loadtxt, np.genfromtxt, np.fromfile, np.memmap),
+)
+
+
+def _modules_of(value: Any) -> set[str]:
+    """The packages that define a function, a method or an object's class and its bases."""
+    owner = value.__self__ if isinstance(value, BuiltinMethodType | MethodType) else value
+    if isinstance(owner, ModuleType):
+        names = [owner.__name__]
+    else:
+        names = [kind.__module__ for kind in type(owner).__mro__]
+        names += [getattr(value, "__module__", None) or ""] if callable(value) else []
+    return {".".join(str(name).split(".")[:depth]) for name in names for depth in (1, 2)}
+
+
+def effect_of(value: Any, name: str) -> Effect | None:
+    """What using a function or object from a library amounts to, if it is known to matter."""
+    modules = _modules_of(value)
+    if modules & _RANDOM:
+        advice = "draw the numbers outside and pass them in"
+        return Effect(Purity.OUTSIDE_MUTATION, f"draws random numbers with {name}", advice)
+    if modules & _IO or any(value is function for function in _IO_FUNCTIONS):
+        return Effect(Purity.IO, f"does I/O with {name}", "do that outside the function")
+    if isinstance(value, Iterator):
+        advice = "take the next value outside and pass it in"
+        return Effect(Purity.OUTSIDE_MUTATION, f"advances the iterator '{name}'", advice)
+    return None
+
+
+class Wrapper:
+    """A stand-in for a library's function, class or object, which compares equal to it."""
+
+    def __init__(self, real: Any) -> None:
+        self.__wrapped__ = real
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == unwrapped(other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | unwrapped(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__wrapped__
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+def unwrapped(value: Any) -> Any:
+    return value.__wrapped__ if isinstance(value, Wrapper) else value
+
+
+class Effectful(Wrapper):
+    """Something that may be named and passed around, but whose use is reported first."""
+
+    def __init__(self, real: Any, report: Callable[[], None]) -> None:
+        super().__init__(real)
+        self.__report = report
+
+    def __used(self) -> Any:
+        self.__report()
+        return self.__wrapped__
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.__wrapped__, name)
+        return Effectful(value, self.__report) if callable(value) else value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__used()(*args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__used()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__used()[key] = value
+
+    def __truediv__(self, other: Any) -> Any:
+        return Effectful(self.__wrapped__ / other, self.__report)  # a longer path
+
+    def __iter__(self) -> Any:
+        return iter(self.__used())
+
+    def __next__(self) -> Any:
+        return next(self.__used())
+
+    def __enter__(self) -> Any:
+        return self.__used().__enter__()
+
+    def __exit__(self, *details: Any) -> Any:
+        return self.__wrapped__.__exit__(*details)
+
+
+def line_that_stores(name: str, kind: str, codes: Iterable[CodeType]) -> str | None:
+    """Where some code sets a name whose `kind` is GLOBAL, DEREF or ATTR."""
+    pending = list(codes)
+    while pending:
+        code = pending.pop(0)
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        for step in dis.get_instructions(code):
+            if step.opname in (f"STORE_{kind}", f"DELETE_{kind}") and step.argval == name:
+                line = step.positions.lineno if step.positions else code.co_firstlineno
+                return f"{os.path.basename(code.co_filename)}:{line}"
+    return None

@@ -1,0 +1,194 @@
+"""Gradients, as in JAX. These only ask for them: the compiler works them out."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fusery import trees
+from fusery.array import Tensor, asarray, dispatch
+from fusery.array.convert import node_as, operand, weak_type
+from fusery.array.memory import Memory
+from fusery.errors import ArgumentError, DTypeError, ShapeError
+from fusery.graph import Node, ops
+from fusery.graph.node import current_origin
+from fusery.graph.primitives import Gradient, StopGradient, Watch
+from fusery.tracing import calls, effects, session
+from fusery.tracing.calls import Traceable
+from fusery.tracing.jit import Jitted, traceable_of
+
+
+def stop_gradient(x: Any) -> Any:
+    """`x`, or the arrays nested in it, as values that gradients do not flow through."""
+
+    def stop(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return Tensor.over(Memory(StopGradient()(leaf.node)), leaf.scalar, leaf.weak)
+
+    return trees.map_leaves(stop, x)
+
+
+class _Watched:
+    """An argument to differentiate by, marked as such."""
+
+    def __init__(self, argument: Any, name: str) -> None:
+        leaves, self.tree = trees.flatten(argument)
+        tensors = [x if isinstance(x, Tensor) else _as_input(x) for x in leaves]
+        in_record = self.tree.kind is not None and trees.is_record(self.tree.kind)
+        self.nodes: list[Node] = []
+        for index, (x, is_buffer) in enumerate(zip(tensors, self.tree.in_buffers())):
+            if x.node.spec.kind != "f" and not (in_record or is_buffer):
+                raise DTypeError(
+                    f"cannot differentiate by '{name}', which holds {x.node.spec}",
+                    hint="cast it to a float type, or choose another argument with argnums",
+                    where=current_origin(),
+                )
+            if x.node.spec.kind == "f" and not is_buffer:
+                tensors[index] = Tensor.over(_read_only(Watch()(x.node), name), x.scalar, x.weak)
+            self.nodes.append(tensors[index].node)
+        self._is_watched = [new is not old for new, old in zip(tensors, leaves)]
+        self.argument = self.tree.unflatten(tensors)
+
+    def gradient(self, results: Sequence[Node], cotangents: Sequence[Node]) -> Any:
+        return self.tree.unflatten(
+            dispatch.fresh(
+                Gradient()(node, *results, *cotangents)
+                if results and is_watched and isinstance(node.op, Watch)
+                else ops.full_like(node, 0)
+            )
+            for node, is_watched in zip(self.nodes, self._is_watched)
+        )
+
+
+def _as_input(leaf: Any) -> Tensor:
+    tensor = asarray(leaf)
+    return Tensor.over(tensor.storage, not isinstance(leaf, np.ndarray), bool(weak_type(leaf)))
+
+
+def _read_only(node: Node, name: str) -> Memory:
+    memory, trace = Memory(node), session.current()
+    if trace is not None:
+        effect = effects.write(name, is_argument=True)._replace(advice="work on a .copy() of it")
+        memory.before_write = lambda: trace.report(effect)
+    return memory
+
+
+def _with_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ArgumentError("with has_aux, the function must return a pair", where=current_origin())
+    return result[0], result[1]
+
+
+def _scalar(value: Any) -> Node:
+    if isinstance(value, tuple | list | dict) or value is None:
+        raise ShapeError(
+            f"a gradient needs one scalar result, not a {type(value).__name__}",
+            hint="pass has_aux=True to return (loss, anything else), or use fy.vjp",
+            where=current_origin(),
+        )
+    node = asarray(value).node
+    if node.shape or node.spec.kind != "f":
+        raise (ShapeError if node.shape else DTypeError)(
+            f"a gradient needs a float scalar result, not {node.spec}",
+            hint="sum it, or use fy.vjp" if node.shape else "cast it to a float type",
+            where=current_origin(),
+        )
+    return node
+
+
+def _differentiated(
+    fn: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, with_value: bool
+) -> Jitted:
+    traceable, chosen = traceable_of(fn), calls.positions(argnums, "argnums")
+
+    @functools.wraps(fn, updated=())
+    def differentiate(*args: Any, **kwargs: Any) -> Any:
+        if outside := [i for i in chosen if not -len(args) <= i < len(args)]:
+            raise ArgumentError(
+                f"argnums has {outside[0]}, but {len(args)} arguments are passed by position",
+                where=current_origin(),
+            )
+        names, places = calls.parameter_names(fn, len(args)), [i % len(args) for i in chosen]
+        watched = {i: _Watched(args[i], names[i]) for i in places}
+        inside = [watched[i].argument if i in watched else x for i, x in enumerate(args)]
+        result = calls.inline(traceable, inside, kwargs)
+        value, aux = _with_aux(result, has_aux)
+        loss = _scalar(value)
+        seed = ops.full_like(loss, 1)
+        gradients = tuple(watched[i].gradient([loss], [seed]) for i in places)
+        gradient = gradients[0] if isinstance(argnums, int) else gradients
+        if with_value:
+            return result, gradient
+        return (gradient, aux) if has_aux else gradient
+
+    outer = replace(traceable, function=differentiate, donated=())
+    options, client = (fn.options, fn.client) if isinstance(fn, Jitted) else (None, None)
+    return Jitted(outer, options, client, integers_may_be_static=True)
+
+
+def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Jitted:
+    """The gradient of a function with a scalar result, by the arguments in `argnums`."""
+    return _differentiated(fn, argnums, has_aux, with_value=False)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Jitted:
+    """Like `grad`, giving `(fn's result, gradient)`."""
+    return _differentiated(fn, argnums, has_aux, with_value=True)
+
+
+def vjp(fn: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`fn(*args)`, and a function from a cotangent of that to a cotangent for each argument."""
+    if session.current() is not None:
+        value, pullback, aux = _traced_vjp(fn, args, has_aux)
+    else:
+        # The backward program repeats the forward one, on the arguments as they are now.
+        saved = trees.map_leaves(lambda x: x.copy() if hasattr(x, "copy") else x, args)
+        value, aux = _with_aux(_forward(fn, *args), has_aux)
+        pullback = functools.partial(_backward, fn, saved, has_aux)
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+def _traced_vjp(
+    fn: Callable[..., Any], args: Sequence[Any], has_aux: bool
+) -> tuple[Any, Callable[[Any], Any], Any]:
+    names = calls.parameter_names(fn, len(args))
+    watched = [_Watched(argument, name) for argument, name in zip(args, names)]
+    result = calls.inline(traceable_of(fn), [x.argument for x in watched], {})
+    value, aux = _with_aux(result, has_aux)
+    leaves, tree = trees.flatten(value)
+    results = dict(zip(tree.paths(), (asarray(leaf).node for leaf in leaves)))
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        parts, nesting = trees.flatten(cotangent)
+        given = dict(zip(nesting.paths(), map(operand, parts)))
+        if given.keys() != results.keys():
+            raise ShapeError("the cotangent must nest as the result does", where=current_origin())
+        floats = {path: node for path, node in results.items() if node.spec.kind == "f"}
+        seeds = [node_as(given[path], node.dtype) for path, node in floats.items()]
+        for seed, node in zip(seeds, floats.values()):
+            if seed.shape != node.shape:
+                message = f"a result of {node.spec} cannot have a cotangent of shape {seed.shape}"
+                raise ShapeError(message, where=current_origin())
+        return tuple(x.gradient(list(floats.values()), seeds) for x in watched)
+
+    return value, pullback, aux
+
+
+def _call(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*args)
+
+
+def _pull_back(fn: Callable[..., Any], args: Sequence[Any], has_aux: bool, cotangent: Any) -> Any:
+    return _traced_vjp(fn, args, has_aux)[1](cotangent)
+
+
+# The function is an argument of these, so that a loop over fy.vjp traces it once.
+_forward = Jitted(Traceable(_call))
+_backward = Jitted(Traceable(_pull_back))

@@ -1,0 +1,142 @@
+"""Stand-ins for NumPy, math and a few builtins, which catch what NumPy's dispatch lets past."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusery import trees
+from fusery.array import Tensor, asarray, dispatch, erf, table
+from fusery.array.convert import holds_arrays, weak_type
+from fusery.array.memory import Memory
+from fusery.errors import DTypeError, UnsupportedError
+from fusery.graph.spec import FLOAT64, SHORT_NAMES
+from fusery.tracing.effects import Wrapper, unwrapped
+
+_OURS = (str(Path(__file__).parents[1]) + os.sep, str(Path(np.__file__).parent) + os.sep)
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_SCALAR_TYPES = {dtype.type for dtype in SHORT_NAMES}
+_JOINERS = {id(np.r_): np.hstack, id(np.c_): np.column_stack}
+_GRIDS = (np.mgrid, np.ogrid, np.r_, np.c_)
+
+
+def installed_package(file: str) -> str | None:
+    """The top-level package that a file is part of, if that was installed by pip or the like."""
+    parts = Path(file).parts
+    found = [i for i, part in enumerate(parts[:-1]) if part in ("site-packages", "dist-packages")]
+    return parts[found[-1] + 1] if found else None
+
+
+def is_users_file(file: str, own_packages: set[str]) -> bool:
+    if file.startswith(_OURS):
+        return False
+    package = installed_package(file)
+    return not file.startswith(_STANDARD) if package is None else package in own_packages
+
+
+def is_users_module(name: str, own_packages: set[str]) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if file is None:
+        return name.partition(".")[0] not in sys.stdlib_module_names
+    return is_users_file(file, own_packages)
+
+
+def stand_in(value: Any) -> Any:
+    """What a traced function is given in place of a library's function or object."""
+    if isinstance(value, type):
+        return NumPyFunction(value) if value in _SCALAR_TYPES else value
+    if isinstance(value, np.ufunc) and value.__name__ == "erf":  # SciPy's
+        return erf
+    if isinstance(value, np.ufunc) or any(value is grid for grid in _GRIDS):
+        return NumPyFunction(value)
+    module = getattr(value, "__module__", None) if callable(value) else None
+    if value is isinstance:
+        return _isinstance
+    if value is np.isscalar:
+        return lambda x: x.scalar if isinstance(x, Tensor) else np.isscalar(x)
+    if module == "math" and value.__name__ in _MATH:
+        return _math_function(value, _MATH[value.__name__])
+    return NumPyFunction(value) if str(module).partition(".")[0] == "numpy" else value
+
+
+class NumPyFunction(Wrapper):
+    """A function that sees tensors inside lists, and whose arrays are tensors too."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        real = self.__wrapped__
+        args = tuple(map(unwrapped, args))
+        kwargs = {name: unwrapped(value) for name, value in kwargs.items()}
+        traced = holds_arrays([*args, *kwargs.values()])
+        if isinstance(real, type) and traced:  # np.float32(x)
+            return dispatch.fresh(asarray(args[0], real))
+        if traced and isinstance(real, np.ufunc):
+            return dispatch.call(np.ufunc.__call__, real, *args, **kwargs)
+        if traced and isinstance(ufunc := getattr(real, "__self__", None), np.ufunc):
+            return dispatch.call(getattr(np.ufunc, real.__name__), ufunc, *args, **kwargs)
+        rule = table.RULES.get(real)
+        if rule is not None and (traced or rule.creates):
+            try:
+                return dispatch.call(real, *args, **kwargs)
+            except (DTypeError, UnsupportedError):
+                if _has_tensors((args, kwargs)):
+                    raise
+        elif traced and _has_tensors((args, kwargs)):
+            return dispatch.call(real, *args, **kwargs)
+        return dispatch.as_literals(real(*args, **kwargs))
+
+    def __getitem__(self, key: Any) -> Any:
+        real, parts = self.__wrapped__, key if isinstance(key, tuple) else (key,)
+        if id(real) not in _JOINERS or not holds_arrays(parts):
+            return dispatch.as_literals(real[key])
+        arrays = [np.r_[part].tolist() if isinstance(part, slice) else part for part in parts]
+        numbers = [part for part in arrays if weak_type(part)]
+        dtype = np.result_type(*[asarray(x).dtype for x in arrays if not weak_type(x)], *numbers)
+        return dispatch.call(_JOINERS[id(real)], [asarray(part, dtype) for part in arrays])
+
+    def __getattr__(self, name: str) -> Any:
+        real = self.__wrapped__
+        if isinstance(real, type) and name == "dtype":  # which makes np.dtype accept this
+            return np.dtype(real)
+        if isinstance(real, type) and not name.startswith("__"):
+            raise AttributeError(name)  # the rest belong to its instances
+        value = getattr(real, name)
+        return NumPyFunction(value) if callable(value) and not name.startswith("_") else value
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in trees.flatten(value)[0])
+
+
+def _isinstance(value: Any, classes: Any) -> bool:
+    """A tensor counts as the array, NumPy scalar or Python number that it stands for."""
+    classes = trees.map_leaves(unwrapped, classes)
+    if isinstance(value, Tensor):
+        kind = weak_type(value) or (value.dtype.type if value.scalar else np.ndarray)
+        return issubclass(kind, classes) or issubclass(Tensor, classes)
+    return isinstance(unwrapped(value), classes)
+
+
+_SAME_IN_NUMPY = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh
+    cosh tanh asinh acosh atanh fabs fmod copysign pow degrees radians isnan isinf isfinite"""
+_MATH: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
+    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
+    "hypot": lambda *sides: np.hypot.reduce(asarray(sides)),
+    "floor": lambda x: np.floor(x).astype(int),
+    "ceil": lambda x: np.ceil(x).astype(int),
+    "erf": erf,
+}
+
+
+def _math_function(real: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*args: Any) -> Any:
+        if not any(isinstance(x, Tensor) and not x.shape for x in args):
+            return real(*args)
+        result = traced(*[asarray(x, FLOAT64) for x in args])
+        return Tensor.over(Memory(result.node), scalar=True, weak=True)
+
+    return apply

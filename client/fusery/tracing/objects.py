@@ -1,0 +1,175 @@
+"""Stand-ins for the user's classes and objects.
+
+A class gets a twin with copies of its methods. An object gets an instance of that twin, which
+fetches each attribute from the real object when it is first read.
+"""
+
+import abc
+import functools
+import inspect
+import types
+import typing
+from dataclasses import is_dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from fusery import trees
+from fusery.tracing import effects, libraries
+from fusery.tracing.reader import Numbers, Role, Source
+
+if TYPE_CHECKING:
+    from fusery.tracing.rebinding import Rebinder
+
+_MISSING = object()
+_MARKERS = (abc.ABC, typing.Generic, typing.Protocol)  # bases that a twin does without
+_NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__init_subclass__", "__del__"}
+_NOT_COPIED |= {"__abstractmethods__", "_abc_impl", "__class_getitem__", "__orig_bases__"}
+_WRITTEN_IN_PYTHON, _IMMUTABLE = 1 << 9, 1 << 8  # type flags
+
+
+class Twin(abc.ABCMeta):
+    """The class of twins, which report writes to their own attributes."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if session := vars(cls).get("_reports_to"):
+            session.report(effects.write(f"{cls.__name__}.{name}"))
+        super().__setattr__(name, value)
+
+
+def is_plain(kind: type) -> bool:
+    """Whether all the state of a class's objects is in their attributes."""
+
+    def in_python(base: type) -> bool:
+        return base.__flags__ & (_WRITTEN_IN_PYTHON | _IMMUTABLE) == _WRITTEN_IN_PYTHON
+
+    bases = [x for x in kind.__mro__ if x not in (object, types.SimpleNamespace, *_MARKERS)]
+    return type(kind) in (type, abc.ABCMeta, type(typing.Protocol)) and all(map(in_python, bases))
+
+
+def has_twin(kind: type, rebinder: "Rebinder") -> bool:
+    return libraries.is_users_module(kind.__module__, rebinder.own_packages) and is_plain(kind)
+
+
+def has_stand_in(kind: type, rebinder: "Rebinder") -> bool:
+    is_namespace = kind is types.SimpleNamespace or kind.__module__ == "argparse"
+    return has_twin(kind, rebinder) or is_namespace or issubclass(kind, trees.Record)
+
+
+class _ClassAttribute:
+    def __init__(self, real: type, name: str, rebinder: "Rebinder") -> None:
+        self.real, self.name, self.rebinder = real, name, rebinder
+
+    @functools.cached_property
+    def value(self) -> Any:
+        reader = self.rebinder.reader
+        source = reader.attribute(reader.fixed(self.real, self.real.__name__), self.name)
+        return self.rebinder.rebind(getattr(self.real, self.name), source)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self.value
+
+
+def twin(real: type, rebinder: "Rebinder") -> type:
+    if not has_twin(real, rebinder):
+        return real
+    if (known := rebinder.twins.get(real)) is None:
+        bases = tuple(twin(base, rebinder) for base in real.__bases__ if base not in _MARKERS)
+        known = rebinder.twins[real] = Twin(real.__name__, bases, {})
+        rebinder.originals[id(known)] = real
+        for name, value in vars(real).items():
+            if name not in _NOT_COPIED and not isinstance(value, types.MemberDescriptorType):
+                setattr(known, name, _member(real, name, value, rebinder))
+        known._reports_to = rebinder.session  # type: ignore[attr-defined]
+    return known
+
+
+def _member(real: type, name: str, value: Any, rebinder: "Rebinder") -> Any:
+    def copy(function: Any) -> Any:
+        return function and rebinder.rebind(function, rebinder.reader.fixed(function, name))
+
+    if isinstance(value, types.FunctionType):
+        return copy(value)
+    if isinstance(value, staticmethod | classmethod):
+        return type(value)(copy(value.__func__))
+    if isinstance(value, property):
+        return property(copy(value.fget), copy(value.fset), copy(value.fdel))
+    if isinstance(value, functools.cached_property):
+        return property(copy(value.func))
+    if name.startswith("__") or hasattr(type(value), "__get__"):
+        return value
+    return _ClassAttribute(real, name, rebinder)
+
+
+def _source_of_attributes(real: Any, source: Source, rebinder: "Rebinder") -> Source:
+    """Numbers on an object are mostly settings, and they nest as `trees.flatten` has it."""
+    if isinstance(real, trees.Record):
+        return replace(source, numbers=Numbers.NONE)
+    if source.numbers is Numbers.NONE or source.role is Role.CAPTURED:
+        return source
+    if is_dataclass(real):
+        return replace(source, numbers=Numbers.FLOATS)
+    # A graph's call cannot take such an object, so there its arrays are weights.
+    role = source.role if rebinder.session.reusable else Role.CAPTURED
+    return replace(source, role=role, numbers=Numbers.CHANGING)
+
+
+class _Attributes:
+    """The attributes of one real object, as the trace has read and written them."""
+
+    def __init__(self, real: Any, source: Source, rebinder: "Rebinder") -> None:
+        self.real, self.rebinder = real, rebinder
+        self.source = _source_of_attributes(real, source, rebinder)
+        self.read: dict[str, Any] = {}
+        self.written: dict[str, Any] = {}
+
+    def get(self, name: str) -> Any:
+        """An attribute that is stored, or _MISSING for a method, a property or nothing."""
+        if name not in self.read:
+            self.read[name] = self._fetch(name)
+        return self.written.get(name, self.read[name])
+
+    def _fetch(self, name: str) -> Any:
+        real, reader = self.real, self.rebinder.reader
+        found = inspect.getattr_static(real, name, _MISSING)
+        is_slot = isinstance(found, types.MemberDescriptorType) and hasattr(real, name)
+        is_own = getattr(real, "__dict__", {}).get(name, self) is found
+        if found is _MISSING and not hasattr(type(real), "__getattr__"):
+            reader.require("not hasattr({0}, {1})", self.source, name)
+        if found is _MISSING or not (is_slot or is_own or not hasattr(type(found), "__get__")):
+            return _MISSING
+        return self.rebinder.rebind(getattr(real, name), reader.attribute(self.source, name))
+
+    def every(self) -> dict[str, Any]:
+        names = [*vars(self.real)]
+        self.rebinder.reader.require("[*{0}.__dict__] == {1}", self.source, names)
+        return {name: self.get(name) for name in names} | self.written
+
+    def set(self, name: str, value: Any) -> None:
+        self.get(name)
+        self.rebinder.session.replace(self.source.part("", name), self.read[name], value)
+        self.written[name] = value
+
+
+def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
+    kind: Any = twin(type(real), rebinder)
+    attributes = _Attributes(real, source, rebinder)
+
+    def get(self: Any, name: str) -> Any:
+        if name in ("__class__", "__dict__"):
+            return kind if name == "__class__" else attributes.every()
+        value = _MISSING if name.startswith("__") else attributes.get(name)
+        return object.__getattribute__(self, name) if value is _MISSING else value
+
+    def put(self: Any, name: str, value: Any = _MISSING) -> None:
+        if isinstance(inspect.getattr_static(kind, name, None), property):
+            object.__setattr__(self, name, value)
+        else:
+            attributes.set(name, value)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        """For `copy.copy`, which gives an object that the function may change."""
+        return kind.__new__, (kind,), attributes.every()
+
+    hooks = {"__getattribute__": get, "__setattr__": put, "__delattr__": put}
+    outside = Twin(kind.__name__, (kind,), {**hooks, "__reduce_ex__": reduce})
+    is_namespace = issubclass(kind, types.SimpleNamespace)
+    return (types.SimpleNamespace if is_namespace else object).__new__(outside)

@@ -1,0 +1,239 @@
+"""The outside world as a traced function sees it.
+
+Every value that reaches the function, as an argument, a global, a closure or an attribute, goes
+through `rebind`. Arrays become tensors, functions become copies that are rebound in turn, and
+anything that could be changed reports it. The reader keeps what a later call has to check.
+"""
+
+import contextvars
+import functools
+from dataclasses import replace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusery import lazy, trees
+from fusery.array import Tensor
+from fusery.errors import DTypeError
+from fusery.graph.spec import SHORT_NAMES, Array, Spec
+from fusery.tracing import containers, effects, libraries, objects
+from fusery.tracing.functions import Functions, Module, Namespace
+from fusery.tracing.reader import Numbers, Role, Source
+from fusery.tracing.session import Session
+
+_IMMUTABLE = (bool, int, float, complex, str, bytes, range, frozenset, np.generic, np.dtype)
+
+
+class Rebinder:
+    def __init__(self, session: Session) -> None:
+        self.session, self.reader = session, session.reader
+        self.own_packages: set[str] = set()  # installed ones that count as the user's code
+        self.twins: dict[type, type] = {}
+        self.originals: dict[int, Any] = {}  # by the id of their stand-ins
+        self.functions = Functions(self)
+        self._seen: dict[tuple[int, Role], tuple[Source, Any]] = {}
+        self._library: dict[int, tuple[Any, Any]] = {}
+        self._alive: list[Any] = []  # so that no id is used twice
+
+    def entry_point(self, function: Any) -> Any:
+        """The function to trace. If it is in an installed package, so may its helpers be."""
+        code = getattr(function, "__code__", None)
+        if code and (package := libraries.installed_package(code.co_filename)):
+            self.own_packages.add(package)
+        return self.rebind(function, self.reader.fixed(function))
+
+    def rebind(self, value: Any, source: Source) -> Any:
+        if isinstance(value, _IMMUTABLE) or value is None:
+            return self._immutable(value, source)
+        if (seen := self._seen.get((id(value), source.role))) is not None:
+            self.reader.require_alias(source, seen[0])
+            return seen[1]
+        result = self._stand_in(value, source)
+        if not isinstance(value, tuple):
+            self.remember(value, source, result)
+        return result
+
+    def remember(self, value: Any, source: Source, stand_in: Any) -> None:
+        self._alive += [value, stand_in]
+        self.originals[id(stand_in)] = value
+        # The same array may be passed twice in one call and not in the next.
+        if source.role is not Role.ARGUMENT:
+            self._seen[id(value), source.role] = source, stand_in
+
+    def _stand_in(self, value: Any, source: Source) -> Any:
+        reader, kind = self.reader, type(value)
+        if isinstance(value, Spec) and source.role is not Role.CAPTURED:
+            return self._spec(value, source)
+        if isinstance(value, Tensor):
+            return self._tensor(value, source)
+        if isinstance(value, np.ndarray) or _is_foreign_array(value):
+            return self._array(value, source)
+        if isinstance(value, tuple):
+            return self._tuple(value, source)
+        if isinstance(value, containers.KINDS):
+            return containers.stand_in(value, source, self)
+        if isinstance(value, FunctionType):
+            return self._function(value, source)
+        if isinstance(value, MethodType | BuiltinMethodType) and _is_bound_to_object(value):
+            return self._method(value, source)
+        if kind is functools.partial:
+            reader.require_type(source, value)
+            function, args, kwargs = (self._part(value, source, x) for x in _PARTIAL)
+            return functools.partial(function, *args, **kwargs)
+        if objects.has_stand_in(kind, self):
+            reader.require_type(source, value)
+            return objects.stand_in(value, source, self)
+        reader.require("{0} is {1}", source, value)
+        if isinstance(value, type) and objects.has_twin(value, self):
+            return objects.twin(value, self)
+        return self.from_library(value, source.name)
+
+    def from_library(self, value: Any, name: str) -> Any:
+        """A value that is taken not to change, or whose changes cannot be seen."""
+        if isinstance(value, _IMMUTABLE) or value is None:
+            return value
+        if id(value) not in self._library:
+            if isinstance(value, ModuleType):
+                result: Any = Module(value, self)
+            elif effect := effects.effect_of(value, name):
+                result = effects.Effectful(value, functools.partial(self.session.use, effect))
+            else:
+                result = libraries.stand_in(value)
+            self._library[id(value)] = value, result
+            self.originals[id(result)] = value
+        return self._library[id(value)][1]
+
+    def _part(self, value: Any, source: Source, name: str) -> Any:
+        """What a method or a partial function holds, which is captured and not an argument."""
+        part = self.reader.attribute(source, name)
+        return self.rebind(getattr(value, name), Source(part.variable, source.name))
+
+    def _immutable(self, value: Any, source: Source) -> Any:
+        if not self._is_input(value, source):
+            self.reader.require_same(source, value)
+            return value
+        self.reader.require_type(source, value)
+        array = np.asarray(value)
+        source = self.reader.converted(source, np.asarray)
+        tensor = self.session.add_input(source, Spec((), array.dtype), array, scalar=True)
+        tensor.weak = not isinstance(value, np.generic)
+        return tensor
+
+    def _is_input(self, value: Any, source: Source) -> bool:
+        if isinstance(value, np.generic):
+            is_number, is_float = value.dtype in SHORT_NAMES, isinstance(value, np.floating)
+        elif type(value) is bool:
+            # jit compiles for both values, so that a flag may choose a branch. A graph cannot.
+            is_number, is_float = not self.session.reusable, False
+        else:
+            is_float = type(value) is float
+            is_number = is_float or (type(value) is int and -(2**63) <= value < 2**63)
+        if source.numbers is Numbers.CHANGING and is_float and is_number:
+            self.session.floats[source.name] = value
+            return bool(self.session.floats_seen.get(source.name, value) != value)
+        if isinstance(value, np.generic) and source.role is not Role.CAPTURED:
+            return is_number
+        return is_number and source.numbers in (Numbers.ALL, Numbers.FLOATS)[: 1 + is_float]
+
+    def _spec(self, spec: Spec, source: Source) -> Tensor:
+        self.reader.require_same(source, spec)
+        return self.session.add_input(source, spec, None)
+
+    def _array(self, value: Any, source: Source) -> Any:
+        from fusery.runtime import as_array
+
+        if isinstance(value, np.matrix) or hasattr(value, "mask"):
+            raise DTypeError(
+                f"'{source.name}' is a {type(value).__name__}, which cannot be traced",
+                hint="pass a plain array",
+            )
+        if type(value) is not np.ndarray:
+            self.reader.require_type(source, value)
+            source, value = self.reader.converted(source, as_array), as_array(value)
+        return self._input(value, source)
+
+    def _input(self, array: Array, source: Source) -> Any:
+        try:
+            spec = Spec(array.shape, array.dtype)
+        except DTypeError as error:
+            if source.role is not Role.CAPTURED:
+                error.where = f"argument '{source.name}'"
+                raise
+            self.reader.require_same(source, array.copy())  # such as a list of names
+            return array
+        return self.session.add_input(source, spec, array)
+
+    def _tensor(self, tensor: Tensor, source: Source) -> Any:
+        if not lazy.is_lazy(tensor.node) or any(x in self.session.entries for x in _leaves(tensor)):
+            self.reader.require("{0} is {1}", source, tensor)
+            return tensor
+        self.reader.require_type(source, tensor)
+        array = contextvars.Context().run(tensor.numpy)  # as if outside this trace
+        return self._input(array, self.reader.converted(source, Tensor.numpy))
+
+    def _tuple(self, value: tuple[Any, ...], source: Source) -> Any:
+        kind: Any = type(value)
+        if kind is not tuple and not hasattr(kind, "_fields"):
+            self.reader.require_same(source, value)
+            return value
+        self.reader.require("type({0}) is {1} and len({0}) == {2}", source, kind, len(value))
+        items = [self.rebind(x, self.reader.item(source, i)) for i, x in enumerate(value)]
+        return tuple.__new__(kind, items)
+
+    def _function(self, function: FunctionType, source: Source) -> Any:
+        is_copy = isinstance(function.__globals__, Namespace)
+        if not is_copy and libraries.is_users_file(
+            function.__code__.co_filename, self.own_packages
+        ):
+            self.reader.require("{0} is {1} or same_code({0}, {1})", source, function)
+            return self.functions.copy(function, source)
+        self.reader.require("{0} is {1}", source, function)
+        if is_copy:
+            return function
+        result = self.from_library(function, source.name)
+        if result is function and isinstance(getattr(function, "__wrapped__", None), FunctionType):
+            return self.functions.rewrap(function, source)
+        return result
+
+    def _method(self, method: Any, source: Source) -> Any:
+        self.reader.require_type(source, method)
+        if effects.effect_of(method, source.name):
+            self.reader.require("{0} == {1}", source, method)
+            return self.from_library(method, source.name)
+        owner = self._part(method, source, "__self__")
+        if isinstance(method, MethodType):
+            return MethodType(self._part(method, source, "__func__"), owner)
+        return getattr(owner, self._part(method, source, "__name__"))
+
+    def argument(self, value: Any, source: Source) -> Any:
+        """An argument, with the arrays in its records read at once and so in order."""
+        result = self.rebind(value, source)
+        if source.role is Role.DONATED or not self.session.reusable:
+            trees.flatten(result)
+        return result
+
+    def original_tree(self, tree: trees.Tree) -> trees.Tree:
+        """The nesting of a result, with the user's own classes and settings in it."""
+        keys = tuple(self.originals.get(id(key), key) for key in tree.keys)
+        children = tuple(map(self.original_tree, tree.children))
+        return replace(
+            tree, kind=self.originals.get(id(tree.kind), tree.kind), children=children, keys=keys
+        )
+
+
+_PARTIAL = ("func", "args", "keywords")
+
+
+def _leaves(tensor: Tensor) -> list[Any]:
+    return lazy.inputs_of([tensor.node])
+
+
+def _is_bound_to_object(method: Any) -> bool:
+    return method.__self__ is not None and not isinstance(method.__self__, ModuleType)
+
+
+def _is_foreign_array(value: Any) -> bool:
+    """A torch tensor, a memoryview or the like."""
+    kind = type(value)
+    return kind is memoryview or hasattr(kind, "__dlpack__") or kind.__module__ == "array"

@@ -1,0 +1,153 @@
+"""The state of one trace: its inputs, what it has read, and what it has done."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fusery.array import Tensor, recording
+from fusery.array.memory import Memory
+from fusery.errors import FuseryError, TraceError
+from fusery.graph.node import Node, current_origin
+from fusery.graph.primitives import Input
+from fusery.graph.spec import Array, Spec
+from fusery.tracing import effects
+from fusery.tracing.effects import Effect, ImpureError, Purity
+from fusery.tracing.reader import Reader, Role, Source
+
+
+@dataclass
+class Entry:
+    """One input of the trace."""
+
+    source: Source
+    value: Array | None  # None if it was given as a Spec
+    tensor: Tensor  # what the function was handed
+    final: Tensor  # what stands in its place by now
+
+
+class Session:
+    """`reusable` traces are jit's: they check what they read, and are made again if it changes.
+
+    In any other, the arrays that the function captures become weights.
+    """
+
+    def __init__(
+        self,
+        reusable: bool,
+        assume_pure: bool = False,
+        floats_seen: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.reusable, self.assume_pure = reusable, assume_pure
+        self.floats_seen = floats_seen or {}  # captured floats, as earlier traces found them
+        self.floats: dict[str, Any] = {}
+        self.names_weights = True
+        self.dry_run = False  # whether to stop short of I/O and random numbers all the same
+        self.reader = Reader()
+        self.entries: dict[Node, Entry] = {}
+        self.purity = Purity.PURE
+        self.refusal: ImpureError | None = None
+        self.rebinder: Any = None
+        self._names: set[str] = set()
+        self._captured: dict[int, Node] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = recording.active.set(self)
+        try:
+            yield
+        except Exception as error:
+            # NumPy hides our refusal to give it a number behind an error of its own.
+            if isinstance(error.__cause__, TraceError) and not isinstance(error, FuseryError):
+                raise error.__cause__ from None
+            raise
+        finally:
+            recording.active.reset(token)
+        if self.refusal is not None:  # the function caught it
+            raise self.refusal
+
+    def add_input(
+        self, source: Source, spec: Spec, value: Array | None, scalar: bool = False
+    ) -> Tensor:
+        is_weight = source.role is Role.CAPTURED and not self.reusable
+        if is_weight and value is not None:
+            node = recording.holding(value, self._unique(source) if self.names_weights else None)
+        else:
+            node = Input(self._unique(source), spec)()
+        memory = Memory(node)
+        if source.role is not Role.DONATED:
+            written = effects.write(source.name, source.role is Role.ARGUMENT)
+            memory.before_write = lambda: self.report(written)
+        tensor = Tensor.over(memory, scalar)
+        self.entries[node] = Entry(source, value, tensor, tensor)
+        return tensor
+
+    def _unique(self, source: Source) -> str:
+        name = base = source.name or "array"
+        count = len(self._names)
+        while name in self._names:
+            name, count = f"{base}_{count}", count + 1
+        self._names.add(name)
+        return name
+
+    def capture(self, array: Array) -> Node:
+        if id(array) not in self._captured:
+            source, spec = self.reader.fixed(array), Spec(array.shape, array.dtype)
+            self._captured[id(array)] = self.add_input(source, spec, array).node
+        return self._captured[id(array)]
+
+    def pin(self, inputs: list[Node]) -> dict[Node, Array] | None:
+        """Captured integers and masks may decide shapes. jit then checks their elements."""
+        values: dict[Node, Array] = {}
+        for node in inputs:
+            entry = self.entries.get(node)
+            if entry is None or entry.value is None or entry.source.role is not Role.CAPTURED:
+                return None
+            if node.spec.kind == "f":
+                return None
+            values[node] = entry.value.copy()
+        for node, value in values.items():
+            self.reader.require_same(self.entries[node].source, value)
+        return values
+
+    def note_write(self) -> None:
+        self.purity = max(self.purity, Purity.LOCAL_MUTATION)
+
+    def report(self, effect: Effect, where: str | None = None) -> None:
+        """Refuse an effect, unless the user has asked us not to."""
+        self.purity = max(self.purity, effect.purity)
+        if not self.assume_pure:
+            self._refuse(effect, where)
+
+    def use(self, effect: Effect) -> None:
+        """Like `report`, for an effect that would reach the real world."""
+        self.report(effect)
+        if self.dry_run:
+            self._refuse(effect)
+
+    def _refuse(self, effect: Effect, where: str | None = None) -> None:
+        self.refusal = ImpureError(
+            f"the function {effect.action}, which compiled code would not repeat",
+            hint=f"{effect.advice}; or pass assume_pure=True to trace it all the same",
+            where=where or current_origin(),
+            details={"purity": effect.purity.name.lower()},
+        )
+        raise self.refusal
+
+    def replace(self, source: Source, old: Any, new: Any) -> None:
+        """The function puts `new` where `old` was, in a container or object from outside."""
+        if source.role is Role.DONATED and isinstance(new, Tensor):
+            places = [entry for entry in self.entries.values() if entry.tensor is old]
+            if places and not old.scalar and new.node.spec == old.node.spec:
+                places[0].final = new
+                return
+        effect = effects.write(source.name, source.role is not Role.CAPTURED)
+        if source.role is Role.DONATED:
+            advice = "only its arrays can be updated, and each keeps its shape and dtype"
+            effect = effect._replace(advice=advice)
+        self.report(effect)
+
+
+def current() -> Session | None:
+    session = recording.active.get()
+    return session if isinstance(session, Session) else None
