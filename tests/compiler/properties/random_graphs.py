@@ -12,6 +12,7 @@ from fusery.graph import primitives as p
 from fusery.graph.spec import BOOL, FLOAT32, FLOAT64, SHORT_NAMES, kind_of
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 13, 16, 17, 33, 64, 67]
+LAYER_SIZES = [1, 2, 3, 6, 10, 16, 24, 32, 48, 96, 128, 200, 384, 513]
 LONG_SIZES = [129, 300, 1031, 4099, 40_001]
 MOST_ELEMENTS = 150_000
 ODD_FLOATS = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 1e-40, 1e30]
@@ -45,12 +46,15 @@ class Generator:
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.smooth = smooth
         self.odd_share = 0 if smooth else self.random.choice([0, 0, 0.02, 0.2])
+        self.sizes = SIZES[:9] if smooth else self.random.choice([SIZES, SIZES, LAYER_SIZES])
         self.values, self.nodes = {}, []
 
     def case(self):
         self.nodes.append(self.input(self.shape(), self.dtype()))
-        steps, weights = zip(*STEPS.items())
-        wanted = self.random.randint(2, 14)
+        # Each graph leaves some steps out, so that runs of the others become likely.
+        steps = [step for step in STEPS if step is binary or self.chance(0.6)]
+        weights = [STEPS[step] for step in steps]
+        wanted = self.random.randint(2, self.random.choice([8, 14, 30]))
         while len(self.nodes) < wanted:
             (step,) = self.random.choices(steps, weights)
             try:
@@ -76,7 +80,7 @@ class Generator:
         return self.nodes[-1] if self.chance(0.6) else self.random.choice(self.nodes)
 
     def size(self):
-        return 0 if self.chance(0.01) else self.random.choice(SIZES[: 9 if self.smooth else None])
+        return 0 if self.chance(0.01) else self.random.choice(self.sizes)
 
     def shape(self):
         shape = [self.size() for _ in range(self.random.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
