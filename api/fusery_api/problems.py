@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from apiflask import APIFlask, HTTPError
-from flask import Response, jsonify
+from flask import Request, Response, jsonify
 from flask.json.provider import DefaultJSONProvider
 
 from fusery.errors import FormatError, FuseryError, NotFoundError
@@ -23,8 +23,15 @@ class _Json(DefaultJSONProvider):
         return parse_json(s, "the request")
 
 
+class _Request(Request):
+    def on_json_loading_failed(self, error: ValueError | None) -> NoReturn:
+        raise error or FormatError(
+            "the request is not JSON", hint="send it with Content-Type: application/json"
+        )
+
+
 def install(app: APIFlask) -> None:
-    app.json = _Json(app)
+    app.json, app.request_class = _Json(app), _Request
     app.register_error_handler(FuseryError, respond)
     app.register_error_handler(Exception, _unexpected)
     app.error_processor(_from_http)

@@ -24,13 +24,13 @@ _THREADS = 256  # each long poll holds one
 def claim_address(host: str, port: int) -> tuple[str, int]:
     """Check that we may and can listen there. granian would share a port with another service."""
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
         if not ipaddress.ip_address(address[0]).is_loopback:
             raise ArgumentError(
                 f"a service without tokens listens on loopback only, not on {host}",
                 hint="use --host 127.0.0.1",
             )
-        with socket.create_server(address[:2], family=family) as probe:
+        with socket.create_server((address[0], port), family=family) as probe:
             bound = probe.getsockname()
     except (OSError, OverflowError) as error:
         raise ArgumentError(

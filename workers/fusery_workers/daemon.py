@@ -1,4 +1,4 @@
-"""A worker's process: a Celery consumer that feeds a `Worker`, and the heartbeat that shows it lives."""
+"""A worker's process: a Celery consumer that feeds a `Worker`, and its heartbeat."""
 
 import logging
 import signal
@@ -84,6 +84,7 @@ class Daemon:
 
     def _consume(self) -> None:
         app = self.deployment.broker.app
+        app.set_current()  # for this thread, in which the solo pool looks tasks up
         app.task(name=TASK, lazy=False, shared=False, typing=False)(self.worker.take)
         # The solo pool only hands jobs to the worker's slots, and the sandbox has the processes.
         controller = app.WorkController(

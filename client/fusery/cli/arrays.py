@@ -11,7 +11,7 @@ from fusery.graph.spec import Array
 
 
 def read_inputs(sources: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
-    """Arrays by name. A .npy file is given as NAME=FILE, is named for its input, or goes by order."""
+    """Arrays by name. A .npy file comes as NAME=FILE, is named for its input, or goes in order."""
     named: dict[str, Array] = {}
     unnamed: list[Array] = []
     for source in sources:

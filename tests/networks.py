@@ -1,0 +1,35 @@
+"""Small graphs for the tests of the service, each with what NumPy makes of it."""
+
+import numpy as np
+
+from fusery.graph import Graph, Spec, ops
+from fusery.graph.primitives import Input
+
+
+def affine(size, names=("x", "w", "b"), weights=None):
+    """x * w + b, in one kernel. Each size is a build of its own."""
+    x, w, b = (Input(name, Spec((size,)), weight=name != names[0])() for name in names)
+    rng = np.random.default_rng(size)
+    weights = weights or {name: rng.standard_normal(size, np.float32) for name in names[1:]}
+    return Graph([x * w + b], weights=weights)
+
+
+def check_affine(build, graph):
+    w, b = graph.weights.values()
+    x = np.linspace(-1, 1, w.size, dtype=np.float32)
+    np.testing.assert_array_equal(build.load()(x), x * w + b)
+
+
+def branches(sizes, functions=None):
+    """A function of each of several inputs: as many kernels as there are distinct sizes."""
+    inputs = [Input(f"x{index}", Spec((size,)))() for index, size in enumerate(sizes)]
+    functions = functions or ["neg"] * len(sizes)
+    return Graph([ops.unary(fn, x) * x for fn, x in zip(functions, inputs)])
+
+
+def lookup(rows):
+    """Rows of a table, by index."""
+    table = Input("table", Spec((rows, 4)), weight=True)()
+    ids = Input("ids", Spec((3,), "int64"))()
+    values = np.arange(rows * 4, dtype=np.float32).reshape(rows, 4)
+    return Graph([ops.take(table, ids, 0)], weights={"table": values})

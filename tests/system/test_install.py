@@ -1,0 +1,116 @@
+"""Fusery as its users install it: into a new environment, and used outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import models
+from tests.networks import branches
+from tests.servers import Fusery
+
+ROOT = Path(__file__).parents[2]
+JIT = """
+import numpy as np, fusery as fy
+x = np.linspace(-2, 2, 50, dtype=np.float32)
+np.testing.assert_array_equal(fy.jit(lambda x: np.maximum(x * x - x, 0))(x), np.maximum(x * x - x, 0))
+"""
+
+
+class Environment:
+    def __init__(self, folder, requirement):
+        self.folder, self.python = folder, folder / "venv" / "bin" / "python"
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+        pip = [sys.executable, "-m", "pip", "--python", self.python, "install", "--quiet"]
+        pins = ["--constraint", ROOT / "constraints.txt"]
+        subprocess.run([*pip, "--no-compile", *pins, requirement], check=True)
+
+    def run(self, program, *words, **settings):
+        command = [self.python.with_name(program), *words]
+        settings = os.environ | {"FUSERY_CACHE": str(self.folder / "cache")} | settings
+        return subprocess.run(
+            command, cwd=self.folder, env=settings, capture_output=True, text=True
+        )
+
+    def succeed(self, program, *words, **settings):
+        done = self.run(program, *words, **settings)
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    command = [
+        sys.executable,
+        "-m",
+        "hatchling",
+        "build",
+        "--target=wheel",
+        f"--directory={folder}",
+    ]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def bare(wheel, tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("bare"), wheel)
+
+
+def test_the_bare_install_is_at_most_15_mb_beyond_numpy(bare):
+    (packages,) = bare.folder.glob("venv/lib/*/site-packages")
+    ours = [path for path in packages.iterdir() if not path.name.startswith("numpy")]
+    files = [file for path in ours for file in (path, *path.rglob("*")) if file.is_file()]
+    assert 1e6 < sum(file.stat().st_size for file in files if file.suffix != ".pyc") <= 15e6
+
+
+def test_the_bare_install_compiles_through_a_service(bare, service):
+    bare.succeed("python", "-c", JIT, FUSERY_URL=service.url)
+
+
+@pytest.mark.parametrize(
+    ("line", "extra"),
+    [
+        ("serve", "server"),
+        ("worker", "server"),
+        ("compile g.json", "server"),
+        ("compile m.onnx", "onnx"),
+    ],
+)
+def test_a_missing_extra_gives_the_command_that_installs_it(bare, line, extra):
+    (bare.folder / "g.json").write_text(branches([3]).to_json())
+    (bare.folder / "m.onnx").touch()
+    done = bare.run("fusery", *line.split())
+    assert done.returncode == 1
+    assert f'pip install "fusery[{extra}]"' in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def check_minilm(environment, url, batch, tokens):
+    import onnxruntime
+
+    example = models.minilm(batch, tokens)
+    np.savez(environment.folder / "in.npz", **example.inputs)
+    dims = [f"--dim={name}={size}" for name, size in example.dims.items()]
+    environment.succeed("fusery", "run", example.path, *dims, "in.npz", "-oout.npz", FUSERY_URL=url)
+    (expected,) = onnxruntime.InferenceSession(example.path).run(None, example.inputs)
+    with np.load(environment.folder / "out.npz") as outputs:
+        np.testing.assert_allclose(outputs["last_hidden_state"], expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_thin_client_runs_minilm(wheel, service, tmp_path):
+    thin = Environment(tmp_path, f"{wheel}[onnx]")
+    check_minilm(thin, service.url, 1, 128)
+    check_minilm(thin, service.url, 3, 37)
+
+
+@pytest.mark.slow
+def test_an_install_from_git_serves_and_compiles(tmp_path):
+    whole = Environment(tmp_path, f"fusery[server,onnx] @ git+file://localhost{ROOT}")
+    whole.succeed("python", "-c", JIT)
+    with Fusery("serve", tmp_path, python=whole.python) as service:
+        check_minilm(whole, service.url, 1, 128)

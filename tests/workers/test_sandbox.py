@@ -1,0 +1,83 @@
+import threading
+from pathlib import Path
+
+import pytest
+
+from fusery.errors import CancelledError, ShapeError, UnavailableError
+from fusery_workers.sandbox import Call, Crash, Limits, Sandbox
+from tests.servers import wait_until
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+        made = Sandbox()
+        yield made
+        made.close()
+
+
+def call(sandbox, name, limits=None, **arguments):
+    return sandbox.call(Call(f"misbehaving:{name}", arguments), limits or Limits())
+
+
+def test_json_and_bytes_go_in_and_come_out(sandbox):
+    value = {"code": bytes(range(256)) * 9000, "list": [1, 2.5, None, "é"]}
+    assert call(sandbox, "echo", value=value) == value
+
+
+def test_events_arrive_before_the_result(sandbox):
+    events = []
+    assert sandbox.call(Call("misbehaving:count", {"to": 3}, True), Limits(), events.append) == 3
+    assert events == [{"number": 0}, {"number": 1}, {"number": 2}]
+
+
+def test_our_errors_come_out_whole(sandbox):
+    with pytest.raises(ShapeError) as caught:
+        call(sandbox, "refuse")
+    assert (caught.value.where, caught.value.hint) == ("node #3", "cut it")
+
+
+def test_the_compiler_is_not_given_the_stores_keys(sandbox):
+    assert "AWS_SECRET_ACCESS_KEY" not in call(sandbox, "settings")
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "output"),
+    [
+        ("segfault", r"crashed \(Segmentation fault", "last words"),
+        ("stumble", "failed with KeyError", "Traceback"),
+        ("gorge", "ran out of memory", "MemoryError"),
+    ],
+)
+def test_a_crash_costs_one_call(sandbox, name, message, output):
+    with pytest.raises(Crash, match=message) as caught:
+        call(sandbox, name, Limits(memory_mb=1024))
+    assert output in caught.value.output
+    assert call(sandbox, "echo", value=1) == 1
+
+
+@pytest.mark.parametrize("name", ["die", "lose_server"])
+def test_a_kill_from_outside_is_an_interruption(sandbox, name):
+    with pytest.raises(UnavailableError, match="was killed"):
+        call(sandbox, name)
+    assert call(sandbox, "echo", value=1) == 1
+
+
+def test_a_call_that_takes_too_long_is_ended(sandbox):
+    with pytest.raises(Crash, match=r"took more than 0\.2 s") as caught:
+        sandbox.call(Call("misbehaving:hang", {}, True), Limits(seconds=0.2))
+    assert caught.value.timed_out
+
+
+def test_stopping_a_call_kills_its_process(sandbox):
+    stop, pids = threading.Event(), []
+
+    def on_event(event):
+        pids.append(event["pid"])
+        stop.set()
+
+    with pytest.raises(CancelledError):
+        sandbox.call(Call("misbehaving:hang", {}, True), Limits(), on_event, stop)
+    wait_until(lambda: not Path(f"/proc/{pids[0]}").exists())
