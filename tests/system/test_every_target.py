@@ -1,18 +1,23 @@
 """Every target against the reference: on this processor where it can run, and under qemu."""
 
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import fusery as fy
-from fusery import targets
+from fusery import runtime, targets
 from fusery.graph import ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.node import PRIMITIVES
 from fusery.graph.primitives.elementwise import BINARY, COMPARE, UNARY
 from fusery.options import Options
+from fusery.trees import flatten
+from fusery_compiler import driver
+from fusery_compiler.machines import machine
 from fusery_compiler.passes import optimize
 from tests.compiler import test_kernels as patterns
 from tests.compiling import artifact_of, check_results, run_compiled
@@ -27,9 +32,20 @@ def emulated(target, graph, arguments):
     return run_exported(artifact_of(graph, target=target), graph.binding, graph.weights, arguments)
 
 
+def with_tiles_of(target, graph, arguments):
+    """Runs the vectors and tiles of a processor that is not here, in this one's instructions."""
+    tiles, here = machine(target), machine("host")
+    hybrid = replace(tiles, target=here.target, triple=here.triple, cpu=here.cpu, fma=here.fma)
+    with mock.patch.object(driver, "machine", return_value=hybrid):
+        artifact = driver.compile_graph(graph, here.target)
+    return flatten(runtime.load(artifact, graph.binding, graph.weights)(*arguments))[0]
+
+
 RUNNERS = {target: partial(natively, target) for target in targets.runnable()}
 RUNNERS |= {target: partial(emulated, target) for target in ("x86-64-v2", "aarch64")}
 ONLY_BUILT = [target for target in targets.CPU_TARGETS if target not in RUNNERS]
+if "x86-64-v4" in ONLY_BUILT:
+    RUNNERS["x86-64-v4 tiles"] = partial(with_tiles_of, "x86-64-v4")
 
 
 def functions(x, y):

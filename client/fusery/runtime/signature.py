@@ -32,10 +32,12 @@ class Signature:
             else:  # what is left of a partly fixed argument is passed leaf by leaf
                 self._parameters += [_Parameter(port.name, LEAF, (port,)) for port in passed]
         self.is_flat = all(parameter.tree.kind is None for parameter in self._parameters)
-        self._names = {port.name for port in self.ports}
+        self._by_name = {port.name: port for port in self.ports}
 
     def bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """A value for each port. A name is that of a whole argument, or of one of its leaves."""
+        if not arguments and named.keys() == self._by_name.keys():
+            return [named[name] for name in self._by_name]
         if len(arguments) > len(self._parameters):
             message = f"expected {len(self._parameters)} arguments, not {len(arguments)}"
             raise ArgumentError(message, hint=self._usage())
@@ -53,9 +55,8 @@ class Signature:
         return [values[port.name] for port in self.ports]
 
     def _find(self, name: str) -> _Parameter:
-        if name in self._names:
-            port = next(port for port in self.ports if port.name == name)
-            return _Parameter(name, LEAF, (port,))
+        if name in self._by_name:
+            return _Parameter(name, LEAF, (self._by_name[name],))
         for parameter in self._parameters:
             if parameter.name == name:
                 return parameter

@@ -1,0 +1,80 @@
+"""From a graph to files that run with no service."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fusery as fy
+from fusery import targets
+from fusery.cli import main
+from fusery.graph.interpreter import interpret
+from tests.compiler.test_kernels import CASES, build
+from tests.emulation import emulator
+
+GRAPH, (X,) = build(CASES["dense"][0], (5, 7), (7, 9), (9,), weights=[1, 2])
+(EXPECTED,) = interpret(GRAPH, X)
+LOAD_AND_RUN = """
+import sys, numpy as np, fusery as fy
+run = fy.load("model.fsy")
+np.save("y.npy", run(np.load("x.npy")))
+print(run.target, *{"fusery_compiler", "llvmlite", "mlir", "urllib3"} & set(sys.modules))
+"""
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fy.Client().compile(GRAPH, ["host", "x86-64-v2", "aarch64"]).save("model.fsy")
+    np.save("x.npy", X)
+
+
+def test_a_saved_build_runs_without_a_compiler_or_a_connection(saved):
+    output = subprocess.check_output([sys.executable, "-c", LOAD_AND_RUN], text=True)
+    assert output.split() == [targets.host()]
+    np.testing.assert_allclose(np.load("y.npy"), EXPECTED, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_older_processor_picks_the_older_variant(saved):
+    command = [*emulator("x86-64-v2"), sys.executable, "-c", LOAD_AND_RUN]
+    assert subprocess.check_output(command, text=True).split() == ["x86-64-v2"]
+    np.testing.assert_allclose(np.load("y.npy"), EXPECTED, atol=1e-5)
+
+
+def test_the_commands_pull_run_and_export_a_file(saved, capsys):
+    assert main(["pull", "model.fsy", "--target", "host", "-o", "host.fsy", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["targets"] == [targets.host()]
+    assert main(["run", "host.fsy", "x.npy", "-o", "y.npz"]) == 0
+    assert main(["export", "model.fsy", "-o", "exported"]) == 0
+    subprocess.run(["exported/fusery-run", "x.npy"], check=True)
+    np.testing.assert_allclose(np.load("output_0.npy"), EXPECTED, atol=1e-5)
+    np.testing.assert_array_equal(np.load("output_0.npy"), np.load("y.npz")["output_0"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("export model.fsy --target host,aarch64 -o out", "for one target"),
+        ("export model.fsy --target arm64-macos -o out", "arm64-macos was not built"),
+        ("pull model.fsy --dim n=1 -o out.fsy", "compiled already"),
+        ("pull absent.fsy -o out.fsy", "absent.fsy: cannot read it"),
+        ("pull model.fsy -o x.npy/out.fsy", "cannot write it"),
+    ],
+)
+def test_a_wrong_command_says_why(saved, capsys, words, message):
+    assert main(words.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_builds_from_empty_registries_are_the_same_bytes(tmp_path):
+    """In separate processes, whose sets iterate in different orders."""
+    (tmp_path / "graph.json").write_text(GRAPH.to_json())
+    for seed in "12":
+        settings = [f"PYTHONHASHSEED={seed}", f"FUSERY_CACHE=cache{seed}"]
+        words = ["pull", "graph.json", "--target", ",".join(targets.CPU_TARGETS), "-o", seed]
+        command = ["env", *settings, sys.executable, "-m", "fusery", *words]
+        subprocess.run(command, cwd=tmp_path, check=True)
+    assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
