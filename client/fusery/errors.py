@@ -166,6 +166,12 @@ class WaitError(FuseryError, TimeoutError):
     code = "still_running"
 
 
+class WrongResultError(ScheduleError):
+    """A compiled kernel that disagrees with the reference."""
+
+    code = "wrong_result"
+
+
 class MissingExtraError(FuseryError, ImportError):
     code = "missing_extra"
 

@@ -9,6 +9,7 @@ from fusery.errors import ArgumentError
 _CHOICES: dict[str, tuple[object, ...]] = {
     "fuse": (True, False),
     "vectorize": (True, False),
+    "check": (True, False),
     "float_type": (None, "float16", "bfloat16", "float32", "float64"),
 }
 
@@ -18,6 +19,7 @@ class Options:
     fuse: bool = True
     vectorize: bool = True
     float_type: str | None = None  # compute floats in this type; inputs and outputs keep theirs
+    check: bool = False  # run each kernel against the reference before the build is published
 
     @staticmethod
     def of(given: "Options | Mapping[str, Any] | None") -> "Options":

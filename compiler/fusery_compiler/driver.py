@@ -1,12 +1,15 @@
 """The compiler's three steps: plan a graph, compile each of its kernels, and link them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from fusery.artifact import Artifact
 from fusery.graph import Graph, origin
 from fusery.options import Options
+from fusery_compiler import dialect
 from fusery_compiler.cpu import backend
+from fusery_compiler.cpu.schedule import space_of
 from fusery_compiler.link import link
 from fusery_compiler.machines import machine
 from fusery_compiler.passes import optimize
@@ -18,9 +21,15 @@ Observer = Callable[[str, Any], None]
 
 
 def plan_graph(
-    graph: Graph, target: str, options: Options, observe: Observer | None = None
+    graph: Graph,
+    target: str,
+    options: Options,
+    observe: Observer | None = None,
+    plain_nodes: frozenset[int] | None = frozenset(),
 ) -> Plan:
+    """`plain_nodes` are those that a user's script will see, with None for all of them."""
     policy = Policy(machine(target), fuse=options.fuse)
+    policy = policy.plain() if plain_nodes is None else replace(policy, plain_nodes=plain_nodes)
     with origin(""):
         return make_plan(optimize(graph, options, observe), graph.slots, policy, observe)
 
@@ -34,6 +43,12 @@ def compile_kernel(
 ) -> CompiledKernel:
     with origin(""):
         return backend.compile_kernel(source, machine(target), options, choices, observe)
+
+
+def kernel_space(source: str, target: str, options: Options) -> tuple[str, dict[str, int]]:
+    """A kernel's built-in script, unresolved, and its default choices."""
+    space = space_of(dialect.read(source), machine(target), options.vectorize)
+    return space.script, space.defaults
 
 
 def compile_graph(graph: Graph, target: str, options: Options | None = None) -> Artifact:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeAlias
 
 MAIN = "__transform_main"
+OTHERS = "*"  # among selections by kernel, stands for every kernel that is not listed
 
 # A number, a truth value, a string, a list of those, or another attribute in MLIR's syntax.
 Selection: TypeAlias = Any

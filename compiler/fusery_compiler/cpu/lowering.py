@@ -5,12 +5,12 @@ from typing import Any
 
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
-from mlir.passmanager import PassManager
 
 from fusery.errors import CompileError
 from fusery_compiler import elementwise, llvm
 from fusery_compiler.cpu import rewrites
 from fusery_compiler.machines import Machine
+from fusery_compiler.tracing import run_passes
 
 Observer = Callable[[str, Any], None]
 
@@ -29,13 +29,6 @@ TO_LLVM = """func.func(convert-vector-to-scf{full-unroll=true}),
     reconcile-unrealized-casts"""
 
 
-def _run(pipeline: str, module: Any) -> None:
-    passes = PassManager("builtin.module")
-    passes.enable_verifier(False)
-    passes.add(pipeline)
-    passes.run(module.operation)
-
-
 def lower(module: Any, machine: Machine, observe: Observer | None = None) -> bytes:
     """Compile a module within its context."""
 
@@ -43,13 +36,13 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
         if observe:
             observe(name, str(module))
 
-    _run(BUFFERIZE, module)
+    run_passes(BUFFERIZE, module)
     show("bufferize")
-    _run(TO_LOOPS, module)
+    run_passes(TO_LOOPS, module)
     rewrites.split_accumulators(module)
     elementwise.expand(module, fma=machine.fma, features=machine.features)
     show("vector math")
-    _run(TO_LLVM, module)
+    run_passes(TO_LLVM, module)
     module.operation.verify()
     show("llvm dialect")
     _check_lowered(module)

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from pathlib import Path
 
 from mlir import _mlir_libs, ir
@@ -10,6 +9,7 @@ from mlir import _mlir_libs, ir
 from fusery.errors import DefiniteError, ScheduleError, SilenceableError
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
+from fusery_compiler.tracing import tracer
 from fusery_compiler.transform.context import Diagnostic, failure, listening, operations
 from fusery_compiler.transform.script import Script, Source
 
@@ -24,13 +24,11 @@ def apply(
     sequence: str = MAIN,
     expensive_checks: bool = True,
     single_top_level_op: bool = True,
-    on_op: Callable[[str, str | None], None] | None = None,
 ) -> list[Diagnostic]:
     """Transform `payload` in place, and return the warnings and remarks that came of it.
 
-    `on_op(name, location)` is called as each Transform op starts. A failure is a
-    `SilenceableError`, a `DefiniteError` or, where the script itself is at fault, a plain
-    `ScheduleError`; the payload may then be half transformed.
+    A failure is a `SilenceableError`, a `DefiniteError` or, where the script itself is at fault, a
+    plain `ScheduleError`. The payload may then be half transformed.
     """
     payload = payload.operation
     with payload.context, ir.Location.unknown():
@@ -42,16 +40,18 @@ def apply(
                 where=script.strays[0],
             )
         diagnostics: list[Diagnostic] = []
+        report = tracer.get()
 
         def listen(diagnostic: Diagnostic) -> None:
-            if on_op and diagnostic["message"].startswith(_TRACED):
-                on_op(diagnostic["message"].split()[1], diagnostic["location"])
+            if report and diagnostic["message"].startswith(_TRACED):
+                name = diagnostic["message"].split()[1]
+                report({"type": "transform_op", "name": name, "location": diagnostic["location"]})
             else:
                 diagnostics.append(diagnostic)
 
         untouched = payload.clone(ip=False).operation
         with listening(payload.context, listen):
-            running = _traced(script) if on_op else script
+            running = _traced(script) if report else script
             if _interpret(payload, running.entry, running.module, expensive_checks):
                 return diagnostics
         raise _diagnose(script, untouched, diagnostics)

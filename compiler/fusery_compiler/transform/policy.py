@@ -4,7 +4,9 @@ import fnmatch
 import functools
 import math
 import re
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlir import ir
@@ -20,6 +22,7 @@ MAX_TILE = 1 << 20
 MAX_UNROLL = 256
 MAX_LANES = 1 << 18  # in one vector value
 MAX_PAYLOAD_OPERATIONS = 20_000
+MAX_SECONDS = 5.0  # of processor time, for one script on one payload
 
 _DYNAMIC = -(1 << 63)  # in a list of sizes, stands for the next operand
 # The attributes that hold sizes, with the least and the most of each.
@@ -103,6 +106,16 @@ def check_payload(payload: ir.Operation) -> None:
                     f"the schedule makes a {result.type}; a vector may have {MAX_LANES} lanes",
                     hint="tile every large dimension, reductions included, before vectorising",
                 )
+
+
+@contextmanager
+def time_limit() -> Iterator[None]:
+    """End the process, which is a sandbox's, if MLIR takes too long: nothing else can stop it."""
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _integers(attribute: ir.Attribute) -> list[int]:

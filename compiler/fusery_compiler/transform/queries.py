@@ -8,7 +8,7 @@ from mlir import ir
 
 from fusery.errors import ArgumentError, ScheduleError
 from fusery.schedule.source import Source
-from fusery_compiler.transform import policy
+from fusery_compiler.transform import policy, scope
 from fusery_compiler.transform.context import failure, mlir_context, plain
 from fusery_compiler.transform.interpreter import apply
 from fusery_compiler.transform.script import Script
@@ -58,6 +58,14 @@ def _resolve(script: Script, request: Data) -> Data:
     return {**_describe(resolved, request), "selections": list(resolved.selections.items())}
 
 
+def _assign(script: Script, request: Data) -> Data:
+    """Write selections into the script kernel by kernel."""
+    chosen = _field(request, "selections", dict, {})
+    if not all(isinstance(each, dict) for each in chosen.values()):
+        raise ArgumentError("selections must give a dictionary for each kernel")
+    return _describe(scope.with_selections(script, chosen), request)
+
+
 def _apply(script: Script, request: Data) -> Data:
     policy.check_ops(script)
     resolved = script.resolve({})
@@ -68,12 +76,9 @@ def _apply(script: Script, request: Data) -> Data:
         diagnostics = [plain(diagnostic) for diagnostic in error.error_diagnostics]
         reason = failure(ScheduleError, "the payload is not valid MLIR", diagnostics)
         raise ArgumentError(reason.message, details=reason.details) from None
-    apply(
-        resolved,
-        payload,
-        expensive_checks=_field(request, "expensive_checks", bool, True),
-        single_top_level_op=_field(request, "single_top_level_op", bool, True),
-    )
+    names = "expensive_checks", "single_top_level_op"
+    with policy.time_limit():
+        apply(resolved, payload, **{name: _field(request, name, bool, True) for name in names})
     policy.check_payload(payload.operation)
     return {"payload": str(payload)}
 
@@ -89,5 +94,6 @@ _QUERIES: dict[str, Callable[[Script, Data], Data]] = {
     "describe": _describe,
     "enumerate": _enumerate,
     "resolve": _resolve,
+    "assign": _assign,
     "apply": _apply,
 }

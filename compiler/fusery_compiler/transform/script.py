@@ -59,6 +59,10 @@ class Script:
         return self.sequences[self.sequence]
 
     @property
+    def is_empty(self) -> bool:
+        return len(self.entry.regions[0].blocks[0].operations) == 1
+
+    @property
     def text(self) -> str:
         """With locations, so that a later failure still names the author's line."""
         return str(self.module.operation.get_asm(enable_debug_info=True, use_local_scope=True))

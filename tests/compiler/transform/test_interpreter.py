@@ -6,6 +6,7 @@ from mlir import ir
 from fusery import FuseryError
 from fusery.errors import DefiniteError, ScheduleError, SilenceableError
 from fusery.schedule import Schedule
+from fusery_compiler.tracing import tracing
 from fusery_compiler.transform import Script, apply
 from tests.scheduling import MATCH, MATMUL, TILE_AND_VECTORIZE, script, tiling
 
@@ -70,10 +71,11 @@ def test_a_second_top_level_op_is_refused_unless_allowed():
 
 def test_each_op_that_runs_is_reported(capfd):
     seen = []
-    applied(script(tiling([4])), on_op=lambda *op: seen.append(op))
-    assert [name for name, _ in seen] == [
+    with tracing(seen.append):
+        applied(script(tiling([4])))
+    assert [event["name"] for event in seen] == [
         "transform.structured.match",
         "transform.structured.tile_using_for",
     ]
-    assert seen[0][1] == "schedule:5:6"
+    assert seen[0]["location"] == "schedule:5:6"
     assert capfd.readouterr() == ("", "")
