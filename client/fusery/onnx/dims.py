@@ -43,7 +43,7 @@ def _sizes(name: str, given: Any) -> list[int]:
 def declared_dtype(value: ValueInfoProto) -> DType:
     if not value.type.HasField("tensor_type"):
         kind = (value.type.WhichOneof("value") or "unknown").removesuffix("_type")
-        raise UnsupportedError(f"it is of {kind} type, and Fusery takes only tensors")
+        raise UnsupportedError(f"'{value.name}' is of {kind} type, and inputs must be tensors")
     return dtype_of(value.type.tensor_type.elem_type)
 
 

@@ -4,7 +4,7 @@ import mmap
 import re
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto
 
 from fusery.errors import FormatError

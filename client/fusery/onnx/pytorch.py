@@ -77,7 +77,9 @@ def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     import torch
 
     try:
-        with _quiet():  # its optimiser would fold and merge weights, and lose their names
+        # Traced as a fused kernel, attention has strides that its ONNX form lacks, and a later
+        # view of them fails. The optimiser would fold and merge weights, and lose their names.
+        with _quiet(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return torch.onnx.export(
                 module, args, kwargs=kwargs, dynamo=True, optimize=False, verbose=False
             )

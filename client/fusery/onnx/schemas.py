@@ -23,7 +23,7 @@ class Operator:
         self.rule: Rule | None = RULES.get(self.name) if self.version <= NEWEST_OPSET else None
         self.has_body = bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
         declared = schema.attributes.items()
-        self._types = {name: int(attribute.type) for name, attribute in declared}
+        self._types = {name: attribute.type.value for name, attribute in declared}
         self.defaults = {name: a.default_value for name, a in declared if a.default_value.type}
         single = defs.OpSchema.FormalParameterOption.Single
         self._required = [i for i, formal in enumerate(schema.inputs) if formal.option == single]
@@ -55,7 +55,8 @@ class Operator:
             data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
         if not data:
             raise UnsupportedError("ONNX has no function body for these attributes and types")
-        return FunctionProto.FromString(data)
+        function: FunctionProto = FunctionProto.FromString(data)
+        return function
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:

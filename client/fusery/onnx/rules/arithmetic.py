@@ -1,5 +1,6 @@
 """Elementwise arithmetic, logic and casts."""
 
+import operator
 from functools import reduce
 
 import numpy as np
@@ -77,7 +78,7 @@ def power(op: Call, x: Node, y: Node) -> Node:
     exponent = op.statics.peek(y) if y.spec.size == 1 else None
     if exponent is not None and exponent.item() in (1, 2, 3):  # how exporters write x * x
         factors = [widen(ops.broadcast(x, y)[0])] * int(op.scalar(y, "exponent"))
-        return ops.cast(reduce(Node.__mul__, factors), x.dtype)
+        return ops.cast(reduce(operator.mul, factors), x.dtype)
     if x.dtype == y.dtype:
         return ops.binary("pow", x, y)
     common = FLOAT64 if "f" in (x.spec.kind, y.spec.kind) else np.dtype(np.int64)
@@ -107,7 +108,7 @@ def is_nan(op: Call, x: Node) -> Node:
 def is_inf(op: Call, x: Node) -> Node:
     wanted = {np.inf: op["detect_positive"], -np.inf: op["detect_negative"]}
     found = [ops.compare("eq", x, value) for value, detect in wanted.items() if detect]
-    return reduce(Node.__or__, found) if found else ops.full(x.shape, False, BOOL)
+    return reduce(operator.or_, found) if found else ops.full(x.shape, False, BOOL)
 
 
 @rule("Where")

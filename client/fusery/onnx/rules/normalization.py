@@ -61,7 +61,7 @@ def group_norm(op: Call, x: Node, scale: Node, bias: Node) -> Node:
 @widened
 def mean_variance_norm(op: Call, x: Node) -> Node:
     _, centred, variance = _moments(x, op["axes"] or range(x.ndim))
-    return centred / (ops.unary("sqrt", variance) + op.get("epsilon", 1e-9))
+    return centred / (ops.unary("sqrt", variance) + float(op.get("epsilon", 1e-9)))
 
 
 @rule("BatchNormalization")

@@ -75,7 +75,7 @@ def reduce(op: Call, x: Node, axes: Node | None = None) -> Node:
 
 @rule("ArgMax", "ArgMin")
 def arg_reduce(op: Call, x: Node) -> Node:
-    fn, axis, keep = op.name.removeprefix("Arg").lower(), op["axis"], bool(op["keepdims"])
+    fn, axis, keep = op.name.removeprefix("Arg").lower(), int(op["axis"]), bool(op["keepdims"])
     if op.get("select_last_index"):
         backwards = ops.arg_reduce(fn, ops.flip(x, [axis]), axis, keep)
         return x.shape[axis] - 1 - backwards

@@ -90,8 +90,9 @@ def _axes(
 
 def _places(mapping: str, axis: _Axis, dtype: DType) -> Array:
     """Where in the input each element of the output lies."""
-    i, last = np.arange(axis.new, dtype=dtype), axis.old - 1
-    centres = (i + 0.5) / axis.scale
+    i: Array = np.arange(axis.new, dtype=dtype)
+    centres: Array = (i + 0.5) / axis.scale
+    last = axis.old - 1
     match mapping:
         case "asymmetric":
             return i / axis.scale

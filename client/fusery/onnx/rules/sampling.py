@@ -1,6 +1,7 @@
 """Sampling at places that are known only at run time."""
 
 import itertools
+import operator
 from functools import reduce
 from typing import NamedTuple
 
@@ -72,8 +73,8 @@ def grid_sample(op: Call, x: Node, grid: Node) -> Node:
     for corner in itertools.product(*(_taps(op, c, n) for c, n in zip(coordinates, sizes))):
         values = ops.gather(source, batch, *(tap.at for tap in corner))
         if op["padding_mode"] == "zeros":
-            inside = reduce(Node.__and__, (tap.inside for tap in corner))
+            inside = reduce(operator.and_, (tap.inside for tap in corner))
             values = ops.select(expand_axes(inside, [-1]), values, 0)
-        weight = reduce(Node.__mul__, (tap.weight for tap in corner))
+        weight = reduce(operator.mul, (tap.weight for tap in corner))
         terms.append(values * ops.cast(expand_axes(weight, [-1]), values.dtype))
-    return ops.cast(ops.move_axis(reduce(Node.__add__, terms), -1, 1), x.dtype)
+    return ops.cast(ops.move_axis(reduce(operator.add, terms), -1, 1), x.dtype)
