@@ -1,0 +1,159 @@
+"""Layers as functions without state. Each takes arrays or Tensors, and gives a Tensor."""
+
+import math
+from collections.abc import Sequence
+
+from fusery.array import Tensor
+from fusery.errors import ArgumentError, DTypeError, ShapeError
+from fusery.graph import Node, ops
+from fusery.graph.node import current_origin
+from fusery.graph.spec import BOOL, DType
+from fusery.nn.activations import (
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    tanh,
+)
+from fusery.nn.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+)
+from fusery.nn.operands import Value, as_type, by_channel, float_type, node_of, result, wide
+from fusery.nn.random import random_bits
+from fusery.nn.spatial import adaptive_avg_pool, avg_pool, conv, conv_transpose, max_pool
+
+__all__ = [
+    "adaptive_avg_pool",
+    "avg_pool",
+    "batch_norm",
+    "binary_cross_entropy_with_logits",
+    "conv",
+    "conv_transpose",
+    "cross_entropy",
+    "dropout",
+    "elu",
+    "embedding",
+    "gelu",
+    "huber_loss",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
+    "linear",
+    "log_softmax",
+    "max_pool",
+    "mse_loss",
+    "nll_loss",
+    "relu",
+    "scaled_dot_product_attention",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
+]
+
+
+def linear(x: Value, weight: Value, bias: Value = None) -> Tensor:
+    """x @ weight.T + bias."""
+    dtype = float_type(x, weight, bias)
+    rows, w = as_type(x, dtype), as_type(weight, dtype)
+    if w.ndim != 2 or rows.shape[-1:] != w.shape[1:]:
+        raise ShapeError(
+            f"a linear layer with weight {w.spec} cannot take {rows.spec}",
+            hint="the input's last axis must be as long as the weight's",
+            where=current_origin(),
+        )
+    y = ops.matmul(rows, ops.transpose(w, (1, 0)))
+    return Tensor(y if bias is None else y + as_type(bias, dtype))
+
+
+def embedding(ids: Value, weight: Value) -> Tensor:
+    index = node_of(ids)
+    if index.spec.kind not in "iu":
+        raise DTypeError(f"ids must be integers, not {index.spec}", where=current_origin())
+    return Tensor(ops.gather(node_of(weight), index))
+
+
+def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+    """The mean and the variance, which is taken around it so that a large mean does no harm."""
+    mean = ops.mean(x, axes, keepdims=True)
+    return mean, ops.mean((x - mean) * (x - mean), axes, keepdims=True)
+
+
+def layer_norm(
+    x: Value, shape: Sequence[int], weight: Value = None, bias: Value = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalise over the trailing axes, which have the given shape."""
+    dtype = float_type(x, weight, bias)
+    y = wide(x, dtype)
+    if y.shape[-len(shape) :] != tuple(shape):
+        message = f"the shape of {y.spec} does not end in {tuple(shape)}"
+        raise ShapeError(message, where=current_origin())
+    mean, variance = moments(y, range(-len(shape), 0))
+    y = (y - mean) * (1 / ops.unary("sqrt", variance + eps))
+    y = y if weight is None else y * wide(weight, dtype)
+    return result(y if bias is None else y + wide(bias, dtype), dtype)
+
+
+def batch_norm(
+    x: Value, mean: Value, var: Value, weight: Value = None, bias: Value = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalise each channel, on axis 1, by the given statistics."""
+    dtype = float_type(x, weight, bias)
+    y = wide(x, dtype)
+    scale = 1 / ops.unary("sqrt", wide(var, dtype) + eps)
+    if y.shape[1:2] != scale.shape:
+        message = f"axis 1 of {y.spec} must hold {scale.spec.size} channels"
+        raise ShapeError(message, where=current_origin())
+    scale = scale if weight is None else scale * wide(weight, dtype)
+    y = (y - by_channel(wide(mean, dtype), y.ndim)) * by_channel(scale, y.ndim)
+    return result(y if bias is None else y + by_channel(wide(bias, dtype), y.ndim), dtype)
+
+
+def dropout(x: Value, p: float, state: Value) -> Tensor:
+    """Zero each element with probability p, and scale the rest up to keep the mean.
+
+    `state` is two integers, a key and a counter. The same state gives the same mask.
+    """
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"p is a probability, not {p}", where=current_origin())
+    dtype = float_type(x)
+    y = wide(x, dtype)
+    draws = ops.binary("shr", random_bits(node_of(state), y.shape), 1)
+    kept = ops.compare("ge", draws, round(p * 2**31))
+    return result(ops.select(kept, y * (1 / (1 - p) if p < 1 else 0), 0), dtype)
+
+
+def attention_weights(
+    query: Value, key: Value, mask: Value, is_causal: bool, dtype: DType
+) -> Tensor:
+    q, k = wide(query, dtype), wide(key, dtype)
+    scores = ops.matmul(q, ops.move_axis(k, -1, -2)) * (1 / math.sqrt(max(q.shape[-1], 1)))
+    if mask is not None and node_of(mask).spec.kind == "f":
+        scores = scores + wide(mask, dtype)
+    elif mask is not None:
+        scores = ops.select(as_type(mask, BOOL), scores, -math.inf)
+    if is_causal:
+        queries, keys = (ops.iota(scores.shape[-2:], axis) for axis in (0, 1))
+        scores = ops.select(ops.compare("le", keys, queries), scores, -math.inf)
+    return result(softmax(Tensor(scores)).node, dtype)
+
+
+def scaled_dot_product_attention(
+    query: Value, key: Value, value: Value, attn_mask: Value = None, is_causal: bool = False
+) -> Tensor:
+    """Over [..., length, features]. A float mask is added to the scores; any other is true where
+    a query may see a key."""
+    dtype = float_type(query, key, value)
+    weights = attention_weights(query, key, attn_mask, is_causal, dtype)
+    return Tensor(ops.matmul(weights.node, as_type(value, dtype)))

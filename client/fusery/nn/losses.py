@@ -1,0 +1,114 @@
+"""Loss functions. `reduction` is "mean", "sum" or "none"."""
+
+from fusery.array import Tensor
+from fusery.errors import ArgumentError, DTypeError, ShapeError
+from fusery.graph import Node, ops
+from fusery.graph.node import current_origin
+from fusery.graph.primitives import Iota
+from fusery.graph.spec import DType, accumulator
+from fusery.nn.activations import log_softmax, softplus
+from fusery.nn.operands import Value, float_type, node_of, result, wide
+
+
+def _reduced(losses: Node, reduction: str, dtype: DType, count: Node | None = None) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
+    if reduction != "none":
+        total = ops.reduce("add", losses)
+        losses = total / (count or losses.spec.size) if reduction == "mean" else total
+    return result(losses, dtype)
+
+
+def _pair(x: Value, target: Value) -> tuple[Node, Node, DType]:
+    """Shapes must be equal: broadcasting [n, 1] against [n] is a classic silent mistake."""
+    dtype = float_type(x, target)
+    a, b = wide(x, dtype), wide(target, dtype)
+    if a.shape != b.shape:
+        message = f"the prediction has shape {a.shape}, but the target {b.shape}"
+        raise ShapeError(message, hint="reshape one of them", where=current_origin())
+    return a, b, dtype
+
+
+def mse_loss(x: Value, target: Value, reduction: str = "mean") -> Tensor:
+    a, b, dtype = _pair(x, target)
+    return _reduced((a - b) * (a - b), reduction, dtype)
+
+
+def l1_loss(x: Value, target: Value, reduction: str = "mean") -> Tensor:
+    a, b, dtype = _pair(x, target)
+    return _reduced(ops.binary("max", a - b, b - a), reduction, dtype)  # with gradient 0 at 0
+
+
+def huber_loss(x: Value, target: Value, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    a, b, dtype = _pair(x, target)
+    error = ops.unary("abs", a - b)
+    near = ops.binary("min", error, delta)
+    return _reduced(near * (error - 0.5 * near), reduction, dtype)
+
+
+def binary_cross_entropy_with_logits(x: Value, target: Value, reduction: str = "mean") -> Tensor:
+    logits, truth, dtype = _pair(x, target)
+    return _reduced(softplus(Tensor(logits)).node - logits * truth, reduction, dtype)
+
+
+def _labels(target: Value, scores: Node, dim: int, ignore_index: int) -> tuple[Node, Node]:
+    """The labels, shaped to broadcast against the scores, and which of them count."""
+    labels, classes = node_of(target), scores.shape[dim]
+    if labels.spec.kind not in "iu":
+        raise DTypeError(f"labels must be integers, not {labels.spec}", where=current_origin())
+    if labels.shape != scores.shape[:dim] + scores.shape[dim + 1 :]:
+        raise ShapeError(
+            f"labels {labels.spec} do not fit scores {scores.spec} with classes on axis {dim}",
+            hint="pass the axis of the classes as dim",
+            where=current_origin(),
+        )
+    (labels,) = ops.as_indices(ops.reshape(labels, (*labels.shape[:dim], 1, *labels.shape[dim:])))
+    counted = ops.compare("ne", labels, ignore_index)
+    unwrapped = ops.select(ops.compare("lt", labels, 0), classes, labels)
+    # Looking each label up makes one that is out of range an error.
+    return ops.gather(Iota(classes)(), ops.select(counted, unwrapped, 0)), counted
+
+
+def nll_loss(
+    x: Value,
+    target: Value,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    dim: int | None = None,
+) -> Tensor:
+    """From log-probabilities, with the classes on axis `dim`, which is 1 by default.
+
+    `target` holds integer labels, or probabilities in the shape of x.
+    """
+    dtype = float_type(x)
+    scores, count = wide(x, dtype), None
+    dim = ops.normalize_axis(min(1, scores.ndim - 1) if dim is None else dim, scores.ndim)
+    if node_of(target).shape == scores.shape and node_of(target).spec.kind == "f":
+        picked, counted = scores * wide(target, dtype), ops.constant(True)
+    else:
+        labels, counted = _labels(target, scores, dim, ignore_index)
+        picked = ops.select(ops.compare("eq", ops.iota(scores.shape, dim), labels), scores, 0)
+        count = ops.reduce("add", ops.cast(counted, scores.dtype))
+    if label_smoothing:
+        picked = picked * (1 - label_smoothing) + scores * (label_smoothing / scores.shape[dim])
+    return _reduced(
+        -ops.reduce("add", ops.select(counted, picked, 0), [dim]), reduction, dtype, count
+    )
+
+
+def cross_entropy(
+    x: Value,
+    target: Value,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    dim: int | None = None,
+) -> Tensor:
+    """As `nll_loss`, but from logits."""
+    dtype = float_type(x)
+    logits = result(node_of(x), accumulator(dtype))
+    scores = log_softmax(logits, min(1, logits.ndim - 1) if dim is None else dim)
+    return result(
+        nll_loss(scores, target, reduction, ignore_index, label_smoothing, dim).node, dtype
+    )
