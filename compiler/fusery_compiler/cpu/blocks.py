@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusery.graph.spec import Shape
 from fusery_compiler.cpu import tiles
-from fusery_compiler.cpu.nests import nest_of
+from fusery_compiler.cpu.nests import nest_of, streams_b
 from fusery_compiler.kernel import Access, Buffer, Kernel, Stage
 from fusery_compiler.machines import Machine
 from fusery_compiler.planner import memory
@@ -118,7 +118,7 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
         _fit_product(kernel, machine, products, block)
     for stage in kernel.stages:
         nest = nest_of(stage, stage.sizes)
-        wanted = {"line": 32, "transpose": 32, "columns": 1024, "sequence": 256}.get(nest.form, 0)
+        wanted = {"line": 32, "transpose": 64, "columns": 1024, "sequence": 256}.get(nest.form, 0)
         if products:
             wanted = min(wanted, 16)
         for loop in nest.inner:
@@ -138,6 +138,8 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
     if len(kernel.stages) > 1:
         elements = max(math.prod(stage.sizes) for stage in kernel.stages) // points
         wanted = machine.l1_bytes // 16 // elements
+    elif nest_of(kernel.stages[0], kernel.stages[0].sizes).form == "transpose":
+        wanted = 64 * 64
     else:
         wanted = points
     wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))
@@ -150,13 +152,14 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
 def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block: list[int]) -> None:
     """Rows of a that stay in the second-level cache, while panels of b pass by."""
     grid, stage = kernel.grid, products[0]
-    a, b = stage.factors
+    a = stage.factors[0]
     itemsize, column = a.buffer.dtype.itemsize, stage.column_axis
     assert column is not None
     depth = extent(stage.sizes, stage.serial_axes)
     row_axes = [i for i in range(len(grid)) if not any(s.factors[1].strides[i] for s in products)]
     if column < len(grid):
-        block[column] = _near(grid[column], 64, multiples(kernel)[column])
+        wanted = max(min(grid[column] // 4, 512), 64) if streams_b(stage) else 64
+        block[column] = _near(grid[column], wanted, multiples(kernel)[column])
         columns, rows = block[column], max(machine.l2_bytes // 2 // (depth * itemsize), 48)
     else:
         columns, rows = stage.sizes[column], 48

@@ -39,6 +39,7 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
     run_passes(BUFFERIZE, module)
     show("bufferize")
     run_passes(TO_LOOPS, module)
+    rewrites.prefetch_panels(module)
     rewrites.split_accumulators(module)
     elementwise.expand(module, fma=machine.fma, features=machine.features)
     show("vector math")

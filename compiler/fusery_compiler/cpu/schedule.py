@@ -6,7 +6,7 @@ from functools import cache
 from importlib import resources
 
 from fusery_compiler.cpu import blocks, tiles
-from fusery_compiler.cpu.nests import nest_of
+from fusery_compiler.cpu.nests import nest_of, streams_b
 from fusery_compiler.emitter import Emitter, Value, names, types
 from fusery_compiler.kernel import Kernel
 from fusery_compiler.machines import Machine
@@ -70,7 +70,9 @@ class Space:
                             f" ({names([each, *sizes])}) : ({types([each, *sizes])}) -> ()"
                         )
                 emit.line("transform.yield")
-            for name in dict.fromkeys(["common", *(step.script for step in self.steps)]):
+            for name in dict.fromkeys(
+                ["common", *(step.script.split("_")[-1] for step in self.steps)]
+            ):
                 emit.line(_library(name))
         return _HEADER + str(emit)
 
@@ -105,7 +107,11 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         rows, _ = tiles.best_rows(machine, nest.inner[0].size, vectors)
         most = tiles.most_rows(machine, vectors)
         knob = _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), most + 1))
-        yield Step(f"product{index}", "product", (knob,))
+        if streams_b(nest.stage):
+            band = _knob(f"band_{index}", 16, [8, 32, 64])
+            yield Step(f"product{index}", "banded_product", (knob, band))
+        else:
+            yield Step(f"product{index}", "product", (knob,))
     if kinds & {"map", "matmul"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
         width = lanes * (4 if heaviest <= 8 else 2 if heaviest <= 100 else 1)

@@ -25,8 +25,8 @@ def _blank(program: Program, shape: Shape, parts: Sequence[Formula], row_major: 
     ).coalesced()
 
 
-def concat(program: Program, axis: int, shape: Shape, *parts: Formula) -> Formula:
-    result = _blank(program, shape, parts, row_major=False)
+def concat(program: Program, axis: int, shape: Shape, row_major: bool, *parts: Formula) -> Formula:
+    result = _blank(program, shape, parts, row_major)
     starts = [0] * len(shape)
     for part in parts:
         program.write(part, sliced(result, starts, part.shape))

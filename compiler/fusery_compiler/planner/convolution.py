@@ -5,32 +5,39 @@ transpose undoes it, and everything between them follows the order in which its 
 """
 
 import math
-from dataclasses import dataclass
 
-from fusery.graph import Graph, Node, Primitive, Spec, ops, origin
-from fusery.graph.primitives import Conv, Pool, Windows, identity
-from fusery.graph.spec import Array, accumulator
-
-
-@dataclass(frozen=True)
-class RowMajor(Primitive):
-    """x, stored in row-major order."""
-
-    tag = "rowmajor"
-
-    def infer(self, x: Spec) -> Spec:
-        return x
-
-    def evaluate(self, x: Array) -> Array:
-        return x
+from fusery.graph import Graph, Node, ops, origin
+from fusery.graph.primitives import Conv, Input, Pool, Windows, identity
+from fusery.graph.spec import accumulator
+from fusery_compiler.planner import winograd
+from fusery_compiler.planner.internal import RowMajor
+from fusery_compiler.planner.policy import Policy
 
 
-def expand_windows(graph: Graph) -> Graph:
+def expand_windows(graph: Graph, policy: Policy) -> Graph:
+    varying: set[Node] = set()  # the nodes that depend on more than weights
+
+    def expand(node: Node) -> Node:
+        if isinstance(node.op, Pool):
+            return _pool(node.op, *node.operands)
+        if not isinstance(node.op, Conv):
+            return node
+        x, w = node.operands
+        # Winograd's filters are larger, and worth making only if that can be done at load.
+        tile = policy.machine and w not in varying and winograd.best_tile(node.op, x, w, node)
+        if not tile:
+            return _convolution(node.op, x, w)
+        result = winograd.convolve(node.op, ops.move_axis(x, 1, -1), w, node.shape[2:], tile)
+        return ops.move_axis(result, -1, 1)
+
     def rule(node: Node) -> Node:
         with origin(node.origin):
-            if isinstance(node.op, Conv):
-                return _convolution(node.op, *node.operands)
-            return _pool(node.op, *node.operands) if isinstance(node.op, Pool) else node
+            new = expand(node)
+        if (isinstance(node.op, Input) and not node.op.weight) or varying.intersection(
+            node.operands
+        ):
+            varying.add(new)
+        return new
 
     return graph.rewrite(rule)
 

@@ -141,6 +141,10 @@ class _Fuser:
         checks = [s.target.buffer in self.checked for s in (*stages, stage)]
         if any(checks) and not all(checks):
             return "indices are checked in a kernel of their own"
+        reread = ours.footprint(stage.sizes) * 16 <= math.prod(stage.sizes)
+        dwarfs = stage.work > max(SMALL_WORK, 16 * sum(s.work for s in stages))
+        if reread and dwarfs and stage.kind != "matmul":
+            return "it is much larger, and reads the other's result many times"
         products = [s for s in stages if s.kind == "matmul"]
         feeds = any(s.target.buffer is ours.buffer for s in stages)
         if products and not feeds:
@@ -216,12 +220,13 @@ def _blocks(members: Sequence[Member]) -> float:
     count = 1.0
     largest = max(math.prod(member.stage.sizes) for member in members)
     for axis, digit in enumerate(members[0].digits):
-        contiguous = any(
-            member.stride(access, axis) == 1 and access.footprint(member.stage.sizes) == largest
+        lengths = [
+            1024 if member.stage.kind == "reduce" else 64
             for member in members
             for access in (member.stage.target, *member.stage.reads)
-        )
-        count *= max(digit.size / 128, 1) if contiguous else digit.size
+            if member.stride(access, axis) == 1 and access.footprint(member.stage.sizes) == largest
+        ]
+        count *= max(digit.size / max(lengths, default=1), 1)
     return count
 
 

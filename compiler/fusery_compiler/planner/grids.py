@@ -104,9 +104,11 @@ def keeps_apart(first: Member, a: Access, second: Member, b: Access, grid_axis: 
     others = [first.others(a, grid_axis), second.others(b, grid_axis)]
     # The larger strides repeat the pattern; within a period, the smaller must fill just one step.
     period = math.gcd(*[s for steps in others for s, _ in steps if abs(s) >= stride])
+    distance = b.offset - a.offset
+    if math.gcd(period, distance) >= stride * size:
+        period = math.gcd(period, distance)
     if 0 < period < stride * size:
         return False
-    distance = b.offset - a.offset
     if period:
         distance = (distance + period // 2) % period - period // 2
     ends = []

@@ -34,7 +34,7 @@ def make_plan(
     graph: Graph, slots: tuple[Node, ...], policy: Policy, observe: Observer | None = None
 ) -> Plan:
     """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
-    graph = expand_windows(graph)
+    graph = expand_windows(graph, policy)
     program = stage_graph(graph, slots, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
     per_call = [stage for stage in program.stages if stage.target.buffer.space != "prepared"]

@@ -9,8 +9,8 @@ from fusery.graph import primitives as p
 from fusery.graph.graph import input_of
 from fusery_compiler.kernel import COUNTING, Buffer, cost, gathered
 from fusery_compiler.planner import assembly, formulas, indexing, products, reductions
-from fusery_compiler.planner.convolution import RowMajor
 from fusery_compiler.planner.formulas import Formula
+from fusery_compiler.planner.internal import RowMajor
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.sharing import shared_nodes
@@ -86,10 +86,11 @@ class _Stager:
             case RowMajor():
                 return program.stored(operands[0], row_major=True)
             case p.Concat(axis):
-                rule = partial(assembly.concat, program, axis, node.shape)
+                rule = partial(
+                    assembly.concat, program, axis, node.shape, self._wanted_row_major(node)
+                )
             case p.SetSlice():
-                row_major = any(isinstance(user.op, RowMajor) for user in self.graph.users[node])
-                rule = partial(assembly.set_slice, program, op, row_major)
+                rule = partial(assembly.set_slice, program, op, self._wanted_row_major(node))
             case p.Reduce(fn, axes):
                 rule = partial(reductions.reduce, program, fn, axes=axes)
             case p.Scan(fn, axis):
@@ -110,6 +111,9 @@ class _Stager:
             case _:
                 raise CompileError(f"no rule turns {op.tag} into loops", where=node.origin)
         return program.untangled(rule, *operands)
+
+    def _wanted_row_major(self, node: Node) -> bool:
+        return any(isinstance(user.op, RowMajor) for user in self.graph.users[node])
 
     def _from_nothing(self, node: Node, operands: list[Formula]) -> Formula:
         """The formula of a node that has elements although an operand has none."""

@@ -19,3 +19,18 @@ transform.named_sequence @product(%function: !op {transform.readonly},
   transform.include @vectorize failures(propagate) (%function) : (!op) -> ()
   transform.yield
 }
+
+// The same, `band` steps of depth at a time, so that a large b is read along its rows.
+transform.named_sequence @banded_product(%function: !op {transform.readonly},
+    %rows: !size {transform.readonly}, %band: !size {transform.readonly}) {
+  %fill = transform.structured.match ops{["linalg.fill"]} in %function : (!op) -> !op
+  %filled, %filling:2 = transform.structured.tile_using_for %fill tile_sizes [1, 1]
+      : (!op) -> (!op, !op, !op)
+  %product = transform.structured.match ops{["linalg.contract"]} in %function : (!op) -> !op
+  %part, %bands = transform.structured.tile_using_for %product tile_sizes [0, 0, %band]
+      : (!op, !size) -> (!op, !op)
+  transform.include @peel failures(propagate) (%bands) : (!op) -> ()
+  transform.include @tidy failures(propagate) (%function) : (!op) -> ()
+  transform.include @product failures(propagate) (%function, %rows) : (!op, !size) -> ()
+  transform.yield
+}
