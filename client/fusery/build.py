@@ -9,6 +9,7 @@ from fusery.artifact import Artifact, Manifest
 from fusery.errors import FuseryError, IntegrityError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
+from fusery.options import Options
 from fusery.protocol import Data
 from fusery.request import Request
 
@@ -37,8 +38,11 @@ class Variant:
             raise self.errors[targets.resolve(target)]
         target = targets.choose(self.targets, target)
         manifest = Manifest.from_bytes(self._fetch(self.manifests[target]))
+        # A service of another version may know more options than we do, or fewer.
+        known = Options().to_data()
+        options = known | {name: manifest.options[name] for name in known.keys() & manifest.options}
         asked = self.graph_hash, target, self._options.to_data()
-        if (manifest.graph, manifest.target, manifest.options) != asked:
+        if (manifest.graph, manifest.target, options) != asked:
             raise IntegrityError(
                 "the service gave a manifest for another graph, target or options",
                 hint="its store is damaged; nothing was loaded",

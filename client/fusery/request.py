@@ -44,8 +44,10 @@ class Request:
         return Request(graphs, resolved, schedule, dict(place or {}), Options.of(options))
 
     def settings(self) -> Data:
-        """All of the request but its graphs and targets."""
-        return {"schedule": self.schedule, "place": self.place, "options": self.options.to_data()}
+        """All but graphs and targets. Defaults stay out, for a service that lacks an option."""
+        defaults = Options().to_data()
+        options = {k: value for k, value in self.options.to_data().items() if value != defaults[k]}
+        return {"schedule": self.schedule, "place": self.place, "options": options}
 
     def send(self, service: Service) -> Data:
         """Ask by hash, and upload the graphs only if they turn out to be needed."""

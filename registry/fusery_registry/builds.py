@@ -82,9 +82,9 @@ class Builds:
 
     def kernel(self, key: KernelKey) -> bytes | None:
         record = records.read(self.store, key.path, "kernel")
-        if record is None or record.get("key") != vars(key):
+        if record is None or record["key"] != vars(key):
             return None
-        return self.blobs.find(str(record.get("blob")))
+        return self.blobs.find(record["blob"])
 
     def put_artifact(self, key: ArtifactKey, artifact: Artifact) -> None:
         record = {
@@ -98,11 +98,10 @@ class Builds:
     def manifest_digest(self, key: ArtifactKey) -> str | None:
         """None unless the whole artifact is here."""
         record = records.read(self.store, key.path, "artifact")
-        match record:
-            case {"key": filed, "manifest": str(manifest), "blobs": list(blobs)}:
-                whole = filed == key.to_data() and all(map(self.blobs.has, [manifest, *blobs]))
-                return manifest if whole else None
-        return None
+        if record is None or record["key"] != key.to_data():
+            return None
+        whole = all(map(self.blobs.has, [record["manifest"], *record["blobs"]]))
+        return str(record["manifest"]) if whole else None
 
     def put_build(self, keys: Sequence[ArtifactKey]) -> None:
         path = f"builds/{build_id(keys)}"

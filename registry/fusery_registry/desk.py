@@ -4,7 +4,7 @@ The API puts it behind HTTP, and the no-server mode calls it directly.
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -66,7 +66,7 @@ class Desk:
 
     def submit_job(self, request: Data, wait: float = 0) -> Data:
         backend = targets.backend(request["target"])
-        worker = self._worker(backend)
+        worker = self._workers([backend]).get(backend)
         if worker is None:
             raise unserved(backend)
         if request["kind"] not in worker.kinds:
@@ -132,7 +132,8 @@ class Desk:
         options = Options.of(request.get("options")).to_data()
         schedule = self._schedule_digest(request.get("schedule"))
         place = dict(request.get("place") or {})
-        toolchains = {target: self._toolchain(backend) for target, backend in wanted.items()}
+        served = {name: w.toolchains[name] for name, w in self._workers(wanted.values()).items()}
+        toolchains = {target: served.get(backend) for target, backend in wanted.items()}
         return [
             ArtifactKey(graph, schedule, target, options, place, toolchain)
             for graph in graphs
@@ -142,16 +143,12 @@ class Desk:
     def _schedule_digest(self, schedule: Any) -> str:
         return DEFAULT_SCHEDULE if schedule is None else digest_of(schedule)
 
-    def _toolchain(self, backend: str) -> str | None:
-        worker = self._worker(backend)
-        return worker.toolchains[backend] if worker else None
-
-    def _worker(self, backend: str) -> Advert | None:
+    def _workers(self, backends: Collection[str]) -> dict[str, Advert]:
+        """The worker that speaks for each of the back ends, where there is one."""
         roster = self.registry.roster
-        if worker := roster.newest(backend):
-            return worker
-        self.jobs.watch(roster.workers, bool, _FIRST_WORKER_S)
-        return roster.newest(backend)
+        if not any(map(roster.newest, backends)):
+            self.jobs.watch(roster.workers, bool, _FIRST_WORKER_S)
+        return {backend: worker for backend in backends if (worker := roster.newest(backend))}
 
     def _manifest(self, key: ArtifactKey) -> str | None:
         digest = self._manifests.get(key.id)

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from fusery.errors import TargetError, UnavailableError
+from fusery.errors import FuseryError, TargetError, UnavailableError
 from fusery_registry.jobs import LEASE_S, Job
 from fusery_registry.registry import Registry
 
@@ -22,6 +22,12 @@ def unserved(backend: str) -> TargetError:
     return TargetError(
         f"no worker serves the {backend} back end",
         hint=f'start `fusery worker` where "fusery[{extras}]" is installed',
+    )
+
+
+def _superseded() -> UnavailableError:
+    return UnavailableError(
+        "the workers changed to another toolchain while the job waited", hint="submit it again"
     )
 
 
@@ -70,8 +76,10 @@ class Reaper:
             if queue in served:
                 self._ring_again(queue, [job for job in jobs if now - job.updated > _UNHEARD_S])
             elif now - self._unserved_since[queue] > _UNSERVED_S:
+                backend = queue.partition("-")[0]
+                upgraded = any(other.startswith(f"{backend}-") for other in served)
                 for job in jobs:
-                    self._abandon(job)
+                    self._abandon(job, _superseded() if upgraded else unserved(backend))
 
     def _ring_again(self, queue: str, jobs: list[Job]) -> None:
         """A backlog has a message for each job. Fewer means that some were lost."""
@@ -83,9 +91,8 @@ class Reaper:
         for job in jobs if lost else ():
             self.jobs.ring(job)
 
-    def _abandon(self, job: Job) -> None:
+    def _abandon(self, job: Job, error: FuseryError) -> None:
         """Fail a job that nobody will run. A parent would only wait for the same workers."""
-        error = unserved(job.queue.partition("-")[0])
         self.jobs.fail(job, error)
         parent = self.jobs.find(job.parent) if job.parent else None
         if parent and parent.state == "queued":

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from fusery.artifact import digest
-from fusery.errors import FormatError, NotFoundError, VersionError
-from fusery.graph.serialize import check_version, parse_json
+from fusery.errors import NotFoundError
+from fusery.graph.serialize import check_version
 from fusery.protocol import Data
 from fusery_registry.stores import Store, Stored
 
 VERSION = 1
+_ENVELOPE = ("checksum", "format", "version")
 
 
 def digest_of(*values: Any) -> str:
@@ -27,23 +28,24 @@ def checked_id(text: str, what: str) -> str:
 
 
 def encode(kind: str, fields: Mapping[str, Any]) -> bytes:
+    """A JSON object whose first member is a checksum of the bytes that follow it."""
     document = {"format": f"fusery.{kind}", "version": VERSION, **fields}
-    return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+    rest = json.dumps(document, separators=(",", ":")).encode().removeprefix(b"{")
+    return _opening(rest) + rest
 
 
 def decode(kind: str, stored: Stored | None) -> Data | None:
     """A record's fields. One that is damaged counts as absent, so it is made afresh."""
-    if stored is None:
+    if stored is None or not stored.data.startswith(_opening(stored.data.partition(b",")[2])):
         return None
-    try:
-        document = parse_json(stored.data, f"a {kind} record")
-        check_version(document, f"fusery.{kind}", VERSION)
-    except VersionError:
-        raise
-    except FormatError:
-        return None
-    return {name: value for name, value in document.items() if name not in ("format", "version")}
+    document = json.loads(stored.data)
+    check_version(document, f"fusery.{kind}", VERSION)
+    return {name: value for name, value in document.items() if name not in _ENVELOPE}
 
 
 def read(store: Store, key: str, kind: str) -> Data | None:
     return decode(kind, store.get(key))
+
+
+def _opening(rest: bytes) -> bytes:
+    return f'{{"checksum":"{digest(rest)}",'.encode()

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,8 +77,8 @@ def test_submit_gives_a_job_to_wait_for(client):
 def test_a_damaged_cache_heals(client, tmp_path):
     graph = affine(113)
     check_affine(client.compile(graph), graph)
-    for pattern in ["blobs/*/*", "artifacts/*/*/*"]:
-        for path in tmp_path.glob(pattern):
+    for pattern in ["blobs/*/*", "artifacts/*/*/*", "builds/*", "**/*"]:
+        for path in filter(Path.is_file, tmp_path.glob(pattern)):
             data = bytearray(path.read_bytes())
             data[len(data) // 2] ^= 1
             path.write_bytes(data)

@@ -21,6 +21,7 @@ def test_put_get_stat_stream_and_delete(store):
     assert store.get("a/b").data == b"second"
     assert store.stat("a/b").size == 6
     assert b"".join(store.stream("a/b", start=2)) == b"cond"
+    assert b"".join(store.stream("a/b", start=6)) == b""
     store.delete("a/b")
     store.delete("a/b")
     assert store.get("a/b") is None

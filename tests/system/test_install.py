@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 JIT = """
 import numpy as np, fusery as fy
 x = np.linspace(-2, 2, 50, dtype=np.float32)
-np.testing.assert_array_equal(fy.jit(lambda x: np.maximum(x * x - x, 0))(x), np.maximum(x * x - x, 0))
+f = lambda x: np.maximum(x * x - x, 0)
+np.testing.assert_array_equal(fy.jit(f)(x), f(x))
 """
 
 

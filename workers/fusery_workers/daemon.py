@@ -12,11 +12,10 @@ from typing import Any
 
 from celery.worker.consumer import Consumer
 
-from fusery.errors import FuseryError, UnavailableError
+from fusery.errors import UnavailableError
 from fusery_registry.broker import TASK
 from fusery_registry.deployment import Deployment
 from fusery_registry.settings import Settings
-from fusery_workers.sandbox import Call, Crash, Limits
 from fusery_workers.worker import Worker, advertise, compiler_sandbox
 
 HEARTBEAT_S = 1.5
@@ -101,9 +100,6 @@ class Daemon:
         controller.start()
 
     def _warm_up(self) -> None:
-        try:
-            self.worker.sandbox.call(Call("fusery_workers.steps:warm_linker", {}), Limits())
-        except (Crash, FuseryError) as error:
-            log.warning("the compiler did not warm up: %s", error)
+        self.worker.sandbox.start()
         log.info("serving %s", ", ".join(self.advert.queues))
         self._warm.set()

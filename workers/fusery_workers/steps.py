@@ -27,13 +27,10 @@ def link_plan(plan: bytes, kernels: dict[str, bytes], target: str) -> Data:
     return {"manifest": artifact.manifest.to_bytes(), "blobs": dict(artifact.blobs)}
 
 
-def warm_compiler() -> None:
-    """Compile a trifle, so that every child inherits what the compiler sets up on first use."""
-    x = Input("x", Spec((64,)))()
-    planned = driver.plan_graph(Graph([ops.unary("exp", x) + x]), targets.host(), Options())
+def warm_up() -> None:
+    """Build a trifle, so that every child inherits what the compiler sets up on first use."""
+    target, x = targets.host(), Input("x", Spec((64,)))()
+    link.warm(target)
+    planned = driver.plan_graph(Graph([ops.unary("exp", x) + x]), target, Options())
     for source in planned.kernels.values():
-        driver.compile_kernel(source, targets.host(), Options())
-
-
-def warm_linker() -> None:
-    link.warm(targets.host())
+        driver.compile_kernel(source, target, Options())

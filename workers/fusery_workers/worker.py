@@ -25,7 +25,7 @@ def cores() -> int:
 
 
 def compiler_sandbox() -> Sandbox:
-    return Sandbox("fusery_workers.steps:warm_compiler")
+    return Sandbox("fusery_workers.steps:warm_up")
 
 
 def advertise(backends: Sequence[str] | None = None) -> Advert:

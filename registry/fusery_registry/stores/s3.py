@@ -72,6 +72,8 @@ class S3Store(Store):
         return f"s3://{self.bucket}/{self.prefix}{key}"
 
     def stream(self, key: str, start: int = 0) -> Iterator[bytes] | None:
+        if start and (listed := self.stat(key)) and start >= listed.size:
+            return iter(())  # S3 refuses an empty range
         part = {"Range": f"bytes={start}-"} if start else {}
         with self._guard():
             answer = self._find("get_object", key, **part)

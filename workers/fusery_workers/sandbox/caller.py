@@ -68,7 +68,8 @@ class Sandbox:
         lifeline, servers_lifeline = socket.socketpair()
         with channel, lifeline, tempfile.TemporaryFile() as output:
             with childs_channel, servers_lifeline:
-                self._fork(childs_channel.fileno(), servers_lifeline.fileno(), output.fileno())
+                descriptors = childs_channel.fileno(), servers_lifeline.fileno(), output.fileno()
+                socket.send_fds(self.start(), [b"!"], descriptors)
             try:
                 return _converse(channel, call, limits, on_event, stop or threading.Event())
             except _Silence:
@@ -87,15 +88,16 @@ class Sandbox:
                 control.close()
                 process.wait()
 
-    def _fork(self, *descriptors: int) -> None:
+    def start(self) -> socket.socket:
+        """Wait for the fork server to be warm, and give the socket that controls it."""
         with self._lock:
             if self._server and self._server[0].poll() is not None:
                 self._server[1].close()
                 self._server = None
-            self._server = self._server or self._start()
-            socket.send_fds(self._server[1], [b"!"], descriptors)
+            self._server = self._server or self._launch()
+            return self._server[1]
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    def _launch(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         control, theirs = socket.socketpair()
         module = "fusery_workers.sandbox.server"
         settings = {k: v for k, v in os.environ.items() if not k.startswith(_SECRETS)}
@@ -106,7 +108,7 @@ class Sandbox:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=settings | {"OPENBLAS_NUM_THREADS": "1"},  # threads do not survive a fork
-                start_new_session=True,  # Ctrl-C is the worker's to handle
+                process_group=0,  # Ctrl-C is the worker's to handle
             )
         if not control.recv(1):
             control.close()

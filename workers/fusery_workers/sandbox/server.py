@@ -42,7 +42,7 @@ class Server:
         while True:
             held = {line: pid for pid, line in self.lifelines.items() if pid not in self.killed}
             watched = select.poll()
-            for descriptor in (self.control, self.woken, *held):
+            for descriptor in (self.control.fileno(), self.woken.fileno(), *held):
                 watched.register(descriptor, select.POLLIN)
             ready = {descriptor for descriptor, _ in watched.poll()}
             for line in ready & held.keys():
