@@ -49,14 +49,6 @@ class Variant:
             )
         return Artifact(manifest, _Blobs(manifest, self._fetch))
 
-    def load(
-        self, target: str | None = None, weights: Mapping[str, Any] | None = None
-    ) -> "Program":
-        from fusery import runtime
-
-        chosen = runtime.replace_weights([self.binding], self.weights, weights)
-        return runtime.load(self.artifact(target), self.binding, chosen)
-
 
 class Build:
     """`cached` says that this request started no work, and `kernels_compiled` how much it did."""
