@@ -49,14 +49,14 @@ _UNARY: dict[str, Callable[[Node, Node, Node], Node | None]] = {
 }
 
 
-def share_of_extreme(grad: Node, extreme: Node, x: Node, other: Node) -> Node:
+def share_of_extreme(fn: str, grad: Node, x: Node, other: Node) -> Node:
     """What x gets of the cotangent of max(x, other) or min(x, other): half, in a tie."""
-    share = ops.select(ops.compare("eq", other, extreme), grad * 0.5, grad)
-    return ops.select(ops.compare("eq", x, extreme), share, 0)
+    tied = ops.select(ops.compare("eq", x, other), grad * 0.5, 0)
+    return ops.select(ops.compare("gt" if fn == "max" else "lt", x, other), grad, tied)
 
 
-def _extreme(g: Node, a: Node, b: Node, y: Node) -> Cotangents:
-    return share_of_extreme(g, y, a, b), share_of_extreme(g, y, b, a)
+def _extreme(fn: str, g: Node, a: Node, b: Node) -> Cotangents:
+    return share_of_extreme(fn, g, a, b), share_of_extreme(fn, g, b, a)
 
 
 def _power(g: Node, a: Node, b: Node, y: Node) -> Cotangents:
@@ -88,8 +88,8 @@ _BINARY: dict[str, Callable[[Node, Node, Node, Node], Cotangents]] = {
     "mod": lambda g, a, b, y: (g, -g * ops.binary("floordiv", a, b)),
     "fmod": lambda g, a, b, y: (g, -g * ops.unary("rint", (a - y) / b)),
     "pow": _power,
-    "max": _extreme,
-    "min": _extreme,
+    "max": lambda g, a, b, y: _extreme("max", g, a, b),
+    "min": lambda g, a, b, y: _extreme("min", g, a, b),
     "atan2": _atan2,
     "hypot": _hypot,
     "copysign": lambda g, a, b, y: (_away_from_zero(g, a) * ops.binary("copysign", 1, b),),

@@ -52,9 +52,9 @@ def scan(op: Scan, grad: Node, out: Node, x: Node) -> Cotangents:
     previous = _shifted(out, op.axis, 1, identity(op.fn, x.dtype))
     if op.fn == "mul":
         return (previous * _flow_back(grad, x, op.axis),)
-    total = _flow_back(grad, share_of_extreme(ops.full_like(x, 1), out, previous, x), op.axis)
+    total = _flow_back(grad, share_of_extreme(op.fn, ops.full_like(x, 1), previous, x), op.axis)
     first = ops.compare("eq", ops.iota(x.shape, op.axis), 0)
-    return (ops.select(first, total, share_of_extreme(total, out, x, previous)),)
+    return (ops.select(first, total, share_of_extreme(op.fn, total, x, previous)),)
 
 
 def _flow_back(grad: Node, factor: Node, axis: int) -> Node:

@@ -42,7 +42,7 @@ def _converted(node: Node, operands: list[Node], dtype: DType) -> Node:
 
 def _clamped(values: Array, dtype: DType) -> Array:
     """Finite values stay finite: a mask's -1e30 is often multiplied by 0, and -inf cannot be."""
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
     with np.errstate(invalid="ignore"):
         wide = values.astype(FLOAT64)
     return np.where(np.isfinite(wide), np.clip(wide, -largest, largest), wide)

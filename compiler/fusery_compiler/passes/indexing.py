@@ -6,7 +6,7 @@ import numpy as np
 
 from fusery.errors import OutOfRangeError
 from fusery.graph import Node, ops
-from fusery.graph.primitives import Gather, Scatter, SetSlice, Slice
+from fusery.graph.primitives import Broadcast, Gather, Iota, Scatter, SetSlice, Slice
 from fusery.graph.spec import Array
 from fusery_compiler.passes.constants import known_value
 from fusery_compiler.passes.rewriting import on
@@ -60,3 +60,31 @@ def scatter_as_slice(node: Node) -> Node | None:
     if node.op.fn != "set":
         patch = ops.binary(node.op.fn, region(x), patch)
     return SetSlice(region.starts, region.steps)(x, patch)
+
+
+@on(Scatter)
+def scatter_as_select(node: Node) -> Node | None:
+    """One write to each line of a repeated background is a map, and so can fuse.
+
+    One-hot vectors, and the gradient of `scores[np.arange(n), labels]`, are like this.
+    """
+    assert isinstance(node.op, Scatter)
+    x, updates, *indices = node.operands
+    if not isinstance(x.op, Broadcast) or not updates.spec.size:
+        return None
+    known = _positions(node, indices)
+    unknown = [axis for axis, values in enumerate(known) if values is None]
+    if len(unknown) != 1:
+        return None
+    (axis,) = unknown
+    lines = tuple(1 if i == axis else size for i, size in enumerate(x.shape[: len(indices)]))
+    if np.prod(lines) != indices[0].spec.size:
+        return None
+    for values, every in zip(known, np.indices(lines).reshape(len(lines), -1)):
+        if values is not None and not np.array_equal(values, every):
+            return None
+    checked = ops.gather(Iota(x.shape[axis])(), indices[axis])  # also counts from the start
+    rest = x.shape[len(indices) :]
+    hit = ops.compare("eq", ops.iota(x.shape, axis), ops.reshape(checked, lines + (1,) * len(rest)))
+    patch = ops.reshape(updates, lines + rest)
+    return ops.select(hit, patch if node.op.fn == "set" else ops.binary(node.op.fn, x, patch), x)

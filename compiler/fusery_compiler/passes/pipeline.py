@@ -13,6 +13,7 @@ simplify = rewrites(
     # Known indices are checked before anything can drop them.
     indexing.gather_as_slice,
     indexing.scatter_as_slice,
+    indexing.scatter_as_select,
     # The rules after these two never meet an empty array.
     constants.drop_empty_results,
     constants.drop_empty_operands,

@@ -18,6 +18,7 @@ VALUES = {
     (x := p.Input("x", Spec((3, 4)))()): np.float32(FLOATS).reshape(3, 4),
     (row := p.Input("row", Spec((1, 4)))()): np.float32([[-0.0, 1, 2, 3]]),
     (n := p.Input("n", Spec(4, "int8"))()): np.int8([-128, -1, 0, 127]),
+    (labels := p.Input("labels", Spec(3, "int64"))()): np.array([-1, 0, 2]),
 }
 rows = ops.broadcast_to(row, (3, 4))
 nothing = ops.slice_axis(x, 1, 0, 0)
@@ -32,6 +33,12 @@ def cast(node, *dtypes):
 
 def take(indices):
     return ops.gather(x, ops.constant(indices))
+
+
+def one_hot(lines):
+    return ops.scatter(
+        "set", ops.full_like(x, 0), ops.constant(1, x.dtype), ops.constant(lines), labels
+    )
 
 
 def steps(graph):
@@ -88,6 +95,8 @@ CASES = {
     "iota as indices": (ops.gather(x, p.Iota(2)() + 1), "slice"),
     "even scatter": (ops.scatter("add", x, row, ops.constant([1])), "slice add setslice"),
     "repeated scatter": (ops.scatter("add", x, row, ops.constant([1, 1])), "broadcast scatter.add"),
+    "one-hot scatter": (one_hot([0, 1, 2]), "reshape broadcast gather reshape broadcast eq select"),
+    "scatter that skips a row": (one_hot([0, 2, 2]), "scatter.set"),
     "max of one": (ops.reduce("max", row, [0], keepdims=True), ""),
     "a sum of one starts from zero": (ops.reduce("add", row, [0], keepdims=True), "add"),
     "empty result": (-nothing, ""),

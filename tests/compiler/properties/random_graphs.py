@@ -293,6 +293,11 @@ def scatter(g, x):
     if not x.ndim or not x.spec.size:
         return None
     indices = g.indices(x)
+    if g.chance(0.2):  # one write to each line of a background
+        axis = g.axis(x)
+        lines = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        index = ops.binary("mod", g.operand(lines, np.dtype("int64")), -x.shape[axis])
+        x, indices = g.operand(x.shape, x.dtype), ops.indices_along(index, axis)
     updates = g.operand(indices[0].shape + x.shape[len(indices) :], x.dtype)
     return ops.scatter(g.combiner(x, "set", "set", "mul"), x, updates, *indices)
 
