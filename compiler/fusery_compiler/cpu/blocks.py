@@ -15,7 +15,6 @@ from fusery_compiler.planner.program import extent
 
 TASK_WORK = 100_000  # a few microseconds, which is worth handing to another thread
 MOST_TASKS = 256
-ENOUGH_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def _products(kernel: Kernel) -> list[Stage]:
 
 
 def _order(kernel: Kernel) -> Shape:
-    """Threads take runs of blocks, so the larger operand of a product is the one that they divide."""
+    """Threads take runs of blocks, so they divide the larger operand of a product between them."""
     axes = range(len(kernel.grid))
     for stage in _products(kernel):
         a, b = stage.factors
@@ -152,22 +151,44 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
 def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block: list[int]) -> None:
     """Rows of a that stay in the second-level cache, while panels of b pass by."""
     grid, stage = kernel.grid, products[0]
-    a = stage.factors[0]
-    itemsize, column = a.buffer.dtype.itemsize, stage.column_axis
+    b, column = stage.factors[1], stage.column_axis
     assert column is not None
-    depth = extent(stage.sizes, stage.serial_axes)
+    itemsize, depth = b.buffer.dtype.itemsize, extent(stage.sizes, stage.serial_axes)
+    vectors = stage.panel // tiles.lanes(machine, b.buffer.dtype)
     row_axes = [i for i in range(len(grid)) if not any(s.factors[1].strides[i] for s in products)]
+    row_axes.sort(key=lambda axis: stage.target.strides[axis])
+    b_is_cached = depth * stage.sizes[column] * itemsize <= machine.l2_bytes // 4
+
+    def shaped(rows: int, columns: int) -> list[int]:
+        sizes = [1] * len(grid) + list(stage.sizes[len(grid) :])
+        sizes[column] = columns
+        for axis in row_axes:
+            sizes[axis] = _near(grid[axis], rows, 12 if rows >= 24 else 1)
+            rows = max(rows // sizes[axis], 1)
+        return sizes
+
+    def time(sizes: list[int]) -> float:
+        """Relative to the multiply-adds: traffic, spills from the caches, and idle threads."""
+        rows, columns = extent(sizes, row_axes), sizes[column]
+        tall = nest_of(stage, tuple(sizes)).inner[0].size
+        tiling = tiles.best_rows(machine, tall, vectors)[1] / (tall * vectors / 2)
+        traffic = (0.2 if b_is_cached else 2) / rows + 3 / columns * (columns < stage.sizes[column])
+        if streams_b(stage):
+            traffic += 256 / columns
+        result = extent(sizes, stage.parallel_axes) * itemsize
+        spills = 0.02 * (result > machine.l1_bytes) + 0.1 * max(
+            result * 4 / machine.l2_bytes - 1, 0
+        )
+        spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
+        count = math.prod(-(-n // size) for n, size in zip(grid, sizes))
+        edges = sum(n % size > 0 for n, size in zip(grid, sizes))
+        idle = 1.5 / count if kernel.work > 2 * TASK_WORK else 0
+        return tiling * (1 + traffic + spills + 0.01 * edges) * (1 + idle)
+
+    widths = [stage.sizes[column]]
     if column < len(grid):
-        wanted = max(min(grid[column] // 4, 512), 64) if streams_b(stage) else 64
-        block[column] = _near(grid[column], wanted, multiples(kernel)[column])
-        columns, rows = block[column], max(machine.l2_bytes // 2 // (depth * itemsize), 48)
-    else:
-        columns, rows = stage.sizes[column], 48
-    rows = min(rows, max(machine.l1_bytes * 2 // (columns * itemsize), 24))
-    others = extent(stage.sizes, stage.parallel_axes) // columns // extent(grid, row_axes)
-    if stage.work > TASK_WORK * ENOUGH_BLOCKS:
-        rows = min(rows, max(extent(grid, row_axes) * others // ENOUGH_BLOCKS, 24))
-    tile = tiles.most_rows(machine, stage.panel // tiles.lanes(machine, a.buffer.dtype))
-    for axis in sorted(row_axes, key=lambda axis: stage.target.strides[axis]):
-        block[axis] = _near(grid[axis], rows, tile if rows >= 2 * tile else 1)
-        rows = max(rows // block[axis], 1)
+        widths = [_near(grid[column], 16 << n, multiples(kernel)[column]) for n in range(7)]
+    options = [
+        shaped(rows, columns) for rows in (12, 24, 48, 72, 96, 144, 240) for columns in widths
+    ]
+    block[:] = min(options, key=time)[: len(grid)]

@@ -38,6 +38,7 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
 
     run_passes(BUFFERIZE, module)
     show("bufferize")
+    rewrites.loop_over_strided_copies(module)
     run_passes(TO_LOOPS, module)
     rewrites.prefetch_panels(module)
     rewrites.split_accumulators(module)

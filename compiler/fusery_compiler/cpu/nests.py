@@ -1,4 +1,4 @@
-"""How a stage runs on one block: which of its loops become one linalg op, and which stay outside."""
+"""How a stage runs on one block: which loops become one linalg op, and which stay outside."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias

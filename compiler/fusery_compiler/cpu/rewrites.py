@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, llvm, vector
+from mlir.dialects import arith, linalg, llvm, vector
 
 
 def find(module: Any, name: str) -> list[Any]:
@@ -17,6 +17,16 @@ def find(module: Any, name: str) -> list[Any]:
 
     module.operation.walk(visit)
     return found
+
+
+def loop_over_strided_copies(module: Any) -> None:
+    """MLIR copies anything but contiguous memory by calling a library that we do not link."""
+    for copy in find(module, "memref.copy"):
+        source, target = copy.operands
+        if any(x.type.get_strides_and_offset()[0] not in ([], [1]) for x in (source, target)):
+            with ir.InsertionPoint(copy):
+                linalg.copy(source, outs=[target])
+            copy.erase()
 
 
 def prefetch_panels(module: Any) -> None:

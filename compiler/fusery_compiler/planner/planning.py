@@ -22,7 +22,7 @@ Observer = Callable[[str, object], None]
 
 @dataclass(frozen=True)
 class Fusion:
-    """The kernels of a graph, one for each Launch of its plan, and the fusions that were refused."""
+    """A graph's kernels, one for each Launch of its plan, and the fusions that were refused."""
 
     graph: Graph
     prepare: list[Kernel]

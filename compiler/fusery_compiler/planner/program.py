@@ -83,7 +83,7 @@ def strides_in_order(sizes: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides.get(axis, 0) for axis in range(len(sizes)))
 
 
-def extent(sizes: Shape, axes: Sequence[int]) -> int:
+def extent(sizes: Sequence[int], axes: Sequence[int]) -> int:
     return math.prod(sizes[axis] for axis in axes)
 
 

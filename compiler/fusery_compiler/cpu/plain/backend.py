@@ -13,7 +13,7 @@ from fusery_compiler.cpu.backend import symbol_of
 from fusery_compiler.cpu.lowering import Observer, lower
 from fusery_compiler.cpu.nests import nest_of
 from fusery_compiler.cpu.payload import Operands
-from fusery_compiler.cpu.plain import buffers
+from fusery_compiler.cpu.plain import buffers, contractions
 from fusery_compiler.cpu.plain.payload import Function, View, parts_of
 from fusery_compiler.cpu.tasks import POINTER, advanced, memref_at
 from fusery_compiler.emitter import Emitter, Value, declared, names, typed, types
@@ -55,6 +55,7 @@ def compile_kernel(
 
     finish = resources.files(__package__).joinpath("finish.mlir").read_text()
     apply(finish, module, sequence="tensors", expensive_checks=False)
+    policy.check_vectors(module.operation)
     run_passes(_BUFFERIZE, module)
     written = _Entry(kernel, symbol_of(source), shared)
     module = ir.Module.parse(f"{written.text}{''.join(map(str, module.body.operations))}")
@@ -62,6 +63,7 @@ def compile_kernel(
     entry = module.body.operations[0].operation
     tasks = buffers.share_out(entry)
     run_passes(_SERIALIZE, module)
+    contractions.roll_up(entry)
     scratch_bytes = buffers.use_scratch(entry, written.scratch_bytes)
     apply(finish, module, sequence="vectors", expensive_checks=False)
     return CompiledKernel(symbol_of(source), lower(module, machine, observe), tasks, scratch_bytes)
@@ -77,7 +79,7 @@ def _apply(script: Script, module: ir.Module) -> None:
             )
             error.hint = "tile reductions with tile_using_for or tile_reduction_using_forall"
             raise error
-    policy.check_payload(module.operation)
+    policy.check_operations(module.operation)
 
 
 class _Entry:

@@ -1,13 +1,13 @@
 """Rewrites of a bufferized entry point, which may neither allocate nor call anything."""
 
 import math
-from collections.abc import Sequence
 
 from mlir import ir
 
 from fusery.graph.spec import as_dtype
+from fusery_compiler.cpu.plain.splicing import replace_op, splice
 from fusery_compiler.cpu.tasks import POINTER, advanced, memref_at
-from fusery_compiler.emitter import Emitter, Value, declared, names, typed
+from fusery_compiler.emitter import Emitter, names, typed
 from fusery_compiler.kernel import Buffer, row_major
 from fusery_compiler.planner.memory import aligned
 from fusery_compiler.transform.context import operations
@@ -50,7 +50,7 @@ def share_out(entry: ir.Operation) -> int:
         for each, stride in zip(ranges, row_major(counts)):
             position = f"(t floordiv {stride} mod {len(each)}) * {each.step} + {each.start}"
             emit.value(f"affine.apply affine_map<(t) -> ({position})>({task})", "index")
-    loop = _splice(emit, dict(zip((begin, end), list(block.arguments)[-2:])), forall)[-1]
+    loop = splice(emit, dict(zip((begin, end), list(block.arguments)[-2:])), forall)[-1]
     *indices, terminator = loop.regions[0].blocks[0]
     body = forall.regions[0].blocks[0]
     for argument, index in zip(body.arguments, indices):
@@ -110,9 +110,7 @@ def _place(alloc: ir.Operation, scratch: ir.Value, offset: int, nbytes: int) -> 
     view = emit.value(text, plain)
     if plain != str(type):  # a memory space, which means nothing on a CPU
         emit.convert("memref.memory_space_cast", view, str(type))
-    spliced = _splice(emit, dict(zip([base, *sizes], [scratch, *alloc.operands])), alloc)
-    alloc.result.replace_all_uses_with(spliced[-1].result)
-    alloc.erase()
+    replace_op(alloc, emit, dict(zip([base, *sizes], [scratch, *alloc.operands])))
 
 
 def _copy_by_loops(copy: ir.Operation) -> None:
@@ -120,19 +118,4 @@ def _copy_by_loops(copy: ir.Operation) -> None:
     emit = Emitter()
     source, target = (emit.fresh(str(operand.type)) for operand in copy.operands)
     emit.line(f"linalg.copy ins({typed([source])}) outs({typed([target])})")
-    _splice(emit, dict(zip((source, target), copy.operands)), copy)
-    copy.erase()
-
-
-def _splice(
-    emit: Emitter, arguments: dict[Value, ir.Value], before: ir.Operation
-) -> Sequence[ir.Operation]:
-    """Insert the ops that an emitter has written, with real values for its free names."""
-    holder = ir.Module.parse(f"func.func @f({declared(list(arguments))}) {{\n{emit}return\n}}")
-    block = holder.body.operations[0].regions[0].blocks[0]
-    for argument, value in zip(block.arguments, arguments.values()):
-        argument.replace_all_uses_with(value)
-    ops = [view.operation for view in block][:-1]
-    for op in ops:
-        op.move_before(before)
-    return ops
+    replace_op(copy, emit, dict(zip((source, target), copy.operands)))

@@ -32,7 +32,24 @@ transform.named_sequence @drop_unit_loops(%function: !op {transform.readonly}) {
 transform.named_sequence @vectorize(%function: !op {transform.readonly}) {
   transform.include @tidy failures(propagate) (%function) : (!op) -> ()
   %tiles = transform.structured.match interface{LinalgOp} in %function : (!op) -> !op
-  transform.structured.vectorize %tiles {vectorize_nd_extract} : !op
+  transform.foreach %tiles : !op {
+  ^bb0(%each: !op):
+    // A tile with no loops left stays scalar: the vectoriser aborts on one that gathers.
+    %rank = transform.match.structured %each : (!op) -> !size {
+    ^bb0(%tile: !op):
+      %loops = transform.match.structured.rank %tile : (!op) -> !size
+      transform.match.structured.yield %loops : !size
+    }
+    %none = transform.param.constant 0 : i64 -> !size
+    transform.sequence %each : !op failures(suppress) {
+    ^bb0(%scope: !op):
+      transform.sequence %scope : !op failures(propagate) {
+      ^bb0(%tile: !op):
+        transform.match.param.cmpi ne %rank, %none : !size
+        transform.structured.vectorize %tile {vectorize_nd_extract} : !op
+      }
+    }
+  }
   transform.apply_patterns to %function {
     transform.apply_patterns.vector.reduction_to_contract
     transform.apply_patterns.vector.transfer_permutation_patterns
