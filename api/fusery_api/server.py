@@ -62,6 +62,7 @@ def _load(settings: Settings) -> APIFlask:
     """Runs in each of granian's processes."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     deployment = Deployment(settings)
+    deployment.broker.warm_up()
     deployment.reaper.start()
     return create_app(Desk(deployment.registry))
 

@@ -1,7 +1,7 @@
 """Celery, which carries job ids from whoever queues a job to the workers, and nothing else."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from celery import Celery
@@ -27,6 +27,11 @@ class CeleryBroker:
             task_publish_retry=False,  # the reaper sends again what does not arrive
             broker_pool_limit=32,
         )
+
+    def warm_up(self) -> None:
+        """Connect now if the broker is there, to spare the first job the wait."""
+        with suppress(UnavailableError), _reaching(), self.app.producer_or_acquire() as producer:
+            producer.connection.ensure_connection(max_retries=0)
 
     def send(self, queue: str, job_id: str) -> None:
         with _reaching():

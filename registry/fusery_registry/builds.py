@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -87,8 +88,10 @@ class Builds:
         return self.blobs.find(record["blob"])
 
     def put_artifact(self, key: ArtifactKey, artifact: Artifact) -> None:
+        with ThreadPoolExecutor() as writers:
+            blobs = list(writers.map(self.blobs.put, map(artifact.blob, artifact.manifest.blobs)))
         record = {
-            "blobs": [self.blobs.put(artifact.blob(role)) for role in artifact.manifest.blobs],
+            "blobs": blobs,
             "manifest": self.blobs.put(artifact.manifest.to_bytes()),
             "created": time.time(),
             "key": key.to_data(),

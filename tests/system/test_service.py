@@ -1,17 +1,20 @@
 """Whole services, as processes: the embedded default, and the parts apart on Redis and MinIO."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from fusery.errors import CancelledError, CompileError, TargetError
+from fusery.errors import CancelledError, CompileError, TargetError, UnavailableError
+from fusery_registry.stores.directory import DRAFTS
 from tests import servers
 from tests.networks import affine, branches, check_affine
 from tests.servers import Fusery, wait_until
@@ -140,3 +143,54 @@ def test_a_job_outlives_a_bucket_that_is_away(site):
     wait_until(lambda: "left to its lease" in site.worker.log)
     site.minio.start()
     check_affine(job.wait(20), graph)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("site", ["embedded"], indirect=True)
+def test_a_job_outlives_a_store_that_takes_no_writes(site):
+    job, graph = site.hold(4)
+    drafts = site.api.data / "store" / DRAFTS
+    wait_until(lambda: block_with_a_file(drafts))
+    site.gate.unlink()
+    wait_until(lambda: "left to its lease" in site.worker.log)
+    with pytest.raises(UnavailableError, match="cannot use the store"):
+        site.api.client().submit(affine(31))
+    drafts.unlink()
+    check_affine(job.wait(20), graph)
+
+
+def block_with_a_file(folder):
+    with suppress(OSError):  # a write is under way
+        folder.rmdir()
+        folder.touch(exist_ok=False)
+    return folder.is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("site", ["embedded"], indirect=True)
+def test_serve_replaces_a_killed_worker_and_leaves_no_orphans(site):
+    job, graph = site.hold(5)
+    pid = site.api.process.pid
+    (worker,) = [p for p in children(pid) if b"--stop-with-stdin" in command_line(p)]
+    os.kill(worker, signal.SIGKILL)
+    site.gate.unlink()
+    check_affine(job.wait(20), graph)
+
+    family = children(pid)
+    family += [grandchild for child in family for grandchild in children(child)]
+    assert len(family) == 3  # the API's process, the worker and its fork server
+    site.api.process.kill()
+    wait_until(lambda: not any(map(command_line, family)))
+    site.api.start()
+
+
+def children(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for path in lists for child in path.read_text().split()]
+
+
+def command_line(pid):
+    """Empty for a process that has ended."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    return b""

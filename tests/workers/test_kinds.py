@@ -1,0 +1,62 @@
+"""A new kind of job takes a handler and a line in the table, and no other code."""
+
+import pytest
+
+import fusery as fy
+from fusery.errors import CancelledError, CompileError, UnsupportedError, WaitError
+from fusery_workers.kinds import KINDS
+from fusery_workers.run import Kind, Suspend
+from tests.networks import affine
+
+
+def total(run):
+    if run.job.memo is None:
+        run.emit({"stage": "split"})
+        return Suspend([run.child("square", {"n": n}) for n in run.payload["numbers"]], {})
+    run.emit({"stage": "join"})
+    return sum(child.result for child in run.children())
+
+
+def refuse(run):
+    assert fy.Graph.from_json(run.graph(run.payload["graph"])).hash == affine(3).hash
+    raise UnsupportedError("cannot do that", where="node #2")
+
+
+@pytest.fixture
+def client(tmp_path, monkeypatch):
+    handlers = {
+        "total": total,
+        "square": lambda run: run.payload["n"] ** 2,
+        "refuse": refuse,
+        "stumble": lambda run: run.payload["absent"],
+        "linger": lambda run: run.stopped.wait(),
+    }
+    for name, handler in handlers.items():
+        monkeypatch.setitem(KINDS, name, Kind(handler, public=True))
+    return fy.Client(cache_dir=tmp_path)
+
+
+def test_a_job_fans_out_and_reports_events(client):
+    task = client._start("total", {"numbers": list(range(100))})
+    assert list(task.events()) == [{"stage": "split"}, {"stage": "join"}]
+    assert task.wait() == 328350
+
+
+def test_an_error_names_the_users_line(client):
+    with pytest.raises(UnsupportedError, match=r"networks\.py:\d+: cannot do that"):
+        client._start("refuse", {}, affine(3)).wait()
+
+
+def test_a_fault_in_a_handler_fails_its_job_alone(client):
+    with pytest.raises(CompileError, match="KeyError"):
+        client._start("stumble", {}).wait()
+    assert client._start("square", {"n": 3}).wait() == 9
+
+
+def test_a_wait_can_time_out_and_a_job_be_cancelled(client):
+    task = client._start("linger", {})
+    with pytest.raises(WaitError):
+        task.wait(0.05)
+    task.cancel()
+    with pytest.raises(CancelledError):
+        task.wait()
