@@ -117,9 +117,11 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
         _fit_product(kernel, machine, products, block)
     for stage in kernel.stages:
         nest = nest_of(stage, stage.sizes)
-        wanted = {"line": 32, "transpose": 64, "columns": 1024, "sequence": 256}.get(nest.form, 0)
+        wanted = {"line": 32, "transpose": 32, "columns": 1024, "sequence": 256}.get(nest.form, 0)
         if products:
             wanted = min(wanted, 16)
+        if nest.form == "line" and not products:
+            _join_short_lines(stage, nest.inner[0].size, grid, block)
         for loop in nest.inner:
             if wanted and loop.axis is not None and loop.axis < len(grid):
                 step = math.lcm(multiples(kernel)[loop.axis], 8)
@@ -130,6 +132,14 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
     return tuple(block)
 
 
+def _join_short_lines(stage: Stage, length: int, grid: Shape, block: list[int]) -> None:
+    """Where lines are cut from longer rows, as in packing, read the rows in long pieces."""
+    for access in stage.reads:
+        for axis, size in enumerate(grid):
+            if access.strides[axis] == length < 128 and stage.target.strides[axis] != length:
+                block[axis] = max(block[axis], _near(size, 256 // length, 1))
+
+
 def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
     """Grow the block from the inside, until its stages meet in the first-level cache."""
     grid = kernel.grid
@@ -137,8 +147,6 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
     if len(kernel.stages) > 1:
         elements = max(math.prod(stage.sizes) for stage in kernel.stages) // points
         wanted = machine.l1_bytes // 16 // elements
-    elif nest_of(kernel.stages[0], kernel.stages[0].sizes).form == "transpose":
-        wanted = 64 * 64
     else:
         wanted = points
     wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))

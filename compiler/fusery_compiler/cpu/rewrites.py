@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, linalg, llvm, vector
+from mlir.dialects import arith, linalg, llvm, ub, vector
 
 
 def find(module: Any, name: str) -> list[Any]:
@@ -64,19 +64,19 @@ def split_accumulators(module: Any) -> None:
             if not isinstance(whole, ir.VectorType) or not whole.rank:
                 continue
             *rows, length = whole.shape
-            piece = length & -length
-            if piece in (1, length):
+            piece = max(length & -length, 1 << max(length.bit_length() - 3, 2))
+            if length.bit_count() == 1 or length < piece:
                 continue
-            pieces = ir.VectorType.get([*rows, length // piece, piece], whole.element_type)
+            pieces = ir.VectorType.get([*rows, -(-length // piece), piece], whole.element_type)
             for op, position in ((loop, 3 + index), (end, index)):
                 with ir.InsertionPoint(op):
-                    op.operands[position] = vector.shape_cast(pieces, op.operands[position])
+                    op.operands[position] = _in_pieces(op.operands[position], pieces)
             with ir.InsertionPoint.at_block_begin(body):
                 _retype(body.arguments[1 + index], pieces)
             with ir.InsertionPoint.after(loop):
                 restored = _retype(result, pieces)
             for use in list(restored.uses):
-                if use.owner.name == "vector.transfer_write":
+                if use.owner.name == "vector.transfer_write" and length % piece == 0:
                     _write_in_pieces(use.owner.opview, result)
 
 
@@ -103,10 +103,26 @@ def _minor_identity(write: Any) -> Any:
     return ir.AffineMap.get_minor_identity(write.base.type.rank, write.valueToStore.type.rank)
 
 
-def _retype(value: Any, new: Any) -> Any:
-    """Change a vector's shape, and give its users the old one."""
-    old = value.type
-    value.set_type(new)
-    restored = vector.shape_cast(old, value)
-    value.replace_all_uses_except(restored, restored.owner.operation)
+def _flattened(pieces: Any) -> Any:
+    *rows, count, length = pieces.shape
+    return ir.VectorType.get([*rows, count * length], pieces.element_type)
+
+
+def _in_pieces(value: Any, pieces: Any) -> Any:
+    padded = _flattened(pieces)
+    if padded != value.type:
+        corner, steps = [0] * padded.rank, [1] * padded.rank
+        value = vector.insert_strided_slice(value, ub.poison(padded), corner, steps)
+    return vector.shape_cast(pieces, value)
+
+
+def _retype(value: Any, pieces: Any) -> Any:
+    """Make a vector one in pieces, and give its users the whole one."""
+    whole = value.type
+    value.set_type(pieces)
+    restored = joined = vector.shape_cast(_flattened(pieces), value)
+    if joined.type != whole:
+        corner, steps = [0] * whole.rank, [1] * whole.rank
+        restored = vector.extract_strided_slice(whole, joined, corner, whole.shape, steps)
+    value.replace_all_uses_except(restored, joined.owner.operation)
     return restored

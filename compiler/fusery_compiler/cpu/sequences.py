@@ -93,6 +93,10 @@ def _scan(emit: Emitter, loops: _Loops, nest: Nest, totals: Buffer) -> None:
         -0.0 if stage.fn == "add" and totals.dtype == FLOAT64 else identity(stage.fn, totals.dtype)
     )
     first = emit.constant(0)
+    if totals.size == 1:  # on the stack, where LLVM will turn it into a register
+        memory = loops.operands.memory
+        type = memory[totals].type
+        memory[totals] = emit.value(f"memref.alloca({emit.constant(1)}) : {type}", type)
     with emit.loop(0, totals.size) as lane:
         loops.put(totals, lane, elementwise.literal(emit, start, totals.dtype))
     with loops.over(*nest.inner) as (_, *lanes):

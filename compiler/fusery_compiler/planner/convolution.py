@@ -24,7 +24,8 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
             return node
         x, w = node.operands
         # Winograd's filters are larger, and worth making only if that can be done at load.
-        tile = policy.machine and w not in varying and winograd.best_tile(node.op, x, w, node)
+        free = policy.machine and not policy.plain_nodes and w not in varying
+        tile = free and winograd.best_tile(node.op, x, w, node)
         if not tile:
             return _convolution(node.op, x, w)
         result = winograd.convolve(node.op, ops.move_axis(x, 1, -1), w, node.shape[2:], tile)

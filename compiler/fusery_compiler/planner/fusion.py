@@ -157,7 +157,8 @@ class _Fuser:
         """Whether a product narrows what another has widened, as in attention."""
         if len(products) != 1 or not self.program.policy.chain_products:
             return False
-        if group not in self.writers[stage.factors[0].buffer]:
+        reduces = any(member.stage.kind == "reduce" for member in group.members)
+        if not reduces or group not in self.writers[stage.factors[0].buffer]:
             return False
         rows = math.prod(digit.size for digit in group.members[0].digits)
         width = _depth(stage)

@@ -9,12 +9,14 @@ from fusery.graph.graph import input_of
 from fusery.graph.primitives import Binary, Compare, Constant, Unary
 from fusery_compiler import dialect
 from fusery_compiler.kernel import Buffer, Kernel, Load
+from fusery_compiler.passes import run_passes
 from fusery_compiler.plan import Check, Launch, Location, Plan, Step
 from fusery_compiler.planner import memory
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.fusion import Refusal, fuse
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
+from fusery_compiler.planner.scales import absorb_scales
 from fusery_compiler.planner.staging import stage_graph
 
 Observer = Callable[[str, object], None]
@@ -34,7 +36,7 @@ def make_plan(
     graph: Graph, slots: tuple[Node, ...], policy: Policy, observe: Observer | None = None
 ) -> Plan:
     """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
-    graph = expand_windows(graph, policy)
+    graph = expand_windows(run_passes(graph, [absorb_scales], observe), policy)
     program = stage_graph(graph, slots, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
     per_call = [stage for stage in program.stages if stage.target.buffer.space != "prepared"]

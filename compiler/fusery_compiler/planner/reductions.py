@@ -59,7 +59,8 @@ def _with_contiguous_columns(program: Program, x: Formula, column: int, depth: i
 def add_reduction(program: Program, stage: Stage) -> None:
     """Add a reduce or matmul stage, as two levels if it is long or has many serial axes."""
     stage = stage.coalesced()
-    along_rows = stage.kind == "reduce" and any(abs(a.strides[-1]) == 1 for a in stage.loads)
+    largest = max(stage.loads, key=lambda a: a.footprint(stage.sizes), default=None)
+    along_rows = stage.kind == "reduce" and largest is not None and abs(largest.strides[-1]) == 1
     limit = PRODUCT_CHUNK if stage.kind == "matmul" else ROW_CHUNK if along_rows else COLUMN_CHUNK
     most = SERIAL_AXES[stage.kind]
     short = extent(stage.sizes, stage.serial_axes) <= 2 * limit

@@ -12,9 +12,16 @@ transform.named_sequence @product(%function: !op {transform.readonly},
   %tiles = transform.structured.match ops{["linalg.contract"]} in %function : (!op) -> !op
   %slab, %outer:2 = transform.structured.tile_using_for %tiles tile_sizes [1, 1]
       : (!op) -> (!op, !op, !op)
-  %general = transform.structured.generalize %slab : (!op) -> !op
+  %named = transform.structured.match interface{LinalgOp} in %function : (!op) -> !op
+  %general = transform.structured.generalize %named : (!op) -> !op
   transform.include @drop_unit_loops failures(propagate) (%function) : (!op) -> ()
-  %plain = transform.structured.match ops{["linalg.generic"]} in %function : (!op) -> !op
+  %generics = transform.structured.match ops{["linalg.generic"]} in %function : (!op) -> !op
+  %plain = transform.foreach %generics : !op -> !op {
+  ^bb0(%each: !op):
+    %products = transform.structured.match ops{["arith.mulf", "arith.muli"]} in %each : (!op) -> !op
+    %owner = transform.get_parent_op %products : (!op) -> !op
+    transform.yield %owner : !op
+  }
   %step, %depth = transform.structured.tile_using_for %plain tile_sizes [1] : (!op) -> (!op, !op)
   transform.include @vectorize failures(propagate) (%function) : (!op) -> ()
   transform.yield
