@@ -9,6 +9,7 @@ import fusery as fy
 from fusery import nn
 from fusery.errors import ArgumentError, FormatError, OutOfRangeError, ShapeError
 from fusery.graph.interpreter import interpret
+from fusery.tracing.effects import ImpureError
 from fusery_compiler.passes import optimize
 
 
@@ -111,6 +112,11 @@ def small_mlp(library):
     return library.Sequential(library.Linear(6, 5), library.ReLU(), library.Linear(5, 3))
 
 
+def tied(library):
+    layer = library.Linear(3, 3)
+    return library.Sequential(layer, library.Tanh(), layer)
+
+
 def small_cnn(library):
     first = library.Conv2d(4, 3, 3, bias=False), library.BatchNorm2d(3), library.MaxPool2d(2)
     return library.Sequential(*first, library.Flatten(), library.Linear(27, 3))
@@ -129,7 +135,7 @@ def test_a_model_gives_the_same_however_it_is_called():
     ("build", "x", "name", "settings"),
     [
         (small_mlp, normal(2, 6), "Adam", {"weight_decay": 0.1}),
-        (small_mlp, normal(2, 6), "AdamW", {"weight_decay": 0.1}),
+        (tied, normal(2, 3), "AdamW", {"weight_decay": 0.1}),
         (small_mlp, normal(2, 6), "SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
         (small_cnn, IMAGES, "SGD", {"momentum": 0.9}),
     ],
@@ -210,6 +216,7 @@ def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
         (lambda: nn.BatchNorm(5)(KINKS[:1]), ShapeError, "several values"),
         (lambda: nn.MaxPool2d(size=2), ArgumentError, "it takes kernel_size"),
         (lambda: nn.Sequential([nn.ReLU()]), ArgumentError, "one by one"),
+        (lambda: fy.jit(nn.Dropout())(KINKS), ImpureError, r"call model\.eval\(\)"),
         (lambda: nn.Dropout(2), ArgumentError, "probability"),
     ],
 )

@@ -8,19 +8,31 @@ import numpy as np
 
 from fusery.array import Tensor, asarray
 from fusery.errors import ArgumentError, ShapeError
-from fusery.graph import ops
+from fusery.graph import Node, ops
 from fusery.graph.node import current_origin
 from fusery.graph.primitives import StopGradient
 from fusery.nn import functional, random
 from fusery.nn.module import Module
 from fusery.nn.operands import Value, float_type, node_of, wide
 from fusery.nn.spatial import Sizes, per_axis
+from fusery.tracing.effects import ImpureError
 
 
 def _check_divides(parts: int, name: str, *sizes: int) -> None:
     if parts < 1 or any(size % parts for size in sizes):
         listed = " and ".join(map(str, sizes))
         raise ArgumentError(f"{name}={parts} must divide {listed}", where=current_origin())
+
+
+def _advance(buffer: Value, value: Node) -> None:
+    try:
+        buffer[...] = Tensor(value)
+    except ImpureError as error:
+        error.hint = (
+            "this layer updates its state in training: for inference call model.eval() first; "
+            "to train, use nn.training_step, or pass the model in fy.jit's donate_argnums"
+        )
+        raise
 
 
 class Linear(Module):
@@ -142,8 +154,8 @@ class BatchNorm(Module):
         unbiased = var * (count / (count - 1))
         for running, seen in (self.running_mean, mean), (self.running_var, unbiased):
             new = ops.cast(StopGradient()(seen), running.dtype) * self.momentum
-            running[...] = Tensor(node_of(running) * (1 - self.momentum) + new)
-        self.num_batches_tracked[...] = asarray(self.num_batches_tracked) + 1
+            _advance(running, node_of(running) * (1 - self.momentum) + new)
+        _advance(self.num_batches_tracked, node_of(self.num_batches_tracked) + 1)
         return [Tensor(mean), Tensor(var)]
 
 
@@ -164,7 +176,7 @@ class Dropout(Module):
         if not self.training or not self.p:
             return asarray(x)
         state = self.state.copy()  # a lazy result must not see the counter move
-        self.state[...] = Tensor(node_of(state) + ops.constant([0, 1], state.dtype))
+        _advance(self.state, node_of(state) + ops.constant([0, 1], state.dtype))
         return functional.dropout(x, self.p, state)
 
 

@@ -29,8 +29,14 @@ class Optimizer(Stateful):
             raise ArgumentError("there is nothing to optimise", hint="pass a model or its arrays")
         self.rate = np.array(lr, FLOAT64)  # an array, so that a new one does not recompile
         self.steps = np.zeros((), np.int64)
+        # An array that the model holds in several places is one parameter.
+        places: dict[int, list[int]] = {}
+        for place, parameter in enumerate(parameters):
+            places.setdefault(id(parameter), []).append(place)
+        self.places = tuple(map(tuple, places.values()))
+        distinct = [parameters[first] for first, *_ in self.places]
         self.averages = [
-            [np.zeros(p.shape, accumulator(p.dtype)) for _ in range(averages)] for p in parameters
+            [np.zeros(p.shape, accumulator(p.dtype)) for _ in range(averages)] for p in distinct
         ]
 
     @property
@@ -53,10 +59,11 @@ class Optimizer(Stateful):
 def _update(optimizer: Optimizer, model: Any, gradients: Any) -> None:
     parameters, grads = _parameters(model), _parameters(gradients)
     shapes = [p.shape for p in parameters]
-    if shapes != [g.shape for g in grads] or len(shapes) != len(optimizer.averages):
+    if shapes != [g.shape for g in grads] or len(shapes) != sum(map(len, optimizer.places)):
         raise ShapeError("the model, its gradients and the optimiser must hold the same parameters")
     optimizer.steps[...] = Tensor(node_of(optimizer.steps) + 1)
-    for parameter, grad, averages in zip(parameters, grads, optimizer.averages):
+    for (first, *others), averages in zip(optimizer.places, optimizer.averages):
+        parameter, grad = parameters[first], sum((grads[i] for i in others), grads[first])
         p, g, rate = (wide(x, parameter.dtype) for x in (parameter, grad, optimizer.rate))
         values = optimizer.updated(p, g, rate, [node_of(average) for average in averages])
         for array, value in zip([parameter, *averages], values):
