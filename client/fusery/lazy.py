@@ -8,7 +8,7 @@ import numpy as np
 from fusery import programs
 from fusery.array import Tensor, pending, recording
 from fusery.array.memory import Memory
-from fusery.errors import TraceError
+from fusery.errors import OutOfRangeError, TraceError
 from fusery.graph import Node, topological
 from fusery.graph.graph import input_of
 from fusery.graph.node import current_origin
@@ -45,6 +45,13 @@ def evaluate(target: Node) -> Array:
     if isinstance(target.op, Input) and target.op.value is not None:
         return target.op.value
     memories = _sharing_work_with(target)
+    try:
+        return _settle(target, memories)
+    except OutOfRangeError:  # which may be another tensor's
+        return _settle(target, [memory for memory in memories if memory.value is target])
+
+
+def _settle(target: Node, memories: list[Memory]) -> Array:
     outputs = list(dict.fromkeys([target, *(memory.value for memory in memories)]))
     values = dict(zip(outputs, _run(outputs)))
     settled = {node: recording.holding(value) for node, value in values.items()}

@@ -34,7 +34,7 @@ def diff(a: Any, n: Any = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return x
 
 
-implements(np.ediff1d)(lambda ary: diff(ary.ravel()))
+implements(np.ediff1d)(lambda ary: diff(asarray(ary).ravel()))
 
 
 def _derivative(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:

@@ -25,6 +25,11 @@ from fusery.graph.spec import SHORT_NAMES
 
 def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to arguments among which are tensors."""
+    if "out" in kwargs and recording.active.get() is None:
+        (out, *others) = kwargs["out"] if isinstance(kwargs["out"], tuple) else (kwargs["out"],)
+        if isinstance(out, np.ndarray) and not others:  # `array += lazy` cannot wait
+            out[...] = call(function, *args, **{**kwargs, "out": Tensor(out)}).numpy()
+            return out
     rule = table.RULES.get(function)
     try:
         if rule is None:
@@ -59,7 +64,7 @@ def _reworded(
     error: Exception, function: Any, rule: table.Rule, args: Any, kwargs: Any
 ) -> FuseryError:
     """One of NumPy's or Python's complaints as ours, of the same built-in class."""
-    name = table.name_of(args[0] if hasattr(function, "__objclass__") else function)
+    name = table.name_of(args[0] if args and isinstance(args[0], np.ufunc) else function)
     try:
         inspect.signature(rule.function).bind(*args, **kwargs)
     except TypeError as mismatch:

@@ -11,6 +11,7 @@ from fusery.array import dispatch, formulas, table
 from fusery.array.convert import (
     asarray,
     floating,
+    holds_arrays,
     node_as,
     operand,
     promoted,
@@ -150,13 +151,13 @@ def nan_to_num(
 
 
 @implements(np.isposinf)
-def isposinf(x: Tensor) -> Any:
-    return np.isinf(x) & (x > 0)
+def isposinf(x: Any) -> Any:
+    return asarray(x) == np.inf
 
 
 @implements(np.isneginf)
-def isneginf(x: Tensor) -> Any:
-    return np.isinf(x) & (x < 0)
+def isneginf(x: Any) -> Any:
+    return asarray(x) == -np.inf
 
 
 @implements(np.isclose)
@@ -188,13 +189,13 @@ def sinc(x: Any) -> Any:
 
 
 @implements(np.real, as_is=True)
-def real(val: Tensor) -> Tensor:
-    return val
+def real(val: Any) -> Any:
+    return operand(val)
 
 
 @implements(np.imag)
-def imag(val: Tensor) -> Node:
-    return ops.full_like(val.node, 0)
+def imag(val: Any) -> Node:
+    return ops.full_like(asarray(val).node, 0)
 
 
 @implements(np.piecewise)
@@ -214,6 +215,8 @@ def _about_types(function: Any) -> None:
     """Answer a question about shapes or dtypes by asking NumPy about arrays of the same type."""
 
     def example(x: Any) -> Any:
+        if isinstance(x, list | tuple) and holds_arrays(x):
+            x = asarray(x)
         if not isinstance(x, Tensor):
             return x
         weak = weak_type(x)

@@ -11,7 +11,7 @@ from fusery.errors import ArgumentError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Bitcast, Constant
-from fusery.graph.spec import BOOL, FLOAT64, INT64, accumulator
+from fusery.graph.spec import BOOL, FLOAT16, FLOAT64, INT64, accumulator
 
 Formula = Callable[..., Any]
 
@@ -157,7 +157,8 @@ def _nextafter(x: Node, towards: Node) -> Node:
     stepped = Bitcast(x.dtype)(ops.select(outwards, bits + 1, bits - 1))
     smallest = ops.binary("copysign", Bitcast(x.dtype)(ops.constant(1, integer)), towards)
     stepped = ops.select(ops.compare("eq", x, 0), smallest, stepped)
-    stepped = ops.select(ops.compare("eq", x, towards), towards, stepped)
+    if_equal = x if x.dtype == FLOAT16 else towards  # which differ in the sign of zero
+    stepped = ops.select(ops.compare("eq", x, towards), if_equal, stepped)
     return ops.select(isnan(x) | isnan(towards), math.nan, stepped)
 
 

@@ -118,8 +118,8 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
 
 
 @implements(np.resize, row_major=True)
-def resize(a: Tensor, new_shape: Any) -> Any:
-    shape = integers(new_shape)
+def resize(a: Any, new_shape: Any) -> Any:
+    a, shape = asarray(a), integers(new_shape)
     size = math.prod(shape)
     return Tensor(tile(a.ravel(), -(-size // a.size)))[:size].reshape(shape)
 
@@ -129,7 +129,7 @@ def roll(a: Any, shift: Any, axis: Axes = None) -> Node:
     x = asarray(a).node
     if axis is None:
         return ops.reshape(roll(ops.reshape(x, (x.spec.size,)), shift, 0), x.shape)
-    shifts, axes = list(shift) if np.ndim(shift) else [shift], integers(axis)
+    shifts, axes = list(shift) if asarray(shift).ndim else [shift], integers(axis)
     for i, j in np.broadcast(range(len(shifts)), range(len(axes))):
         step, along = shifts[i], ops.normalize_axis(axes[j], x.ndim)
         size = x.shape[along]
@@ -171,7 +171,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
     widths = np.broadcast_to(static(pad_width, "the width of np.pad"), (x.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"widths must be integers that are not negative, not {pad_width}")
-    if mode in ("constant", "empty") and not np.ndim(constant_values):
+    if mode in ("constant", "empty") and not asarray(constant_values).ndim:
         value = ops.cast(asarray(constant_values).node, x.dtype)
         return ops.pad(x, widths[:, 0].tolist(), widths[:, 1].tolist(), value)
     for axis, (before, after) in enumerate(widths.tolist()):

@@ -83,10 +83,11 @@ class Operators:
     prod, sum = _method(np.prod), _method(np.sum)
     put, repeat, take = _method(np.put), _method(np.repeat), _method(np.take)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
-    conj = conjugate = _method(np.real)
+    conj = conjugate = _method(np.real)  # no array here is complex
 
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real, imag = property(_method(np.real)), property(_method(np.imag))
+    flat, strides = property(_method(np.ndarray.flat)), property(_method(np.ndarray.strides))
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return dispatch(np.reshape, self, _one_or_many(shape), **options)

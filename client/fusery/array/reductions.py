@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import ufuncs
 from fusery.array.convert import Axes, asarray, axes_of, node_as, operand, static, truth
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
@@ -184,8 +183,9 @@ implements(np.nanargmin)(_without_nan(np.argmin, np.inf))
 
 
 @implements(np.ptp)
-def ptp(a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    return ufuncs.call(np.subtract, a.max(axis, keepdims=keepdims), a.min(axis, keepdims=keepdims))
+def ptp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    x = asarray(a)
+    return x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims)
 
 
 @implements(np.count_nonzero)

@@ -1,5 +1,6 @@
 """Functions that give views: the same elements in another shape or order."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from fusery.array.convert import Axes, asarray, axes_of, integers, static
-from fusery.array.memory import Memory, is_dense, keeps_axis_order, reshaped_strides
+from fusery.array.memory import Memory, dense_strides, is_dense, keeps_axis_order, reshaped_strides
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Windows
-from fusery.graph.spec import Shape
+from fusery.graph.spec import INT64, Shape
 
 
 def _resolved(x: Tensor, shape: Any) -> Shape:
@@ -71,7 +72,8 @@ def transpose(a: Any, axes: Axes = None) -> Tensor:
 
 
 @implements(np.swapaxes, as_is=True)
-def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
+def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
+    a = asarray(a)
     (i,), (j,) = axes_of(axis1, a.ndim), axes_of(axis2, a.ndim)
     return transpose(a, [{i: j, j: i}.get(axis, axis) for axis in range(a.ndim)])
 
@@ -82,14 +84,16 @@ def matrix_transpose(x: Tensor) -> Tensor:
 
 
 @implements(np.moveaxis, as_is=True)
-def moveaxis(a: Tensor, source: Axes, destination: Axes) -> Tensor:
+def moveaxis(a: Any, source: Axes, destination: Axes) -> Tensor:
+    a = asarray(a)
     moved = dict(zip(axes_of(destination, a.ndim), axes_of(source, a.ndim), strict=True))
     rest = (axis for axis in range(a.ndim) if axis not in moved.values())
     return transpose(a, [moved[i] if i in moved else next(rest) for i in range(a.ndim)])
 
 
 @implements(np.rollaxis, as_is=True)
-def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+def rollaxis(a: Any, axis: int, start: int = 0) -> Tensor:
+    a = asarray(a)
     (axis,), start = axes_of(axis, a.ndim), start + a.ndim if start < 0 else start
     return moveaxis(a, axis, start - (axis < start))
 
@@ -102,7 +106,8 @@ def expand_dims(a: Any, axis: Axes) -> Tensor:
 
 
 @implements(np.squeeze, as_is=True)
-def squeeze(a: Tensor, axis: Axes = None) -> Tensor:
+def squeeze(a: Any, axis: Axes = None) -> Tensor:
+    a = asarray(a)
     axes = [i for i in axes_of(axis, a.ndim) if axis is not None or a.shape[i] == 1]
     if any(a.shape[i] != 1 for i in axes):
         raise ShapeError(f"cannot squeeze axis {axis} of {a.node.spec}: its size is not 1")
@@ -139,7 +144,8 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
 
 
 @implements(np.flip, as_is=True)
-def flip(m: Tensor, axis: Axes = None) -> Any:
+def flip(m: Any, axis: Axes = None) -> Any:
+    m = asarray(m)
     axes = axes_of(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
 
@@ -149,7 +155,8 @@ implements(np.fliplr, as_is=True)(lambda m: flip(m, 1))
 
 
 @implements(np.rot90, as_is=True)
-def rot90(m: Tensor, k: Any = 1, axes: Axes = (0, 1)) -> Any:
+def rot90(m: Any, k: Any = 1, axes: Axes = (0, 1)) -> Any:
+    m = asarray(m)
     first, second = axes_of(axes, m.ndim)
     for _ in range(integers(k)[0] % 4):
         m = swapaxes(flip(m, second), first, second)
@@ -174,8 +181,8 @@ implements(np.linalg.diagonal, as_is=True)(lambda x, *, offset=0: diagonal(x, of
 
 
 @implements(np.lib.stride_tricks.sliding_window_view, as_is=True)
-def sliding_window_view(x: Tensor, window_shape: Any, axis: Axes = None) -> Tensor:
-    window = integers(window_shape)
+def sliding_window_view(x: Any, window_shape: Any, axis: Axes = None) -> Any:
+    x, window = asarray(x), integers(window_shape)
     axes = [
         ops.normalize_axis(i, x.ndim) for i in integers(range(x.ndim) if axis is None else axis)
     ]
@@ -191,6 +198,36 @@ def sliding_window_view(x: Tensor, window_shape: Any, axis: Axes = None) -> Tens
     return x.viewed(lambda v: ops.transpose(windows(ops.transpose(v, perm)), undo), None, strides)
 
 
+@implements(np.ndarray.flat, as_is=True)
+def flat(x: Tensor) -> Tensor:
+    """A vector, which unlike that of `ravel` is a view whatever the layout."""
+    return x.viewed(lambda v: ops.reshape(v, [x.size]), lambda _, v: ops.reshape(v, x.shape), None)
+
+
+@implements(np.ndarray.strides, as_is=True)
+def byte_strides(x: Tensor) -> Shape:
+    strides = x.storage.strides
+    if strides is None or not is_dense(x.shape, strides):
+        raise UnsupportedError(
+            "only a contiguous array has strides here", hint="call np.ascontiguousarray first"
+        )
+    return tuple(stride * x.itemsize for stride in dense_strides(x.shape))
+
+
+@implements(np.lib.stride_tricks.as_strided, as_is=True)
+def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Any:
+    x, own = asarray(x), byte_strides(asarray(x))
+    sizes = x.shape if shape is None else integers(shape)
+    spans = list(zip(sizes, own if strides is None else integers(strides), strict=True))
+    last = sum((size - 1) * step for size, step in spans)
+    if any(step < 0 or step % x.itemsize for _, step in spans) or last >= max(x.nbytes, 1):
+        raise UnsupportedError(f"strides {strides} do not stay on the elements of {x.node.spec}")
+    index = ops.full(sizes, 0, INT64)
+    for axis, (_, step) in enumerate(spans):
+        index += ops.iota(sizes, axis) * (step // x.itemsize)
+    return flat(x).viewed(lambda value: ops.gather(value, index), None, None)
+
+
 @implements(np.array_split, as_is=True)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     x, cuts = asarray(ary), static(indices_or_sections, "a split")
@@ -201,7 +238,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tenso
         size, longer = divmod(x.shape[axis], int(cuts))
         cuts = [i * size + min(i, longer) for i in range(1, int(cuts))]
     bounds: Sequence[Any] = [None, *cuts, None]
-    return [x[(*[slice(None)] * axis, slice(a, b))] for a, b in zip(bounds, bounds[1:])]
+    return [x[(*[slice(None)] * axis, slice(a, b))] for a, b in itertools.pairwise(bounds)]
 
 
 @implements(np.split, as_is=True)
@@ -216,6 +253,8 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 
 
 implements(np.vsplit, as_is=True)(lambda ary, parts: split(ary, parts, 0))
-implements(np.hsplit, as_is=True)(lambda ary, parts: split(ary, parts, min(np.ndim(ary) - 1, 1)))
+implements(np.hsplit, as_is=True)(
+    lambda ary, parts: split(ary, parts, min(asarray(ary).ndim - 1, 1))
+)
 implements(np.dsplit, as_is=True)(lambda ary, parts: split(ary, parts, 2))
 implements(np.unstack, as_is=True)(lambda x, *, axis=0: tuple(moveaxis(x, axis, 0)))

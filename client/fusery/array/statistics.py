@@ -62,8 +62,8 @@ def _variance(
     x, dtype = _widened(a, dtype)
     centred = x - (x.mean(axis, keepdims=True, where=where) if mean is None else mean)
     freedom = _count(x, axis, keepdims, where) - (ddof if correction is None else correction)
-    freedom = freedom * (freedom > 0) if isinstance(freedom, Tensor) else max(freedom, 0)
-    return (centred * centred).sum(axis, keepdims=keepdims, where=where) / abs(freedom), dtype
+    freedom = abs(freedom) * (freedom > 0)  # at least 0, and a Python number stays one
+    return (centred * centred).sum(axis, keepdims=keepdims, where=where) / freedom, dtype
 
 
 @implements(np.var)
@@ -151,7 +151,8 @@ def quantile(
     result = low = ranked[np.floor(position).astype(INT64)]
     if method == "linear":
         dtype = result_type(x, 1.0 if weak_type(q) else q, 1.0)
-        low, high = low.astype(dtype), ranked[np.ceil(position).astype(INT64)].astype(dtype)
+        ranked = asarray(ranked, result_type(x, 1.0))
+        low, high = (ranked[side(position).astype(INT64)] for side in (np.floor, np.ceil))
         share = (position % 1).astype(dtype).reshape(position.shape + (1,) * (rows.ndim - 1))
         gap = high - low
         result = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))

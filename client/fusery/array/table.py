@@ -1,5 +1,6 @@
 """The NumPy functions that work on tensors, and advice about those that cannot."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,6 +48,8 @@ _DATA_DEPENDENT = {
 
 
 def name_of(function: Any) -> str:
+    if function in (operator.getitem, operator.setitem):
+        return "indexing"
     module = getattr(function, "__module__", None) or "numpy"
     return f"{module}.{getattr(function, '__name__', function)}".replace("numpy.", "np.", 1)
 

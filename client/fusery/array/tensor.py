@@ -149,7 +149,7 @@ class Tensor(Operators):
             raise AttributeError(f"an array has no attribute '{name}'")
         raise UnsupportedAttributeError(
             f"a traced array has no .{name}",
-            hint="use .ravel() and indexing" if name == "flat" else "see docs/numpy.md",
+            hint="docs/numpy.md lists what it has",
             where=current_origin(),
         )
 

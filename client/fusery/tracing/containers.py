@@ -12,9 +12,15 @@ if TYPE_CHECKING:
     from fusery.tracing.rebinding import Rebinder
 
 KINDS = (dict, list, collections.deque, set, bytearray)
-_MUTATORS = """__delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__ add append appendleft
-    clear difference_update discard extend extendleft insert intersection_update pop popitem
-    popleft remove reverse rotate setdefault sort symmetric_difference_update update"""
+_MUTATORS = """__delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__ add append
+    appendleft clear difference_update discard extend extendleft insert intersection_update pop
+    popitem popleft remove reverse rotate setdefault sort symmetric_difference_update update"""
+
+
+class Outside:
+    """The base of the copies."""
+
+    __slots__ = ()
 
 
 def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +43,8 @@ def _outside(kind: Any) -> Any:
     members["__slots__"] = ("_replace",)
     members["copy"] = members["__copy__"] = lambda self: kind(self)
     members["__reduce_ex__"] = lambda self, protocol: kind(self).__reduce_ex__(protocol)
-    return type(kind.__name__, (kind,), members)
+    members["__class__"] = property(lambda self: kind)
+    return type(kind.__name__, (kind, Outside), members)
 
 
 def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:

@@ -37,11 +37,8 @@ def _returned(
 
     def same_key(node: Node, index: int) -> bool:
         key = donated[node].source.name.partition(".")[2]
-        return (
-            not key.replace(".", "").isdigit()
-            and f".{paths[index]}".endswith(f".{key}")
-            and bool(key)
-        )
+        is_a_name = bool(key.strip(".0123456789"))
+        return is_a_name and f".{paths[index]}".endswith(f".{key}")
 
     def one_for_one(node: Node, index: int) -> bool:
         results = sum(x.spec == node.spec for i, x in enumerate(outputs) if i not in taken)

@@ -4,7 +4,7 @@ import dis
 import enum
 import os
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CodeType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,14 @@ _IO_FUNCTIONS = (
 )
 
 
+def module_of(function: Any) -> str:
+    """Where a callable was written, whatever `functools.wraps` has made it claim."""
+    if isinstance(function, FunctionType):
+        return str(function.__globals__.get("__name__"))
+    is_own = isinstance(function, type) or not hasattr(function, "__wrapped__")
+    return str(getattr(function, "__module__", None) if is_own else type(function).__module__)
+
+
 def _modules_of(value: Any) -> set[str]:
     """The packages that define a function, a method or an object's class and its bases."""
     owner = value.__self__ if isinstance(value, BuiltinMethodType | MethodType) else value
@@ -61,7 +69,7 @@ def _modules_of(value: Any) -> set[str]:
         names = [owner.__name__]
     else:
         names = [kind.__module__ for kind in type(owner).__mro__]
-        names += [getattr(value, "__module__", None) or ""] if callable(value) else []
+        names += [module_of(value)] if callable(value) else []
     return {".".join(str(name).split(".")[:depth]) for name in names for depth in (1, 2)}
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from fusery import lazy, programs, trees
 from fusery.array import Tensor, recording
-from fusery.errors import ArgumentError, FuseryError
+from fusery.errors import ArgumentError
 from fusery.graph import Graph, Node
 from fusery.options import Options
 from fusery.tracing import calls
@@ -90,7 +90,7 @@ class Jitted:
             session = Session(True, traceable.assume_pure, floats)
             try:
                 trace = calls.record(traceable, args, kwargs, session)
-            except FuseryError:
+            except Exception:
                 if index == len(attempts) - 1 or session.refusal is not None:
                     raise
             else:

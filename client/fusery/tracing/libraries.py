@@ -15,7 +15,7 @@ from fusery.array.convert import holds_arrays, weak_type
 from fusery.array.memory import Memory
 from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph.spec import FLOAT64, SHORT_NAMES
-from fusery.tracing.effects import Wrapper, unwrapped
+from fusery.tracing.effects import Wrapper, module_of, unwrapped
 
 _OURS = (str(Path(__file__).parents[1]) + os.sep, str(Path(np.__file__).parent) + os.sep)
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -47,20 +47,22 @@ def is_users_module(name: str, own_packages: set[str]) -> bool:
 
 def stand_in(value: Any) -> Any:
     """What a traced function is given in place of a library's function or object."""
+    if value is type:
+        return _Type(type)
     if isinstance(value, type):
         return NumPyFunction(value) if value in _SCALAR_TYPES else value
     if isinstance(value, np.ufunc) and value.__name__ == "erf":  # SciPy's
         return erf
     if isinstance(value, np.ufunc) or any(value is grid for grid in _GRIDS):
         return NumPyFunction(value)
-    module = getattr(value, "__module__", None) if callable(value) else None
+    module = module_of(value) if callable(value) else ""
     if value is isinstance:
         return _isinstance
     if value is np.isscalar:
         return lambda x: x.scalar if isinstance(x, Tensor) else np.isscalar(x)
     if module == "math" and value.__name__ in _MATH:
         return _math_function(value, _MATH[value.__name__])
-    return NumPyFunction(value) if str(module).partition(".")[0] == "numpy" else value
+    return NumPyFunction(value) if module.partition(".")[0] == "numpy" else value
 
 
 class NumPyFunction(Wrapper):
@@ -111,12 +113,25 @@ def _has_tensors(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in trees.flatten(value)[0])
 
 
+def _class_of(tensor: Tensor) -> type:
+    """That of the array, NumPy scalar or Python number that a tensor stands for."""
+    return weak_type(tensor) or (tensor.dtype.type if tensor.scalar else np.ndarray)
+
+
+class _Type(Wrapper):
+    def __call__(self, value: Any, *rest: Any) -> Any:
+        if rest:
+            return type(value, *rest)
+        return _class_of(value) if isinstance(value, Tensor) else unwrapped(value).__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(type, name)
+
+
 def _isinstance(value: Any, classes: Any) -> bool:
-    """A tensor counts as the array, NumPy scalar or Python number that it stands for."""
     classes = trees.map_leaves(unwrapped, classes)
     if isinstance(value, Tensor):
-        kind = weak_type(value) or (value.dtype.type if value.scalar else np.ndarray)
-        return issubclass(kind, classes) or issubclass(Tensor, classes)
+        return issubclass(_class_of(value), classes) or issubclass(Tensor, classes)
     return isinstance(unwrapped(value), classes)
 
 

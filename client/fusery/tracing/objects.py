@@ -23,6 +23,7 @@ _MISSING = object()
 _MARKERS = (abc.ABC, typing.Generic, typing.Protocol)  # bases that a twin does without
 _NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__init_subclass__", "__del__"}
 _NOT_COPIED |= {"__abstractmethods__", "_abc_impl", "__class_getitem__", "__orig_bases__"}
+_HOLDERS = ("argparse", "collections")  # libraries whose objects only hold the user's values
 _WRITTEN_IN_PYTHON, _IMMUTABLE = 1 << 9, 1 << 8  # type flags
 
 
@@ -33,6 +34,16 @@ class Twin(abc.ABCMeta):
         if session := vars(cls).get("_reports_to"):
             session.report(effects.write(f"{cls.__name__}.{name}"))
         super().__setattr__(name, value)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, vars(cls).get("_real", ())) or super().__instancecheck__(
+            instance
+        )
+
+
+def is_made_here(value: Any) -> bool:
+    """Whether something is a twin, a stand-in, or an object that the traced function made."""
+    return isinstance(value, Twin) or isinstance(type(value), Twin)
 
 
 def is_plain(kind: type) -> bool:
@@ -50,8 +61,9 @@ def has_twin(kind: type, rebinder: "Rebinder") -> bool:
 
 
 def has_stand_in(kind: type, rebinder: "Rebinder") -> bool:
-    is_namespace = kind is types.SimpleNamespace or kind.__module__ == "argparse"
-    return has_twin(kind, rebinder) or is_namespace or issubclass(kind, trees.Record)
+    if kind is types.SimpleNamespace or issubclass(kind, trees.Record):
+        return True
+    return has_twin(kind, rebinder) or (kind.__module__ in _HOLDERS and is_plain(kind))
 
 
 class _ClassAttribute:
@@ -73,7 +85,7 @@ def twin(real: type, rebinder: "Rebinder") -> type:
         return real
     if (known := rebinder.twins.get(real)) is None:
         bases = tuple(twin(base, rebinder) for base in real.__bases__ if base not in _MARKERS)
-        known = rebinder.twins[real] = Twin(real.__name__, bases, {})
+        known = rebinder.twins[real] = Twin(real.__name__, bases, {"_real": real})
         rebinder.originals[id(known)] = real
         for name, value in vars(real).items():
             if name not in _NOT_COPIED and not isinstance(value, types.MemberDescriptorType):

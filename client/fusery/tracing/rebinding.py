@@ -16,6 +16,7 @@ import numpy as np
 from fusery import lazy, trees
 from fusery.array import Tensor
 from fusery.errors import DTypeError
+from fusery.graph.graph import input_of
 from fusery.graph.spec import SHORT_NAMES, Array, Spec
 from fusery.tracing import containers, effects, libraries, objects
 from fusery.tracing.functions import Functions, Module, Namespace
@@ -23,6 +24,7 @@ from fusery.tracing.reader import Numbers, Role, Source
 from fusery.tracing.session import Session
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, range, frozenset, np.generic, np.dtype)
+_STAND_INS = (containers.Outside, effects.Wrapper, Module)
 
 
 class Rebinder:
@@ -46,6 +48,8 @@ class Rebinder:
     def rebind(self, value: Any, source: Source) -> Any:
         if isinstance(value, _IMMUTABLE) or value is None:
             return self._immutable(value, source)
+        if objects.is_made_here(value) or isinstance(value, _STAND_INS):
+            return value
         if (seen := self._seen.get((id(value), source.role))) is not None:
             self.reader.require_alias(source, seen[0])
             return seen[1]
@@ -79,7 +83,9 @@ class Rebinder:
             return self._method(value, source)
         if kind is functools.partial:
             reader.require_type(source, value)
-            function, args, kwargs = (self._part(value, source, x) for x in _PARTIAL)
+            function, args, kwargs = (
+                self._part(value, source, name) for name in ("func", "args", "keywords")
+            )
             return functools.partial(function, *args, **kwargs)
         if objects.has_stand_in(kind, self):
             reader.require_type(source, value)
@@ -134,7 +140,9 @@ class Rebinder:
             return bool(self.session.floats_seen.get(source.name, value) != value)
         if isinstance(value, np.generic) and source.role is not Role.CAPTURED:
             return is_number
-        return is_number and source.numbers in (Numbers.ALL, Numbers.FLOATS)[: 1 + is_float]
+        if source.numbers is Numbers.FLOATS:
+            return is_float
+        return is_number and source.numbers is Numbers.ALL
 
     def _spec(self, spec: Spec, source: Source) -> Tensor:
         self.reader.require_same(source, spec)
@@ -165,7 +173,8 @@ class Rebinder:
         return self.session.add_input(source, spec, array)
 
     def _tensor(self, tensor: Tensor, source: Source) -> Any:
-        if not lazy.is_lazy(tensor.node) or any(x in self.session.entries for x in _leaves(tensor)):
+        inputs = lazy.inputs_of([tensor.node])
+        if any(node in self.session.entries or not input_of(node).lazy for node in inputs):
             self.reader.require("{0} is {1}", source, tensor)
             return tensor
         self.reader.require_type(source, tensor)
@@ -220,13 +229,6 @@ class Rebinder:
         return replace(
             tree, kind=self.originals.get(id(tree.kind), tree.kind), children=children, keys=keys
         )
-
-
-_PARTIAL = ("func", "args", "keywords")
-
-
-def _leaves(tensor: Tensor) -> list[Any]:
-    return lazy.inputs_of([tensor.node])
 
 
 def _is_bound_to_object(method: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fusery.array import Tensor, recording
 from fusery.array.memory import Memory
+from fusery.array.tensor import ESCAPED
 from fusery.errors import FuseryError, TraceError
 from fusery.graph.node import Node, current_origin
 from fusery.graph.primitives import Input
@@ -59,6 +60,7 @@ class Session:
         except Exception as error:
             # NumPy hides our refusal to give it a number behind an error of its own.
             if isinstance(error.__cause__, TraceError) and not isinstance(error, FuseryError):
+                error.__cause__.hint = ESCAPED
                 raise error.__cause__ from None
             raise
         finally:

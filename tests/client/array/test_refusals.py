@@ -1,0 +1,106 @@
+"""What cannot be traced gets an error with the user's line and a way forward."""
+
+import numpy as np
+import pytest
+
+import fusery as fy
+
+X = np.arange(6, dtype="f4").reshape(2, 3)
+
+
+def loop(x, n):
+    while x.sum() > 1:
+        x = x / 2
+    return x
+
+
+CASES = {
+    "a branch.*np.where": lambda x, n: x if x.sum() > 0 else -x,
+    "a branch.*np.maximum": lambda x, n: max(x[0, 0], 0),
+    "a branch.*static_argnums": lambda x, n: x if n > 1 else -x,
+    "one element.*np.where": lambda x, n: x > 0 and x < 1,
+    "a size.*static_argnums": lambda x, n: x.reshape(n, -1),
+    "position.*np.arange": lambda x, n: x[n : n + 1],
+    "np.arange.*static_argnums": lambda x, n: np.arange(n),
+    "a size, axis.*static_argnums": lambda x, n: [x for _ in range(n)],
+    "np.repeat.*static": lambda x, n: np.repeat(x, n),
+    "Python float": lambda x, n: float(x.sum()),
+    "item.*return it": lambda x, n: x.sum().item(),
+    "tolist": lambda x, n: x.tolist(),
+    "x.mask.*np.where": lambda x, n: x[x > 0],
+    "np.where of one.*depends on the data": lambda x, n: np.where(x > 0),
+    "np.nonzero.*depends on the data": lambda x, n: x.nonzero(),
+    "np.unique.*np.sort": lambda x, n: np.unique(x),
+    "np.bincount.*minlength": lambda x, n: np.bincount(x.argmax(0)),
+    "np.linalg.svd is not supported.*outside": lambda x, n: np.linalg.svd(x),
+    "np.fft.fft is not supported": lambda x, n: np.fft.fft(x),
+    "np.spacing is not supported": lambda x, n: np.spacing(x),
+    "np.pad.*'linear_ramp'.*reflect": lambda x, n: np.pad(x, 1, "linear_ramp"),
+    "np.median.*overwrite_input": lambda x, n: np.median(x, overwrite_input=True),
+    "no .tobytes": lambda x, n: x.tobytes(),
+    "strides.*ascontiguousarray": lambda x, n: x.T.strides,
+    "complex128 is not supported": lambda x, n: x * 1j,
+    "3 columns against 2 rows.*transpose": lambda x, n: x @ x,
+    "do not broadcast": lambda x, n: x + x.T,
+    "cannot reshape": lambda x, n: x.reshape(4, -1),
+    "axis 2 is out of bounds": lambda x, n: x.sum(2),
+    "index 2 is out of range": lambda x, n: x[2],
+    "too many indices": lambda x, n: x[0, 0, 0],
+    "an index must be an integer": lambda x, n: x[x],
+    "maximum of no elements": lambda x, n: x[:0].max(),
+    "negative powers": lambda x, n: x.astype(int) ** -1,
+    "np.subtract of bool": lambda x, n: (x > 0) - (x > 1),
+    "axis 'j' has sizes 3 and 2": lambda x, n: np.einsum("ij,jk", x, x),
+    "equal parts.*array_split": lambda x, n: np.split(x, 2, 1),
+}
+
+
+@pytest.mark.parametrize("pattern", CASES)
+def test_refusal(pattern):
+    with pytest.raises(fy.FuseryError, match=f"(?s){pattern}") as caught:
+        fy.trace(CASES[pattern], X, 2)
+    assert caught.value.where == f"test_refusals.py:{CASES[pattern].__code__.co_firstlineno}"
+
+
+def test_a_loop_on_a_traced_value_is_refused_at_its_line():
+    with pytest.raises(fy.FuseryError, match=f"py:{loop.__code__.co_firstlineno + 1}: a branch"):
+        fy.jit(loop)(X, 2)
+
+
+class Opaque(np.ndarray):
+    """Its methods are never rebound."""
+
+    @staticmethod
+    def make():
+        return np.zeros(3)
+
+
+def _set_element(x):
+    Opaque.make()[0] = x[0, 0]
+
+
+def _set_slice(x):
+    Opaque.make()[:] = x[0]
+
+
+def _add_in_place(x):
+    z = Opaque.make()
+    z += x[0]
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [_set_element, _set_slice, _add_in_place, lambda x: Opaque.make()[x.argmax(1)]],
+)
+def test_what_escapes_rebinding_raises(escape):
+    with pytest.raises(fy.FuseryError, match=r"(?s)test_refusals.py.*fy\.asarray"):
+        fy.trace(escape, X)
+
+
+def test_asarray_brings_an_escaped_array_into_the_trace():
+    def pick(x):
+        z = fy.asarray(Opaque.make()).copy()
+        z[1:] = x[0, 1:]
+        return z[x.argmax(1)]
+
+    np.testing.assert_array_equal(fy.jit(pick)(X), [2, 2])
