@@ -12,6 +12,9 @@ EXTRAS_bench := server,onnx,demo,bench
 
 JOBS ?= auto
 
+# The tests start many interpreters, and each would compile our source afresh.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint bench constraints tools clean
 
 demo: $(VENV)/.installed-demo
