@@ -117,7 +117,7 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
         _fit_product(kernel, machine, products, block)
     for stage in kernel.stages:
         nest = nest_of(stage, stage.sizes)
-        wanted = {"line": 32, "transpose": 32, "columns": 1024, "sequence": 256}.get(nest.form, 0)
+        wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 256}.get(nest.form, 0)
         if products:
             wanted = min(wanted, 16)
         if nest.form == "line" and not products:
@@ -146,7 +146,7 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
     points = math.prod(grid)
     if len(kernel.stages) > 1:
         elements = max(math.prod(stage.sizes) for stage in kernel.stages) // points
-        wanted = machine.l1_bytes // 16 // elements
+        wanted = machine.l1_bytes // 32 // elements
     else:
         wanted = points
     wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))
@@ -188,6 +188,8 @@ def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block:
             result * 4 / machine.l2_bytes - 1, 0
         )
         spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
+        if len(products) > 1:  # the passes between two products should stay in the first level
+            spills += 0.1 * (result > machine.l1_bytes // 2)
         count = math.prod(-(-n // size) for n, size in zip(grid, sizes))
         edges = sum(n % size > 0 for n, size in zip(grid, sizes))
         idle = 1.5 / count if kernel.work > 2 * TASK_WORK else 0

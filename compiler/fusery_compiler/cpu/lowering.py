@@ -8,7 +8,7 @@ from mlir.dialects.llvm import translate_module_to_llvmir
 
 from fusery.errors import CompileError
 from fusery_compiler import elementwise, llvm
-from fusery_compiler.cpu import rewrites
+from fusery_compiler.cpu import prefetching, rewrites
 from fusery_compiler.machines import Machine
 from fusery_compiler.tracing import run_passes
 
@@ -40,7 +40,7 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
     show("bufferize")
     rewrites.loop_over_strided_copies(module)
     run_passes(TO_LOOPS, module)
-    rewrites.prefetch_panels(module)
+    prefetching.insert(module)
     rewrites.split_accumulators(module)
     elementwise.expand(module, fma=machine.fma, features=machine.features)
     show("vector math")

@@ -11,11 +11,9 @@ from fusery.graph import Node, topological
 from fusery.graph.primitives import identity
 from fusery.graph.spec import BOOL
 from fusery_compiler import bodies, elementwise
-from fusery_compiler.cpu.nests import UNIT, Loop, Nest, is_packed
+from fusery_compiler.cpu.nests import UNIT, Loop, Nest
 from fusery_compiler.emitter import Emitter, Value, declared, typed
 from fusery_compiler.kernel import COUNTING, Access, Buffer, Load, Stage
-
-PREFETCHED_BYTES = 256 * 1024  # a smaller b is likely to be in the cache
 
 
 @dataclass(frozen=True)
@@ -83,30 +81,11 @@ def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int) -> N
 
     used = [[0, 1, 4, 2], [3, 0, 1, 2, 5], [3, 4, 5]]
     a, b, out = (view(*each) for each in zip((*stage.factors, stage.target), used))
-    if is_packed(stage) and stage.factors[1].buffer.nbytes > PREFETCHED_BYTES:
-        _start_prefetching(emit, nest, operands)
     inputs = [_tensor(emit, a), _tensor(emit, b)]
     zeros = _filled(emit, _tensor(emit, out, writable=True), stage)
     maps = ", ".join(_map(len(loops), each) for each in used)
     text = f"linalg.contract indexing_maps = [{maps}] ins({typed(inputs)})"
     _store(emit, emit.value(f"{text} outs({typed([zeros])}) -> {zeros.type}", zeros.type), out)
-
-
-def _start_prefetching(emit: Emitter, nest: Nest, operands: Operands) -> None:
-    """Point a cursor at the second panel, for `rewrites.prefetch_panels`."""
-    stage, b = nest.stage, nest.stage.factors[1]
-    rows, columns = nest.inner[:2]
-    memory, itemsize = operands.memory[b.buffer], b.buffer.dtype.itemsize
-    text = f"memref.extract_aligned_pointer_as_index {memory} : {memory.type} -> index"
-    second = emit.constant(stage.panel * columns.stride(b))
-    terms = [(operands.starts[b], itemsize), (second, itemsize)]
-    address = bodies.affine(emit, emit.value(text, "index"), terms)
-    pointer = emit.convert(
-        "llvm.inttoptr", emit.convert("arith.index_cast", address, "i64"), "!llvm.ptr"
-    )
-    pace = f"bytes_per_row = {stage.panel * itemsize / rows.size:e}"
-    text = f"llvm.alloca {emit.constant(1, 'i64')} x !llvm.ptr {{{pace}}} : (i64) -> !llvm.ptr"
-    emit.line(f"llvm.store {typed([pointer, emit.value(text, '!llvm.ptr')])}")
 
 
 class _Generic:

@@ -1,10 +1,9 @@
 """Small rewrites of scheduled code, where upstream MLIR and LLVM would make it slow."""
 
-import math
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, linalg, llvm, ub, vector
+from mlir.dialects import arith, linalg, ub, vector
 
 
 def find(module: Any, name: str) -> list[Any]:
@@ -27,27 +26,6 @@ def loop_over_strided_copies(module: Any) -> None:
             with ir.InsertionPoint(copy):
                 linalg.copy(source, outs=[target])
             copy.erase()
-
-
-def prefetch_panels(module: Any) -> None:
-    """Fetch a product's next panel of b a little at each step, while it works on this one.
-
-    Left alone, the first tile of each panel waits for memory and the others leave it idle. A
-    function that asks for this has a cursor, which says how far to move for each row of a step.
-    """
-    for cursor in find(module, "llvm.alloca"):
-        if "bytes_per_row" not in cursor.attributes:
-            continue
-        pointer, byte = cursor.result.type, ir.IntegerType.get_signless(8)
-        for step in find(cursor.operation.parent, "vector.contract"):
-            tile = step.result.type
-            rows = tile.shape[0] if isinstance(tile, ir.VectorType) and tile.rank == 2 else 1
-            distance = math.ceil(rows * cursor.attributes["bytes_per_row"].value)
-            with ir.InsertionPoint(step):
-                address = llvm.load(pointer, cursor)
-                llvm.intr_prefetch(address, rw=0, hint=2, cache=1)
-                moved = llvm.getelementptr(pointer, address, [], [distance], byte, None)
-                llvm.store(moved, cursor)
 
 
 def split_accumulators(module: Any) -> None:

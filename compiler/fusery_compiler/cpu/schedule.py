@@ -108,16 +108,21 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         most = tiles.most_rows(machine, vectors)
         knob = _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), most + 1))
         if streams_b(nest.stage):
-            band = _knob(f"band_{index}", 16, [8, 32, 64])
+            band = _knob(f"band_{index}", 32, [8, 16, 64])
             yield Step(f"product{index}", "banded_product", (knob, band))
         else:
             yield Step(f"product{index}", "product", (knob,))
     if kinds & {"map", "matmul"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
-        width = lanes * (4 if heaviest <= 8 else 2 if heaviest <= 100 else 1)
+        width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)
         yield Step("line", "line", (_knob("line_width", width, widths),))
         yield Step("transpose", "transpose", (_knob("transpose_side", min(lanes, 8), []),))
     if "reduce" in kinds:
         yield Step("row", "row", ())
         width = _knob("columns_width", 4 * lanes, [*widths, 8 * lanes])
-        yield Step("columns", "columns", (width, _knob("columns_depth", 16, [4, 8, 32, 64])))
+        # Rows far apart are separate streams, of which a core can follow only a few.
+        strides = [
+            n.inner[-1].stride(a) for n in nests if n.form == "columns" for a in n.stage.reads
+        ]
+        depth = 4 if max(strides, default=0) >= 1024 else 16
+        yield Step("columns", "columns", (width, _knob("columns_depth", depth, [4, 8, 16, 32])))

@@ -8,7 +8,7 @@ from importlib import resources
 
 from fusery.graph.spec import Shape
 from fusery_compiler import bodies, elementwise
-from fusery_compiler.cpu import payload, sequences, tiles
+from fusery_compiler.cpu import payload, prefetching, sequences, tiles
 from fusery_compiler.cpu.blocks import Blocking
 from fusery_compiler.cpu.nests import Loop, Nest, nest_of
 from fusery_compiler.cpu.payload import Operands
@@ -59,6 +59,7 @@ class KernelModule:
         self.scratch_bytes = blocking.scratch_bytes
         self.emit = emit = Emitter()
         self.functions: dict[str, str] = {}  # the name of each, by the rest of its text
+        self.paces: dict[Access, float] = {}  # what the nest being written prefetches
         self.products = [stage for stage in blocking.stages if stage.kind == "matmul"]
 
         operands, self.scratch, begin, end = map(emit.fresh, (POINTER, POINTER, "index", "index"))
@@ -116,7 +117,8 @@ class KernelModule:
         with ExitStack() as stack:
             indices = [stack.enter_context(emit.loop(0, loop.size)) for loop in nest.outer]
             starts = {}
-            for access in (stage.target, *stage.loads):
+            self.paces = prefetching.streams(self.blocking, nest)
+            for access in (stage.target, *stage.loads, *self.paces):
                 terms = [(index, loop.stride(access)) for index, loop in zip(indices, nest.outer)]
                 if access.buffer not in self.blocking.scratch:
                     terms += zip(corner, access.strides)
@@ -208,6 +210,8 @@ class KernelModule:
         )
         attributes = f'attributes {{form = "{form}", llvm.linkage = #llvm.linkage<internal>}}'
         with inner.region(f"({declared(parameters)}) {attributes}"):
+            paces = {access: pace for access, pace in self.paces.items() if access in starts}
+            prefetching.emit_cursors(inner, paces, operands)
             body(inner, operands)
             inner.line("return")
         name = self.functions.setdefault(str(inner), f"nest{len(self.functions)}")

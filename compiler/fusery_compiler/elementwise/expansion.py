@@ -15,6 +15,7 @@ from fusery_compiler.elementwise.number import fma as multiply_add
 from fusery_compiler.elementwise.vector_math import (
     FUNCTIONS,
     division,
+    exponentials,
     extremes,
     halves,
     powers,
@@ -107,6 +108,8 @@ def _replacement(op: ir.Operation, fma: bool, features: frozenset[str]) -> _Repl
     name = op.name
     if name in ("math.powf", "math.ipowi"):
         return _power(op)
+    if name == "math.exp" and _is_never_positive(op.operands[0]):
+        return _Replacement(exponentials.exp_of_negative, list(op.operands))
     if name in FUNCTIONS:
         return _Replacement(FUNCTIONS[name], list(op.operands))
     if name == "math.fma" and not fma:
@@ -120,6 +123,11 @@ def _replacement(op: ir.Operation, fma: bool, features: frozenset[str]) -> _Repl
     if name in _EXTREMES:
         return _extreme(op)
     return _reduction(op) if name == "vector.reduction" else None
+
+
+def _is_never_positive(value: ir.Value) -> bool:
+    is_minimum = isinstance(value, ir.OpResult) and value.owner.name == "arith.minimumf"
+    return is_minimum and any(_constant(x) == 0 for x in value.owner.operands)
 
 
 def _power(op: ir.Operation) -> _Replacement:

@@ -6,7 +6,7 @@ only if it cannot make an operand overflow.
 
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.primitives import Binary, Broadcast, MatMul, Reduce, Unary
-from fusery.graph.spec import FLOAT32, FLOAT64
+from fusery.graph.spec import FLOAT32, FLOAT64, Shape
 from fusery_compiler.passes import Pass
 from fusery_compiler.passes.constants import splat_value
 
@@ -25,7 +25,7 @@ def _absorb_scales(graph: Graph) -> Graph:
             alone.add(node)
         return node
 
-    return graph.rewrite(rule).rewrite(_by_reciprocal)
+    return graph.rewrite(rule).rewrite(_by_reciprocal).rewrite(_with_known_sign)
 
 
 def _scaled_operand(node: Node, alone: set[Node]) -> Node | None:
@@ -49,14 +49,19 @@ def _scaled_operand(node: Node, alone: set[Node]) -> Node | None:
 def _softmax(node: Node) -> tuple[Node, Node] | None:
     """The terms and the totals of a softmax. Each term is at most 1, and each total at least 1."""
     match node:
-        case Node(
-            Binary("div"),
-            [
-                Node(Unary("exp"), [Node(Binary("sub"), [x, Node(Broadcast(), [peak])])]) as terms,
-                Node(Broadcast(), [Node(Reduce("add", axes), [summed]) as totals]),
-            ],
-        ) if summed is terms and peak.op == Reduce("max", axes) and peak.operands == (x,):
-            return terms, totals
+        case Node(Binary("div"), [terms, Node(Broadcast(), [totals])]):
+            axes = _below_peak(terms)
+            if axes and totals.op == Reduce("add", axes) and totals.operands == (terms,):
+                return terms, totals
+    return None
+
+
+def _below_peak(node: Node) -> Shape | None:
+    """If a node is exp(x - max(x)), the axes of the maximum."""
+    match node:
+        case Node(Unary("exp"), [Node(Binary("sub"), [x, Node(Broadcast(), [peak])])]):
+            if isinstance(peak.op, Reduce) and peak.op.fn == "max" and peak.operands == (x,):
+                return peak.op.axes
     return None
 
 
@@ -76,6 +81,14 @@ def _by_reciprocal(node: Node) -> Node:
     parts = _softmax(node) if node.dtype in (FLOAT32, FLOAT64) else None
     with origin(node.origin):
         return parts[0] * (1 / parts[1]) if parts else node
+
+
+def _with_known_sign(node: Node) -> Node:
+    """A minimum with 0 changes nothing here, but tells the back end that a shorter exp will do."""
+    if not _below_peak(node):
+        return node
+    with origin(node.origin):
+        return ops.unary("exp", ops.binary("min", node.operands[0], 0))
 
 
 absorb_scales = Pass("absorb_scales", _absorb_scales)

@@ -70,6 +70,16 @@ def exp(x: Number) -> Number:
     return _scale(_small_exp(r), n.low_bits)
 
 
+def exp_of_negative(x: Number) -> Number:
+    """exp for x <= 0, with the same bits. It cannot overflow, so one factor can reach 0: the
+    polynomial is made smaller, and 2ⁿ larger by as much."""
+    lift = 64
+    bias = exponent_bias(x) + lift
+    n, r = _reduce(at_least(x, -bias * math.log(2)), bias)
+    small = {x.dtype: [c * 2.0**-lift for c in coefficients.EXP[x.dtype]]}
+    return fma(polynomial(r, small), r, 2.0**-lift) * _power_of_two(n.low_bits, x)
+
+
 def exp2(x: Number) -> Number:
     x = _clamp(x, 1)
     n = nearest_whole(x, 1, 2 * exponent_bias(x))

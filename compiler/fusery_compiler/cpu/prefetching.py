@@ -1,0 +1,95 @@
+"""Fetch what will be needed next, a little at each step of a loop that keeps the core busy.
+
+Otherwise memory and arithmetic take turns: the first tile of a product's panel waits for the
+weights, and a softmax waits for its row and then leaves memory idle while it computes. Linalg
+cannot say this, so a nest's function only sets up a *cursor*, and `insert` moves it along once
+the schedule has made the loops.
+"""
+
+import math
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from fusery_compiler import bodies
+from fusery_compiler.cpu.blocks import Blocking
+from fusery_compiler.cpu.nests import Nest, is_packed
+from fusery_compiler.cpu.payload import Operands
+from fusery_compiler.cpu.rewrites import find
+from fusery_compiler.emitter import Emitter, typed
+from fusery_compiler.kernel import Access, Buffer, row_major
+
+CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache already
+BUSY_COST = 12
+MOST_STREAMS = 4
+LINE_BYTES = 64
+
+
+def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
+    """What a nest should fetch, each with the bytes to move on by for a row or lane of a step."""
+    stage = nest.stage
+    if nest.form == "product":
+        b, (rows, columns, *_) = stage.factors[1], nest.inner
+        if not is_packed(stage) or b.buffer.nbytes <= CACHED_BYTES:
+            return {}
+        next_panel = b.moved(stage.panel * columns.stride(b))
+        return {next_panel: stage.panel * b.buffer.dtype.itemsize / rows.size}
+
+    stages = blocking.stages
+    busiest = max(stages, key=lambda each: each.work)
+    if nest.form != "line" or stage is not busiest or stage.cost < BUSY_COST or not blocking.order:
+        return {}
+    first_use: dict[Buffer, Access | None] = {}
+    axis, passed = blocking.order[-1], False
+    for other in stages:
+        passed |= other is stage
+        for access in (*other.reads, other.target):
+            alike = other is not stage and other.sizes == stage.sizes
+            streamed = alike and access.strides == row_major(stage.sizes)
+            # What an earlier stage uses is fetched for the next block.
+            ahead = 0 if passed else blocking.block[axis] * access.strides[axis]
+            first_use.setdefault(access.buffer, access.moved(ahead) if streamed else None)
+    found = [
+        access
+        for buffer, access in first_use.items()
+        if access and buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES
+    ]
+    return {access: access.buffer.dtype.itemsize for access in found[:MOST_STREAMS]}
+
+
+def emit_cursors(emit: Emitter, paces: dict[Access, float], operands: Operands) -> None:
+    for access, pace in paces.items():
+        memory = operands.memory[access.buffer]
+        text = f"memref.extract_aligned_pointer_as_index {memory} : {memory.type} -> index"
+        terms = [(operands.starts[access], access.buffer.dtype.itemsize)]
+        address = bodies.affine(emit, emit.value(text, "index"), terms)
+        integer = emit.convert("arith.index_cast", address, "i64")
+        pointer = emit.convert("llvm.inttoptr", integer, "!llvm.ptr")
+        one = emit.constant(1, "i64")
+        text = f"llvm.alloca {one} x !llvm.ptr {{pace = {pace:e}}} : (i64) -> !llvm.ptr"
+        emit.line(f"llvm.store {typed([pointer, emit.value(text, '!llvm.ptr')])}")
+
+
+def insert(module: Any) -> None:
+    """Prefetch at each cursor, and move it on, in every step of its function."""
+    for cursor in find(module, "llvm.alloca"):
+        if "pace" not in cursor.attributes:
+            continue
+        function = cursor.operation.parent
+        steps = [(op, op.result.type) for op in find(function, "vector.contract")]
+        level = 2 if steps else 3  # a panel may not fit in the first-level cache, but a row should
+        steps = steps or [
+            (op, op.valueToStore.type) for op in find(function, "vector.transfer_write")
+        ]
+        pointer, byte = cursor.result.type, ir.IntegerType.get_signless(8)
+        for step, type in steps:
+            count = type.shape[0] if isinstance(type, ir.VectorType) and type.rank else 1
+            distance = math.ceil(count * cursor.attributes["pace"].value)
+            with ir.InsertionPoint(step):
+                address = llvm.load(pointer, cursor)
+                for done in range(0, distance, LINE_BYTES):
+                    llvm.intr_prefetch(address, rw=0, hint=level, cache=1)
+                    by = min(distance - done, LINE_BYTES)
+                    address = llvm.getelementptr(pointer, address, [], [by], byte, None)
+                llvm.store(address, cursor)
