@@ -153,6 +153,9 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
     donated = tuple((_index(i, len(outputs)), _index(j, len(inputs))) for i, j in data["donated"])
     if any(outputs[output] != inputs[slot] for output, slot in donated):
         raise FormatError("a donated input differs in type from its output")
+    weights, prepare = slots(data["weights"]), tuple(map(step, data["prepare"]))
+    if not {slot for each in prepare for slot in each.slots} <= set(weights):
+        raise FormatError("a step of prepare reads an input that is not a weight")
     texts = "target", "platform", "prepare_digest", "toolchain", "graph", "schedule"
     sizes = {each.name: _size(data["memory"][each.name]) for each in dataclasses.fields(Memory)}
     return Manifest(
@@ -160,12 +163,12 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
         cpu_features=tuple(expect(name, str) for name in data["cpu_features"]),
         abi=expect(data["abi"], int),
         inputs=inputs,
-        weights=slots(data["weights"]),
+        weights=weights,
         outputs=outputs,
         donated=donated,
         memory=Memory(**sizes),
         kernels=tuple(map(_decode_kernel, data["kernels"])),
-        prepare=tuple(map(step, data["prepare"])),
+        prepare=prepare,
         run=tuple(map(step, data["run"])),
         blobs={role: expect_digest(name) for role, name in data["blobs"].items()},
         options=expect(data["options"], dict),

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fusery import files, runtime, targets
-from fusery import weights as safetensors
 from fusery.artifact import Artifact, Manifest, canonical_json, digest, expect_digest
 from fusery.errors import FormatError, IntegrityError
 from fusery.graph import Binding
@@ -19,6 +18,7 @@ from fusery.graph.serialize import check_version, expect, parse_json, reading
 from fusery.graph.spec import Array
 from fusery.runtime import memory
 from fusery.runtime.loading import check_binding
+from fusery.weights import WeightsFile, view
 
 FORMAT, VERSION = "fusery.bundle", 1
 
@@ -128,7 +128,7 @@ def _write_zip(bundle: Bundle, file: BinaryIO) -> slice | None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = b"0" * _CHECKSUM_BYTES
         if stored:
-            chunks = safetensors.WeightsFile(stored).chunks()
+            chunks = WeightsFile(stored).chunks()
             place, index["weights"] = _write_weights(archive, chunks)
         for name, data in sorted(blobs.items()):
             archive.writestr(zipfile.ZipInfo(f"blobs/{name}"), data)
@@ -210,7 +210,7 @@ def _decode(content: mmap.mmap, members: Mapping[str, slice]) -> Bundle:
     data = np.frombuffer(content, np.uint8)[members[_WEIGHTS]]
     if _mapped_digest(data) != index["weights"]:
         raise _damaged("the weights do not match their digest")
-    weights = safetensors.view(data)
+    weights = view(data)
     tied = {name: weights[first] for name, first in index["tied"].items()}
     return Bundle(variants, weights | tied, attachments)
 

@@ -132,15 +132,15 @@ def test_every_changed_missing_or_added_byte_is_detected(tmp_path):
 
 
 def test_a_malformed_index_raises_only_our_errors(tmp_path, monkeypatch):
-    path, written = tmp_path / "m.fsy", tiny_bundle()
-    written.save(path)
+    path = tmp_path / "m.fsy"
+    bundle_for("host").save(path)
     with zipfile.ZipFile(path) as archive:
         index = json.loads(archive.read("index.json"))
     refused = 0
     for changed in mutations(index):
         monkeypatch.setattr(bundle, "parse_json", lambda *_, changed=changed: changed)
         try:
-            Bundle.read(path)
+            fy.load(path)(X)
         except fy.FuseryError:
             refused += 1
     assert refused > 500

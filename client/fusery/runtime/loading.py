@@ -15,6 +15,7 @@ from fusery.runtime.failures import Failure
 from fusery.runtime.library import Library
 from fusery.runtime.program import Program
 from fusery.runtime.signature import Signature, listed
+from fusery.trees import Tree
 
 
 def load(
@@ -42,17 +43,25 @@ def load_all(
 def check_binding(manifest: Manifest, binding: Binding) -> None:
     """Kernels trust their operands, so names that belong to another program must not get by."""
     ports = [port for port in binding.inputs if port.slot is not None]
+    names = [port.name for port in binding.inputs]
     passed = sum(not port.weight for port in binding.inputs)
     if not (
         len(ports) == len(manifest.inputs)
+        and all(type(port.slot) is int for port in ports)
+        and all(type(port.weight) is bool for port in binding.inputs)
+        and all(isinstance(name, str) for name in [*names, *binding.outputs])
         and {port.slot: port.spec for port in ports} == dict(enumerate(manifest.inputs))
         and {port.slot for port in ports if port.weight} >= set(manifest.weights)
-        and len({port.name for port in binding.inputs}) == len(binding.inputs)
+        and len(set(names)) == len(names)
         and len(binding.outputs) == len(manifest.outputs)
-        and (not binding.results or binding.results.size == len(manifest.outputs))
-        and (not binding.arguments or binding.arguments.size == passed)
+        and _nests(binding.results, len(manifest.outputs))
+        and _nests(binding.arguments, passed)
     ):
         raise FormatError("the names of the inputs and outputs do not fit the compiled program")
+
+
+def _nests(tree: object, leaves: int) -> bool:
+    return tree is None or (isinstance(tree, Tree) and tree.size == leaves)
 
 
 def checked_weights(binding: Binding, weights: Mapping[str, Any]) -> dict[Port, Array]:

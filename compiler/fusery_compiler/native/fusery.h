@@ -27,7 +27,7 @@ typedef enum {
 
 typedef enum { FUSERY_PREPARE = 0, FUSERY_RUN = 1 } fusery_phase;
 
-/* One call's memory. Arrays are row-major and aligned to their elements. Zero what you leave out. */
+/* One call's memory. Arrays are row-major and aligned to their elements. Zero unused fields. */
 typedef struct {
   const void *const *inputs; /* by slot, weights included */
   void *const *outputs;      /* only a donated input may overlap one, its own */

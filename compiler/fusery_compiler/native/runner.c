@@ -190,7 +190,8 @@ static void write_outputs(const tensors *outputs, void *const *data, const char 
     const tensor *output = &outputs->items[i];
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/output_%d.npy", folder, i);
-    if (!npy_write(path, &output->type, data[i])) fail("cannot write %s: %s", path, strerror(errno));
+    if (!npy_write(path, &output->type, data[i]))
+      fail("cannot write %s: %s", path, strerror(errno));
     printf("%s: %s %s in %s\n", output->name, output->type.dtype, output->type.shape, path);
   }
 }

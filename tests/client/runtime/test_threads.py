@@ -51,7 +51,9 @@ def test_the_pool_follows_the_setting_and_the_affinity(output_of):
     count = "print(threads())"
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert output_of(count, threads="1") == output_of(count, threads="8", first=pin) == ["1"]
-    assert 1 <= int(*output_of(count, threads="nonsense")) <= len(os.sched_getaffinity(0))
+    (default,) = output_of(count, threads="nonsense")
+    assert 1 <= int(default) <= len(os.sched_getaffinity(0))
+    assert output_of(count, threads="1000") == [default]
 
 
 def test_many_threads_call_at_once_while_the_process_forks(output_of):

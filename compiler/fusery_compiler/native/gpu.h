@@ -1,0 +1,82 @@
+/* The GPU's part of a program: what execute.c calls, and what cuda.c and opencl.c provide. */
+#ifndef FUSERY_GPU_H
+#define FUSERY_GPU_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+#include "program.h"
+
+enum { BLOCK_THREADS = 256, OPERAND_ALIGNMENT = 16 };
+
+typedef struct driver driver;
+typedef struct lane lane;
+
+/* One load of a program: its kernels and its weights, on the device. A driver's own begins so. */
+typedef struct {
+  const driver *driver;
+  pid_t process;
+  pthread_mutex_t mutex;
+  lane *idle[2]; /* by fusery_phase */
+} session;
+
+/* An arena on the device and a queue, for one call at a time. A driver's own begins so. */
+struct lane {
+  session *session;
+  lane *next;
+  bool busy; /* whether work may be in flight */
+};
+
+/* A call in progress. Its lane is NULL if the program has no GPU, or has not yet connected. */
+typedef struct {
+  const fusery_program *program;
+  fusery_phase which;
+  fusery_call *call;
+  lane *lane;
+} gpu_call;
+
+/* Sessions and lanes start as zeros, and are closed even if opening them failed. */
+struct driver {
+  size_t session_bytes, lane_bytes;
+  fusery_status (*open)(session *, const fusery_program *);
+  void (*close)(session *);
+  fusery_status (*open_lane)(const gpu_call *);
+  void (*close_lane)(lane *);
+  fusery_status (*enter)(const gpu_call *); /* around each call, if the driver has these two */
+  void (*leave)(void);
+  fusery_status (*launch)(const gpu_call *, uint32_t first_step, uint32_t count);
+  fusery_status (*copy)(const gpu_call *, const location *, void *host, bool to_gpu);
+  fusery_status (*wait)(lane *);
+};
+
+extern const driver cuda_driver, opencl_driver;
+
+fusery_status gpu_begin(gpu_call *);
+fusery_status gpu_connect(gpu_call *);
+fusery_status gpu_launch(const gpu_call *, uint32_t first_step, uint32_t count);
+fusery_status gpu_copy(const gpu_call *, const location *, void *host, bool to_gpu);
+fusery_status gpu_wait(const gpu_call *);
+fusery_status gpu_end(gpu_call *, fusery_status so_far);
+
+/* The number of an input or an output among a program's ports. */
+uint64_t gpu_port(const gpu_program *, const location *);
+
+/* Where a location lies in the device's arena, or in its prepared weights. */
+uint64_t gpu_offset(const gpu_program *, const location *);
+
+/* Looks up functions, whose names end with NULL. Returns the first that is missing, or NULL. */
+const char *find_functions(void *library, const char *const *names, void **functions);
+
+/* Returns the status, and keeps the text for gpu_message on this thread. */
+__attribute__((format(printf, 2, 3))) fusery_status gpu_fail(fusery_status, const char *, ...);
+const char *gpu_message(void);
+
+#define TRY(action)                          \
+  do {                                       \
+    fusery_status failure = (action);        \
+    if (failure != FUSERY_OK) return failure; \
+  } while (0)
+
+#endif
