@@ -34,7 +34,9 @@ class BuildRequest(Body):
     graphs: list[GraphOrHash] = Field([], max_length=1024, description="Several shapes at once.")
     targets: list[str] = Field(min_length=1, max_length=64)
     options: dict[str, Any] | None = None
-    schedule: Any = None
+    schedule: str | dict[str, str] | None = Field(
+        None, description='"tuned", a script\'s text, or {"text" or "bytecode", "sequence"}.'
+    )
     place: dict[str, str] | None = None
 
     @model_validator(mode="after")
@@ -104,6 +106,14 @@ class Event(BaseModel):
     number: int
     time: float
     event: dict[str, Any]
+
+
+class NewEvent(Body):
+    event: dict[str, Any]
+
+
+class EventNumber(BaseModel):
+    number: int
 
 
 class EventPage(BaseModel):

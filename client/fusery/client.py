@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusery import targets as known_targets
 from fusery.build import Build
@@ -16,6 +16,10 @@ from fusery.job import Job, Task
 from fusery.options import Options
 from fusery.protocol import Data, Service
 from fusery.request import Request
+
+if TYPE_CHECKING:
+    from fusery.explain import Explanation, Explanations
+    from fusery.tuning.results import TuneResult
 
 
 class Client:
@@ -53,6 +57,25 @@ class Client:
         """Like `compile`, but return as soon as the service has accepted the work."""
         request = Request.of(graph, targets, schedule, place, options)
         return Job(request, self._service, self._cache)
+
+    def tune(self, graph: Graph, budget_s: float = 60, **how: Any) -> "TuneResult":
+        """Search for the fastest schedule of each costly kernel; docs/schedules.md gives `how`."""
+        from fusery.tuning.session import tune
+
+        return tune(self, graph, budget_s, **how)
+
+    def explain(
+        self,
+        graph: Graph | Iterable[Graph],
+        targets: Sequence[str] = ("host",),
+        schedule: Any = None,
+        place: Mapping[str, str] | None = None,
+        options: Options | Mapping[str, Any] | None = None,
+    ) -> "Explanation | Explanations":
+        """What `compile` does with these arguments, stage by stage. Nothing is built."""
+        from fusery.explain import explain
+
+        return explain(self, Request.of(graph, targets, schedule, place, options))
 
     def _start(
         self, kind: str, payload: Data, graph: Graph | None = None, target: str = "host"

@@ -46,6 +46,9 @@ class HttpService:
     def job_events(self, job_id: str, after: int = 0, wait: float = 0) -> Data:
         return self.ask("GET", f"/v1/jobs/{job_id}/events", after=after, wait=wait)
 
+    def add_event(self, job_id: str, event: Data) -> Data:
+        return self.ask("POST", f"/v1/jobs/{job_id}/events", {"event": event})
+
     def cancel_job(self, job_id: str) -> Data:
         return self.ask("POST", f"/v1/jobs/{job_id}/cancel")
 

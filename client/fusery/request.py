@@ -10,7 +10,8 @@ from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.options import Options
 from fusery.protocol import Data, Service
-from fusery.schedule import Schedule
+from fusery.schedule.script import as_schedule
+from fusery.schedule.source import TUNED
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,7 @@ class Request:
         resolved = tuple(dict.fromkeys(map(known_targets.resolve, names)))
         if not resolved:
             raise ArgumentError("a build needs a target", hint='pass targets=["host"]')
-        if isinstance(schedule, Schedule):
-            schedule = schedule.source.to_data()
+        schedule = _schedule_data(schedule)
         return Request(graphs, resolved, schedule, dict(place or {}), Options.of(options))
 
     def settings(self) -> Data:
@@ -64,3 +64,14 @@ class Request:
                 hint="use one version of Fusery on both sides",
             )
         return report
+
+
+def _schedule_data(schedule: Any) -> Data | None:
+    """A schedule, a script in any form, the path of one, or "tuned", as a request carries it."""
+    if schedule is None:
+        return None
+    if isinstance(schedule, str) and schedule == TUNED:
+        from fusery.tuning.processors import cpu_model
+
+        return {TUNED: cpu_model()}
+    return as_schedule(schedule).source.to_data()

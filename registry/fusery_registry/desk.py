@@ -5,7 +5,7 @@ The API puts it behind HTTP, and the no-server mode calls it directly.
 
 import secrets
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from fusery import targets
@@ -47,7 +47,7 @@ class Desk:
 
     def submit_build(self, request: Data, wait: float = 0) -> Data:
         uploads = {upload.hash: upload for upload in map(self._upload, request["graphs"])}
-        keys = self._keys(list(uploads), request)
+        keys, schedules = self._settle(self._keys(list(uploads), request), uploads, request)
         hits = {key.id: _done(key, digest) for key in keys if (digest := self._manifest(key))}
         missing = [key for key in keys if key.toolchain and key.id not in hits]
         for graph_hash in {key.graph for key in missing}:
@@ -55,7 +55,7 @@ class Desk:
         if not self._filed.get(build_id(keys)):
             self.builds.put_build(keys)
             self._filed.put(build_id(keys), True)
-        started = {key.id for key in missing if self._start(key, request)}
+        started = {key.id for key in missing if self._start(key, schedules[key.id], request)}
         report = self._await_build(keys, wait, hits)
         for artifact in report["artifacts"]:
             artifact["started"] = artifact["job"] in started
@@ -96,6 +96,13 @@ class Desk:
 
         return self.jobs.watch(look, lambda page: bool(page["events"] or page["ended"]), wait)
 
+    def add_event(self, job_id: str, event: Data) -> Data:
+        """A client that measures candidates answers the tuner through its event stream."""
+        job = self.jobs.get(job_id)
+        if job.kind != "tune":
+            raise ArgumentError("only a tuning job takes events from a client")
+        return {"number": self.jobs.emit(job, event, self.jobs.last_event(job))}
+
     def cancel_job(self, job_id: str) -> Data:
         self.jobs.cancel(self.jobs.get(job_id).id)
         return self.job(job_id)
@@ -130,18 +137,29 @@ class Desk:
         if not wanted or not graphs:
             raise ArgumentError("a build needs at least one graph and one target")
         options = Options.of(request.get("options")).to_data()
-        schedule = self._schedule_digest(request.get("schedule"))
         place = dict(request.get("place") or {})
         served = {name: w.toolchains[name] for name, w in self._workers(wanted.values()).items()}
         toolchains = {target: served.get(backend) for target, backend in wanted.items()}
         return [
-            ArtifactKey(graph, schedule, target, options, place, toolchain)
+            ArtifactKey(graph, DEFAULT_SCHEDULE, target, options, place, toolchain)
             for graph in graphs
             for target, toolchain in toolchains.items()
         ]
 
-    def _schedule_digest(self, schedule: Any) -> str:
-        return DEFAULT_SCHEDULE if schedule is None else digest_of(schedule)
+    def _settle(
+        self, keys: Sequence[ArtifactKey], uploads: dict[str, _Upload], request: Data
+    ) -> tuple[list[ArtifactKey], dict[str, Data | None]]:
+        """The keys under the schedule's digest, and by their ids what their jobs are to apply."""
+        settled = [
+            self.registry.schedules.settle(
+                key,
+                request.get("schedule"),
+                partial(self._keep, uploads[key.graph]),
+                request.get("who"),
+            )
+            for key in keys
+        ]
+        return [key for key, _ in settled], {key.id: schedule for key, schedule in settled}
 
     def _workers(self, backends: Collection[str]) -> dict[str, Advert]:
         """The worker that speaks for each of the back ends, where there is one."""
@@ -156,9 +174,9 @@ class Desk:
             self._manifests.put(key.id, digest)
         return digest
 
-    def _start(self, key: ArtifactKey, request: Data) -> bool:
+    def _start(self, key: ArtifactKey, schedule: Data | None, request: Data) -> bool:
         queue = queue_name(targets.backend(key.target), str(key.toolchain))
-        payload = {"key": key.to_data(), "schedule": request.get("schedule")}
+        payload = {"key": key.to_data(), "schedule": schedule}
         job = Job(key.id, "build", queue, payload, who=request.get("who"))
         return self.jobs.submit(job, needed=lambda: not self._manifest(key))
 

@@ -5,6 +5,7 @@ queued -> running -> done | failed | cancelled
   +---------+  interrupted, or woken once the children that it is `waiting` for have ended
 """
 
+import bisect
 import logging
 import secrets
 import threading
@@ -182,6 +183,17 @@ class Jobs:
             number += 1
         self._notify()
         return number
+
+    def last_event(self, job: Job) -> int:
+        """The number of the latest event, found by bisection."""
+
+        def missing(number: int) -> bool:
+            return self.store.stat(_event_key(job, number)) is None
+
+        beyond = 1
+        while not missing(beyond):
+            beyond *= 2
+        return bisect.bisect_left(range(1, beyond), True, key=missing)
 
     def events(self, job: Job, after: int = 0, limit: int = 1000) -> list[Data]:
         found: list[Data] = []

@@ -4,7 +4,9 @@ from fusery_registry.blobs import Blobs
 from fusery_registry.builds import Builds
 from fusery_registry.jobs import Broker, Jobs
 from fusery_registry.roster import Roster
+from fusery_registry.schedules import Schedules
 from fusery_registry.stores import Store
+from fusery_registry.tuning import Tuning
 
 
 class Registry:
@@ -16,3 +18,5 @@ class Registry:
         self.builds = Builds(store, self.blobs)
         self.jobs = Jobs(job_store or store, broker)
         self.roster = Roster(job_store or store)
+        self.tuning = Tuning(store)
+        self.schedules = Schedules(store, self.jobs, self.tuning)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from tests.scheduling import MATMUL, alternatives, at_most, knob, script
 
 
 class Direct:
-    def run_job(self, kind, request):
-        return json.loads(json.dumps(queries.answer(json.loads(json.dumps(request)))))
+    def _start(self, kind, request, target):
+        answer = json.loads(json.dumps(queries.answer(json.loads(json.dumps(request)))))
+        return SimpleNamespace(wait=lambda: answer)
 
 
 def defined(body):

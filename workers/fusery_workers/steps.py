@@ -8,17 +8,26 @@ from fusery.graph import Graph, Spec, ops
 from fusery.graph.primitives import Input
 from fusery.options import Options
 from fusery.protocol import Data
-from fusery_compiler import driver, link, plan_format
+from fusery_compiler import driver, link, plan_format, scheduling
 
 
-def plan(graph: bytes, target: str, options: Data) -> Data:
+def plan(graph: bytes, target: str, options: Data, schedule: Data | None = None) -> Data:
     parsed = Graph.from_json(graph)
-    planned = driver.plan_graph(parsed, target, Options.of(options))
-    return {"graph": parsed.hash, "plan": plan_format.encode_plan(planned)}
+    planned, recipes = scheduling.plan_scheduled(parsed, target, Options.of(options), schedule)
+    return {
+        "graph": parsed.hash,
+        "plan": plan_format.encode_plan(planned),
+        "recipes": {name: {"digest": x.digest, "fields": vars(x)} for name, x in recipes.items()},
+    }
 
 
-def compile_kernel(source: str, target: str, options: Data) -> bytes:
-    return plan_format.encode_kernel(driver.compile_kernel(source, target, Options.of(options)))
+def compile_kernel(source: str, target: str, options: Data, recipe: Data | None = None) -> bytes:
+    """Whatever a schedule has had a hand in is checked."""
+    how, parsed = scheduling.Recipe(**recipe or {}), Options.of(options)
+    compiled = scheduling.compile_recipe(source, target, parsed, how)
+    if recipe or parsed.check:
+        compiled = scheduling.check(source, target, compiled)
+    return plan_format.encode_kernel(compiled)
 
 
 def link_plan(plan: bytes, kernels: dict[str, bytes], target: str) -> Data:

@@ -4,7 +4,15 @@ from apiflask import APIBlueprint
 
 from fusery.protocol import ENDED, Data
 from fusery_api.context import desk
-from fusery_api.schemas import EventPage, EventsQuery, JobReport, JobRequest, Wait
+from fusery_api.schemas import (
+    EventNumber,
+    EventPage,
+    EventsQuery,
+    JobReport,
+    JobRequest,
+    NewEvent,
+    Wait,
+)
 
 routes = APIBlueprint("jobs", __name__, url_prefix="/v1/jobs")
 
@@ -34,6 +42,14 @@ def get_job(job_id: str, query_data: Wait) -> Data:
 def get_events(job_id: str, query_data: EventsQuery) -> Data:
     """Read a job's events, in order."""
     return desk().job_events(job_id, query_data.after, query_data.wait)
+
+
+@routes.post("/<job_id>/events")
+@routes.input(NewEvent)
+@routes.output(EventNumber)
+def add_event(job_id: str, json_data: NewEvent) -> Data:
+    """Add to a tuning job's events, as a client does that measures its candidates."""
+    return desk().add_event(job_id, json_data.event)
 
 
 @routes.post("/<job_id>/cancel")

@@ -20,6 +20,9 @@ from fusery.cli.command import (
 from fusery.errors import ArgumentError, TargetError, WaitError
 from fusery.graph import Graph
 from fusery.graph.gradients import with_gradients
+from fusery.schedule import Schedule
+from fusery.schedule.choices import MAIN
+from fusery.schedule.source import TUNED
 
 _REDRAW_S = 0.5
 
@@ -55,6 +58,21 @@ def add_model_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--grad-of", metavar="OUTPUT", help="the output to differentiate (default: the first)"
     )
+    parser.add_argument(
+        "--schedule", metavar="FILE", help="a Transform script, or 'tuned' for the best known"
+    )
+    parser.add_argument("--sequence", default=MAIN, help="its entry point (default: %(default)s)")
+    parser.add_argument(
+        "--choose",
+        action="append",
+        default=[],
+        type=assignment,
+        metavar="NAME=VALUE",
+        help="make one of the script's choices",
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="check every kernel against the reference"
+    )
     add_client_options(parser)
 
 
@@ -82,11 +100,29 @@ def _read_file(arguments: Namespace) -> Any:
     return Graph.from_json(path.read_bytes())
 
 
+def read_schedule(arguments: Namespace) -> Schedule | str | None:
+    if arguments.schedule in (None, TUNED):
+        if arguments.choose:
+            raise ArgumentError("--choose needs a script", hint="pass --schedule FILE")
+        return TUNED if arguments.schedule else None
+    script = Schedule.from_file(arguments.schedule, arguments.sequence, client=client_of(arguments))
+    choices = {name: _selection(value) for name, value in arguments.choose}
+    return script.resolve(choices) if choices else script
+
+
+def _selection(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
 def build_settings(arguments: Namespace) -> dict[str, Any]:
     """The arguments of `Client.compile` that follow the graph."""
+    options = {name: _literal(value) for name, value in arguments.option}
     return {
         "targets": ",".join(arguments.target or ["host"]).split(","),
-        "options": {name: _literal(value) for name, value in arguments.option},
+        "schedule": read_schedule(arguments),
+        "options": options | ({"check": True} if arguments.check else {}),
     }
 
 

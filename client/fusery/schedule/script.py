@@ -16,6 +16,8 @@ from fusery.schedule.source import Source, clean
 if TYPE_CHECKING:
     from fusery.client import Client
 
+_ANY_CPU = "x86-64-v2"  # any worker that compiles for CPUs can read a script
+
 
 @dataclass(frozen=True)
 class Analysis:
@@ -97,9 +99,23 @@ class Schedule:
             solution = resolvers.Solution(resolvers.ask(chooser, self.analyze().choices))
         if solver is not None:
             solution = resolvers.solve(solver, self.constraints(), solution.selections)
-        selections = {name: _plain(name, value) for name, value in solution.selections.items()}
+        selections = _plain_all(solution.selections)
         answer = self._ask("resolve", selections=selections, solved=solver is not None)
         return ResolvedSchedule(self, answer, solution.metadata)
+
+    def for_kernels(
+        self, selections: Mapping[str, Mapping[str, Selection]], target: str | None = None
+    ) -> "Schedule":
+        """A copy that makes its choices kernel by kernel, with "*" for those not listed.
+
+        A kernel that this script does not apply to takes them for its built-in schedule, though
+        with a `target` only when it is built for that one.
+        """
+        chosen = {kernel: _plain_all(each) for kernel, each in selections.items()}
+        answer = self._ask("assign", selections=chosen, only=target)
+        copy = Schedule(answer["text"], self.sequence, name=self.source.name, client=self.client)
+        copy._description = answer
+        return copy
 
     def apply(
         self, payload: str, *, expensive_checks: bool = True, single_top_level_op: bool = True
@@ -117,7 +133,9 @@ class Schedule:
 
     def _ask(self, query: str, **fields: Any) -> Mapping[str, Any]:
         request = {"query": query, "schedule": self.source.to_data(), **fields}
-        return dict((self.client or _default_client()).run_job("schedule", request))
+        return dict(
+            (self.client or _default_client())._start("schedule", request, target=_ANY_CPU).wait()
+        )
 
 
 class ResolvedSchedule(Schedule):
@@ -129,6 +147,14 @@ class ResolvedSchedule(Schedule):
         self.choices: dict[str, Selection] = dict(answer["selections"])  # the active ones
         self.metadata = metadata  # the solver's
         self._description = answer
+
+
+def as_schedule(given: Any) -> Schedule:
+    """A script in any form, or the path of one."""
+    is_name = isinstance(given, str) and not set(given) & set("{\n")
+    return (
+        Schedule.from_file(given) if is_name or isinstance(given, os.PathLike) else Schedule(given)
+    )
 
 
 def _default_client() -> "Client":
@@ -156,6 +182,10 @@ def _source(given: Any, sequence: str, name: str) -> Source:
             sequence = op.attributes["sym_name"].value
         op = op.parent
     return Source(op.get_asm(enable_debug_info=True, use_local_scope=True), sequence, name)
+
+
+def _plain_all(selections: Mapping[str, Any]) -> dict[str, Selection]:
+    return {name: _plain(name, value) for name, value in selections.items()}
 
 
 def _plain(name: str, value: Any) -> Selection:

@@ -10,6 +10,14 @@ from fusery.schedule.choices import MAIN
 
 BYTECODE_MAGIC = b"ML\xefR"
 MAX_BYTES = 1 << 20
+TUNED = "tuned"  # in place of a script: the best choices that the registry knows
+
+# Matches nothing, so every kernel keeps its built-in schedule.
+EMPTY = f"""module attributes {{transform.with_named_sequence}} {{
+  transform.named_sequence @{MAIN}(%root: !transform.any_op {{transform.readonly}}) {{
+    transform.yield
+  }}
+}}"""
 
 
 @dataclass(frozen=True)

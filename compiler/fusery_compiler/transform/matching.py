@@ -47,7 +47,9 @@ def _count_matches(script: Script) -> bool:
             _report(op.results[0])
     walks = [op for op in ops if op.name == "transform.foreach_match"]
     for action in {symbol.value for op in walks for symbol in op.attributes["actions"]}:
-        with ir.InsertionPoint.at_block_begin(block := script.sequences[action].regions[0].blocks[0]):
+        with ir.InsertionPoint.at_block_begin(
+            block := script.sequences[action].regions[0].blocks[0]
+        ):
             _report(block.arguments[0])
     return bool(found or walks)
 

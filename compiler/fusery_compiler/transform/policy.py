@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import itertools
 import math
 import re
 import signal
@@ -20,7 +21,7 @@ from fusery_compiler.transform.script import Script
 MAX_OPERATIONS = 2_000
 MAX_TILE = 1 << 20
 MAX_UNROLL = 256
-MAX_LANES = 1 << 18  # in one vector value
+MAX_LANES = 1 << 16  # in one vector value
 MAX_PAYLOAD_OPERATIONS = 20_000
 MAX_SECONDS = 5.0  # of processor time, for one script on one payload
 
@@ -92,20 +93,23 @@ def check_sizes(resolved: Script) -> None:
                 raise invalid(op, f"a vector may have {MAX_LANES} lanes, not {math.prod(sizes)}")
 
 
-def check_payload(payload: ir.Operation) -> None:
+def check_operations(payload: ir.Operation) -> None:
     """Refuse a transformed payload that LLVM would take minutes over."""
-    for count, op in enumerate(operations(payload)):
-        if count > MAX_PAYLOAD_OPERATIONS:
+    if next(itertools.islice(operations(payload), MAX_PAYLOAD_OPERATIONS, None), None):
+        raise ScheduleError(
+            f"the schedule grows a kernel beyond {MAX_PAYLOAD_OPERATIONS} ops", hint="unroll less"
+        )
+
+
+def check_vectors(payload: ir.Operation) -> None:
+    """Likewise, once its products are contractions rather than sums over broadcasts."""
+    types = [result.type for op in operations(payload) for result in op.results]
+    for type in types:
+        if isinstance(type, ir.VectorType) and math.prod(type.shape) > MAX_LANES:
             raise ScheduleError(
-                f"the schedule grows a kernel beyond {MAX_PAYLOAD_OPERATIONS} ops",
-                hint="unroll less",
+                f"the schedule makes a {type}; a vector may have {MAX_LANES} lanes",
+                hint="tile every large dimension, reductions included, before vectorising",
             )
-        for result in op.results:
-            if isinstance(result.type, ir.VectorType) and math.prod(result.type.shape) > MAX_LANES:
-                raise ScheduleError(
-                    f"the schedule makes a {result.type}; a vector may have {MAX_LANES} lanes",
-                    hint="tile every large dimension, reductions included, before vectorising",
-                )
 
 
 @contextmanager

@@ -63,7 +63,8 @@ def _assign(script: Script, request: Data) -> Data:
     chosen = _field(request, "selections", dict, {})
     if not all(isinstance(each, dict) for each in chosen.values()):
         raise ArgumentError("selections must give a dictionary for each kernel")
-    return _describe(scope.with_selections(script, chosen), request)
+    target = _field(request, "only", str, None)
+    return _describe(scope.with_selections(script, chosen, target), request)
 
 
 def _apply(script: Script, request: Data) -> Data:
@@ -79,7 +80,7 @@ def _apply(script: Script, request: Data) -> Data:
     names = "expensive_checks", "single_top_level_op"
     with policy.time_limit():
         apply(resolved, payload, **{name: _field(request, name, bool, True) for name in names})
-    policy.check_payload(payload.operation)
+    policy.check_operations(payload.operation)
     return {"payload": str(payload)}
 
 

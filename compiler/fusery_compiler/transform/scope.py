@@ -1,7 +1,8 @@
-"""Which kernels a script is for, and what it selects for each. Both are attributes of its module.
+"""Which kernels a script is for, and what it selects for each. These are attributes of its module.
 
-    fusery.kernels = ["3fa9c2d1"]                      only these, by the start of their hashes
-    fusery.selections = {"3fa9c2d1..." = {rows = 6}}   for whichever script that kernel runs under
+fusery.kernels = ["3fa9c2d1"]                      only these, by the start of their hashes
+fusery.selections = {"3fa9c2d1..." = {rows = 6}}   for whichever script that kernel runs under
+fusery.target = "x86-64-v3"                        built-in scripts of other targets ignore them
 """
 
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from fusery.errors import ScheduleError
 from fusery.schedule.choices import OTHERS, Selection
 from fusery.schedule.writer import literal, quoted
 from fusery_compiler.transform.outline import selection_of
-from fusery_compiler.transform.script import KERNELS, SELECTIONS, Script
+from fusery_compiler.transform.script import KERNELS, SELECTIONS, TARGET, Script
 
 Selections = dict[str, dict[str, Selection]]  # by kernel
 
@@ -31,7 +32,13 @@ def selections(script: Script) -> Selections:
     return found
 
 
-def with_selections(script: Script, chosen: Mapping[str, Mapping[str, Selection]]) -> Script:
+def suits(script: Script, target: str) -> bool:
+    return bool(_attribute(script, TARGET, target) == target)
+
+
+def with_selections(
+    script: Script, chosen: Mapping[str, Mapping[str, Selection]], target: str | None = None
+) -> Script:
     def dictionary(items: Mapping[str, str]) -> str:
         return "{" + ", ".join(f"{quoted(key)} = {text}" for key, text in items.items()) + "}"
 
@@ -41,12 +48,14 @@ def with_selections(script: Script, chosen: Mapping[str, Mapping[str, Selection]
     }
     copy = script.copy()
     copy.module.operation.attributes[SELECTIONS] = ir.Attribute.parse(dictionary(each))
+    if target:
+        copy.module.operation.attributes[TARGET] = ir.StringAttr.get(target)
     return copy
 
 
 def without_scope(script: Script) -> Script:
     copy = script.copy()
-    for name in (KERNELS, SELECTIONS):
+    for name in (KERNELS, SELECTIONS, TARGET):
         if name in copy.module.operation.attributes:
             del copy.module.operation.attributes[name]
     return copy

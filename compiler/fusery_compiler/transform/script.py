@@ -20,6 +20,7 @@ from fusery_compiler.transform.smt import Undecided
 Source: TypeAlias = "str | bytes | ir.Module | ir.Operation | ir.OpView"
 KERNELS = "fusery.kernels"  # on the module: the kernels that the script is for
 SELECTIONS = "fusery.selections"  # on the module: choices made kernel by kernel
+TARGET = "fusery.target"  # on the module: the one whose built-in schedules those are for
 _NAMED_SEQUENCE = "transform.named_sequence"
 _TOP_LEVEL = ("transform.sequence", "transform.with_pdl_patterns")
 
@@ -44,7 +45,7 @@ class Script:
         self.sequences: dict[str, ir.Operation] = {}
         self.strays: list[str | None] = []  # where top-level transforms lie that would not run
         holder = _entry(root, sequence).parent
-        for key in (KERNELS, SELECTIONS):
+        for key in (KERNELS, SELECTIONS, TARGET):
             if key in holder.attributes:
                 self.module.operation.attributes[key] = holder.attributes[key]
         for view in holder.regions[0].blocks[0]:

@@ -1,9 +1,14 @@
 """Every kind of job, by name."""
 
-from fusery_workers.kinds import building
+from fusery_workers.kinds import building, explaining, schedules, tuning
 from fusery_workers.run import Kind
 
 KINDS = {
     "build": Kind(building.build),
+    "explain": Kind(explaining.explain, public=True),
     "kernels": Kind(building.compile_batch),
+    "schedule": Kind(schedules.query, public=True),
+    "alias": Kind(schedules.alias),
+    "tune": Kind(tuning.tune, public=True),
+    "candidate": Kind(tuning.compile_candidate),
 }

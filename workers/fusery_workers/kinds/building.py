@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from fusery.artifact import Artifact, Manifest
 from fusery.errors import FuseryError, IntegrityError, UnsupportedError
 from fusery.protocol import Data
 from fusery_compiler.plan_format import decode_plan
 from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, KernelKey
+from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, check_notes
 from fusery_workers.run import Run, Suspend
 
 STEPS = "fusery_workers.steps"
@@ -16,24 +18,33 @@ _BATCHES = 64  # at most this many jobs share a build's kernels
 _READERS = 16  # a bucket answers slowly, but many requests at once
 
 
+class _Order(NamedTuple):
+    """A kernel to be compiled."""
+
+    name: str
+    source: str
+    recipe: Data | None
+
+
 def build(run: Run) -> Data | Suspend:
     key = ArtifactKey(**run.payload["key"])
-    if run.payload["schedule"] is not None or key.place:
-        raise UnsupportedError("this worker takes no schedule and no placement")
+    if key.place:
+        raise UnsupportedError("this worker takes no placement")
     children = run.children()
     for child in children:
         if child.error:
             raise FuseryError.from_problem(child.error)
 
-    plan = _plan(run, key)
+    plan, recipes = _plan(run, key)
     sources = decode_plan(plan).kernels
-    kernels = _find_kernels(run, key, sources)
-    missing = {name: source for name, source in sources.items() if name not in kernels}
+    orders = [_Order(name, source, recipes.get(name)) for name, source in sources.items()]
+    kernels = _find_kernels(run, key, orders)
+    missing = [order for order in orders if order.name not in kernels]
     if len(missing) > 1 and not children:
-        batches = [{"key": key.to_data(), "sources": batch} for batch in _split(missing)]
+        batches = [{"key": key.to_data(), "orders": batch} for batch in _split(missing)]
         jobs = [run.child("kernels", batch) for batch in batches]
-        return Suspend(jobs, {"plan": run.registry.blobs.put(plan)})
-    kernels |= {name: _compile(run, key, name, source) for name, source in missing.items()}
+        return Suspend(jobs, {"plan": run.registry.blobs.put(plan), "recipes": recipes})
+    kernels |= {order.name: _compile(run, key, order) for order in missing}
 
     arguments = {"plan": plan, "kernels": kernels, "target": key.target}
     linked = run.isolated(f"{STEPS}:link_plan", arguments)
@@ -44,50 +55,64 @@ def build(run: Run) -> Data | Suspend:
 def compile_batch(run: Run) -> int:
     """Compile some of a build's kernels, and count those that no other job has made meanwhile."""
     key, compiled = ArtifactKey(**run.payload["key"]), 0
-    for name, source in run.payload["sources"].items():
-        if run.registry.builds.kernel(_kernel_key(key, name)) is None:
-            _compile(run, key, name, source)
+    for order in map(_Order._make, run.payload["orders"]):
+        if run.registry.builds.kernel(_kernel_key(key, order)) is None:
+            _compile(run, key, order)
             compiled += 1
     return compiled
 
 
-def _plan(run: Run, key: ArtifactKey) -> bytes:
+def _plan(run: Run, key: ArtifactKey) -> tuple[bytes, Data]:
+    """The plan, and the recipes of the kernels that the schedule bears on."""
     if run.job.memo and (kept := run.registry.blobs.find(run.job.memo["plan"])):
-        return kept
+        return kept, run.job.memo["recipes"]
     arguments = {"graph": run.graph(key.graph), "target": key.target, "options": key.options}
-    planned = run.isolated(f"{STEPS}:plan", arguments)
+    schedule = run.payload["schedule"]
+    with blaming_script(schedule is not None):
+        planned = run.isolated(f"{STEPS}:plan", arguments | {"schedule": schedule})
     if planned["graph"] != key.graph:
         raise IntegrityError("the stored graph does not match its hash", hint="submit it again")
-    return bytes(planned["plan"])
+    return bytes(planned["plan"]), planned["recipes"]
 
 
-def _kernel_key(key: ArtifactKey, name: str) -> KernelKey:
-    return KernelKey(name, DEFAULT_SCHEDULE, key.target, key.options, key.toolchain)
+def _kernel_key(key: ArtifactKey, order: _Order) -> KernelKey:
+    schedule = order.recipe["digest"] if order.recipe else DEFAULT_SCHEDULE
+    return KernelKey(order.name, schedule, key.target, key.options, key.toolchain)
 
 
-def _find_kernels(run: Run, key: ArtifactKey, names: Iterable[str]) -> dict[str, bytes]:
-    keys = [_kernel_key(key, name) for name in names]
+def _find_kernels(run: Run, key: ArtifactKey, orders: Iterable[_Order]) -> dict[str, bytes]:
+    keys = [_kernel_key(key, order) for order in orders]
     with ThreadPoolExecutor(_READERS) as readers:
         found = readers.map(run.registry.builds.kernel, keys)
         return {each.kernel: data for each, data in zip(keys, found) if data}
 
 
-def _split(sources: dict[str, str]) -> list[dict[str, str]]:
-    items, size = list(sources.items()), math.ceil(len(sources) / _BATCHES)
-    return [dict(items[start : start + size]) for start in range(0, len(items), size)]
+def _split(orders: list[_Order]) -> list[list[_Order]]:
+    size = math.ceil(len(orders) / _BATCHES)
+    return [orders[start : start + size] for start in range(0, len(orders), size)]
 
 
-def _compile(run: Run, key: ArtifactKey, name: str, source: str) -> bytes:
-    arguments = {"source": source, "target": key.target, "options": key.options}
+def _compile(run: Run, key: ArtifactKey, order: _Order) -> bytes:
+    recipe = order.recipe["fields"] if order.recipe else None
+    scripted = bool(recipe and recipe["script"])
+    arguments = {"source": order.source, "target": key.target, "options": key.options}
     try:
-        kernel: bytes = run.isolated(f"{STEPS}:compile_kernel", arguments)
+        with blaming_script(scripted):
+            kernel: bytes = run.isolated(
+                f"{STEPS}:compile_kernel",
+                arguments | {"recipe": recipe},
+                seconds=SCRIPT_SECONDS if scripted else None,
+            )
     except FuseryError as error:
-        error.where = error.where or f"kernel {name[:12]} for {key.target}"
+        error.where = error.where or f"kernel {order.name[:12]} for {key.target}"
         raise
-    run.registry.builds.put_kernel(_kernel_key(key, name), kernel)
+    run.registry.builds.put_kernel(_kernel_key(key, order), kernel)
     return kernel
 
 
 def _publish(run: Run, key: ArtifactKey, artifact: Artifact) -> None:
-    described = artifact.replace(graph=key.graph, schedule=key.schedule, options=key.options)
+    notes = artifact.manifest.notes | check_notes(key, artifact.manifest)
+    described = artifact.replace(
+        graph=key.graph, schedule=key.schedule, options=key.options, notes=notes
+    )
     run.registry.builds.put_artifact(key, described)

@@ -1,0 +1,1 @@
+"""The client's side of the tuner: `Client.tune` runs `session.tune`."""

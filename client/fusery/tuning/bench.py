@@ -1,0 +1,120 @@
+"""Checks and times one kernel, on a worker as on a client, through the real thread pool."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from fusery.errors import TargetError, WrongResultError
+from fusery.protocol import Data
+from fusery.runtime import abi, memory
+from fusery.runtime.library import Runtime
+from fusery.tuning.sample import Sample
+
+_MARGIN, _CANARY = 4096, 0xA5  # around each operand, to show a write out of bounds
+_TURN_S = 0.004  # how long one contender runs before the next has its turn
+_FEWEST_ROUNDS = 5
+
+
+class Code(Protocol):
+    """A program of one launch, whose inputs and outputs are the kernel's operands, in order."""
+
+    runtime: Runtime
+    arena_bytes: Any
+    run: Any
+
+
+class Bench:
+    """One set of operands, on which every contender runs."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self._padded = [memory.allocate(x.nbytes + 2 * _MARGIN) for x in sample.operands]
+        self.operands = [
+            padded[_MARGIN:-_MARGIN].view(x.dtype)
+            for padded, x in zip(self._padded, sample.operands)
+        ]
+        self._arena = memory.allocate(abi.ALIGNMENT)
+        self._nanoseconds = ctypes.c_uint64()
+        self._call = abi.Call(
+            inputs=self._pointers(written=False),
+            outputs=self._pointers(written=True),
+            step_nanoseconds=ctypes.addressof(self._nanoseconds),
+        )
+        self._reset()
+
+    def judge(self, code: Code, default: Code | None, seconds: float) -> Data:
+        """The verdict on a candidate: checked, and then timed against the default, if any."""
+        if rejection := self.rejection(code):
+            return rejection
+        own, *others = self.race([code, default] if default else [code], seconds)
+        usual = others[0] if others else own
+        ratios = [ours / theirs for ours, theirs in zip(own, usual)]
+        score, default_seconds = statistics.median(ratios), statistics.median(usual)
+        wins = sum(ratio < 1 for ratio in ratios) / len(ratios)
+        metadata = {"default_seconds": default_seconds, "wins": wins, "turns": len(ratios)}
+        return {
+            "status": "ok",
+            "value": score * default_seconds,
+            "score": score,
+            "metadata": metadata,
+        }
+
+    def rejection(self, code: Code) -> Data | None:
+        try:
+            self.check(code)
+        except WrongResultError as error:
+            return {"status": "failed", "error": error.to_problem()}
+        return None
+
+    def check(self, code: Code) -> None:
+        self._reset()
+        self._arena[:] = _CANARY
+        self.run(code)
+        margins = [side for x in self._padded for side in (x[:_MARGIN], x[-_MARGIN:])]
+        if any((margin != _CANARY).any() for margin in margins):
+            raise WrongResultError("the compiled kernel writes outside its operands")
+        if mismatch := self.sample.mismatch(self.operands):
+            raise WrongResultError(f"the compiled kernel disagrees with the reference: {mismatch}")
+
+    def run(self, code: Code) -> float:
+        """Launch once, and give the seconds that it took."""
+        needed = code.arena_bytes(code.runtime.table, abi.RUN)
+        if needed > self._call.arena_bytes:
+            self._arena = memory.allocate(needed)
+            self._call.arena, self._call.arena_bytes = memory.address(self._arena), needed
+        if status := code.run(code.runtime.table, self._call):
+            raise TargetError(
+                f"the kernel did not run: {code.runtime.status_text(status).decode()}"
+            )
+        return max(self._nanoseconds.value, 1) * 1e-9
+
+    def race(self, contenders: Sequence[Code], seconds: float) -> list[list[float]]:
+        """Each contender's time in each round. They take turns, so that noise hits all alike."""
+        times: list[list[float]] = [[] for _ in contenders]
+        order = list(zip(contenders, times))
+        deadline = time.perf_counter() + seconds
+        while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+            for code, own in order:
+                own.append(self._turn(code))
+            order.reverse()
+        return times
+
+    def _turn(self, code: Code) -> float:
+        deadline = time.perf_counter() + _TURN_S
+        times = [self.run(code)]
+        while time.perf_counter() < deadline:
+            times.append(self.run(code))
+        return statistics.median_low(times)
+
+    def _reset(self) -> None:
+        for padded, operand, start in zip(self._padded, self.operands, self.sample.operands):
+            padded[:_MARGIN] = padded[-_MARGIN:] = _CANARY
+            np.copyto(operand, start)
+
+    def _pointers(self, written: bool) -> Any:
+        chosen = [x for i, x in enumerate(self.operands) if (i in self.sample.expected) == written]
+        return (ctypes.c_void_p * len(chosen))(*map(memory.address, chosen))

@@ -1,0 +1,120 @@
+"""Measures candidates on this machine, by our own timing or by a user's evaluator."""
+
+import functools
+import json
+import math
+import numbers
+import statistics
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from fusery.artifact import Artifact, Manifest, digest
+from fusery.errors import ArgumentError, FuseryError, IntegrityError, WaitError
+from fusery.protocol import Data, Service
+from fusery.runtime.library import Library
+from fusery.schedule.choices import Selection
+from fusery.tuning.bench import Bench
+from fusery.tuning.sample import Sample
+
+_GLANCE_S = 0.05
+_GRACE_S = 2.0  # for an evaluator to notice that it should stop
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A compiled candidate that has passed the check, as an evaluator sees it."""
+
+    index: int
+    kernel: str
+    choices: dict[str, Selection]
+    digest: str
+    run: Callable[[], float]  # launches the kernel once, and gives the seconds that it took
+    cancelled: threading.Event  # set once the search is cancelled, or this one's time is up
+
+    def seconds(self, launches: int = 20) -> float:
+        return statistics.median(self.run() for _ in range(launches))
+
+
+# Gives a number, the lower the better, or a number and a dict of JSON values.
+Evaluator: TypeAlias = Callable[[Candidate], float | tuple[float, Mapping[str, Any]]]
+
+
+class Measurer:
+    """Answers the questions of a search."""
+
+    def __init__(
+        self, service: Service, evaluator: Evaluator | None, stopped: threading.Event
+    ) -> None:
+        self._service, self._evaluator, self._stopped = service, evaluator, stopped
+        self._bench = functools.lru_cache(1)(
+            lambda name: Bench(Sample.from_bytes(self._blob(name)))
+        )
+        self._library = functools.lru_cache(2)(self._load)
+        self._runtime = functools.cache(self._blob)
+
+    def answer(self, question: Data) -> Data:
+        bench = self._bench(question["sample"])
+        default = self._library(question["default"]) if question["default"] else None
+        code = self._library(question["code"])
+        cancelled, verdict = threading.Event(), Future[Data]()
+
+        def judge() -> Data:
+            if self._evaluator is None:
+                return bench.judge(code, default, question["seconds"])
+            naming = [question[name] for name in ("index", "kernel", "choices", "digest")]
+            candidate = Candidate(*naming, run=lambda: bench.run(code), cancelled=cancelled)  # type: ignore[misc]
+            return bench.rejection(code) or _evaluated(self._evaluator, candidate)
+
+        def work() -> None:
+            try:
+                verdict.set_result(judge())
+            except BaseException as error:
+                verdict.set_exception(error)
+
+        # In a thread of its own, so that a measurement that never ends can be left behind.
+        thread = threading.Thread(target=work, name="fusery-measurement", daemon=True)
+        thread.start()
+        deadline = time.monotonic() + question["timeout_s"]
+        while thread.is_alive() and time.monotonic() < deadline and not self._stopped.is_set():
+            thread.join(_GLANCE_S)
+        if verdict.done() and not self._stopped.is_set():
+            return verdict.result()
+        cancelled.set()
+        thread.join(_GRACE_S)
+        self._bench.cache_clear()  # it may still be running on these operands
+        if self._stopped.is_set():
+            return {"status": "cancelled"}
+        error = WaitError(f"measuring took more than {question['timeout_s']:g} s")
+        return {"status": "timeout", "error": error.to_problem()}
+
+    def _load(self, name: str) -> Library:
+        manifest = Manifest.from_bytes(self._blob(name))
+        library, runtime = manifest.blobs["library"], manifest.blobs["runtime"]
+        blobs = {library: self._blob(library), runtime: self._runtime(runtime)}
+        return Library(Artifact(manifest, blobs))
+
+    def _blob(self, name: str) -> bytes:
+        """Not through the cache, as nothing will want it again."""
+        data = b"".join(self._service.blob(name))
+        if digest(data) != name:
+            raise IntegrityError(f"blob {name[:12]} does not match its digest")
+        return data
+
+
+def _evaluated(evaluator: Evaluator, candidate: Candidate) -> Data:
+    try:
+        given = evaluator(candidate)
+        value, metadata = given if isinstance(given, tuple) else (given, {})
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise ArgumentError(f"the evaluator gave {value!r:.60}", hint="return a finite number")
+        metadata = json.loads(json.dumps(dict(metadata), default=repr, allow_nan=False))
+    except FuseryError as error:
+        return {"status": "failed", "error": error.to_problem()}
+    except Exception as error:  # one bad candidate does not end the search
+        reason = FuseryError(f"the evaluator raised {type(error).__name__}: {error}")
+        return {"status": "failed", "error": reason.to_problem()}
+    return {"status": "ok", "value": float(value), "score": float(value), "metadata": metadata}

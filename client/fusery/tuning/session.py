@@ -1,0 +1,178 @@
+"""Follows a search's events: answers its questions, and makes a result of the rest."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fusery import targets
+from fusery.errors import ArgumentError, CancelledError, FuseryError
+from fusery.graph import Graph
+from fusery.options import Options
+from fusery.protocol import ENDED, Data
+from fusery.schedule import Schedule
+from fusery.schedule.choices import OTHERS
+from fusery.schedule.script import as_schedule
+from fusery.schedule.source import EMPTY, TUNED
+from fusery.tuning.measuring import Evaluator, Measurer
+from fusery.tuning.processors import processor_for
+from fusery.tuning.results import KernelResult, Trial, TuneResult
+from fusery.tuning.settings import Settings
+
+if TYPE_CHECKING:
+    from fusery.client import Client
+
+# Is given one kernel's trials that worked, and picks one. None keeps the default.
+Selector: TypeAlias = Callable[[Sequence[Trial]], Trial | None]
+
+_GLANCE_S = 0.1
+_LOOK_EVERY = 5  # glances
+
+
+def tune(
+    client: "Client",
+    graph: Graph,
+    budget_s: float,
+    *,
+    target: str = "host",
+    schedule: Any = None,
+    options: Any = None,
+    evaluator: Evaluator | None = None,
+    selector: Selector | None = None,
+    on_event: Callable[[Data], None] | None = None,
+    cancel: threading.Event | None = None,
+    **how: Any,
+) -> TuneResult:
+    if not isinstance(graph, Graph):
+        raise ArgumentError(
+            f"tune takes one Graph, not {type(graph).__name__}", hint="tune each shape in turn"
+        )
+    if unknown := how.keys() - {"on", "concurrency", "timeout_s", "trace"}:
+        raise ArgumentError(f"tune takes no argument '{min(unknown)}'")
+    target = targets.resolve(target)
+    here = processor_for(target)
+    settings = Settings(budget_s, processor=here, evaluated=evaluator is not None, **how)
+    script = None if schedule in (None, TUNED) else Schedule(as_schedule(schedule), client=client)
+    payload = vars(settings) | {
+        "options": Options.of(options).to_data(),
+        "schedule": script and script.source.to_data(),
+    }
+    session = _Session(client, graph, target, payload, on_event or (lambda event: None))
+    session.follow(evaluator, cancel or threading.Event())
+    selector = selector or (_lowest if evaluator else None)
+    kernels = [session.outcome(kernel, selector) for kernel in session.kernels.values()]
+    chosen = {each.kernel: each.choices for each in kernels if each.choices != each.default}
+    if script is None:
+        tuned = Schedule(EMPTY, client=client).for_kernels(chosen, target)
+    else:
+        tuned = script.for_kernels({OTHERS: kernels[0].default, **chosen})
+    trials = [Trial.from_data(data) for _, data in sorted(session.trials.items())]
+    return TuneResult(tuned, kernels, trials, session.cancelled, session.task.id, not evaluator)
+
+
+def _lowest(trials: Sequence[Trial]) -> Trial:
+    return min(trials, key=lambda trial: trial.score or 0)
+
+
+class _Session:
+    def __init__(
+        self,
+        client: "Client",
+        graph: Graph,
+        target: str,
+        payload: Data,
+        tell: Callable[[Data], None],
+    ) -> None:
+        self.task = client._start("tune", payload, graph, target)
+        self.service, self.tell = client._service, tell
+        self.kernels: dict[str, Data] = {}
+        self.trials: dict[int, Data] = {}
+        self.cancelled = False
+        self._stopped, self._over = threading.Event(), threading.Event()
+
+    def follow(self, evaluator: Evaluator | None, cancel: threading.Event) -> None:
+        watcher = threading.Thread(target=self._watch, args=(cancel,), daemon=True)
+        watcher.start()
+        measurer = Measurer(self.service, evaluator, self._stopped)
+        try:
+            for event in self.task.events():
+                if event["type"] != "question":
+                    self._note(event)
+                elif not self._stopped.is_set():
+                    answer = {"type": "answer", "answers": event["id"], **measurer.answer(event)}
+                    self.service.add_event(self.task.id, answer)
+                if cancel.is_set() and not self._stopped.is_set():
+                    self._cancel()
+            self.task.wait()
+        except CancelledError:
+            self._close_books()
+        except BaseException:
+            self._cancel()
+            raise
+        finally:
+            self._over.set()
+
+    def outcome(self, kernel: Data, selector: Selector | None) -> KernelResult:
+        name, best, baseline = kernel["kernel"], kernel["best"], kernel.get("baseline")
+        fresh = [trial for trial in self.trials.values() if trial["kernel"] == name]
+        earlier = [trial | {"kernel": name, "index": None} for trial in kernel["earlier"]]
+        worked = {t["digest"]: t for t in (*earlier, *fresh) if t["status"] == "ok"}
+        baseline = baseline or next((trial for trial in fresh if trial["status"] == "ok"), None)
+        if selector and worked:
+            picked = selector([Trial.from_data(trial) for trial in worked.values()])
+            if picked is not None and getattr(picked, "digest", None) not in worked:
+                raise ArgumentError(
+                    "a selector returns one of the trials that it is given, or None"
+                )
+            best = picked and worked[picked.digest]
+        best = best or baseline
+        after = best and best["value"]
+        # The default's time in the winner's own race, where there was one.
+        before = best and best["metadata"].get("default_seconds", baseline and baseline["value"])
+        choices = best["choices"] if best else kernel["default"]
+        described = kernel["label"], kernel["launches"], kernel["default"]
+        return KernelResult(
+            name, *described, choices, before, after, kernel.get("exhausted", False)
+        )
+
+    def _note(self, event: Data) -> None:
+        match event["type"]:
+            case "answer":
+                return
+            case "search_start":
+                self.kernels = {kernel["kernel"]: dict(kernel) for kernel in event["kernels"]}
+            case "kernel_stop":
+                self.kernels[event["kernel"]] |= event
+            case "candidate_start" | "candidate_stop":
+                self.trials[event["index"]] = event
+        self.tell(event)
+
+    def _close_books(self) -> None:
+        """A cancelled job says no more, so the events that end what it began come from us."""
+        self.cancelled = True
+        running = [trial for trial in self.trials.values() if trial["status"] == "running"]
+        events = [trial | {"type": "candidate_stop", "status": "cancelled"} for trial in running]
+        events.append(
+            {"type": "search_stop", "status": "cancelled", "candidates": len(self.trials)}
+        )
+        for event in events:
+            self.service.add_event(self.task.id, event)
+            self._note(event)
+
+    def _cancel(self) -> None:
+        self._stopped.set()
+        with suppress(FuseryError):
+            self.service.cancel_job(self.task.id)
+
+    def _watch(self, cancel: threading.Event) -> None:
+        """Pass on a cancellation, the caller's or anyone's, while the other thread is busy."""
+        glances = 0
+        while not self._over.wait(_GLANCE_S):
+            if cancel.is_set():
+                self._cancel()
+                return
+            glances += 1
+            with suppress(FuseryError):
+                if glances % _LOOK_EVERY == 0 and self.service.job(self.task.id)["state"] in ENDED:
+                    self._stopped.set()
+                    return

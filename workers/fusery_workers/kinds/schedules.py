@@ -1,0 +1,82 @@
+"""Reading schedules: a client's questions, and the aliases by which the API finds builds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fusery.artifact import Manifest
+from fusery.errors import CompileError, ScheduleError
+from fusery.protocol import Data
+from fusery_compiler.plan_format import decode_plan
+from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey
+from fusery_registry.tuning import BUILT_IN, TuningKey
+from fusery_workers.run import Run
+
+STEPS = "fusery_workers.schedule_steps"
+SCRIPT_SECONDS = 30.0  # for a step that a user's script can prolong
+
+
+@contextmanager
+def blaming_script(blamed: bool = True) -> Iterator[None]:
+    """MLIR aborts on many scripts that verify. That is the script's fault, and not a 500."""
+    try:
+        yield
+    except CompileError as error:
+        if not blamed:
+            raise
+        slow = error.details.get("timed_out") or "timer expired" in error.message
+        raise ScheduleError(
+            "the schedule keeps the compiler busy too long"
+            if slow
+            else f"under this schedule, {error.message}",
+            hint="unroll less, or vectorise smaller tiles"
+            if slow
+            else "remove ops until it stops, to find the one that does not apply",
+            where=error.where,
+            details=error.details | {"timed_out": bool(slow)},
+        ) from None
+
+
+def check_notes(key: ArtifactKey, manifest: Manifest) -> Data:
+    """What a manifest says of its schedule, and of the check against the reference."""
+    checks = [kernel.notes["checked"] for kernel in manifest.kernels if "checked" in kernel.notes]
+    notes: Data = {}
+    if checks:
+        notes["check"] = (
+            "passed" if all(checks) else f"not checked: the worker cannot run {key.target}"
+        )
+    if key.schedule != DEFAULT_SCHEDULE:
+        notes["scheduled"] = [
+            kernel.hash for kernel in manifest.kernels if kernel.notes.get("scheduled")
+        ]
+    return notes
+
+
+def query(run: Run) -> Any:
+    with blaming_script():
+        return run.isolated(f"{STEPS}:query", {"request": run.payload}, seconds=SCRIPT_SECONDS)
+
+
+def alias(run: Run) -> None:
+    if "schedule" in run.payload:
+        with blaming_script():
+            settled = run.isolated(f"{STEPS}:settle", run.payload, seconds=SCRIPT_SECONDS)
+    else:
+        settled = _tuned(run) or {"digest": DEFAULT_SCHEDULE, "schedule": None}
+    run.registry.schedules.put_alias(run.job.id, settled["digest"], settled["schedule"])
+
+
+def _tuned(run: Run) -> Data | None:
+    """The best known choices for the kernels of a graph."""
+    target, options = run.payload["target"], run.payload["options"]
+    where = {"target": target, "options": options}
+    arguments = {"graph": run.graph(run.payload["graph"]), **where}
+    sources = decode_plan(run.isolated("fusery_workers.steps:plan", arguments)["plan"]).kernels
+    bests = {}
+    for name in sources:
+        key = TuningKey(name, target, BUILT_IN, options, run.payload["processor"])
+        if best := run.registry.tuning.best(key):
+            bests[name] = best["choices"]
+    arguments = {"bests": bests, "sources": {name: sources[name] for name in bests}, **where}
+    settled: Data | None = run.isolated(f"{STEPS}:settle_tuned", arguments)
+    return settled

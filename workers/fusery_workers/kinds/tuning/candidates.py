@@ -1,0 +1,106 @@
+"""One candidate: compiled as a job of its own, then measured here or by the client."""
+
+import math
+import time
+from collections.abc import Callable
+
+from fusery.errors import CancelledError, FuseryError, TargetError, UnavailableError, WaitError
+from fusery.protocol import Data
+from fusery_registry.builds import KernelKey
+from fusery_workers.kinds.schedules import STEPS, blaming_script
+from fusery_workers.run import Run
+
+_ABSENCE_S = 30.0  # beyond a candidate's timeout, after which a silent client is taken to be gone
+
+
+def compile_candidate(run: Run) -> Data:
+    """Gives the blob of its `code`: a kernel, or for a client the manifest of a program."""
+    request, registry = run.payload, run.registry
+    subject, target = request["subject"], request["target"]
+    # Filed apart from the kernels of builds, since nothing has checked it yet.
+    schedule = f"candidate-{request['digest']}"
+    key = KernelKey(subject["kernel"], schedule, target, request["options"], run.job.queue)
+    kernel, events = None if request["trace"] else registry.builds.kernel(key), []
+    if kernel is None:
+        arguments = {
+            name: request[name] for name in ("subject", "choices", "target", "options", "trace")
+        }
+        with blaming_script(subject["recipe"]["plain"]):
+            made = run.isolated(
+                f"{STEPS}:compile_candidate", arguments, seconds=request["timeout_s"]
+            )
+        kernel, events = made["kernel"], made["events"]
+        registry.builds.put_kernel(key, kernel)
+    if request["on"] == "worker":
+        return {"code": registry.blobs.put(kernel), "events": events}
+    arguments = {"source": subject["source"], "kernel": kernel, "target": target}
+    linked = run.isolated(f"{STEPS}:link_candidate", arguments)
+    for digest, blob in linked["blobs"].items():
+        if not registry.blobs.has(digest):
+            registry.blobs.put(blob)
+    return {"code": registry.blobs.put(linked["manifest"]), "events": events}
+
+
+def failed(problem: Data) -> Data:
+    """The verdict on a candidate that ended with this error."""
+    if problem.get("details", {}).get("timed_out"):
+        return {"status": "timeout", "error": problem}
+    return {
+        "status": "cancelled" if problem["code"] == CancelledError.code else "failed",
+        "error": problem,
+    }
+
+
+def measure_here(run: Run, source: str, question: Data) -> Data:
+    def blob(digest: str) -> bytes:
+        data = run.registry.blobs.find(digest)
+        if data is None:
+            raise UnavailableError("a candidate is no longer in the store")
+        return data
+
+    arguments = {
+        "source": source,
+        "target": run.payload["target"],
+        "code": blob(question["code"]),
+        "default": question["default"] and blob(question["default"]),
+        "seconds": question["seconds"],
+    }
+    try:
+        return dict(run.isolated(f"{STEPS}:measure", arguments, seconds=question["timeout_s"]))
+    except (CancelledError, TargetError, UnavailableError):
+        raise
+    except FuseryError as error:
+        return failed(error.to_problem())
+
+
+def ask_client(run: Run, question: Data, emit: Callable[[Data], int]) -> Data:
+    """Put a question into the job's event stream, and wait there for its answer."""
+    number, jobs = emit({"type": "question", **question}), run.registry.jobs
+
+    def look() -> Data | None:
+        events = [record["event"] for record in jobs.events(run.job, number)]
+        return next((each for each in events if each.get("answers") == question["id"]), None)
+
+    deadline = time.monotonic() + question["timeout_s"] + _ABSENCE_S
+    while not run.stopped.is_set():
+        if answer := jobs.watch(look, bool, 0.2):
+            return _verdict(answer)
+        if time.monotonic() > deadline:
+            raise WaitError("the client stopped measuring", hint="tune again to resume the search")
+    raise CancelledError("the job was cancelled")
+
+
+def _verdict(answer: Data) -> Data:
+    """What a client says is not trusted to be well formed."""
+    match answer:
+        case {
+            "status": "ok",
+            "value": float(value),
+            "score": float(score),
+            "metadata": dict(metadata),
+        }:
+            if math.isfinite(value + score) and isinstance(metadata.get("wins", 0), int | float):
+                return {"status": "ok", "value": value, "score": score, "metadata": metadata}
+        case {"status": "failed" | "timeout" | "cancelled" as status}:
+            return {"status": status, "error": answer.get("error")}
+    return failed(FuseryError("the client's answer is not a measurement").to_problem())

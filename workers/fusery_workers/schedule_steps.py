@@ -1,0 +1,107 @@
+"""The steps that schedules and the tuner run in the sandbox, as steps.py has those of a build."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fusery import targets
+from fusery.errors import TargetError
+from fusery.graph import Graph
+from fusery.options import Options
+from fusery.protocol import Data
+from fusery.schedule.source import EMPTY
+from fusery.tuning import bench
+from fusery.tuning.processors import cpu_model
+from fusery_compiler import dialect, jit, link, plan_format, reference, search
+from fusery_compiler.scheduling import Recipe, compile_recipe
+from fusery_compiler.tracing import tracing
+from fusery_compiler.transform import Script, mlir_context, policy, queries, scope
+
+
+def query(request: Data) -> Data:
+    return dict(queries.answer(request))
+
+
+def settle(schedule: Data) -> Data:
+    """Vet a user's script, and give its digest and the form that a build takes."""
+    with mlir_context():
+        script = queries.read(schedule)
+        policy.check_ops(script)
+        return _alias(scope.settled(script))
+
+
+def settle_tuned(bests: Data, sources: dict[str, str], target: str, options: Data) -> Data | None:
+    """The same for the built-in schedule with these choices, unless none of them is of use."""
+    chosen = {
+        name: choices
+        for name, choices in bests.items()
+        if search.still_allowed(sources[name], target, Options.of(options), choices)
+    }
+    with mlir_context():
+        tuned = scope.with_selections(Script(EMPTY), chosen, target)
+        return _alias(scope.settled(tuned)) if chosen else None
+
+
+def survey(graph: bytes, target: str, options: Data, schedule: Data | None) -> Data:
+    found = search.subjects(Graph.from_json(graph), target, Options.of(options), schedule)
+    processor = cpu_model() if target in targets.runnable() else None
+    return {"subjects": [vars(subject) for subject in found], "processor": processor}
+
+
+def propose(
+    subject: Data, target: str, options: Data, centre: Data, tried: list[Data], count: int
+) -> list[Data]:
+    found = search.Subject(**subject)
+    return search.propose(found, target, Options.of(options), centre, tried, count)
+
+
+def compile_candidate(
+    subject: Data, choices: Data, target: str, options: Data, trace: bool
+) -> Data:
+    events: list[Data] = []
+    recipe = replace(Recipe(**subject["recipe"]), choices=choices)
+    with tracing(events.append if trace else None):
+        compiled = compile_recipe(subject["source"], target, Options.of(options), recipe)
+    return {"kernel": plan_format.encode_kernel(compiled), "events": events}
+
+
+def link_candidate(source: str, kernel: bytes, target: str) -> Data:
+    """A program of that one kernel, for a client to time."""
+    plan = jit.plan_of(dialect.read(source), source)
+    artifact = link.link(plan, {jit.NAME: plan_format.decode_kernel(kernel)}, target)
+    return {"manifest": artifact.manifest.to_bytes(), "blobs": dict(artifact.blobs)}
+
+
+def sample(source: str) -> bytes:
+    return reference.sample_of(dialect.read(source)).to_bytes()
+
+
+def measure(source: str, target: str, code: bytes, default: bytes | None, seconds: float) -> Data:
+    if target not in targets.runnable():
+        raise TargetError(f"this worker cannot run {target}", hint='tune with on="client"')
+    kernel = dialect.read(source)
+    plan = jit.plan_of(kernel, source)
+
+    def jitted(data: bytes) -> jit.Jitted:
+        return jit.Jitted(plan, plan_format.decode_kernel(data), target)
+
+    operands = bench.Bench(reference.sample_of(kernel))
+    contenders = jitted(code), jitted(default) if default else None
+    with _machine_to_itself():
+        return operands.judge(*contenders, seconds)
+
+
+def _alias(script: Script) -> Data:
+    return {"digest": script.digest, "schedule": {"text": script.text, "sequence": script.sequence}}
+
+
+@contextmanager
+def _machine_to_itself() -> Iterator[None]:
+    """Searches that share a machine time their candidates one at a time."""
+    with Path(tempfile.gettempdir(), f"fusery-timing-{os.getuid()}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
