@@ -27,6 +27,7 @@ def import_module(module: Any, args: Any, kwargs: Mapping[str, Any]) -> Graph:
     positional = tuple(args) if isinstance(args, tuple | list) else (args,)
     positional, named = trees.map_leaves(_example, (positional, dict(kwargs)))
     program = _export(module, positional, named)
+    _refuse_updates(program)
     state, first_names = _state(module)
     graph = Importer(_model(program, state, first_names), scalars_are_literals=False).at_dims({})
     # With every name as a weight, read or not, a whole state_dict can be loaded.
@@ -92,6 +93,15 @@ def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ) from error
 
 
+def _refuse_updates(program: Any) -> None:
+    """The exporter drops them without a word, and makes a training batch norm a fixed one."""
+    if updated := list(program.exported_program.graph_signature.buffers_to_mutate.values()):
+        raise TraceError(
+            f"the module updates its buffer '{updated[0]}' as it runs",
+            hint="call module.eval() first, or pass such state in as an argument and return it",
+        )
+
+
 def _state(module: Any) -> tuple[dict[str, Array], dict[str, str]]:
     """The parameters and buffers, of which tied ones are one array, and each one's first name."""
     every = [
@@ -114,4 +124,8 @@ def _model(program: Any, state: Mapping[str, Array], first_names: Mapping[str, s
     for value in values:
         value.name = name = first_names.get(value.name, value.name)
         arrays[name] = state[name] if name in state else value.const_value.numpy()
+    # The exporter lets an input or a result have a parameter's name, such as `x` or `mul`.
+    for value in [*graph.inputs, *(y for node in graph.all_nodes() for y in node.outputs)]:
+        if value.name in state or value.name in arrays:
+            value.name += "'"
     return Model(program.model_proto, arrays)

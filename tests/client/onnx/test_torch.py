@@ -19,10 +19,13 @@ def tied_model():
             self.first, self.second = nn.LayerNorm(4), nn.LayerNorm(4)  # equal, but not tied
             self.norm, self.unused = nn.BatchNorm1d(3), nn.Linear(2, 2)
             self.power = nn.Parameter(torch.tensor(2.0))
+            self.shift = nn.Parameter(torch.ones(10))  # as an input is called
+            self.sub = nn.Parameter(torch.ones(10))  # as the exporter calls a result
 
         def forward(self, ids, pair, repeats, *, shift):
             hidden = self.second(self.first(self.embed(ids)) + pair[0] - 2 * pair[1])
-            return self.head(self.norm(hidden).abs() ** self.power) * repeats + shift
+            logits = self.head(self.norm(hidden).abs() ** self.power)
+            return logits * repeats * self.sub + shift * self.shift
 
     return Tied().eval()
 
@@ -38,7 +41,7 @@ def test_a_module_keeps_its_names_and_loads_its_state_dict():
 
     def check(run):
         expected = module(ids, pair, 3, shift=shift).detach().numpy()
-        assert_close([run(ids, pair, shift=shift)], [expected])
+        assert_close([run(ids, pair, shift)], [expected])
 
     check(build.load())
     for names in (None, ["head.weight"], ["embed.weight"], ["second.bias", "power"]):
@@ -65,7 +68,9 @@ def test_a_module_that_cannot_be_exported_says_why():
             return x if x.sum() > 0 else -x
 
     with pytest.raises(TraceError, match="cannot export"):
-        fy.from_torch(Branching(), torch.ones(3))
+        fy.from_torch(Branching().eval(), torch.ones(3))
+    with pytest.raises(TraceError, match="running_mean"), pytest.warns(match="training mode"):
+        fy.from_torch(torch.nn.BatchNorm1d(3), torch.ones(2, 3))
 
 
 @pytest.mark.slow
