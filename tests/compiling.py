@@ -13,24 +13,24 @@ from fusery_compiler.link import link
 compile_kernel = cache(driver.compile_kernel)
 
 
-def plan_of(graph, options=None, target="host"):
-    return driver.plan_graph(graph, targets.resolve(target), Options.of(options))
+def plan_of(graph, options=None, target="host", place=None):
+    return driver.plan_graph(graph, targets.resolve(target), Options.of(options), place=place)
 
 
-def artifact_of(graph, options=None, target="host"):
+def artifact_of(graph, options=None, target="host", place=None):
     target, options = targets.resolve(target), Options.of(options)
-    plan = plan_of(graph, options, target)
+    plan = plan_of(graph, options, target, place)
     kernels = {key: compile_kernel(text, target, options) for key, text in plan.kernels.items()}
     return link(plan, kernels, target)
 
 
-def program_of(graph, options=None, target="host"):
-    return runtime.load(artifact_of(graph, options, target), graph.binding, graph.weights)
+def program_of(graph, options=None, target="host", place=None):
+    return runtime.load(artifact_of(graph, options, target, place), graph.binding, graph.weights)
 
 
-def run_compiled(graph, *args, options=None, target="host"):
+def run_compiled(graph, *args, options=None, target="host", place=None):
     """The graph's outputs as a flat list."""
-    result = program_of(graph, options, target).flat(*args)
+    result = program_of(graph, options, target, place).flat(*args)
     return [result] if len(graph.outputs) == 1 else list(result)
 
 

@@ -6,11 +6,13 @@ shape of its stage, and the op that ends a stage writes one of them to a buffer.
 
 import dataclasses
 import inspect
+import re
 from typing import Any, get_args
 
 from mlir import ir
 from mlir.dialects import irdl
 
+from fusery.errors import CompileError
 from fusery.graph import Node, Spec, origin, serialize, topological
 from fusery.graph.node import PRIMITIVES
 from fusery.graph.primitives import Constant, Elementwise
@@ -108,9 +110,8 @@ def write(kernel: Kernel) -> str:
 
     buffers = {b: emit.fresh(_shaped("memref", (b.size,), b.dtype)) for b in kernel.operands}
     arguments = declared(list(buffers.values()))
-    with emit.region(
-        f"func.func @kernel({arguments}) attributes {{grid = {_attribute(kernel.grid)}}}"
-    ):
+    where = f"device = {_attribute(kernel.device)}, grid = {_attribute(kernel.grid)}"
+    with emit.region(f"func.func @kernel({arguments}) attributes {{{where}}}"):
         for b in kernel.buffers:
             if b in kernel.locals:
                 buffers[b] = op("local", [], _shaped("memref", (b.size,), b.dtype))
@@ -131,6 +132,13 @@ def write(kernel: Kernel) -> str:
     return str(emit)
 
 
+def device_of(source: str) -> str:
+    """Where a kernel runs, which decides the back end that reads the rest of it."""
+    if found := re.search(r'attributes \{device = "([^"]+)"', source):
+        return found[1]
+    raise CompileError("a kernel has no device")
+
+
 def read(source: str) -> Kernel:
     """Parse and verify a kernel."""
     with mlir_context(), origin(""):
@@ -138,6 +146,7 @@ def read(source: str) -> Kernel:
         module = ir.Module.parse(source)
         function = module.body.operations[0]
         block = function.regions[0].blocks[0]
+        device = device_of(source)
         values: dict[Any, Any] = {argument: _buffer(argument) for argument in block.arguments}
         stages, private = [], set()
         for op in list(block.operations)[:-1]:
@@ -153,9 +162,8 @@ def read(source: str) -> Kernel:
                 buffer, body, *shift = operands
                 target = Access(buffer, attributes.pop("offset"), attributes.pop("strides"))
                 sizes = tuple(op.operands[1].type.shape)
-                stages.append(
-                    Stage(name, sizes, body, target, shift=next(iter(shift), None), **attributes)
-                )
+                attributes |= {"shift": next(iter(shift), None), "device": device}
+                stages.append(Stage(name, sizes, body, target, **attributes))
         return Kernel(_value(function.attributes["grid"]), tuple(stages), frozenset(private))
 
 

@@ -15,6 +15,7 @@ from typing import Literal, TypeAlias
 from fusery.graph import Node, Primitive, Spec, topological
 from fusery.graph.primitives import Binary, Elementwise, Unary
 from fusery.graph.spec import INT64, DType, Shape
+from fusery.placement import CPU
 from fusery_compiler.plan import Space
 
 
@@ -153,6 +154,7 @@ class Stage:
     fn: str = ""
     shift: Node | None = None
     panel: int = 0
+    device: str = CPU  # or a GPU target
     source: Node | None = field(default=None, compare=False)  # in the graph, for explanations
 
     @property
@@ -255,6 +257,10 @@ class Kernel:
     grid: Shape
     stages: tuple[Stage, ...]
     locals: frozenset[Buffer] = frozenset()
+
+    @property
+    def device(self) -> str:
+        return self.stages[0].device
 
     @cached_property
     def buffers(self) -> list[Buffer]:

@@ -118,7 +118,9 @@ def arg_reduce(fn: str, x: Node, axis: int, keepdims: bool = False) -> Node:
     found = compare("eq", x, reduce(fn, x, [axis], keepdims=True))
     if x.spec.kind == "f":
         found |= compare("ne", x, x)
-    return reduce("min", select(found, iota(x.shape, axis), x.shape[axis]), [axis], keepdims)
+    size = x.shape[axis]
+    places = cast(iota(x.shape, axis), "int32" if size < 2**31 else INT64)  # twice the lanes
+    return cast(reduce("min", select(found, places, size), [axis], keepdims), INT64)
 
 
 def matmul(a: Node, b: Node) -> Node:

@@ -108,8 +108,8 @@ def _replacement(op: ir.Operation, fma: bool, features: frozenset[str]) -> _Repl
     name = op.name
     if name in ("math.powf", "math.ipowi"):
         return _power(op)
-    if name == "math.exp" and _is_never_positive(op.operands[0]):
-        return _Replacement(exponentials.exp_of_negative, list(op.operands))
+    if name == "math.exp" and _is_capped(op.operands[0]):
+        return _Replacement(exponentials.capped_exp, list(op.operands))
     if name in FUNCTIONS:
         return _Replacement(FUNCTIONS[name], list(op.operands))
     if name == "math.fma" and not fma:
@@ -125,9 +125,10 @@ def _replacement(op: ir.Operation, fma: bool, features: frozenset[str]) -> _Repl
     return _reduction(op) if name == "vector.reduction" else None
 
 
-def _is_never_positive(value: ir.Value) -> bool:
+def _is_capped(value: ir.Value) -> bool:
     is_minimum = isinstance(value, ir.OpResult) and value.owner.name == "arith.minimumf"
-    return is_minimum and any(_constant(x) == 0 for x in value.owner.operands)
+    limits = [_constant(x) for x in value.owner.operands] if is_minimum else []
+    return any(limit is not None and limit <= exponentials.SATURATED for limit in limits)
 
 
 def _power(op: ir.Operation) -> _Replacement:

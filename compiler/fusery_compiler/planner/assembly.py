@@ -47,6 +47,12 @@ def set_slice(
     return result
 
 
+def update(program: Program, op: SetSlice, x: Formula, patch: Formula) -> Formula:
+    """Write the patch into x's own buffer."""
+    program.write(patch, sliced(x, op.starts, patch.shape, op.steps))
+    return x
+
+
 def _around(op: SetSlice, shape: Shape, patch: Shape) -> list[tuple[Shape, Shape]]:
     """The starts and shapes of boxes that cover whatever the patch does not."""
     if any(step != 1 for step in op.steps):

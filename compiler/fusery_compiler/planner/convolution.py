@@ -7,6 +7,7 @@ transpose undoes it, and everything between them follows the order in which its 
 import math
 
 from fusery.graph import Graph, Node, ops, origin
+from fusery.graph.node import on_device
 from fusery.graph.primitives import Conv, Input, Pool, Windows, identity
 from fusery.graph.spec import accumulator
 from fusery_compiler.planner import winograd
@@ -32,7 +33,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
         return ops.move_axis(result, -1, 1)
 
     def rule(node: Node) -> Node:
-        with origin(node.origin):
+        with origin(node.origin), on_device(node.device):
             new = expand(node)
         if (isinstance(node.op, Input) and not node.op.weight) or varying.intersection(
             node.operands

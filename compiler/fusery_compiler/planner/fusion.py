@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from fusery.placement import CPU
+from fusery_compiler.gpu import fusion as gpu_fusion
 from fusery_compiler.kernel import Access, Buffer, Kernel, Stage
 from fusery_compiler.planner import grids
 from fusery_compiler.planner.grids import Digit, Member
@@ -130,10 +132,13 @@ class _Fuser:
             and all(grids.keeps_apart(member, a, new, b, axis) for member, a, b in pairs)
         ]
         members = [member.narrowed(grid) for member in members]
-        return _unprofitable(group.members, alone, members) or members
+        unprofitable = _unprofitable if stage.device == CPU else gpu_fusion.refusal
+        return unprofitable(group.members, alone, members) or members
 
     def _unsuited(self, group: _Group, stage: Stage, ours: Access) -> str | None:
         stages = [member.stage for member in group.members]
+        if stage.device != stages[0].device:
+            return "they run on different devices"
         if not self.program.policy.fuse:
             return "fusion is switched off"
         if len(stages) >= MOST_STAGES or sum(s.cost for s in [*stages, stage]) > MOST_COST:
@@ -155,7 +160,7 @@ class _Fuser:
 
     def _chains(self, products: list[Stage], stage: Stage, group: _Group) -> bool:
         """Whether a product narrows what another has widened, as in attention."""
-        if len(products) != 1 or not self.program.policy.chain_products:
+        if len(products) != 1 or not self.program.policy.chain_products or stage.device != CPU:
             return False
         reduces = any(member.stage.kind == "reduce" for member in group.members)
         if not reduces or group not in self.writers[stage.factors[0].buffer]:

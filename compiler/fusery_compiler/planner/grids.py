@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusery.placement import CPU
 from fusery_compiler.kernel import Access, Buffer, Kernel, Stage, runs
 
 
@@ -51,7 +52,8 @@ class Member:
         """Whether a grid axis is only part of a product's columns, which panels do not allow."""
         axis, _, size = self.digits[grid_axis]
         stage = self.stage
-        return stage.kind == "matmul" and axis == stage.column_axis and size < stage.sizes[axis]
+        on_cpu = stage.kind == "matmul" and stage.device == CPU
+        return on_cpu and axis == stage.column_axis and size < stage.sizes[axis]
 
     def on_grid(self) -> Stage:
         """The stage with the grid as its leading axes."""

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from fusery.graph import Graph, Node, Spec, topological
 from fusery.graph.graph import input_of
 from fusery.graph.primitives import Binary, Compare, Constant, Unary
-from fusery_compiler import dialect
+from fusery.placement import CPU
+from fusery_compiler import dialect, placement
 from fusery_compiler.kernel import Buffer, Kernel, Load
 from fusery_compiler.passes import run_passes
-from fusery_compiler.plan import Check, Launch, Location, Plan, Step
+from fusery_compiler.plan import Check, Connect, Launch, Location, Plan, Step, Transfer
 from fusery_compiler.planner import memory
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.fusion import Refusal, fuse
@@ -18,6 +19,7 @@ from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.scales import absorb_scales
 from fusery_compiler.planner.staging import stage_graph
+from fusery_compiler.planner.transfers import Move, Work, with_transfers
 
 Observer = Callable[[str, object], None]
 
@@ -37,6 +39,7 @@ def make_plan(
 ) -> Plan:
     """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
     graph = expand_windows(run_passes(graph, [absorb_scales], observe), policy)
+    placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, slots, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
     per_call = [stage for stage in program.stages if stage.target.buffer.space != "prepared"]
@@ -50,15 +53,17 @@ def make_plan(
         observe("fuse", Fusion(graph, prepare, run, early_refusals + refusals))
 
     layout = _Layout(program, slots)
-    prepare_steps, prepare_arena = layout.steps(prepare)
-    run_steps, arena = layout.steps(run)
+    connect = layout.connect() if any(k.device != CPU for k in (*prepare, *run)) else ()
+    (prepare_steps, prepare_arena), (run_steps, arena) = map(
+        layout.steps, with_transfers(program, prepare, run)
+    )
     return Plan(
         inputs=tuple(node.spec for node in slots),
         weights=tuple(i for i, node in enumerate(slots) if input_of(node).weight),
         outputs=tuple(node.spec for node in graph.outputs),
         donated=tuple((index, slots.index(node)) for index, node in graph.donated.items()),
         kernels=layout.sources,
-        prepare=prepare_steps,
+        prepare=(*connect, *prepare_steps),
         run=run_steps,
         arena_bytes=arena,
         prepare_arena_bytes=prepare_arena,
@@ -72,27 +77,34 @@ class _Layout:
         self.bounds = {bounds.highest: bounds for bounds in program.bounds}
         self.slots = {node: index for index, node in enumerate(slots)}
         self.sources: dict[str, str] = {}
-        self.prepared = memory.Arena()
+        self.prepared, self.gpu_prepared = memory.Arena(), memory.Arena()
         self.constants = bytearray()
         self.offsets: dict[Buffer, int] = {}
 
-    def steps(self, kernels: list[Kernel]) -> tuple[tuple[Step, ...], int]:
-        """The steps that run these kernels, and the size of their arena."""
+    def connect(self) -> tuple[Connect]:
+        return (Connect(Location("prepared", self.prepared.allocate(8), 8)),)
+
+    def steps(self, kernels: Sequence[Work]) -> tuple[tuple[Step, ...], int]:
+        """The steps that run these kernels and moves, and the size of the host's arena."""
         touched = [list(kernel.operands) for kernel in kernels]
         checks = self._checks(kernels)
         for buffers, due in zip(touched, checks):
             buffers += [b for highest in due for b in (highest, self.bounds[highest].lowest)]
-        sizes = {b: b.nbytes for buffers in touched for b in buffers if b.space == "arena"}
-        offsets, size = memory.lay_out(
-            touched, sizes, lambda i, new, old: memory.kernel_can_replace(kernels[i], new, old)
-        )
-        self.offsets |= offsets
+
+        def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
+            kernel = kernels[step]
+            return isinstance(kernel, Kernel) and memory.kernel_can_replace(kernel, new, old)
+
+        for space in ("gpu_arena", "arena"):
+            sizes = {b: b.nbytes for buffers in touched for b in buffers if b.space == space}
+            offsets, size = memory.lay_out(touched, sizes, can_replace)
+            self.offsets |= offsets
         steps: list[Step] = []
         for kernel, due in zip(kernels, checks):
             steps += [self._launch(kernel), *map(self._check, due)]
         return tuple(steps), size
 
-    def _checks(self, kernels: Sequence[Kernel]) -> list[list[Buffer]]:
+    def _checks(self, kernels: Sequence[Work]) -> list[list[Buffer]]:
         """For each kernel, the bounds (by their highest) that are complete once it has run."""
         written = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.written}
         due: list[list[Buffer]] = [[] for _ in kernels]
@@ -101,12 +113,15 @@ class _Layout:
                 due[max(written[highest], written[bounds.lowest])].append(highest)
         return due
 
-    def _launch(self, kernel: Kernel) -> Launch:
+    def _launch(self, kernel: Work) -> Launch | Transfer:
+        if isinstance(kernel, Move):
+            return Transfer(self._locate(kernel.source), self._locate(kernel.target))
         source = dialect.write(kernel)
         digest = hashlib.sha256(source.encode()).hexdigest()
         self.sources[digest] = source
         written = tuple(buffer in kernel.written for buffer in kernel.operands)
-        return Launch(digest, tuple(map(self._locate, kernel.operands)), written, label(kernel))
+        operands = tuple(map(self._locate, kernel.operands))
+        return Launch(digest, operands, written, label(kernel), kernel.device)
 
     def _check(self, highest: Buffer) -> Check:
         bounds = self.bounds[highest]
@@ -114,10 +129,12 @@ class _Layout:
         return Check(self._locate(bounds.lowest), self._locate(highest), bounds.size, tuple(slots))
 
     def _locate(self, buffer: Buffer) -> Location:
-        if buffer.space in ("input", "output"):
+        if buffer.space in ("input", "output", "gpu_input", "gpu_output"):
             return Location(buffer.space, buffer.index, buffer.nbytes)
         if buffer not in self.offsets and buffer.space == "prepared":
             self.offsets[buffer] = self.prepared.allocate(buffer.nbytes)
+        elif buffer not in self.offsets and buffer.space == "gpu_prepared":
+            self.offsets[buffer] = self.gpu_prepared.allocate(buffer.nbytes)
         elif buffer not in self.offsets:
             self.offsets[buffer] = len(self.constants)
             self.constants += buffer.data.ljust(memory.aligned(buffer.nbytes), b"\0")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from fusery.placement import CPU
 from fusery_compiler.machines import Machine
 
 
@@ -13,6 +14,11 @@ class Policy:
     split_reductions: bool = True
     chain_products: bool = True  # whether one kernel may hold a product and one that it feeds
     plain_nodes: frozenset[int] = frozenset()  # positions in the planned graph's nodes
+    device: str = CPU  # of the stages that are being made
+
+    def on(self, device: str) -> "Policy":
+        """For a node on that device. A GPU tiles products itself, and one to a kernel."""
+        return self if device in (CPU, "") else replace(self, machine=None, device=device)
 
     def plain(self) -> "Policy":
         """For kernels that a user's schedule will see: no packing, reordering or splitting."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fusery.graph import ops
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import DType, Shape, accumulator
+from fusery.placement import CPU
 from fusery_compiler.cpu import tiles
 from fusery_compiler.kernel import Access, Stage, load, loads, row_major, runs
 from fusery_compiler.machines import Machine
@@ -69,7 +70,9 @@ def matmul(program: Program, a: Formula, b: Formula) -> Formula:
         product = min(product, product.swapped(), key=lambda p: _time(program, machine, p))
         a, b, panel = _operands(program, machine, product)
     else:
-        a, b, panel = _view(program, product, a), _view(program, product, b), 0
+        sides = (a, product.rows), (b, product.columns)
+        a, b = (_view(program, product, x, _suits_no_gpu(program, product, x, s)) for x, s in sides)
+        panel = 0
     kept = sorted(product.batch + product.rows + product.columns)
     order = product.batch + product.rows + product.columns if program.policy.relayout else kept
     buffer = program.buffer(extent(product.sizes, kept), wide, a, b)
@@ -113,6 +116,12 @@ def _view(program: Program, product: Product, x: Formula, copy: bool = False) ->
 
 def _is_contiguous(x: Formula, axis: int) -> bool:
     return all(access.strides[axis] in (0, 1) for access in x.reads)
+
+
+def _suits_no_gpu(program: Program, product: Product, x: Formula, side: list[int]) -> bool:
+    """Whether these are weights that a GPU could read in wide loads only after a copy at load."""
+    scattered = not any(_is_contiguous(x, axes[-1]) for axes in (side, product.depth))
+    return program.policy.device != CPU and scattered and program.is_fixed(x)
 
 
 def _copies_a(product: Product) -> bool:

@@ -45,7 +45,9 @@ class Program:
         for axis in stage.parallel_axes:
             if stage.target.strides[axis] < 0:
                 stage = _reversed(stage, axis)
-        self.stages.append(replace(stage.coalesced(), source=self.source))
+        self.stages.append(
+            replace(stage.coalesced(), source=self.source, device=self.policy.device)
+        )
 
     def write(self, x: Formula, place: Formula) -> None:
         """Store x in `place`, a view of a buffer."""

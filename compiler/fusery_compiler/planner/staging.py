@@ -35,17 +35,20 @@ class _Stager:
     def run(self) -> Program:
         policy = self.program.policy
         for position, node in enumerate(self.graph.nodes):
-            self.program.policy = policy.plain() if position in policy.plain_nodes else policy
+            chosen = policy.plain() if position in policy.plain_nodes else policy
+            self.program.policy = chosen.on(node.device)
             if node.spec.size:  # an empty array has no formula, and no rule asks for one
                 self.program.source = node
                 value = self._formula(node)
                 keep = self._is_worth_storing(node, value)
                 self.values[node] = self.program.stored(value) if keep else value
+        self._write_outputs(policy)
         self.program.policy = policy
-        self._write_outputs()
         return self.program
 
     def _is_worth_storing(self, node: Node, value: Formula) -> bool:
+        if node.device and any(user.device != node.device for user in self.graph.users[node]):
+            return cost([value.body]) > 0  # or its work would be written into the other device's
         if not self.program.policy.fuse:
             return isinstance(node.op, p.Elementwise | p.Gather)
         if node not in self.shared or isinstance(node.op, p.Broadcast | p.Windows):
@@ -89,6 +92,8 @@ class _Stager:
                 rule = partial(
                     assembly.concat, program, axis, node.shape, self._wanted_row_major(node)
                 )
+            case p.SetSlice() if self._can_update_in_place(node):
+                rule = partial(assembly.update, program, op)
             case p.SetSlice():
                 rule = partial(assembly.set_slice, program, op, self._wanted_row_major(node))
             case p.Reduce(fn, axes):
@@ -111,6 +116,13 @@ class _Stager:
             case _:
                 raise CompileError(f"no rule turns {op.tag} into loops", where=node.origin)
         return program.untangled(rule, *operands)
+
+    def _can_update_in_place(self, node: Node) -> bool:
+        """Whether x was assembled for this update alone, as in a loop that fills an array."""
+        x = node.operands[0]
+        private = isinstance(x.op, p.SetSlice | p.Concat) and x not in self.shared
+        own_buffer = all(part.spec.size for part in x.operands) and x is not node.operands[1]
+        return private and own_buffer and not self.program.is_fixed(self.values[x])
 
     def _wanted_row_major(self, node: Node) -> bool:
         return any(isinstance(user.op, RowMajor) for user in self.graph.users[node])
@@ -143,14 +155,14 @@ class _Stager:
                 self.checked.add((index, size))
                 indexing.check_bounds(self.program, index, self.values[index], size)
 
-    def _write_outputs(self) -> None:
+    def _write_outputs(self, policy: Policy) -> None:
         graph, program = self.graph, self.program
         donors = {self.inputs[node] for node in graph.donated.values()}
         pending = []
         for index, node in enumerate(graph.outputs):
             if not node.spec.size:
                 continue
-            program.source = node
+            program.source, program.policy = node, policy.on(node.device)
             value, output = self.values[node], Buffer(node.spec.size, node.dtype, "output", index)
             if index in graph.donated:
                 program.donated[output] = donor = self.inputs[graph.donated[index]]
@@ -162,7 +174,7 @@ class _Stager:
             pending.append((node, value, output))
         # Donated inputs are overwritten last, when nothing is left to read them.
         for node, value, output in sorted(pending, key=lambda each: each[2] in program.donated):
-            program.source = node
+            program.source, program.policy = node, policy.on(node.device)
             program.write(value, Formula.stored(output, node.shape))
         self._drop_unread()
 

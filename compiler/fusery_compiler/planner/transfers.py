@@ -44,7 +44,10 @@ def with_transfers(
     copies = _Copies(program, resident={buffer for buffer, on_gpu in fixed if on_gpu})
     at_load = copies.schedule(prepare, fixed)
     results = [b for k in run for b in k.operands if b.space == "output"]
-    per_call = copies.schedule(run, [(buffer, False) for buffer in results])
+    # Inputs go first, so that the launches after them are one CUDA graph.
+    inputs = [b for k in run if k.device != CPU for b in k.operands if b.space == "input"]
+    uploads = copies.moves((buffer, True) for buffer in inputs)
+    per_call = [*uploads, *copies.schedule(run, [(buffer, False) for buffer in results])]
     kept = {buffer for buffer, on_gpu in fixed if not on_gpu}
     for buffer, _ in fixed:
         if buffer.space == "prepared" and buffer not in kept:
@@ -87,13 +90,13 @@ class _Copies:
         for kernel in kernels:
             on_gpu = kernel.device != CPU
             if not kernel.written.isdisjoint(self._program.donated):
-                work += self._moves(bounds)
-            work += self._moves((buffer, on_gpu) for buffer in kernel.operands)
+                work += self.moves(bounds)
+            work += self.moves((buffer, on_gpu) for buffer in kernel.operands)
             work.append(self._on_gpu(kernel) if on_gpu else kernel)
             self._current.update({buffer: {on_gpu} for buffer in kernel.written})
-        return work + self._moves([*bounds, *results])
+        return work + self.moves([*bounds, *results])
 
-    def _moves(self, wanted: Iterable[tuple[Buffer, bool]]) -> list[Move]:
+    def moves(self, wanted: Iterable[tuple[Buffer, bool]]) -> list[Move]:
         moves = []
         for buffer, on_gpu in wanted:
             current = self._current[buffer]

@@ -70,9 +70,9 @@ def exp(x: Number) -> Number:
     return _scale(_small_exp(r), n.low_bits)
 
 
-def exp_of_negative(x: Number) -> Number:
-    """exp for x <= 0, with the same bits. It cannot overflow, so one factor can reach 0: the
-    polynomial is made smaller, and 2ⁿ larger by as much."""
+def capped_exp(x: Number) -> Number:
+    """exp for x <= SATURATED. As it cannot overflow, one factor can reach 0: the polynomial is
+    made smaller, and 2ⁿ larger by as much."""
     lift = 64
     bias = exponent_bias(x) + lift
     n, r = _reduce(at_least(x, -bias * math.log(2)), bias)
