@@ -29,6 +29,7 @@ class Runtime:
         self.table = _function(library, "fusery_get_runtime", c_void_p)()
         self.status_text = _function(library, "fusery_status_text", c_char_p, c_int)
         self.free_idle_arenas = _function(library, "fusery_free_idle_arenas", None)
+        self.release_gpu = _function(library, "fusery_release_gpu", None, c_void_p)
         self._new_function = ctypes.PYFUNCTYPE(py_object, py_object)(
             ("fusery_python_function", library)
         )
@@ -36,7 +37,8 @@ class Runtime:
 
     def builtin(self, callee: abi.Callee) -> Callable[..., Any]:
         """A built-in function that calls the callee, and keeps it alive."""
-        function: Callable[..., Any] = self._new_function(np.frombuffer(callee, np.uint8))
+        holder = np.frombuffer(memoryview(callee), np.uint8)
+        function: Callable[..., Any] = self._new_function(holder)
         return function
 
 
