@@ -8,9 +8,10 @@ import numpy as np
 from fusery.errors import FuseryError
 from fusery.graph import Graph, ops
 from fusery.graph import primitives as p
+from fusery.graph.gradients import substitute
 from fusery.graph.interpreter import evaluate, interpret
 from fusery_compiler.passes import optimize
-from tests.compiler.properties.random_graphs import case_of
+from tests.compiler.properties.random_graphs import Case, case_of
 from tests.compiler.properties.reference import distance, expected
 
 
@@ -66,14 +67,7 @@ def _smaller(case):
     for node in reversed(inner):
         cut = p.Input(f"x{len(values)}", node.spec)()
         more = {**values, cut: np.array(reference[node][0], order="C")}
-        yield case_of(_substituted(graph, {node: cut}), more, graph.donated)
-
-
-def _substituted(graph, new):
-    new = dict(new)
-    for node in graph.nodes:
-        new.setdefault(node, node.with_operands(new[x] for x in node.operands))
-    return [new[node] for node in graph.outputs]
+        yield case_of(substitute(graph, {node: cut}), more, graph.donated)
 
 
 def gradients(case, seed):
@@ -81,12 +75,23 @@ def gradients(case, seed):
     numbers = np.random.default_rng(seed)
     watched = {x: p.Watch()(x) for x in case.graph.inputs if x.spec.kind == "f"}
     loss = ops.constant(0.0)
-    for y in _substituted(case.graph, watched):
+    for y in substitute(case.graph, watched):
         if y.spec.kind == "f":
             loss += ops.reduce("add", y * ops.constant(numbers.normal(size=y.shape)))
     one = ops.constant(1.0)
     requests = [p.Gradient()(x, loss, one) for x in watched.values()]
     return loss, list(watched), case_of(requests or [loss], case.values)
+
+
+def training_case(case):
+    """A step of gradient descent in place, spelled out so that the interpreter can judge it."""
+    watched = {x: p.Watch()(x) for x in case.graph.inputs if x.spec.kind == "f"}
+    results = [y for y in substitute(case.graph, watched) if y.spec.kind == "f"]
+    if not (watched and results):
+        return case
+    updated = [x - 0.1 * p.Gradient()(w, *results, *results) for x, w in watched.items()]
+    donated = {index: x for index, x in enumerate(watched) if not x.op.weight}
+    return Case(optimize(case_of(updated, case.values, donated).graph), case.values)
 
 
 def gradient_error(case, run, seed=0):

@@ -1,6 +1,6 @@
 """The long run of the property test, which outlives crashes and prints each failure shrunk.
 
-python -m tests.compiler.properties.explore FIRST_SEED LAST_SEED [--gradients]
+python -m tests.compiler.properties.explore FIRST_SEED LAST_SEED [--training]
 """
 
 import argparse
@@ -8,10 +8,10 @@ import multiprocessing
 import sys
 import traceback
 
-from fusery_compiler.passes import optimize
-from tests.compiler.properties.checks import disagreement, gradients, report
-from tests.compiler.properties.random_graphs import Case, random_case
-from tests.compiling import run_compiled
+from tests.compiler.properties.checks import disagreement, report, training_case
+from tests.compiler.properties.random_graphs import random_case
+from tests.compiler.properties.ways import run_for
+from tests.compiling import artifact_of
 
 SECONDS = 120
 
@@ -37,22 +37,17 @@ def judged_in_a_child(case, run):
         child.join()
 
 
-def backward_case(seed):
-    """The gradients of a random graph, spelled out so that the interpreter can judge them."""
-    case = gradients(random_case(seed, smooth=True), seed)[2]
-    return Case(optimize(case.graph), case.values)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
-    parser.add_argument("--gradients", action="store_true", help="compile backward passes")
+    parser.add_argument("--training", action="store_true", help="with gradients and updates")
     arguments = parser.parse_args()
+    artifact_of(random_case(0).graph)  # loads the toolchain once, for all the children
     failures = 0
     for seed in range(arguments.first, arguments.last + 1):
-        case = backward_case(seed) if arguments.gradients else random_case(seed)
-        if problem := report(case, run_compiled, judged_in_a_child):
+        case = training_case(random_case(seed)) if arguments.training else random_case(seed)
+        if problem := report(case, run_for(seed), judged_in_a_child):
             failures += 1
             print(f"seed {seed}: {problem}\n", flush=True)
     print(f"{failures} of {arguments.last + 1 - arguments.first} graphs failed")
