@@ -87,7 +87,10 @@ CASES = {
     ),
     "streamed": (ops.matmul, (5, 300), (300, 512)),
     "padding": (lambda x: ops.pad(x, (1, 2), (3, -1), 7), (9, 40)),
-    "scans": (lambda x: [p.Scan("add", 0)(x), p.Scan("max", 1)(x)], (50, 41)),
+    "scans": (
+        lambda x: [p.Scan("add", 0)(x), p.Scan("add", 1)(x * x), p.Scan("max", 1)(x)],
+        (50, 41),
+    ),
     "sort": (lambda x: [p.ArgSort(axis)(ops.unary("rint", x * 3)) for axis in (0, 1)], (7, 41)),
     "rows by index": (lambda x, i: ops.gather(x, index_of(i, 50)) + 1, (50, 41), (3, 9)),
     "elements by index": (lambda x, i: ops.take(x, index_of(i, 41), 1), (50, 41), (19,)),

@@ -117,7 +117,7 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
         _fit_product(kernel, machine, products, block)
     for stage in kernel.stages:
         nest = nest_of(stage, stage.sizes)
-        wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 256}.get(nest.form, 0)
+        wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 512}.get(nest.form, 0)
         if products:
             wanted = min(wanted, 16)
         if nest.form == "line" and not products:

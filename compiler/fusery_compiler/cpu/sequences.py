@@ -7,6 +7,7 @@ from fusery.graph import Node
 from fusery.graph.primitives import identity
 from fusery.graph.spec import FLOAT32, FLOAT64
 from fusery_compiler import bodies, elementwise
+from fusery_compiler.cpu import scans
 from fusery_compiler.cpu.nests import Loop, Nest
 from fusery_compiler.cpu.payload import Operands
 from fusery_compiler.emitter import Emitter, Value
@@ -31,9 +32,11 @@ class _Loops:
         self.indices: list[tuple[Value, Loop]] = []
 
     @contextmanager
-    def over(self, *loops: Loop) -> Iterator[list[Value]]:
+    def over(self, *loops: Loop, skip: int = 0) -> Iterator[list[Value]]:
+        """Open these loops, the last one without its first `skip` steps."""
         with ExitStack() as stack:
-            self.indices = [(stack.enter_context(self.emit.loop(0, x.size)), x) for x in loops]
+            opened = [self.emit.loop(skip if x is loops[-1] else 0, x.size) for x in loops]
+            self.indices = list(zip(map(stack.enter_context, opened), loops))
             yield [index for index, _ in self.indices]
 
     def address(self, access: Access, shift: Value | None = None) -> Value:
@@ -99,7 +102,12 @@ def _scan(emit: Emitter, loops: _Loops, nest: Nest, totals: Buffer) -> None:
         memory[totals] = emit.value(f"memref.alloca({emit.constant(1)}) : {type}", type)
     with emit.loop(0, totals.size) as lane:
         loops.put(totals, lane, elementwise.literal(emit, start, totals.dtype))
-    with loops.over(*nest.inner) as (_, *lanes):
+    done = 0
+    if scans.applies(nest):
+        vectors = scans.VectorSum(emit, nest, loops.operands, totals)
+        (vectors.along_row if len(nest.inner) == 1 else vectors.down_columns)()
+        done = vectors.count
+    with loops.over(*nest.inner, skip=done) as (_, *lanes):
         lane = lanes[0] if lanes else first
         (term,) = loops.compute(stage.body)
         term = emit.convert("arith.extf", term, "f64") if widened else term

@@ -25,7 +25,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
             return node
         x, w = node.operands
         # Winograd's filters are larger, and worth making only if that can be done at load.
-        free = policy.machine and not policy.plain_nodes and w not in varying
+        free = policy.on(node.device).machine and not policy.plain_nodes and w not in varying
         tile = free and winograd.best_tile(node.op, x, w, node)
         if not tile:
             return _convolution(node.op, x, w)

@@ -10,7 +10,7 @@ from fusery.graph.primitives import Binary, Compare, Constant, Unary
 from fusery.placement import CPU
 from fusery_compiler import dialect, placement
 from fusery_compiler.kernel import Buffer, Kernel, Load
-from fusery_compiler.passes import run_passes
+from fusery_compiler.passes import Pass, run_passes
 from fusery_compiler.plan import Check, Connect, Launch, Location, Plan, Step, Transfer
 from fusery_compiler.planner import memory
 from fusery_compiler.planner.convolution import expand_windows
@@ -38,7 +38,8 @@ def make_plan(
     graph: Graph, slots: tuple[Node, ...], policy: Policy, observe: Observer | None = None
 ) -> Plan:
     """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
-    graph = expand_windows(run_passes(graph, [absorb_scales], observe), policy)
+    graph = run_passes(graph, [absorb_scales, Pass("place", policy.placement.place)], observe)
+    graph = expand_windows(graph, policy)
     placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, slots, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]

@@ -1,9 +1,10 @@
 """What the planner may do, which depends on the back end that will take its kernels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fusery.placement import CPU
 from fusery_compiler.machines import Machine
+from fusery_compiler.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Policy:
     split_reductions: bool = True
     chain_products: bool = True  # whether one kernel may hold a product and one that it feeds
     plain_nodes: frozenset[int] = frozenset()  # positions in the planned graph's nodes
+    placement: Placement = field(default_factory=Placement)
     device: str = CPU  # of the stages that are being made
 
     def on(self, device: str) -> "Policy":

@@ -102,7 +102,10 @@ def _chunk(size: int, limit: int) -> int:
 def scan(program: Program, fn: str, x: Formula, axis: int) -> Formula:
     if x.shape[axis] == 1:
         return x
-    return _along(program, "scan", fn, x.cast(accumulator(x.dtype)), axis).cast(x.dtype)
+    terms = x.cast(accumulator(x.dtype))
+    if program.policy.machine:  # a map is vectorised, but a scan's own body would not be
+        terms = program.stored(terms)
+    return _along(program, "scan", fn, terms, axis).cast(x.dtype)
 
 
 def argsort(program: Program, x: Formula, axis: int) -> Formula:
