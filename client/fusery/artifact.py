@@ -38,13 +38,14 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class StepInfo:
-    """A launch of a kernel, or, with no kernel, a check that indices lie in [-size, size)."""
+    """A launch of a kernel, a dealing with the GPU, or a check that indices lie in [-size, size)."""
 
     label: str
     kernel: str | None
     slots: tuple[int, ...]  # the inputs that it reads
     size: int = 0
     sources: tuple[int, ...] = ()  # the inputs that the checked indices come from
+    device: str = "cpu"  # or the GPU target that runs its kernel
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Memory:
     scratch: int
     prepared: int
     constants: int
+    gpu_arena: int = 0
+    gpu_prepared: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Manifest:
     prepare_digest: str  # artifacts that agree in this prepare the same weights into the same bytes
     blobs: dict[str, str]  # digests by role: library, runtime, runner and header
     toolchain: str
+    gpu: str = ""  # the GPU target of the kernels that do not run on the CPU, if there are any
     graph: str = ""  # the rest says what was asked for, and is filled in by the worker
     schedule: str = ""
     options: dict[str, Any] = field(default_factory=dict)
@@ -148,7 +152,8 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
     def step(item: Any) -> StepInfo:
         kernel = None if item["kernel"] is None else expect(item["kernel"], str)
         label, size = expect(item["label"], str), expect(item["size"], int)
-        return StepInfo(label, kernel, slots(item["slots"]), size, slots(item["sources"]))
+        sources, device = slots(item["sources"]), expect(item["device"], str)
+        return StepInfo(label, kernel, slots(item["slots"]), size, sources, device)
 
     donated = tuple((_index(i, len(outputs)), _index(j, len(inputs))) for i, j in data["donated"])
     if any(outputs[output] != inputs[slot] for output, slot in donated):
@@ -156,7 +161,7 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
     weights, prepare = slots(data["weights"]), tuple(map(step, data["prepare"]))
     if not {slot for each in prepare for slot in each.slots} <= set(weights):
         raise FormatError("a step of prepare reads an input that is not a weight")
-    texts = "target", "platform", "prepare_digest", "toolchain", "graph", "schedule"
+    texts = "target", "platform", "prepare_digest", "toolchain", "gpu", "graph", "schedule"
     sizes = {each.name: _size(data["memory"][each.name]) for each in dataclasses.fields(Memory)}
     return Manifest(
         **{name: expect(data[name], str) for name in texts},

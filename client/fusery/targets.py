@@ -20,6 +20,7 @@ PLATFORMS = {
     "arm64-macos": "darwin-arm64",
 }
 CUDA_ARCHITECTURES = (80, 86, 87, 89, 90, 100, 103, 120, 121)
+GPU_HOST = "x86-64-v2"  # what a GPU target's library, and whatever is placed on its CPU, is for
 CPU_TARGETS = tuple(sorted(PLATFORMS))
 KNOWN = (*CPU_TARGETS, *(f"cuda:sm_{number}" for number in CUDA_ARCHITECTURES), "opencl")
 

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from fusery import targets
 from fusery.artifact import (
     ABI_VERSION,
     Artifact,
@@ -15,9 +16,11 @@ from fusery.artifact import (
     digest,
 )
 from fusery.errors import OutOfMemoryError
+from fusery.placement import CPU
 from fusery_compiler import llvm, native, toolchain, zig
-from fusery_compiler.machines import Machine, machine
-from fusery_compiler.plan import Check, CompiledKernel, Launch, Plan, Step
+from fusery_compiler.gpu.tables import GpuMemory
+from fusery_compiler.machines import Machine, host_machine
+from fusery_compiler.plan import Check, CompiledKernel, Connect, Launch, Plan, Step, Transfer
 from fusery_compiler.tables import ArenaLayout, tables
 
 _ADDRESSABLE_BYTES = 2**56
@@ -25,14 +28,14 @@ _ADDRESSABLE_BYTES = 2**56
 
 def warm(target: str) -> None:
     """Do now the work that a first link for this target would have to."""
-    native.parts(machine(target).platform)
+    native.parts(host_machine(target).platform)
     toolchain.digest()
 
 
 def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Artifact:
     """The same plan and kernels always give the same bytes."""
     _check_sizes(plan)
-    processor = machine(target)
+    processor = host_machine(target)
     used = {name: kernels[name] for name in plan.kernels}
     parts = native.parts(processor.platform)
     blobs = {
@@ -49,8 +52,11 @@ def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Arti
         for name, kernel in used.items()
     }
     arena = ArenaLayout.of(plan.run, plan.arena_bytes, used)
+    gpu = next((kernel.device for kernel in used.values() if kernel.device != CPU), "")
+    on_gpu = GpuMemory.of(plan)
     manifest = Manifest(
-        target=processor.target,
+        target=targets.resolve(target),
+        gpu=gpu,
         platform=processor.platform,
         cpu_features=tuple(sorted(processor.features)),
         abi=ABI_VERSION,
@@ -59,12 +65,18 @@ def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Arti
         outputs=plan.outputs,
         donated=plan.donated,
         memory=Memory(
-            arena.scratch_offset, arena.scratch_bytes, plan.prepared_bytes, len(plan.constants)
+            arena.scratch_offset,
+            arena.scratch_bytes,
+            plan.prepared_bytes,
+            len(plan.constants),
+            on_gpu.arena,
+            on_gpu.prepared,
         ),
         kernels=tuple(infos.values()),
         prepare=tuple(map(_describe, plan.prepare)),
         run=tuple(map(_describe, plan.run)),
-        prepare_digest=_prepare_digest(plan, infos),
+        # With a GPU, the prepared space stands for one library's kernels, and serves no other.
+        prepare_digest=digests["library"] if gpu else _prepare_digest(plan, infos),
         blobs=digests,
         toolchain=toolchain.digest(),
     )
@@ -73,6 +85,7 @@ def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Arti
 
 def _check_sizes(plan: Plan) -> None:
     sizes = [plan.arena_bytes, plan.prepare_arena_bytes, plan.prepared_bytes]
+    sizes += [(gpu := GpuMemory.of(plan)).arena, gpu.prepare_arena, gpu.prepared]
     largest = max(sizes + [spec.nbytes for spec in (*plan.inputs, *plan.outputs)])
     if largest > _ADDRESSABLE_BYTES:
         raise OutOfMemoryError(
@@ -85,7 +98,8 @@ def _library(
     plan: Plan, kernels: Mapping[str, CompiledKernel], processor: Machine, entry: bytes
 ) -> bytes:
     table = llvm.emit_data(tables(plan, kernels, processor.target), processor)
-    objects = dict.fromkeys([entry, table, *(kernel.code for kernel in kernels.values())])
+    on_cpu = [kernel.code for kernel in kernels.values() if kernel.device == CPU]
+    objects = dict.fromkeys([entry, table, *on_cpu])
     with tempfile.TemporaryDirectory(prefix="fusery-") as temporary:
         folder = Path(temporary)
         names = [f"{number}.o" for number in range(len(objects))]
@@ -98,10 +112,16 @@ def _describe(step: Step) -> StepInfo:
     match step:
         case Launch():
             slots = {at.index for at in step.operands if at.space == "input"}
-            return StepInfo(step.label, step.kernel, tuple(sorted(slots)))
+            return StepInfo(step.label, step.kernel, tuple(sorted(slots)), device=step.device)
         case Check():
             slots = {at.index for at in (step.lowest, step.highest) if at.space == "input"}
             return StepInfo("check indices", None, tuple(sorted(slots)), step.size, step.slots)
+        case Connect():
+            return StepInfo("connect to the GPU", None, ())
+        case Transfer(source, target):
+            way = "to" if target.space.startswith("gpu") else "from"
+            read = (source.index,) if source.space == "input" else ()
+            return StepInfo(f"copy {source.nbytes} bytes {way} the GPU", None, read)
 
 
 def _prepare_digest(plan: Plan, kernels: Mapping[str, KernelInfo]) -> str:

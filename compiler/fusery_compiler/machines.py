@@ -40,6 +40,12 @@ _MACHINES = (
 )
 
 
+def host_machine(target: str) -> Machine:
+    """The processor that runs a target's library."""
+    is_cpu = targets.backend(targets.resolve(target)) == "cpu"
+    return machine(target if is_cpu else targets.GPU_HOST)
+
+
 def machine(target: str) -> Machine:
     name = targets.resolve(target)
     for candidate in _MACHINES:

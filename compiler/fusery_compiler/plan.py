@@ -4,10 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from fusery.graph import Spec
+from fusery.placement import CPU
 
 ALIGNMENT = 64  # of the arena, the prepared weights, the constants and every buffer within them
 
-Space: TypeAlias = Literal["input", "output", "arena", "prepared", "constant"]
+HostSpace: TypeAlias = Literal["input", "output", "arena", "prepared", "constant"]
+# An input or an output on the GPU is the caller's own array if that is there, and else a copy.
+GpuSpace: TypeAlias = Literal["gpu_input", "gpu_output", "gpu_arena", "gpu_prepared"]
+Space: TypeAlias = HostSpace | GpuSpace
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Launch:
     operands: tuple[Location, ...]
     written: tuple[bool, ...]  # for each operand
     label: str  # what it computes, such as "matmul add max -> f32[128,256]"
+    device: str = CPU  # or a GPU target
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,35 @@ class Check:
     slots: tuple[int, ...]  # the inputs that the indices come from, for the message
 
 
-Step: TypeAlias = Launch | Check
+@dataclass(frozen=True)
+class Connect:
+    """Find the GPU and load its kernels. It comes first, and notes what it made at `session`."""
+
+    session: Location  # the start of the prepared space
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Copy a buffer to the GPU or from it."""
+
+    source: Location
+    target: Location
+
+
+Step: TypeAlias = Launch | Check | Connect | Transfer
+
+
+def locations_of(step: Step) -> list[tuple[Location, bool]]:
+    """A step's locations, each with whether it is written."""
+    match step:
+        case Launch():
+            return list(zip(step.operands, step.written, strict=True))
+        case Check():
+            return [(step.lowest, False), (step.highest, False)]
+        case Connect():
+            return [(step.session, True)]
+        case Transfer():
+            return [(step.source, False), (step.target, True)]
 
 
 @dataclass(frozen=True)
@@ -69,6 +102,8 @@ class CompiledKernel:
 
     which runs tasks [begin, end) of `tasks`. Tasks may run in any order and on any threads, each
     thread with its own aligned scratch.
+
+    On a GPU, a task is a block of threads, and `code` is a CUBIN or the kernel in OpenCL C.
     """
 
     symbol: str
@@ -76,3 +111,5 @@ class CompiledKernel:
     tasks: int
     scratch_bytes: int
     notes: dict[str, Any] = field(default_factory=dict)  # JSON values for the manifest
+    device: str = CPU
+    ptx: str = ""  # for GPUs later than the CUBIN's

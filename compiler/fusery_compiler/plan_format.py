@@ -6,7 +6,16 @@ from typing import Any
 from fusery.artifact import canonical_json
 from fusery.graph import Spec
 from fusery.graph.serialize import check_version, parse_json, reading
-from fusery_compiler.plan import Check, CompiledKernel, Launch, Location, Plan, Step
+from fusery_compiler.plan import (
+    Check,
+    CompiledKernel,
+    Connect,
+    Launch,
+    Location,
+    Plan,
+    Step,
+    Transfer,
+)
 
 PLAN_FORMAT, KERNEL_FORMAT, VERSION = "fusery.plan", "fusery.kernel", 1
 
@@ -72,10 +81,18 @@ def _encode_step(step: Step) -> list[Any]:
         case Check():
             lowest, highest = _encode_location(step.lowest), _encode_location(step.highest)
             return ["check", vars(step) | {"lowest": lowest, "highest": highest}]
+        case Connect():
+            return ["connect", _encode_location(step.session)]
+        case Transfer():
+            return ["transfer", [_encode_location(step.source), _encode_location(step.target)]]
 
 
 def _decode_step(data: Any) -> Step:
     kind, fields = data
+    if kind == "connect":
+        return Connect(Location(*fields))
+    if kind == "transfer":
+        return Transfer(*(Location(*location) for location in fields))
     if kind == "check":
         lowest, highest = Location(*fields["lowest"]), Location(*fields["highest"])
         return Check(lowest, highest, fields["size"], tuple(fields["slots"]))

@@ -3,12 +3,28 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from fusery.errors import CompileError
-from fusery_compiler.plan import ALIGNMENT, Check, CompiledKernel, Launch, Location, Plan, Step
+from fusery.placement import CPU
+from fusery_compiler.gpu.tables import gpu_tables
+from fusery_compiler.llvm_data import byte_array, structure
+from fusery_compiler.plan import (
+    ALIGNMENT,
+    Check,
+    CompiledKernel,
+    Connect,
+    GpuSpace,
+    HostSpace,
+    Launch,
+    Plan,
+    Step,
+    Transfer,
+    locations_of,
+)
 
-_SPACES = {"input": 0, "output": 1, "arena": 2, "prepared": 3, "constant": 4}
-_LAUNCH, _CHECK = 0, 1
+_SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(GpuSpace)))}
+_LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER = range(5)
 _LOCATION, _STEP = struct.Struct("<IIQQ"), struct.Struct("<IIQq")
 _X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 _MAX_TASKS = 2**31 - 1  # what the pool can count
@@ -27,7 +43,7 @@ class ArenaLayout:
     def of(
         steps: Sequence[Step], buffer_bytes: int, kernels: Mapping[str, CompiledKernel]
     ) -> "ArenaLayout":
-        operands = max((len(_operands(step)) for step in steps), default=0)
+        operands = max((len(locations_of(step)) for step in steps), default=0)
         scratch = [kernels[step.kernel].scratch_bytes for step in steps if isinstance(step, Launch)]
         offset = _aligned(buffer_bytes)
         return ArenaLayout(
@@ -37,21 +53,28 @@ class ArenaLayout:
 
 def tables(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> str:
     """A module that defines `fusery_tables`."""
-    numbers = {name: number for number, name in enumerate(kernels)}
-    lines = [*_kernel_table(kernels), _bytes("constants", plan.constants)]
+    on_cpu = {name: kernel for name, kernel in kernels.items() if kernel.device == CPU}
+    on_gpu = {name: kernel for name, kernel in kernels.items() if kernel.device != CPU}
+    numbers = {name: number for table in (on_cpu, on_gpu) for number, name in enumerate(table)}
+    lines = [*_kernel_table(on_cpu), byte_array("constants", plan.constants)]
+    lines += gpu_tables(plan, on_gpu) if on_gpu else []
     phases = []
     for name, steps, buffer_bytes in (
         ("prepare", plan.prepare, plan.prepare_arena_bytes),
         ("run", plan.run, plan.arena_bytes),
     ):
         step_table, location_table = _step_tables(steps, numbers)
-        lines += [_bytes(f"{name}.steps", step_table), _bytes(f"{name}.locations", location_table)]
+        lines += [
+            byte_array(f"{name}.steps", step_table),
+            byte_array(f"{name}.locations", location_table),
+        ]
         layout = ArenaLayout.of(steps, buffer_bytes, kernels)
         sizes = len(steps), layout.operands_offset, layout.scratch_offset, layout.scratch_bytes
         phases += [f"ptr @{name}.steps", f"ptr @{name}.locations", *(f"i64 {n}" for n in sizes)]
     level = _X86_LEVELS.get(target, 0)
     rest = ["ptr @kernels", "ptr @constants", f"i64 {plan.prepared_bytes}", f"i64 {level}"]
-    lines.append(f"@fusery_tables = hidden constant {_structure(phases + rest)}")
+    rest.append("ptr @gpu" if on_gpu else "ptr null")
+    lines.append(f"@fusery_tables = hidden constant {structure(phases + rest)}")
     return "\n".join(lines)
 
 
@@ -62,7 +85,7 @@ def _kernel_table(kernels: Mapping[str, CompiledKernel]) -> list[str]:
             raise CompileError(f"kernel {kernel.symbol} has {kernel.tasks} tasks")
         declarations.append(f'declare hidden void @"{kernel.symbol}"(ptr, ptr, i64, i64)')
         fields += [f'ptr @"{kernel.symbol}"', f"i64 {kernel.tasks}"]
-    return [*dict.fromkeys(declarations), f"@kernels = private constant {_structure(fields)}"]
+    return [*dict.fromkeys(declarations), f"@kernels = private constant {structure(fields)}"]
 
 
 def _step_tables(steps: Sequence[Step], numbers: Mapping[str, int]) -> tuple[bytes, bytes]:
@@ -70,34 +93,22 @@ def _step_tables(steps: Sequence[Step], numbers: Mapping[str, int]) -> tuple[byt
     for step in steps:
         match step:
             case Launch():
-                kind, argument = _LAUNCH, numbers[step.kernel]
+                kind, argument = (
+                    _LAUNCH if step.device == CPU else _GPU_LAUNCH,
+                    numbers[step.kernel],
+                )
             case Check():
                 kind, argument = _CHECK, step.size
-        operands = _operands(step)
+            case Connect():
+                kind, argument = _CONNECT, 0
+            case Transfer():
+                kind, argument = _TRANSFER, 0
+        operands = locations_of(step)
         first = len(packed_locations) // _LOCATION.size
         packed_steps += _STEP.pack(kind, len(operands), first, argument)
         for at, written in operands:
             packed_locations += _LOCATION.pack(_SPACES[at.space], written, at.index, at.nbytes)
     return bytes(packed_steps), bytes(packed_locations)
-
-
-def _operands(step: Step) -> list[tuple[Location, bool]]:
-    """A step's locations, each with whether it is written."""
-    match step:
-        case Launch():
-            return list(zip(step.operands, step.written, strict=True))
-        case Check():
-            return [(step.lowest, False), (step.highest, False)]
-
-
-def _structure(fields: Sequence[str]) -> str:
-    types = ", ".join(field.split()[0] for field in fields)
-    return f"{{ {types} }} {{ {', '.join(fields)} }}, align 8"
-
-
-def _bytes(name: str, data: bytes) -> str:
-    escaped = "\\" + data.hex("\\") if data else ""
-    return f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align {ALIGNMENT}'
 
 
 def _aligned(size: int) -> int:

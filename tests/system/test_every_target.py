@@ -36,7 +36,7 @@ def with_tiles_of(target, graph, arguments):
     """Runs the vectors and tiles of a processor that is not here, in this one's instructions."""
     tiles, here = machine(target), machine("host")
     hybrid = replace(tiles, target=here.target, triple=here.triple, cpu=here.cpu, fma=here.fma)
-    with mock.patch.object(driver, "machine", return_value=hybrid):
+    with mock.patch.object(driver, "host_machine", return_value=hybrid):
         artifact = driver.compile_graph(graph, here.target)
     return flatten(runtime.load(artifact, graph.binding, graph.weights)(*arguments))[0]
 

@@ -19,6 +19,7 @@ PRIMITIVES: dict[str, type["Primitive"]] = {}
 
 _LIBRARIES = tuple(f"{p}{os.sep}" for p in (Path(__file__).parents[1], Path(np.__file__).parent))
 _origin: ContextVar[str | None] = ContextVar("origin", default=None)
+_device: ContextVar[str] = ContextVar("device", default="")
 
 
 class Primitive:
@@ -42,7 +43,7 @@ class Primitive:
         except FuseryError as error:
             error.where = error.where or where
             raise
-        return Node(self, operands, spec, where)
+        return Node(self, operands, spec, where, _device.get())
 
 
 P = TypeVar("P", bound=Primitive)
@@ -76,6 +77,7 @@ class Node:
     operands: tuple["Node", ...]
     spec: Spec
     origin: str = ""  # the user's line or ONNX node, for messages only
+    device: str = ""  # what runs it, once the compiler has placed it
 
     __array_ufunc__ = None  # so that `np.float32(2) * node` comes to __rmul__
 
@@ -94,7 +96,9 @@ class Node:
     def with_operands(self, operands: Iterable["Node"]) -> "Node":
         """This node over other operands of the same types."""
         new = tuple(operands)
-        return self if new == self.operands else Node(self.op, new, self.spec, self.origin)
+        if new == self.operands:
+            return self
+        return Node(self.op, new, self.spec, self.origin, self.device)
 
     def __repr__(self) -> str:
         return f"<{self.op.tag} {self.spec}>"
@@ -140,6 +144,16 @@ def origin(where: str) -> Iterator[None]:
         yield
     finally:
         _origin.reset(token)
+
+
+@contextmanager
+def on_device(device: str) -> Iterator[None]:
+    """Place the nodes made in this block."""
+    token = _device.set(device)
+    try:
+        yield
+    finally:
+        _device.reset(token)
 
 
 def current_origin() -> str:

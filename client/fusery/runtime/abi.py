@@ -19,6 +19,11 @@ class Status(IntEnum):
     WRONG_ABI = 3
     WRONG_PROCESSOR = 4
     OUT_OF_MEMORY = 5
+    NO_GPU = 6
+    OLD_DRIVER = 7
+    WRONG_GPU = 8
+    GPU_OUT_OF_MEMORY = 9
+    GPU_FAILED = 10
 
 
 class Call(ctypes.Structure):

@@ -11,6 +11,13 @@ from fusery.runtime.abi import Status
 from fusery.runtime.library import Runtime
 from fusery.runtime.signature import listed
 
+_TARGET_HINTS: dict[int, str] = {
+    Status.WRONG_PROCESSOR: "compile for a lower x86-64 level",
+    Status.NO_GPU: "install the GPU's driver, or compile for host as well",
+    Status.OLD_DRIVER: "upgrade the GPU's driver",
+    Status.WRONG_GPU: "compile for this GPU's own target, or for host",
+}
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -26,8 +33,10 @@ class Failure:
             raise self._out_of_range(self.steps[step], index)
         if status == Status.OUT_OF_MEMORY:
             raise OutOfMemoryError(f"{text} for this call", hint="use smaller shapes")
-        if status == Status.WRONG_PROCESSOR:
-            raise TargetError(text, hint="compile for a lower x86-64 level")
+        if status == Status.GPU_OUT_OF_MEMORY:
+            raise OutOfMemoryError(text, hint="use smaller shapes, or place less on the GPU")
+        if status in _TARGET_HINTS:
+            raise TargetError(text, hint=_TARGET_HINTS[status])
         raise FuseryError(text)
 
     def _out_of_range(self, step: StepInfo, index: int) -> OutOfRangeError:

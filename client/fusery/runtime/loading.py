@@ -1,6 +1,7 @@
 """Loading: check the weights, prepare them once, and keep only what calls will read."""
 
 import ctypes
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -104,7 +105,7 @@ class _Loader:
         memory.check_available(manifest.memory.arena + results, "a call")
         library = Library(artifact)
 
-        if saved is None:
+        if saved is None or manifest.gpu:  # what lies on a GPU cannot be saved
             prepared = self._prepare_once(library, manifest, binding, values)
         else:
             prepared = _adopt(saved, manifest)
@@ -140,6 +141,9 @@ def _prepare(
     """Run `prepare` a step at a time, so that only one step's raw weights are ever resident."""
     runtime = library.runtime
     prepared = memory.allocate(manifest.memory.prepared)
+    if manifest.gpu:
+        prepared[: abi.ALIGNMENT] = 0  # where the runtime notes what it has on the GPU
+        weakref.finalize(prepared, runtime.release_gpu, memory.address(prepared)).atexit = False
     arena = memory.allocate(library.arena_bytes(runtime.table, abi.PREPARE))
     inputs = (ctypes.c_void_p * len(manifest.inputs))()
     call = abi.Call(inputs, None, memory.address(prepared), memory.address(arena), arena.nbytes)

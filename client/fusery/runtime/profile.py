@@ -18,7 +18,7 @@ _FEWEST_CALLS, _MOST_CALLS = 3, 200
 @dataclass(frozen=True)
 class KernelTime:
     label: str  # what it computes
-    kernel: str | None  # its hash; None for the checks of indices
+    kernel: str | None  # its hash; None for checks of indices, and for transfers
     launches: int  # in one call
     seconds: float  # for all of them
 
@@ -72,11 +72,13 @@ def measure(steps: Sequence[StepInfo], time_steps: Callable[[], Array]) -> Profi
     while len(samples) < (_MOST_CALLS if time.perf_counter() < deadline else _FEWEST_CALLS):
         samples.append(time_steps())
     seconds = (np.median(samples, axis=0) * 1e-9).tolist()
-    by_kernel: dict[str | None, list[int]] = {}
+    by_kernel: dict[str, list[int]] = {}
     for index, step in enumerate(steps):
-        by_kernel.setdefault(step.kernel, []).append(index)
+        by_kernel.setdefault(step.kernel or step.label, []).append(index)
     rows = [
-        KernelTime(steps[indices[0]].label, kernel, len(indices), sum(seconds[i] for i in indices))
-        for kernel, indices in by_kernel.items()
+        KernelTime(
+            steps[each[0]].label, steps[each[0]].kernel, len(each), sum(seconds[i] for i in each)
+        )
+        for each in by_kernel.values()
     ]
     return Profile(tuple(sorted(rows, key=lambda row: -row.seconds)), tuple(seconds))

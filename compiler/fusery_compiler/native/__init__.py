@@ -14,7 +14,7 @@ from pathlib import Path
 from fusery_compiler import toolchain, zig
 
 SOURCES = Path(__file__).parent
-_RUNTIME = ("execute", "pool", "system", "blocks", "python")
+_RUNTIME = ("execute", "pool", "system", "blocks", "python", "gpu", "cuda", "opencl")
 _RUNNER = ("runner", "npy")
 
 

@@ -2,6 +2,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "gpu.h"
 #include "pool.h"
 #include "program.h"
 #include "system.h"
@@ -13,8 +14,8 @@ static void *address(const fusery_program *program, const fusery_call *call, con
     case SPACE_ARENA: return (char *)call->arena + at->index;
     case SPACE_PREPARED: return call->prepared ? (char *)call->prepared + at->index : NULL;
     case SPACE_CONSTANT: return (void *)(program->constants + at->index);
+    default: return NULL;
   }
-  return NULL;
 }
 
 /* The operands are the lowest and the highest of some indices. */
@@ -37,27 +38,56 @@ static fusery_status launch(const kernel *kernel, const phase *phase, void *cons
   return FUSERY_OK;
 }
 
-static fusery_status run_step(const fusery_program *program, const phase *phase, const step *step,
-                              fusery_call *call) {
+static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const step *step) {
+  const fusery_program *program = gpu->program;
+  fusery_call *call = gpu->call;
+  TRY(gpu_wait(gpu));
   const location *locations = phase->locations + step->first_operand;
   void **operands = (void **)((char *)call->arena + phase->operands_offset);
   for (uint32_t i = 0; i < step->operand_count; i++) {
     operands[i] = address(program, call, &locations[i]);
     if (!operands[i] && locations[i].bytes) return FUSERY_BAD_CALL;
   }
+  if (step->kind == STEP_CHECK) return check(step->argument, operands, call);
+  return launch(&program->kernels[step->argument], phase, operands, call);
+}
+
+static fusery_status transfer(const gpu_call *gpu, const location source_and_target[2]) {
+  bool to_gpu = source_and_target[0].space < SPACE_GPU_INPUT;
+  void *host = address(gpu->program, gpu->call, &source_and_target[!to_gpu]);
+  return gpu_copy(gpu, &source_and_target[to_gpu], host, to_gpu);
+}
+
+/* The launches on a GPU that follow each other go as one, unless they are wanted one by one. */
+static uint32_t steps_at_once(const gpu_call *gpu, const phase *phase, uint32_t first) {
+  const fusery_call *call = gpu->call;
+  if (gpu->which != FUSERY_RUN || call->first_step || call->end_step || call->step_nanoseconds)
+    return 1;
+  uint32_t end = first;
+  while (end < phase->step_count && phase->steps[end].kind == STEP_GPU_LAUNCH) end++;
+  return end > first ? end - first : 1;
+}
+
+static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number, uint32_t count) {
+  const step *step = &phase->steps[number];
   switch ((enum step_kind)step->kind) {
-    case STEP_LAUNCH: return launch(&program->kernels[step->argument], phase, operands, call);
-    case STEP_CHECK: return check(step->argument, operands, call);
+    case STEP_LAUNCH:
+    case STEP_CHECK: return run_on_host(gpu, phase, step);
+    case STEP_CONNECT: return gpu_connect(gpu);
+    case STEP_GPU_LAUNCH: return gpu_launch(gpu, number, count);
+    case STEP_TRANSFER: return transfer(gpu, phase->locations + step->first_operand);
   }
   return FUSERY_WRONG_ABI;
 }
 
-static fusery_status run_steps(const fusery_program *program, const phase *phase,
-                               fusery_call *call) {
+static fusery_status run_steps(gpu_call *gpu, const phase *phase) {
+  fusery_call *call = gpu->call;
   uint64_t end = call->end_step ? call->end_step : phase->step_count;
-  for (uint32_t i = call->first_step; i < end; i++) {
+  for (uint32_t i = call->first_step, count; i < end; i += count) {
     uint64_t start = call->step_nanoseconds ? nanoseconds() : 0;
-    fusery_status status = run_step(program, phase, &phase->steps[i], call);
+    count = steps_at_once(gpu, phase, i);
+    fusery_status status = run_step(gpu, phase, i, count);
+    if (call->step_nanoseconds && status == FUSERY_OK) status = gpu_wait(gpu);
     if (call->step_nanoseconds) call->step_nanoseconds[i] = nanoseconds() - start;
     if (status != FUSERY_OK) {
       call->failed_step = i;
@@ -78,9 +108,11 @@ static fusery_status execute(const fusery_program *program, fusery_phase which, 
   const phase *phase = &program->phases[which];
   if (program->x86_level > x86_level()) return FUSERY_WRONG_PROCESSOR;
   if (!is_sound(phase, call)) return FUSERY_BAD_CALL;
+  gpu_call gpu = {program, which, call, NULL};
+  TRY(gpu_begin(&gpu));
   uint64_t callers_mode = float_mode();
   if (callers_mode != DEFAULT_FLOAT_MODE) set_float_mode(DEFAULT_FLOAT_MODE);
-  fusery_status status = run_steps(program, phase, call);
+  fusery_status status = gpu_end(&gpu, run_steps(&gpu, phase));
   if (callers_mode != DEFAULT_FLOAT_MODE) set_float_mode(callers_mode);
   return status;
 }
@@ -98,6 +130,11 @@ const char *fusery_status_text(fusery_status status) {
     case FUSERY_WRONG_ABI: return "the program and the runtime are of different versions";
     case FUSERY_WRONG_PROCESSOR: return "the program uses instructions that this processor lacks";
     case FUSERY_OUT_OF_MEMORY: return "there is not enough memory";
+    case FUSERY_NO_GPU:
+    case FUSERY_OLD_DRIVER:
+    case FUSERY_WRONG_GPU:
+    case FUSERY_GPU_OUT_OF_MEMORY:
+    case FUSERY_GPU_FAILED: return gpu_message();
   }
   return "unknown status";
 }

@@ -23,6 +23,12 @@ typedef enum {
   FUSERY_WRONG_ABI = 3,
   FUSERY_WRONG_PROCESSOR = 4,
   FUSERY_OUT_OF_MEMORY = 5,
+  /* For these, fusery_status_text tells what last went wrong on the calling thread. */
+  FUSERY_NO_GPU = 6,
+  FUSERY_OLD_DRIVER = 7,
+  FUSERY_WRONG_GPU = 8,
+  FUSERY_GPU_OUT_OF_MEMORY = 9,
+  FUSERY_GPU_FAILED = 10,
 } fusery_status;
 
 typedef enum { FUSERY_PREPARE = 0, FUSERY_RUN = 1 } fusery_phase;
@@ -62,6 +68,10 @@ typedef struct {
 /* In the runtime's library. */
 FUSERY_API const fusery_runtime *fusery_get_runtime(void);
 FUSERY_API const char *fusery_status_text(fusery_status);
+
+/* A program that uses a GPU keeps its kernels and weights there from fusery_prepare until this.
+ * With CUDA, an input or an output that no CPU kernel touches may be a device pointer. */
+FUSERY_API void fusery_release_gpu(void *prepared);
 
 /* In each program's library. Any thread may call them, at the same time as others. */
 FUSERY_API uint32_t fusery_abi_version(void);

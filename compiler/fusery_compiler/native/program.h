@@ -11,7 +11,17 @@ typedef struct {
   uint64_t tasks;
 } kernel;
 
-enum space { SPACE_INPUT, SPACE_OUTPUT, SPACE_ARENA, SPACE_PREPARED, SPACE_CONSTANT };
+enum space {
+  SPACE_INPUT,
+  SPACE_OUTPUT,
+  SPACE_ARENA,
+  SPACE_PREPARED,
+  SPACE_CONSTANT,
+  SPACE_GPU_INPUT, /* this and the rest are on the GPU */
+  SPACE_GPU_OUTPUT,
+  SPACE_GPU_ARENA,
+  SPACE_GPU_PREPARED,
+};
 
 typedef struct {
   uint32_t space;
@@ -20,7 +30,7 @@ typedef struct {
   uint64_t bytes;
 } location;
 
-enum step_kind { STEP_LAUNCH, STEP_CHECK };
+enum step_kind { STEP_LAUNCH, STEP_CHECK, STEP_CONNECT, STEP_GPU_LAUNCH, STEP_TRANSFER };
 
 typedef struct {
   uint32_t kind;
@@ -39,13 +49,39 @@ typedef struct {
   uint64_t scratch_bytes; /* for each thread */
 } phase;
 
+typedef struct {
+  const char *name;
+  const char *cubin, *ptx; /* for CUDA */
+  uint64_t blocks;
+} gpu_kernel;
+
+#define NOT_STAGED UINT64_MAX
+
+typedef struct {
+  uint64_t architecture; /* 90 for sm_90, and 0 for OpenCL */
+  const char *source;    /* of all the kernels, for OpenCL */
+  const gpu_kernel *kernels;
+  uint64_t kernel_count;
+  const uint64_t *staging; /* where the arena has room for each port: inputs, and then outputs */
+  uint64_t input_count, port_count;
+  uint64_t arena_bytes[2]; /* by fusery_phase */
+  uint64_t prepared_bytes;
+} gpu_program;
+
 struct fusery_program {
   phase phases[2]; /* by fusery_phase */
   const kernel *kernels;
   const char *constants;
   uint64_t prepared_bytes;
   uint64_t x86_level; /* 2 to 4, or 0 on other processors */
+  const gpu_program *gpu; /* or NULL */
 };
+
+static inline uint64_t location_count(const phase *phase) {
+  if (!phase->step_count) return 0;
+  const step *last = &phase->steps[phase->step_count - 1];
+  return last->first_operand + last->operand_count;
+}
 
 static inline uint64_t arena_bytes(const phase *phase, uint32_t threads) {
   return phase->scratch_offset + threads * phase->scratch_bytes;

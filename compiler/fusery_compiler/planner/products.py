@@ -43,7 +43,7 @@ class Product:
         return extent(self.sizes, self.distinct(x))
 
 
-def matmul(program: Program, a: Formula, b: Formula) -> Formula:
+def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> Formula:
     *batch, m, k = a.shape
     n = b.shape[-1]
     shape, dtype, wide = (*batch, m, n), a.dtype, accumulator(a.dtype)
@@ -67,7 +67,12 @@ def matmul(program: Program, a: Formula, b: Formula) -> Formula:
 
     if machine := program.policy.machine:
         product = replace(product, a=a.cast(wide), b=b.cast(wide))
-        product = min(product, product.swapped(), key=lambda p: _time(program, machine, p))
+        wanted, other = (
+            (product.swapped(), product) if read_transposed else (product, product.swapped())
+        )
+        turning = math.prod(shape)  # the cycles to transpose the result
+        faster = _time(program, machine, other) + turning < _time(program, machine, wanted)
+        product = other if faster else wanted
         a, b, panel = _operands(program, machine, product)
     else:
         sides = (a, product.rows), (b, product.columns)
@@ -140,10 +145,11 @@ def _packs_b(program: Program, machine: Machine, product: Product) -> bool:
         return True
     if access.strides[column] != 1 or product.sizes[column] % lanes:
         return True
-    # In place, a panel is a line or two of each row; reread often, these crowd the cache.
-    span = sum(access.strides[axis] * product.sizes[axis] for axis in product.depth)
-    crowded = span * product.b.dtype.itemsize > 2 * machine.l1_bytes
-    return crowded and extent(product.sizes, product.rows) > 16
+    # In place, a panel is a line or two of each row. Rows a power of two apart share cache sets.
+    stride = access.strides[product.depth[-1]] * product.b.dtype.itemsize
+    taken = extent(product.sizes, product.depth) * max(math.gcd(stride, 4096), 64)
+    crowded = taken > 2 * machine.l1_bytes
+    return crowded and extent(product.sizes, product.rows) > tiles.FEW_ROWS
 
 
 def _shape_of_tile(machine: Machine, product: Product) -> tuple[int, float]:
@@ -169,8 +175,6 @@ def _time(program: Program, machine: Machine, product: Product) -> float:
         time += copying(product.b, product.columns[-1])
     if product.a.access is None or _copies_a(product):
         time += copying(product.a, product.depth[-1])
-    if product.columns < product.rows:  # the result is transposed, and may have to be turned back
-        time += math.prod(product.sizes) / extent(product.sizes, product.depth)
     return time
 
 

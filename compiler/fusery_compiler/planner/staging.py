@@ -103,7 +103,9 @@ class _Stager:
             case p.ArgSort(axis):
                 rule = partial(reductions.argsort, program, axis=axis)
             case p.MatMul():
-                product = program.untangled(partial(products.matmul, program), *operands)
+                product = program.untangled(
+                    partial(products.matmul, program, self._is_read_transposed(node)), *operands
+                )
                 self.products.update(access.buffer for access in product.reads)
                 return product
             case p.Gather():
@@ -123,6 +125,12 @@ class _Stager:
         private = isinstance(x.op, p.SetSlice | p.Concat) and x not in self.shared
         own_buffer = all(part.spec.size for part in x.operands) and x is not node.operands[1]
         return private and own_buffer and not self.program.is_fixed(self.values[x])
+
+    def _is_read_transposed(self, node: Node) -> bool:
+        """Whether its one user is a transpose that makes its rows the last axis."""
+        users = self.graph.users[node]
+        op = users[0].op if len(users) == 1 else None
+        return isinstance(op, p.Transpose) and op.perm[-1] == node.ndim - 2
 
     def _wanted_row_major(self, node: Node) -> bool:
         return any(isinstance(user.op, RowMajor) for user in self.graph.users[node])

@@ -1,0 +1,34 @@
+"""What kernels may count on in each kind of GPU."""
+
+from dataclasses import dataclass
+
+from fusery import targets
+
+THREADS = 256  # in every block; schedules/common.mlir and native/gpu.h say so too
+VECTOR_BYTES = 16  # the widest load, and so the alignment of every operand
+LOCAL_BYTES = 24 * 1024  # of shared memory for a kernel's locals; OpenCL promises 32 KiB in all
+BUSY_BLOCKS = 128  # enough to give each multiprocessor of a large GPU a block
+
+
+@dataclass(frozen=True)
+class Gpu:
+    target: str
+    warp: int  # how many neighbouring threads can exchange registers
+    tensor_cores: bool
+
+
+def gpu(target: str) -> Gpu:
+    is_cuda = targets.backend(target) == "cuda"
+    return Gpu(target, warp=32 if is_cuda else 1, tensor_cores=is_cuda)
+
+
+def power_of_two(at_least: float) -> int:
+    result = 1
+    while result < at_least:
+        result *= 2
+    return result
+
+
+def steps(count: int, step: int) -> int:
+    """How many steps it takes to cover `count`."""
+    return -(-count // step)

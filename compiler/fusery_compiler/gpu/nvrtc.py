@@ -1,0 +1,72 @@
+"""CUDA C++ to a CUBIN and to PTX, with no driver, toolkit or GPU."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from fusery.errors import CompileError, missing_extra
+
+VERSION = (12, 9)
+_OPTIONS = (
+    "--std=c++17",
+    "--fmad=false",  # a user's multiply and add round twice; products ask for fma themselves
+    "--no-cache",  # that cache is the driver's, and a hit would report no registers
+    "--ptxas-options=--verbose",
+)
+_REPORT = {
+    "registers": r"Used (\d+) registers",
+    "spilled_bytes": r"(\d+) bytes spill (?:stores|loads)",
+    "shared_bytes": r"(\d+) bytes smem",
+}
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    ptx: str
+    resources: dict[str, int]
+
+
+def compile_source(source: str, architecture: str) -> Binary:
+    """Leave registers for two blocks on each multiprocessor, unless that makes any spill."""
+    binary = _compile(source, architecture, resident_blocks=2)
+    if binary.resources["spilled_bytes"]:
+        binary = _compile(source, architecture, resident_blocks=1)
+    return binary
+
+
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError:
+        raise missing_extra("the cuda back end", "cuda") from None
+    _, *version = nvrtc.nvrtcVersion()
+    if tuple(version) != VERSION:
+        raise CompileError(
+            f"NVRTC {version[0]}.{version[1]} was loaded in place of {VERSION[0]}.{VERSION[1]}",
+            hint="pip install 'fusery[cuda]' installs the right one",
+        )
+    return nvrtc
+
+
+def _compile(source: str, architecture: str, resident_blocks: int) -> Binary:
+    nvrtc = _library()
+    options = [*_OPTIONS, f"--gpu-architecture={architecture}"]
+    options.append(f"-DRESIDENT_BLOCKS={resident_blocks}")
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+
+    def result(what: str) -> bytes:
+        _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
+        content = bytearray(size)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, content)
+        return bytes(content)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = result("ProgramLog").decode(errors="replace").rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"NVRTC rejected the generated code: {log[:2000]}")
+        resources = {name: sum(map(int, re.findall(text, log))) for name, text in _REPORT.items()}
+        return Binary(result("CUBIN"), result("PTX").decode().rstrip("\0"), resources)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

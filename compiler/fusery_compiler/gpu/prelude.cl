@@ -1,0 +1,30 @@
+// What the printer's OpenCL spelling relies on. It needs only OpenCL C 1.2, without cl_khr_fp16.
+#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define HELPER static
+#define SHARED __local __attribute__((aligned(16)))
+#define BLOCK_ID get_group_id(0)
+#define THREAD_ID get_local_id(0)
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+
+// OpenCL has no pointers on the host and takes few arguments, so operands are listed in a table.
+// Each entry is an offset, with 1 added if that is into the prepared weights.
+#define OPERANDS __global char *arena, __global char *prepared, __global const ulong *places, uint first
+#define OPERAND(number) \
+  ((places[first + number] & 1 ? prepared : arena) + (places[first + number] & ~(ulong)1))
+
+HELPER float from_f16(ushort bits) { return vload_half(0, (const half *)&bits); }
+
+HELPER ushort to_f16(float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (half *)&bits);
+  return bits;
+}
+
+HELPER ushort to_bf16(float x) {
+  uint bits = as_uint(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
