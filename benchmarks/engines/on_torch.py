@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 
 import torch
 
@@ -20,12 +21,12 @@ def prepare(workload):
     return [on_arrays(function) for function in _functions(workload)]
 
 
-def prepare_compiled(workload):
+def prepare_compiled(workload, freezing=True):
     torch.compiler.reset()  # past its limit on recompiles, torch.compile silently runs eagerly
     if isinstance(workload, Training):
         return [_compiled_trainer(workload)]
     # Freezing folds and packs a model's weights, and picks the layout of its convolutions.
-    torch._inductor.config.freezing = isinstance(workload, Model)
+    torch._inductor.config.freezing = freezing and isinstance(workload, Model)
     return [on_arrays(torch.compile(_functions(workload)[0], fullgraph=True, dynamic=False))]
 
 
@@ -38,8 +39,12 @@ def on_arrays(function):
 
 
 def network(workload):
+    from transformers import logging as hub_logging
+
     from benchmarks.programs import networks
 
+    hub_logging.set_verbosity_error()
+    hub_logging.disable_progress_bar()
     return getattr(networks, workload.program)().eval()
 
 
@@ -95,6 +100,7 @@ def export(workload, path):
         module = _Function(getattr(with_torch, workload.program)).eval()
     tensors = tuple(map(torch.from_numpy, workload.inputs()))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)
     torch.onnx.export(module, tensors, path, external_data=False, verbose=False)
 
 

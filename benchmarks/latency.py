@@ -1,0 +1,142 @@
+"""How long a caller waits, beside the peers: python -m benchmarks.latency [call | cold | start]
+
+call    one call on arrays of three elements
+cold    from a file or a function to the first result, on a service that has never seen it
+start   a new process's first MiniLM result, and its peak memory, with everything compiled
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import models
+from benchmarks.engines import FUSERY
+from benchmarks.processes import Process
+from benchmarks.programs import with_numpy
+from benchmarks.race import Settings, disagreement, race
+from benchmarks.stopwatch import priority
+from benchmarks.workloads import WORKLOADS, Function, Model
+
+STARTS = 7
+Line = tuple[str, str, float, str, float]  # what, in which unit, ours, the peer, and theirs
+
+
+def tiny_call(realtime: bool) -> Iterator[Line]:
+    workload = Function("tiny", "relu_sin", ((3,), (3,)))
+    with Process() as jax, Process() as fusery:
+        row = race(workload, {"jax": jax, FUSERY: fusery}, Settings(realtime=realtime))
+    if row.problems:
+        sys.exit(str(row.problems))
+    ours, theirs = row.seconds[FUSERY] * 1e6, row.seconds["jax"] * 1e6
+    yield "A call on three elements", "µs", ours, "jax.jit", theirs
+
+
+def cold_compiles(realtime: bool) -> Iterator[Line]:
+    with _service() as url:
+        for workload in (WORKLOADS[name] for name in ("relu_sin", "minilm", "resnet50")):
+            with Process() as process, tempfile.TemporaryDirectory() as cache:
+                ours, result = process.call("benchmarks.latency:cold_fusery", workload, url, cache)
+            with Process() as process, tempfile.TemporaryDirectory() as cache:
+                theirs, expected = process.call("benchmarks.latency:cold_torch", workload, cache)
+            if problem := disagreement(result, expected):
+                sys.exit(f"{workload.name}: {problem}")
+            yield f"First result of {workload.name}, cold", "s", ours, "torch.compile", theirs
+
+
+def cold_fusery(workload: Function | Model, url: str, cache: str) -> tuple[float, np.ndarray]:
+    import fusery as fy
+
+    os.environ.update(FUSERY_URL=url, FUSERY_CACHE=cache)
+    example, inputs = isinstance(workload, Model) and workload.stock(), workload.inputs()
+    start = time.perf_counter()
+    if example:
+        run = fy.Client().compile(fy.from_onnx(example.path, example.dims)).load()
+        result = run(**example.inputs)
+    else:
+        result = fy.jit(getattr(with_numpy, workload.program))(*inputs)
+    return time.perf_counter() - start, result
+
+
+def cold_torch(workload: Function | Model, cache: str) -> tuple[float, np.ndarray]:
+    """Importing PyTorch and loading the model are left out, in its favour."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    from benchmarks.engines import on_torch
+
+    [call], inputs = on_torch.prepare_compiled(workload, freezing=False), workload.inputs()
+    start = time.perf_counter()
+    result = call(*inputs)
+    return time.perf_counter() - start, result
+
+
+def new_process(realtime: bool) -> Iterator[Line]:
+    import fusery as fy
+
+    example = models.minilm()
+    with tempfile.TemporaryDirectory() as folder:
+        inputs, saved = Path(folder, "inputs.npz"), Path(folder, "minilm.fsy")
+        np.savez(inputs, **example.inputs)
+        fy.Client().compile(fy.from_onnx(example.path, example.dims)).save(saved)
+        files = {FUSERY: saved, "onnxruntime": example.path}
+        with priority(realtime):
+            turns = [[_start(*each, inputs) for each in files.items()] for _ in range(STARTS + 1)]
+    ours, theirs = ([*map(statistics.median, zip(*runs))] for runs in zip(*turns[1:]))
+    np.testing.assert_allclose(ours[2], theirs[2], atol=1e-4)
+    yield "A new process's first MiniLM result", "s", ours[0], "ONNX Runtime", theirs[0]
+    yield "Its peak memory", "MiB", ours[1], "ONNX Runtime", theirs[1]
+
+
+def _start(engine: str, model: Path, inputs: Path) -> tuple[float, float, float]:
+    """Seconds from launch to result, MiB at the peak, and a value of the result."""
+    command = [sys.executable, "-m", "benchmarks.first_result", engine, model, inputs]
+    launched = time.time()
+    done, peak, value = map(float, subprocess.check_output(command).split())
+    return done - launched, peak / 1024, value
+
+
+@contextmanager
+def _service() -> Iterator[str]:
+    """`fusery serve` on an empty folder. It is running once it has compiled something unrelated."""
+    import fusery as fy
+    from tests.servers import Fusery
+
+    with tempfile.TemporaryDirectory() as folder, Fusery("serve", Path(folder)) as service:
+        service.client(Path(folder, "cache")).compile(fy.trace(np.negative, fy.Spec(1, "int8")))
+        yield service.url
+
+
+PARTS = {"call": tiny_call, "cold": cold_compiles, "start": new_process}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART")
+    parser.add_argument("--realtime", action="store_true", help="for `call` and `start`")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"no part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    print("| | Fusery | Peer | Fusery over peer |\n|---|---:|---:|---:|")
+    for part in arguments.parts:
+        for what, unit, ours, peer, theirs in PARTS[part](arguments.realtime):
+            cells = (
+                what,
+                f"{ours:.3g} {unit}",
+                f"{peer}, {theirs:.3g} {unit}",
+                f"{ours / theirs:.2f}",
+            )
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

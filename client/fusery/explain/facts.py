@@ -1,0 +1,149 @@
+"""What a worker found out about a graph, with the user's names and lines put back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusery.graph import Graph, dump
+from fusery.graph.anonymous import anonymize
+from fusery.protocol import Data
+
+
+@dataclass(frozen=True)
+class Value:
+    id: int  # which stays the same from stage to stage
+    op: str
+    operands: list[int]
+    type: str
+    origin: str
+    slot: int | None  # of an input
+
+    @property
+    def is_view(self) -> bool:
+        return self.op in ("reshape", "broadcast")
+
+    @property
+    def scalar(self) -> str | None:
+        """The number, if this is a constant of one element."""
+        op, *numbers = self.op.split()
+        return numbers[0] if op == "constant" and len(numbers) == 1 else None
+
+    def line(self, operands: Iterable[str]) -> str:
+        definition = " ".join([f"%{self.id}: {self.type} = {self.op}", *operands])
+        return f"{definition}  # {self.origin}" if self.origin else definition
+
+    def __str__(self) -> str:
+        return self.line(f"%{each}" for each in self.operands)
+
+
+@dataclass(frozen=True)
+class GraphStage:
+    name: str
+    values: list[Value]
+    outputs: list[int]
+
+    def __str__(self) -> str:
+        returned = ", ".join(f"%{each}" for each in self.outputs)
+        return "\n".join([*map(str, self.values), f"return {returned}"])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch. Launches with one hash share their code."""
+
+    number: int
+    hash: str
+    label: str
+    runs: str  # "at load" or "each call"
+    device: str
+    grid: list[int]
+    computes: list[int]  # values of the last graph
+    serves: list[int]  # values that others compute from what this lays out or checks
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why `value` is not in the kernel that has `other_value`."""
+
+    kernel: int
+    value: int
+    other_kernel: int
+    other_value: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Buffer:
+    value: int | None  # what it holds, or what it is made for
+    space: str
+    index: int  # the slot of an input or output, and otherwise an offset
+    bytes: int
+    writers: list[int]  # kernels
+    readers: list[int]
+
+
+@dataclass(frozen=True)
+class Memory:
+    arena_bytes: int
+    load_arena_bytes: int
+    prepared_bytes: int
+    constant_bytes: int
+    buffers: list[Buffer]
+
+
+@dataclass(frozen=True)
+class Facts:
+    stages: list[GraphStage]
+    output_names: list[str]
+    kernels: list[Kernel]
+    refusals: list[Refusal]
+    memory: Memory
+
+    @cached_property
+    def values(self) -> dict[int, Value]:
+        """Those of the graph that was cut into kernels."""
+        return {value.id: value for value in self.stages[-1].values}
+
+    def behind_views(self, number: int) -> Value:
+        value = self.values[number]
+        while value.is_view:
+            value = self.values[value.operands[0]]
+        return value
+
+    def brief_lines(self, kernel: Kernel) -> list[str]:
+        """A kernel's values, without reshapes and broadcasts, and with numbers written in place."""
+        lines = []
+        for value in (self.values[each] for each in kernel.computes):
+            if not value.is_view and not value.scalar:
+                operands = map(self.behind_views, value.operands)
+                lines.append(value.line(x.scalar or f"%{x.id}" for x in operands))
+        return lines
+
+    @staticmethod
+    def of(data: Data, graph: Graph) -> "Facts":
+        anonymous = anonymize(graph)
+
+        def value(item: Data) -> Value:
+            if item["slot"] is not None:
+                node = graph.slots[item["slot"]]
+                return Value(**item | {"op": printable(dump.label(node)), "origin": ""})
+            return Value(**item | {"origin": printable(anonymous.restore(item["origin"]))})
+
+        buffers = [Buffer(**item) for item in data["memory"]["buffers"]]
+        return Facts(
+            [
+                GraphStage(s["name"], [*map(value, s["values"])], s["outputs"])
+                for s in data["stages"]
+            ],
+            list(map(printable, graph.output_names)),
+            [Kernel(**item) for item in data["kernels"]],
+            [Refusal(**item) for item in data["refusals"]],
+            Memory(**data["memory"] | {"buffers": buffers}),
+        )
+
+
+def printable(text: str) -> str:
+    """A name in a model may hold anything, such as a newline or a terminal's escape."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,91 @@
+"""The facts as text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from fusery.explain.facts import Buffer, Facts, Kernel
+
+
+def title(kernel: Kernel) -> str:
+    return f"kernel {kernel.number} ({kernel.hash:.8}, {kernel.runs}): {kernel.label}"
+
+
+def overview(facts: Facts) -> str:
+    at_load = sum(kernel.runs == "at load" for kernel in facts.kernels)
+    distinct = len({kernel.hash for kernel in facts.kernels})
+    return (
+        f"values: {len(facts.stages[0].values)}; kernels: {len(facts.kernels) - at_load} in each "
+        f"call, {at_load} at load, {distinct} distinct"
+    )
+
+
+def kernels(facts: Facts, chosen: Iterable[Kernel], brief: bool = False) -> str:
+    """Each kernel's values, and why it is apart from its neighbours."""
+    apart: dict[int, list[str]] = {}
+    for refusal in facts.refusals:
+        ours, theirs = _named(facts, refusal.value), _named(facts, refusal.other_value)
+        other = f"{'its operand' if ours == theirs else theirs} in kernel {refusal.other_kernel}"
+        line = f"  - {ours} is not fused with {other}: {refusal.reason}"
+        apart.setdefault(refusal.kernel, []).append(line)
+    several_devices = len({kernel.device for kernel in facts.kernels}) > 1
+    blocks = []
+    for kernel in chosen:
+        lines = [title(kernel) + (f", on {kernel.device}" if several_devices else "")]
+        values = facts.brief_lines(kernel) if brief else [facts.values[x] for x in kernel.computes]
+        lines += [f"  {value}" for value in values]
+        lines += [f"  - lays out or checks operands of {_named(facts, x)}" for x in kernel.serves]
+        blocks.append("\n".join(lines + apart.get(kernel.number, [])))
+    return "\n\n".join(blocks)
+
+
+def memory_totals(facts: Facts) -> str:
+    memory = facts.memory
+    first = next((k.number for k in facts.kernels if k.runs != "at load"), len(facts.kernels))
+    shared = [b for b in memory.buffers if b.space == "arena" and b.writers[0] >= first]
+    return (
+        f"memory: an arena of {size(memory.arena_bytes)} for each call, holding "
+        f"{size(sum(b.bytes for b in shared))} of temporaries; "
+        f"{size(memory.prepared_bytes)} of prepared weights; "
+        f"{size(memory.constant_bytes)} of constants"
+    )
+
+
+def memory(facts: Facts) -> str:
+    rows = [["space", "at", "size", "written by", "read by", "holds"]]
+    rows += [list(_buffer_row(facts, buffer)) for buffer in facts.memory.buffers]
+    return f"{memory_totals(facts)}\n\n{_table(rows)}"
+
+
+def size(count: float) -> str:
+    if count < 1024:
+        return f"{count} B"
+    for unit in ("KiB", "MiB"):
+        count /= 1024
+        if count < 1024:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1024:.1f} GiB"
+
+
+def _buffer_row(facts: Facts, buffer: Buffer) -> Iterator[str]:
+    yield buffer.space
+    yield f"slot {buffer.index}" if buffer.space in ("input", "output") else f"+{buffer.index}"
+    yield size(buffer.bytes)
+    for users in (buffer.writers, buffer.readers):
+        shown = [*users[:2], "...", users[-1]] if len(users) > 4 else users
+        yield ",".join(map(str, shown))
+    if buffer.value is None:
+        yield ""
+    elif buffer.writers and buffer.value in facts.kernels[buffer.writers[-1]].serves:
+        yield f"work for {_named(facts, buffer.value)}"
+    else:
+        yield _named(facts, buffer.value)
+
+
+def _named(facts: Facts, number: int) -> str:
+    value = facts.behind_views(number)
+    op = value.op.split()[0] if value.slot is None else value.op
+    return f"%{value.id} ({op}, {value.origin})" if value.origin else f"%{value.id} ({op})"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,46 @@
+"""What the compiler did with a graph, as JSON values; docs/explain.md gives the fields."""
+
+from typing import Any
+
+from fusery.graph import Graph
+from fusery.protocol import Data
+from fusery_compiler.explain.kernels import PlanReader
+from fusery_compiler.explain.values import Numbering
+from fusery_compiler.plan import Plan
+from fusery_compiler.planner.planning import Fusion
+
+__all__ = ["Recorder", "describe_plan"]
+
+
+class Recorder:
+    """An observer that keeps each stage, under a name that no earlier one has."""
+
+    def __init__(self) -> None:
+        self.stages: dict[str, Any] = {}
+
+    def __call__(self, stage: str, thing: Any) -> None:
+        name = base = stage.replace(" ", "-").replace("_", "-")
+        count = 1
+        while name in self.stages:
+            count += 1
+            name = f"{base}-{count}"
+        self.stages[name] = thing
+
+    def listings(self) -> list[Data]:
+        """The stages of a kernel."""
+        return [{"name": name, "text": str(thing)} for name, thing in self.stages.items()]
+
+
+def describe_plan(graph: Graph, plan: Plan, recorder: Recorder, target: str) -> Data:
+    """`recorder` has observed the planning of `graph`."""
+    numbering = Numbering(graph.slots)
+    graphs = {"graph": graph} | {n: g for n, g in recorder.stages.items() if isinstance(g, Graph)}
+    stages = [{"name": name, **numbering.describe(each)} for name, each in graphs.items()]
+    [fusion] = [thing for thing in recorder.stages.values() if isinstance(thing, Fusion)]
+    reader = PlanReader(fusion, plan, graph.slots, numbering.of(fusion.graph))
+    return {
+        "stages": stages,
+        "kernels": reader.kernels(target),
+        "refusals": reader.refusals(),
+        "memory": reader.memory(),
+    }

@@ -1,0 +1,90 @@
+"""The kernels of a plan, the fusions that were refused, and where each buffer lies."""
+
+from collections.abc import Mapping, Sequence
+
+from fusery.graph import Node
+from fusery.protocol import Data
+from fusery_compiler.explain.members import Members
+from fusery_compiler.kernel import Buffer, Stage
+from fusery_compiler.plan import Launch, Plan
+from fusery_compiler.planner.planning import Fusion
+
+
+class PlanReader:
+    """Kernels are numbered in the order in which they run, those at load first."""
+
+    def __init__(
+        self, fusion: Fusion, plan: Plan, slots: Sequence[Node], numbers: Mapping[Node, int]
+    ) -> None:
+        self._fusion, self._plan, self._slots, self._numbers = fusion, plan, slots, numbers
+        self._kernels = fusion.prepare + fusion.run
+        self._launches = [step for step in (*plan.prepare, *plan.run) if isinstance(step, Launch)]
+        self._members = Members(fusion.graph, slots, self._kernels)
+
+    def kernels(self, target: str) -> list[Data]:
+        return [
+            {
+                "number": number,
+                "hash": launch.kernel,
+                "label": launch.label,
+                "runs": "at load" if number < len(self._fusion.prepare) else "each call",
+                "device": target,
+                "grid": list(kernel.grid),
+                "computes": [self._numbers[node] for node in self._members.computed_by(kernel)],
+                "serves": [self._numbers[node] for node in self._members.served_by(kernel)],
+            }
+            for number, (kernel, launch) in enumerate(zip(self._kernels, self._launches))
+        ]
+
+    def refusals(self) -> list[Data]:
+        """One for each pair of kernels and reason, unless the stage got in another way."""
+        kernel_of = {
+            (stage.source, stage.target.buffer): number
+            for number, kernel in enumerate(self._kernels)
+            for stage in kernel.stages
+        }
+        found: dict[object, Data] = {}
+        for refusal in self._fusion.refusals:
+            stages = refusal.stage, refusal.other
+            ours, theirs = (kernel_of.get((stage.source, stage.target.buffer)) for stage in stages)
+            if ours is None or theirs is None or ours == theirs:
+                continue
+            entry = {
+                "kernel": ours,
+                "value": self._value(refusal.stage),
+                "other_kernel": theirs,
+                "other_value": self._value(refusal.other),
+                "reason": refusal.reason,
+            }
+            found.setdefault((ours, theirs, refusal.reason), entry)
+        return list(found.values())
+
+    def memory(self) -> Data:
+        return {
+            "arena_bytes": self._plan.arena_bytes,
+            "load_arena_bytes": self._plan.prepare_arena_bytes,
+            "prepared_bytes": self._plan.prepared_bytes,
+            "constant_bytes": len(self._plan.constants),
+            "buffers": self._buffers(),
+        }
+
+    def _value(self, stage: Stage) -> int:
+        return self._numbers[self._members.stored_by(stage)]
+
+    def _buffers(self) -> list[Data]:
+        found: dict[Buffer, Data] = {}
+        for number, (kernel, launch) in enumerate(zip(self._kernels, self._launches)):
+            values = {stage.target.buffer: self._value(stage) for stage in kernel.stages}
+            for buffer, place, written in zip(kernel.operands, launch.operands, launch.written):
+                if buffer.space == "input":
+                    values[buffer] = self._numbers[self._slots[buffer.index]]
+                entry = {
+                    "value": values.get(buffer),
+                    "space": buffer.space,
+                    "index": place.index,
+                    "bytes": place.nbytes,
+                    "writers": [],
+                    "readers": [],
+                }
+                found.setdefault(buffer, entry)["writers" if written else "readers"].append(number)
+        return list(found.values())
