@@ -85,6 +85,11 @@ CASES = {
         (5, 8),
         (3, 8),
     ),
+    "sum of rows by index": (
+        lambda x, i: [ops.reduce("add", ops.gather(x, index_of(i, 50)), [1])],
+        (50, 73),
+        (9, 21),
+    ),
     "streamed": (ops.matmul, (5, 300), (300, 512)),
     "padding": (lambda x: ops.pad(x, (1, 2), (3, -1), 7), (9, 40)),
     "scans": (

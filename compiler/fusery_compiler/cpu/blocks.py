@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
 from fusery_compiler.cpu import tiles
 from fusery_compiler.cpu.nests import nest_of, streams_b
@@ -13,7 +14,7 @@ from fusery_compiler.machines import Machine
 from fusery_compiler.planner import memory
 from fusery_compiler.planner.program import extent
 
-TASK_WORK = 100_000  # a few microseconds, which is worth handing to another thread
+TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thread
 MOST_TASKS = 256
 
 
@@ -68,7 +69,9 @@ def blocking(kernel: Kernel, block: Shape) -> Blocking:
     touched = [[access.buffer for access in (*stage.reads, stage.target)] for stage in stages]
 
     def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
-        return memory.stage_can_replace(stages[step], new, old)
+        # LLVM would turn a select over its own operand into a masked store, which is slow.
+        selects = isinstance(stages[step].body.op, Select)
+        return not selects and memory.stage_can_replace(stages[step], new, old)
 
     scratch, size = memory.lay_out(touched, sizes, can_replace)
     return Blocking(kernel, block, _order(kernel), stages, scratch, size)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusery.graph.spec import Shape
+from fusery_compiler.cpu.tiles import FEW_ROWS
 from fusery_compiler.kernel import COUNTING, Access, Stage, runs
 from fusery_compiler.planner.program import extent
 
@@ -39,6 +40,11 @@ class Nest:
     form: Form
     outer: tuple[Loop, ...]
     inner: tuple[Loop, ...]
+
+    @property
+    def along(self) -> Loop:
+        """The loop along which a map or a reduction reads its vectors."""
+        return self.inner[-1 if self.form == "row" else 0]
 
 
 def nest_of(stage: Stage, sizes: Shape) -> Nest:
@@ -77,7 +83,8 @@ def streams_b(product: Stage) -> bool:
     """Whether b is large and read in place, so best taken a few whole rows at a time."""
     b = product.factors[1]
     span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize
-    return not is_packed(product) and span > 256 * 1024
+    rows = extent(product.sizes, [i for i in product.parallel_axes if not b.strides[i]])
+    return not is_packed(product) and span > 256 * 1024 and rows <= FEW_ROWS
 
 
 def _padded(loops: list[Loop], count: int) -> list[Loop]:

@@ -13,7 +13,7 @@ from fusery.graph.spec import BOOL
 from fusery_compiler import bodies, elementwise
 from fusery_compiler.cpu.nests import UNIT, Loop, Nest
 from fusery_compiler.emitter import Emitter, Value, declared, typed
-from fusery_compiler.kernel import COUNTING, Access, Buffer, Load, Stage
+from fusery_compiler.kernel import COUNTING, Access, Buffer, Load, Stage, loads
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,7 @@ class _Generic:
         self.values: dict[Node, Value] = {}
         self.inputs: dict[Node, tuple[Value, list[int]]] = {}
         self.tables: dict[Buffer, Value] = {}
+        self.scattered: set[Access] = set()  # gathers whose lanes are not next to each other
 
     def prepare(self) -> None:
         emit, loops = self.emit, self.nest.inner
@@ -121,13 +122,20 @@ class _Generic:
                 used = [i for i, loop in enumerate(loops) if i in used or loop is UNIT]
                 used.sort(key=lambda i: loops[i].stride(access) == 1)
                 self.inputs[node] = _tensor(emit, self.view(access, start, used)), used
-            elif access.buffer not in self.tables:
-                self.tables[access.buffer] = _tensor(emit, self.operands.memory[access.buffer])
+            else:
+                self._prepare_gather(access, node.operands)
+
+    def _prepare_gather(self, access: Access, shifts: Sequence[Node]) -> None:
+        if access.buffer not in self.tables:
+            self.tables[access.buffer] = _tensor(self.emit, self.operands.memory[access.buffer])
+        along = self.nest.along
+        if along.stride(access) != 1 or any(along.stride(each) for each in loads(shifts)):
+            self.scattered.add(access)
 
     def _is_vectorizable(self, access: Access) -> bool:
-        form, strides = self.nest.form, [loop.stride(access) for loop in self.nest.inner]
-        along = strides[-1] if form == "row" else strides[0]
-        return min(strides) >= 0 and (form == "transpose" or along in (0, 1))
+        nest = self.nest
+        forwards = all(loop.stride(access) >= 0 for loop in nest.inner)
+        return forwards and (nest.form == "transpose" or nest.along.stride(access) in (0, 1))
 
     def view(self, access: Access, start: Value, used: list[int]) -> Value:
         loops = [self.nest.inner[i] for i in used]
@@ -154,10 +162,10 @@ class _Generic:
         address = bodies.affine(emit, self.operands.starts[access], terms)
         if access.buffer is COUNTING:
             return address
-        if shift:  # the max changes nothing, but stops the vectoriser taking this for a plain load
-            address = emit.op(
-                "arith.maxsi", emit.op("arith.addi", address, shift), emit.constant(0)
-            )
+        address = emit.op("arith.addi", address, shift) if shift else address
+        if access in self.scattered:
+            # This changes nothing, but stops the vectoriser taking the sum for a plain load.
+            address = emit.op("arith.maxsi", address, emit.constant(0))
         table, element = self.tables[access.buffer], elementwise.storage_type(access.buffer.dtype)
         return emit.value(f"tensor.extract {table}[{address}] : {table.type}", element)
 

@@ -3,7 +3,8 @@
 from fusery.graph.spec import DType
 from fusery_compiler.machines import Machine
 
-LATENCY = 4  # cycles until an accumulator can be added to again
+LATENCY = 4.8  # cycles until an accumulator can be added to again: 4, and some slack
+FEW_ROWS = 16  # with no more than these, a product reads b so few times that packing cannot pay
 
 
 def lanes(machine: Machine, dtype: DType) -> int:
