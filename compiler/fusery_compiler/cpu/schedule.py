@@ -119,10 +119,10 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         yield Step("transpose", "transpose", (_knob("transpose_side", min(lanes, 8), []),))
     if "reduce" in kinds:
         yield Step("row", "row", ())
-        width = _knob("columns_width", 4 * lanes, [*widths, 8 * lanes])
+        across = _knob("columns_width", 4 * lanes, [*widths, 8 * lanes])
         # Rows far apart are separate streams, of which a core can follow only a few.
         strides = [
             n.inner[-1].stride(a) for n in nests if n.form == "columns" for a in n.stage.reads
         ]
         depth = 4 if max(strides, default=0) >= 1024 else 16
-        yield Step("columns", "columns", (width, _knob("columns_depth", depth, [4, 8, 16, 32])))
+        yield Step("columns", "columns", (across, _knob("columns_depth", depth, [4, 8, 16, 32])))

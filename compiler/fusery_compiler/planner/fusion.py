@@ -201,7 +201,8 @@ class _Fuser:
 
 def _leads_to(start: _Group, others: set[_Group]) -> bool:
     """Whether one of `others` comes after `start`. A search that runs too long says yes."""
-    seen, pending = set(), [start] if others else []
+    seen: set[_Group] = set()
+    pending = [start] if others else []
     while pending:
         for follower in pending.pop().followers:
             if follower in others or len(seen) > SEARCH_LIMIT:

@@ -74,7 +74,8 @@ def shared_digits(
     old: Member, theirs: Access, new: Member, ours: Access
 ) -> tuple[list[Digit], list[Digit]]:
     """The parts of each member's grid that move through a buffer in the same steps."""
-    old_parts, new_parts = [], []
+    old_parts: list[Digit] = []
+    new_parts: list[Digit] = []
     free = list(range(len(new.digits)))
     for i, (_, _, m) in enumerate(old.digits):
         for j in free:
