@@ -13,6 +13,7 @@ from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.protocol import ENDED, LONGEST_WAIT_S, Data, Service
 from fusery.request import Request
+from fusery.schedule.source import TUNED
 
 _OUTAGE_S = 30.0  # an accepted job outlives a restart of the service, and so does the wait for it
 _RETRY_S = 0.25
@@ -62,6 +63,9 @@ class Job:
                 raise next(iter(variant.errors.values()))
         for target, error in build.errors.items():
             warnings.warn(f"{target} was not built: {error}", RuntimeWarning, stacklevel=2)
+        if self._request.schedule and TUNED not in self._request.schedule and _unscheduled(build):
+            message = "the schedule matches no kernel, so all have kept their defaults"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return build
 
     result = wait  # as a concurrent.futures.Future spells it
@@ -108,6 +112,11 @@ class Task:
             restore = anonymize(self._graph).error if self._graph else FuseryError.from_problem
             raise restore(problem)
         return self._report["result"]
+
+
+def _unscheduled(build: Build) -> bool:
+    artifacts = (each.artifact(target) for each in build.variants for target in each.targets)
+    return all(artifact.manifest.notes.get("scheduled") == [] for artifact in artifacts)
 
 
 def _poll(ask: Callable[[float], Data], timeout: float | None) -> Iterator[Data]:

@@ -105,7 +105,8 @@ UPSTREAM = {
     "packed": [MATCH, "transform.structured.pack %m packed_sizes = [4, 8, 4] : (!op) -> (!op)"],
     "split reduction": [
         MATCH,
-        "transform.structured.split_reduction %m {split_factor = 2} : (!op) -> (!op, !op, !op, !op)",
+        "transform.structured.split_reduction %m {split_factor = 2}",
+        "    : (!op) -> (!op, !op, !op, !op)",
     ],
     "bufferized and promoted": [
         MATCH,

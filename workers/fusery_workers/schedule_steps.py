@@ -26,24 +26,23 @@ def query(request: Data) -> Data:
     return dict(queries.answer(request))
 
 
-def settle(schedule: Data) -> Data:
+def settle(schedule: Data) -> Data | None:
     """Vet a user's script, and give its digest and the form that a build takes."""
     with mlir_context():
         script = queries.read(schedule)
         policy.check_ops(script)
-        return _alias(scope.settled(script))
+        return _alias(script)
 
 
 def settle_tuned(bests: Data, sources: dict[str, str], target: str, options: Data) -> Data | None:
-    """The same for the built-in schedule with these choices, unless none of them is of use."""
+    """The same for the built-in schedule with these choices, less those that no longer fit it."""
     chosen = {
         name: choices
         for name, choices in bests.items()
         if search.still_allowed(sources[name], target, Options.of(options), choices)
     }
     with mlir_context():
-        tuned = scope.with_selections(Script(EMPTY), chosen, target)
-        return _alias(scope.settled(tuned)) if chosen else None
+        return _alias(scope.with_selections(Script(EMPTY), chosen, target))
 
 
 def survey(graph: bytes, target: str, options: Data, schedule: Data | None) -> Data:
@@ -95,7 +94,11 @@ def measure(source: str, target: str, code: bytes, default: bytes | None, second
         return operands.judge(*contenders, seconds)
 
 
-def _alias(script: Script) -> Data:
+def _alias(script: Script) -> Data | None:
+    """None for a script that asks for nothing, and so stands for the default build."""
+    script = scope.settled(script)
+    if script.is_empty and not scope.selections(script):
+        return None
     return {"digest": script.digest, "schedule": {"text": script.text, "sequence": script.sequence}}
 
 

@@ -61,9 +61,8 @@ def _narrator(show: Callable[[str], None], budget_s: float) -> Callable[[Data], 
             kernel = event["kernel"]
             scores[kernel] = min(scores.get(kernel, 1), event.get("score", 1))
             clock = f"{time.monotonic() - start:.0f} of {budget_s:g} s"
-            show(
-                f"{clock}, candidate {event['index']}, best {1 / scores[kernel]:.2f}× on {labels[kernel]:.36}"
-            )
+            best = f"best {1 / scores[kernel]:.2f}× on {labels[kernel]:.36}"
+            show(f"{clock}, candidate {event['index']}, {best}")
 
     return narrate
 

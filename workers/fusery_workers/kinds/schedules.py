@@ -62,7 +62,8 @@ def alias(run: Run) -> None:
         with blaming_script():
             settled = run.isolated(f"{STEPS}:settle", run.payload, seconds=SCRIPT_SECONDS)
     else:
-        settled = _tuned(run) or {"digest": DEFAULT_SCHEDULE, "schedule": None}
+        settled = _tuned(run)
+    settled = settled or {"digest": DEFAULT_SCHEDULE, "schedule": None}
     run.registry.schedules.put_alias(run.job.id, settled["digest"], settled["schedule"])
 
 

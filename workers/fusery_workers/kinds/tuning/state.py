@@ -13,7 +13,7 @@ _FINALISTS = 3
 class KernelSearch:
     """A trial has `choices`, `digest` and `status`, and if that is "ok" a `value` and a `score`.
 
-    A score is relative to the default's in the same measurement, so those of different days compare.
+    A score is relative to the default's in the same measurement, so past ones still compare.
     """
 
     subject: Data
