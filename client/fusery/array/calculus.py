@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fusery.array.convert import Axes, asarray, axes_of, integers, operand, promoted, result_type
+from fusery.array.shapes import moveaxis
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
@@ -133,8 +134,8 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
     """The function is traced once for each line, so whole-array code compiles far sooner."""
     x = asarray(arr)
     (axis,) = axes_of(axis, x.ndim)
-    lines = np.moveaxis(x, axis, -1)
+    lines = moveaxis(x, axis, -1)
     results = [asarray(func1d(lines[at], *args, **kwargs)) for at in np.ndindex(lines.shape[:-1])]
     rank = results[0].ndim
     stacked = asarray(results, results[0].dtype).reshape(lines.shape[:-1] + results[0].shape)
-    return np.moveaxis(stacked, range(x.ndim - 1, stacked.ndim), range(axis, axis + rank))
+    return moveaxis(stacked, range(x.ndim - 1, stacked.ndim), range(axis, axis + rank))

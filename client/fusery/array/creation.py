@@ -31,7 +31,7 @@ def array(
     if order in ("C", "F") and not copy:
         x = _contiguous(x) if order == "C" else _contiguous(x.T).T
     elif copy:
-        x = np.copy(x, order)  # type: ignore[assignment]
+        x = x.copy(order)
     return x if x.ndim >= ndmin else shapes.reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
 
 
@@ -108,7 +108,7 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -
         start, stop, step = float(start), float(stop), float(step)
         size = max(math.ceil((stop - start) / step), 0)
         return _from_counter(size, start, (start + step) - start).astype(dtype)
-    return Tensor(recording.literal(np.arange(start, stop, step, dtype)))
+    return Tensor(recording.literal(np.arange(start, stop, step, dtype=dtype)))
 
 
 def _from_counter(size: int, start: float, step: float) -> Any:

@@ -22,6 +22,8 @@ from fusery.errors import (
 from fusery.graph.node import Node, current_origin
 from fusery.graph.spec import SHORT_NAMES
 
+_IRRELEVANT = ("subok", "like", "device")  # keywords: there is one class of array
+
 
 def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to arguments among which are tensors."""
@@ -46,8 +48,8 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _apply(function: Any, rule: table.Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     out = None if rule.as_is else kwargs.get("out")
-    if not rule.as_is:
-        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+    handled = _IRRELEVANT if rule.as_is else (*_IRRELEVANT, "out")
+    kwargs = {key: value for key, value in kwargs.items() if key not in handled}
     try:
         result = rule.function(*args, **kwargs)
     except FuseryError:

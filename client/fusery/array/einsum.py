@@ -9,6 +9,7 @@ import numpy as np
 
 from fusery.array import dispatch, shapes
 from fusery.array.convert import asarray, result_type
+from fusery.array.formulas import FORMULAS
 from fusery.array.products import grouped, multiply_matrices
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
@@ -103,7 +104,7 @@ def _contracted(terms: list[Term], output: Labels) -> Node:
     def needed_beyond(pair: tuple[int, int]) -> set[Hashable]:
         return set(output).union(*[t.labels for i, t in enumerate(terms) if i not in pair])
 
-    def cost(pair: tuple[int, int]) -> tuple[bool, int, int]:
+    def cost(pair: tuple[int, int]) -> tuple[int, ...]:
         a, b = (set(terms[i].labels) for i in pair)
         kept = (a | b) & needed_beyond(pair)
         return not a & b, *(math.prod(sizes[x] for x in labels) for labels in (a | b, kept))
@@ -138,8 +139,8 @@ def _product(a: Term, b: Term, keep: set[Hashable], sizes: dict[Hashable, int]) 
         return Term(ops.reshape(multiply_matrices(left, right), [sizes[x] for x in labels]), labels)
     # Outer products and dot products of rows fuse better as a multiplication and a sum.
     labels, dtype = a.labels + columns, a.node.dtype
-    left, right = (Tensor(ops.cast(_aligned(t, labels, sizes), accumulator(dtype))) for t in (a, b))
-    total = _summed(Term((left * right).node, labels), keep)
+    left, right = (ops.cast(_aligned(term, labels, sizes), accumulator(dtype)) for term in (a, b))
+    total = _summed(Term(FORMULAS[np.multiply](left, right), labels), keep)
     return Term(ops.cast(total.node, dtype), total.labels)
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fusery.array import dispatch, formulas, table
@@ -138,7 +137,7 @@ def nan_to_num(
     tensor = asarray(x)
     node = result = tensor.node
     if node.spec.kind == "f":
-        largest = float(ml_dtypes.finfo(node.dtype).max)
+        largest = np.nextafter(*np.array([np.inf, 0], node.dtype))
         replacements = [
             (formulas.isnan(node), nan),
             (ops.compare("eq", node, math.inf), largest if posinf is None else posinf),
@@ -146,8 +145,8 @@ def nan_to_num(
         ]
         for found, value in replacements:
             result = ops.select(found, node_as(operand(value), node.dtype), result)
-    result = dispatch.fresh(result, keeps_axis_order(tensor.storage))
-    return result if copy else dispatch.write_out(tensor, result)  # type: ignore[arg-type]
+    cleaned = dispatch.fresh(result, keeps_axis_order(tensor.storage))
+    return cleaned if copy else dispatch.write_out(tensor, cleaned)
 
 
 @implements(np.isposinf)

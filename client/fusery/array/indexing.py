@@ -338,7 +338,7 @@ def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
 @implements(np.ix_, as_is=True)
 def ix_(*args: Any) -> tuple[Tensor, ...]:
     lines = [asarray(arg) for arg in args]
-    lines = [np.nonzero(line)[0] if line.dtype == BOOL else line for line in lines]
+    lines = [line.nonzero()[0] if line.dtype == BOOL else line for line in lines]
     shapes = [[-1 if i == j else 1 for j in range(len(args))] for i in range(len(args))]
     return tuple(line.reshape(shape) for line, shape in zip(lines, shapes))
 

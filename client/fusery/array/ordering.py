@@ -14,7 +14,7 @@ from fusery.graph.spec import FLOAT64, INT64
 
 
 @implements(np.argsort)
-def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     """Always stable, which is one of the orders that any other kind may give."""
     x = asarray(a).ravel() if axis is None else asarray(a)
     return Tensor(ArgSort(ops.normalize_axis(axis or 0, x.ndim))(x.node))
@@ -23,7 +23,7 @@ def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = No
 @implements(np.sort)
 def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     x = asarray(a).ravel() if axis is None else asarray(a)
-    return np.take_along_axis(x, argsort(x, axis or 0), axis or 0)  # type: ignore[call-overload]
+    return np.take_along_axis(x, argsort(x, axis or 0), axis or 0)
 
 
 # A sorted array is partitioned at every position.
@@ -34,7 +34,7 @@ implements(np.argpartition)(lambda a, kth, axis=-1: argsort(a, axis))
 @implements(np.lexsort)
 def lexsort(keys: Any) -> Any:
     first, *rest = (asarray(key) for key in keys)
-    order: Any = argsort(first)
+    order = argsort(first)
     for key in rest:
         order = np.take_along_axis(order, argsort(np.take_along_axis(key, order, -1)), -1)
     return order

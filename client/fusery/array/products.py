@@ -7,6 +7,7 @@ import numpy as np
 
 from fusery.array import ufuncs
 from fusery.array.convert import Axes, asarray, axes_of, floating, integers, promoted
+from fusery.array.shapes import moveaxis
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
@@ -78,7 +79,7 @@ def outer(a: Any, b: Any) -> Any:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
-    x, y = np.moveaxis(asarray(x1), axis, -1), np.moveaxis(asarray(x2), axis, -1)
+    x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if x.shape[-1] != y.shape[-1]:
         raise ShapeError(f"vectors of {x.shape[-1]} and {y.shape[-1]} elements have no product")
     return np.einsum("...i,...i->...", x, y)
@@ -131,7 +132,7 @@ def kron(a: Any, b: Any) -> Any:
 
 @implements(np.cross, np.linalg.cross)
 def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    x, y = (np.moveaxis(Tensor(node), axis, 0) for node in promoted(asarray(a), asarray(b)))
+    x, y = (moveaxis(node, axis, 0) for node in promoted(asarray(a), asarray(b)))
     if len(x) == len(y) == 2:
         return x[0] * y[1] - x[1] * y[0]
     if len(x) != 3 or len(y) != 3:

@@ -15,7 +15,7 @@ from fusery.graph.node import Node
 from fusery.graph.primitives import Scan, identity
 from fusery.graph.spec import BOOL, DType, as_dtype
 
-_COMBINERS = {
+_COMBINERS: dict[np.ufunc, str] = {
     np.add: "add",
     np.multiply: "mul",
     np.maximum: "max",

@@ -104,14 +104,15 @@ def average(
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
         return (result, np.full_like(result, _count(x, axis, False, True))) if returned else result
-    w, axes = asarray(weights), axes_of(axis, x.ndim)
+    w: Any = asarray(weights)
+    axes = axes_of(axis, x.ndim)
     if w.shape != x.shape:
         if axis is None or w.shape != tuple(x.shape[i] for i in axes):
             raise ShapeError(f"weights of shape {w.shape} do not fit {x.node.spec} on axis {axis}")
         w = np.expand_dims(w.transpose(np.argsort(axes)), tuple(set(range(x.ndim)) - set(axes)))
     dtype = result_type(x, w) if kind_of(x.dtype) == "f" else FLOAT64
     scale = w.sum(axis, dtype, keepdims=keepdims)
-    result = np.multiply(x, w, dtype=dtype).sum(axis, keepdims=keepdims) / scale
+    result = np.multiply(x, w, dtype=dtype).sum(axes, keepdims=keepdims) / scale
     return (result, np.broadcast_to(scale, result.shape)) if returned else result
 
 
@@ -131,6 +132,14 @@ def median(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     count = rows.shape[-1]
     middle = rows[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
     return np.where(np.isnan(rows[..., -1:]).any(-1), np.nan, middle).reshape(shape)
+
+
+@implements(np.nanmedian)
+def nanmedian(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    rows, shape = _sorted_rows(asarray(a), axis, keepdims)
+    count = (~np.isnan(rows)).sum(-1, keepdims=True)
+    middle = np.concatenate([(count - 1) // 2, count // 2], -1)
+    return np.take_along_axis(rows, middle, -1).mean(-1).reshape(shape)
 
 
 _POSITIONS = {"linear": np.positive, "lower": np.floor, "higher": np.ceil, "nearest": np.rint}

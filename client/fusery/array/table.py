@@ -59,5 +59,5 @@ def unsupported(function: Any) -> UnsupportedError:
         problem, hint = "gives a shape that depends on the data", _DATA_DEPENDENT[function]
     else:
         problem = "is not supported on traced arrays"
-        hint = "call it outside and pass the result in, or use the functions in docs/numpy.md"
+        hint = "call it outside and pass the result in, or write it with supported functions"
     return UnsupportedError(f"{name_of(function)} {problem}", hint=hint, where=current_origin())

@@ -65,6 +65,12 @@ class Tensor(Operators):
     def shape(self) -> Shape:
         return self.storage.value.spec.shape
 
+    @shape.setter
+    def shape(self, _: Any) -> None:
+        raise UnsupportedAttributeError(
+            "an array's shape cannot be set", hint="use .reshape", where=current_origin()
+        )
+
     @property
     def dtype(self) -> DType:
         return self.storage.value.spec.dtype
@@ -149,7 +155,7 @@ class Tensor(Operators):
             raise AttributeError(f"an array has no attribute '{name}'")
         raise UnsupportedAttributeError(
             f"a traced array has no .{name}",
-            hint="docs/numpy.md lists what it has",
+            hint="use it on the result, outside the function",
             where=current_origin(),
         )
 

@@ -21,7 +21,7 @@ from fusery.array.convert import (
 from fusery.array.formulas import FORMULAS
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
-from fusery.errors import DTypeError
+from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.spec import BOOL, FLOAT64, INT64, SHORT_NAMES, DType
@@ -93,7 +93,7 @@ def call(
         arrays = [asarray(x, dtype) for x in operands]
         result = dispatch.call(ufunc, *arrays, **options)
     elif options:
-        raise DTypeError(f"np.{ufunc.__name__} on traced arrays takes no {min(options)}=")
+        raise UnsupportedError(f"np.{ufunc.__name__} on traced arrays takes no {min(options)}=")
     else:
         nodes = _elementwise(ufunc, operands, dtype, casting)
         result = dispatch.fresh(nodes, dispatch.in_axis_order(operands))

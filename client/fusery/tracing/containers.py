@@ -5,27 +5,49 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fusery.tracing import libraries
 from fusery.tracing.reader import Source
 
 if TYPE_CHECKING:
     from fusery.tracing.rebinding import Rebinder
 
-KINDS = (dict, list, collections.deque, set, bytearray)
+KINDS = (collections.OrderedDict, dict, list, collections.deque, set, bytearray)
 _MUTATORS = """__delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__ add append
-    appendleft clear difference_update discard extend extendleft insert intersection_update pop
-    popitem popleft remove reverse rotate setdefault sort symmetric_difference_update update"""
+    appendleft clear difference_update discard extend extendleft insert intersection_update
+    move_to_end pop popitem popleft remove reverse rotate setdefault sort
+    symmetric_difference_update update"""
 
 
 class Outside:
-    """The base of the copies."""
+    """The base of the copies. Each has a `_before_change(key, value)`."""
 
     __slots__ = ()
 
 
+def _base_of(container: Any) -> Any:
+    return next(kind for kind in KINDS if isinstance(container, kind))
+
+
+def _fill(copy: Any, like: Any, items: Any) -> Any:
+    """Put items in a container that has not been initialised, past any methods of a subclass."""
+    base = _base_of(like)
+    if isinstance(like, dict):
+        for key, value in items.items():
+            base.__setitem__(copy, key, value)
+    else:
+        base.__init__(copy, items, *([like.maxlen] if base is collections.deque else []))
+    if isinstance(like, collections.defaultdict):
+        copy.default_factory = like.default_factory
+    return copy
+
+
+def _unreported(copy: Any) -> Any:
+    """A further copy, which the function may change."""
+    return _fill(_base_of(copy).__new__(copy.__class__), copy, copy)
+
+
 def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
     def mutate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._replace(None, None)
+        self._before_change(None, None)
         return method(self, *args, **kwargs)
 
     return mutate
@@ -34,46 +56,59 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
 @functools.lru_cache(maxsize=64)
 def _outside(kind: Any) -> Any:
     def set_item(self: Any, key: Any, value: Any) -> None:
-        self._replace(key, value)
+        self._before_change(key, value)
         kind.__setitem__(self, key, value)
 
     names = [name for name in _MUTATORS.split() if hasattr(kind, name)]
-    members: dict[str, Any] = {name: _reporting(getattr(kind, name)) for name in names}
-    members["__setitem__"] = set_item
-    members["__slots__"] = ("_replace",)
-    members["copy"] = members["__copy__"] = lambda self: kind(self)
-    members["__reduce_ex__"] = lambda self, protocol: kind(self).__reduce_ex__(protocol)
-    members["__class__"] = property(lambda self: kind)
+    members = {
+        **{name: _reporting(getattr(kind, name)) for name in names},
+        "__setitem__": set_item,
+        "__slots__": ("_before_change",),
+        "__class__": property(lambda self: kind),
+        "__reduce_ex__": lambda self, protocol: _unreported(self).__reduce_ex__(protocol),
+        **dict.fromkeys(["copy", "__copy__"], _unreported),
+    }
     return type(kind.__name__, (kind, Outside), members)
 
 
+def empty_like(real: Any, before_change: Callable[[Any, Any], None]) -> Any:
+    """A container of the same class. `before_change` gets None unless one item is being set."""
+    kind: Any = type(real)
+    copy = _base_of(real).__new__(_outside(kind))
+    object.__setattr__(copy, "_before_change", before_change)
+    return copy
+
+
+def watched(items: dict[str, Any], before_change: Callable[[Any, Any], None]) -> Any:
+    return _fill(empty_like(items, before_change), items, items)
+
+
 def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
-    reader = rebinder.reader
-    base: Any = next(kind for kind in KINDS if isinstance(real, kind))
-    is_users = libraries.is_users_module(type(real).__module__, rebinder.own_packages)
-    copy = base.__new__(_outside(type(real) if is_users else base))
-    rebinder.remember(real, source, copy)  # before its items, which may hold it
+    reader, base = rebinder.reader, _base_of(real)
     items: dict[Any, Any] = {}
 
-    def replace(key: Any, value: Any) -> None:
-        if type(key) is int and base is not dict and key < 0:
+    def before_change(key: Any, value: Any) -> None:
+        if type(key) is int and key < 0 and not isinstance(real, dict):
             key += len(real)
         old = None if isinstance(key, slice) else items.get(key)
         rebinder.session.replace(source if old is None else source.part("", key), old, value)
 
-    object.__setattr__(copy, "_replace", replace)
+    copy = empty_like(real, before_change)
+    rebinder.remember(real, source, copy)  # before its items, which may hold it
     if base in (set, bytearray):
         reader.require_same(source, real.copy())
-        base.__init__(copy, real)
-        return copy
-    if base is dict:
+        return _fill(copy, real, real)
+    if isinstance(real, dict):
         reader.require("type({0}) is {1} and [*{0}] == {2}", source, type(real), [*real])
     else:
         reader.require("type({0}) is {1} and len({0}) == {2}", source, type(real), len(real))
-    for key in list(real) if base is dict else range(len(real)):
-        items[key] = rebinder.rebind(real[key], reader.item(source, key))
-    base.__init__(copy, items if base is dict else items.values())
-    if is_users and getattr(real, "__dict__", None):
+    stored, origin = real, source
+    if type(real).__getitem__ is not base.__getitem__:  # which the copy will apply itself
+        raw = (lambda x: dict(base.items(x))) if isinstance(real, dict) else base.copy
+        stored, origin = raw(real), reader.converted(source, raw)
+    for key in list(real) if isinstance(real, dict) else range(len(real)):
+        items[key] = rebinder.rebind(stored[key], reader.item(origin, key))
+    if getattr(real, "__dict__", None):
         state = rebinder.rebind(vars(real), reader.attribute(source, "__dict__"))
         object.__setattr__(copy, "__dict__", state)
-    return copy
+    return _fill(copy, real, items if isinstance(real, dict) else items.values())

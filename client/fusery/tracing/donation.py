@@ -1,6 +1,6 @@
 """Which results take over the memory of donated arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from fusery.graph.node import Node
 from fusery.tracing.reader import Role
@@ -47,10 +47,12 @@ def _returned(
     def computed_from(node: Node, index: int) -> bool:
         return node is outputs[index] or node in outputs[index].operands
 
-    rules: list[Callable[[Node, int], bool]] = [same_key, one_for_one, computed_from]
+    def anything(node: Node, index: int) -> bool:
+        return True
+
     taken: dict[int, Node] = {}
     waiting = dict.fromkeys(donated)
-    for suits in [*rules, lambda node, index: True]:
+    for suits in (same_key, one_for_one, computed_from, anything):
         for node in list(waiting):
             free = (i for i, x in enumerate(outputs) if i not in taken and x.spec == node.spec)
             index = next((i for i in free if suits(node, i)), None)

@@ -108,6 +108,9 @@ class Wrapper:
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
+    def __str__(self) -> str:
+        return str(self.__wrapped__)
+
 
 def unwrapped(value: Any) -> Any:
     return value.__wrapped__ if isinstance(value, Wrapper) else value
@@ -129,7 +132,7 @@ class Effectful(Wrapper):
         return Effectful(value, self.__report) if callable(value) else value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__used()(*args, **kwargs)
+        return self.__used()(*map(unwrapped, args), **{k: unwrapped(v) for k, v in kwargs.items()})
 
     def __getitem__(self, key: Any) -> Any:
         return self.__used()[key]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from fusery import lazy, programs, trees
 from fusery.array import Tensor, recording
+from fusery.client import Client
 from fusery.errors import ArgumentError
 from fusery.graph import Graph, Node
 from fusery.options import Options
@@ -17,7 +18,7 @@ from fusery.tracing.reader import Numbers
 from fusery.tracing.session import Session
 
 if TYPE_CHECKING:
-    from fusery.client import Client
+    from fusery.explain import Explanation, Explanations
     from fusery.runtime import Program
 
 _MOST_VARIANTS = 256
@@ -57,6 +58,10 @@ class Jitted:
     def program(self, /, *args: Any, **kwargs: Any) -> "Program":
         """That graph, compiled and loaded."""
         return programs.load(self.graph(*args, **kwargs), self.options, self.client)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation | Explanations":
+        """What the compiler does with that graph."""
+        return (self.client or Client()).explain(self.graph(*args, **kwargs), options=self.options)
 
     def __repr__(self) -> str:
         return f"<jit of {self.traceable.function!r}>"

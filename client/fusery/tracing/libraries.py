@@ -113,16 +113,16 @@ def _has_tensors(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in trees.flatten(value)[0])
 
 
-def _class_of(tensor: Tensor) -> type:
-    """That of the array, NumPy scalar or Python number that a tensor stands for."""
-    return weak_type(tensor) or (tensor.dtype.type if tensor.scalar else np.ndarray)
+def class_of(value: Any) -> Any:
+    """The class of what a value stands for: a tensor's may be ndarray, a NumPy scalar or float."""
+    if not isinstance(value, Tensor):
+        return unwrapped(value).__class__
+    return weak_type(value) or (value.dtype.type if value.scalar else np.ndarray)
 
 
 class _Type(Wrapper):
     def __call__(self, value: Any, *rest: Any) -> Any:
-        if rest:
-            return type(value, *rest)
-        return _class_of(value) if isinstance(value, Tensor) else unwrapped(value).__class__
+        return type(value, *rest) if rest else class_of(value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(type, name)
@@ -131,7 +131,7 @@ class _Type(Wrapper):
 def _isinstance(value: Any, classes: Any) -> bool:
     classes = trees.map_leaves(unwrapped, classes)
     if isinstance(value, Tensor):
-        return issubclass(_class_of(value), classes) or issubclass(Tensor, classes)
+        return issubclass(class_of(value), classes) or issubclass(Tensor, classes)
     return isinstance(unwrapped(value), classes)
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusery import trees
 from fusery.tracing import effects, libraries
+from fusery.tracing.containers import watched
 from fusery.tracing.reader import Numbers, Role, Source
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ def is_plain(kind: type) -> bool:
     def in_python(base: type) -> bool:
         return base.__flags__ & (_WRITTEN_IN_PYTHON | _IMMUTABLE) == _WRITTEN_IN_PYTHON
 
-    bases = [x for x in kind.__mro__ if x not in (object, types.SimpleNamespace, *_MARKERS)]
+    roots = (object, types.SimpleNamespace, tuple if hasattr(kind, "_fields") else None, *_MARKERS)
+    bases = [base for base in kind.__mro__ if base not in roots]
     return type(kind) in (type, abc.ABCMeta, type(typing.Protocol)) and all(map(in_python, bases))
 
 
@@ -90,7 +92,7 @@ def twin(real: type, rebinder: "Rebinder") -> type:
         for name, value in vars(real).items():
             if name not in _NOT_COPIED and not isinstance(value, types.MemberDescriptorType):
                 setattr(known, name, _member(real, name, value, rebinder))
-        known._reports_to = rebinder.session  # type: ignore[attr-defined]
+        known._reports_to = rebinder.session
     return known
 
 
@@ -155,7 +157,10 @@ class _Attributes:
         self.rebinder.reader.require("[*{0}.__dict__] == {1}", self.source, names)
         return {name: self.get(name) for name in names} | self.written
 
-    def set(self, name: str, value: Any) -> None:
+    def set(self, name: str | None, value: Any) -> None:
+        if name is None:  # several at once, through __dict__
+            self.rebinder.session.replace(self.source, None, None)
+            return
         self.get(name)
         self.rebinder.session.replace(self.source.part("", name), self.read[name], value)
         self.written[name] = value
@@ -167,7 +172,7 @@ def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
 
     def get(self: Any, name: str) -> Any:
         if name in ("__class__", "__dict__"):
-            return kind if name == "__class__" else attributes.every()
+            return kind if name == "__class__" else watched(attributes.every(), attributes.set)
         value = _MISSING if name.startswith("__") else attributes.get(name)
         return object.__getattribute__(self, name) if value is _MISSING else value
 
@@ -182,6 +187,6 @@ def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
         return kind.__new__, (kind,), attributes.every()
 
     hooks = {"__getattribute__": get, "__setattr__": put, "__delattr__": put}
-    outside = Twin(kind.__name__, (kind,), {**hooks, "__reduce_ex__": reduce})
+    outside: Any = Twin(kind.__name__, (kind,), {**hooks, "__reduce_ex__": reduce})
     is_namespace = issubclass(kind, types.SimpleNamespace)
     return (types.SimpleNamespace if is_namespace else object).__new__(outside)

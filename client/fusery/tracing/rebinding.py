@@ -7,6 +7,7 @@ anything that could be changed reports it. The reader keeps what a later call ha
 
 import contextvars
 import functools
+import inspect
 from dataclasses import replace
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -188,22 +189,30 @@ class Rebinder:
             return value
         self.reader.require("type({0}) is {1} and len({0}) == {2}", source, kind, len(value))
         items = [self.rebind(x, self.reader.item(source, i)) for i, x in enumerate(value)]
-        return tuple.__new__(kind, items)
+        return tuple.__new__(kind if kind is tuple else objects.twin(kind, self), items)
 
     def _function(self, function: FunctionType, source: Source) -> Any:
-        is_copy = isinstance(function.__globals__, Namespace)
-        if not is_copy and libraries.is_users_file(
-            function.__code__.co_filename, self.own_packages
-        ):
+        if isinstance(function.__globals__, Namespace):  # a copy, or made by one
+            return function
+        if self._is_users(function):
             self.reader.require("{0} is {1} or same_code({0}, {1})", source, function)
             return self.functions.copy(function, source)
         self.reader.require("{0} is {1}", source, function)
-        if is_copy:
-            return function
-        result = self.from_library(function, source.name)
-        if result is function and isinstance(getattr(function, "__wrapped__", None), FunctionType):
+        if hasattr(function, "dispatch") and hasattr(function, "registry"):
+            return functools.partial(self._dispatch_by_class, function)
+        if self._is_users(inspect.unwrap(function)):
             return self.functions.rewrap(function, source)
-        return result
+        return self.from_library(function, source.name)
+
+    def _dispatch_by_class(self, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """functools.singledispatch, by the class that the first argument stands for."""
+        kind = libraries.class_of(first)
+        chosen = function.dispatch(self.originals.get(id(kind), kind))
+        return self.entry_point(chosen)(first, *args, **kwargs)
+
+    def _is_users(self, function: Any) -> bool:
+        code = getattr(function, "__code__", None)
+        return code is not None and libraries.is_users_file(code.co_filename, self.own_packages)
 
     def _method(self, method: Any, source: Source) -> Any:
         self.reader.require_type(source, method)

@@ -129,7 +129,7 @@ class Session:
 
     def _refuse(self, effect: Effect, where: str | None = None) -> None:
         self.refusal = ImpureError(
-            f"the function {effect.action}, which compiled code would not repeat",
+            f"the function {effect.action}, and compiled code would not do so again",
             hint=f"{effect.advice}; or pass assume_pure=True to trace it all the same",
             where=where or current_origin(),
             details={"purity": effect.purity.name.lower()},

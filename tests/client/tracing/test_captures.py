@@ -5,6 +5,7 @@ import collections
 import copy
 import functools
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -150,6 +151,39 @@ def test_a_dict_with_attributes(kind):
     f = fy.jit(lambda x: config.w * x)
     for config["w"] in (X, W):
         assert_array_equal(f(X), config.w * X)
+    assert_array_equal(fy.jit(lambda: [*config.values(), *config.copy().values()])(), [W, W])
+
+
+def test_other_containers_behave_as_they_do_outside():
+    class Doubling(list):
+        def __getitem__(self, index):
+            return super().__getitem__(index) * 2
+
+    counts, recent, doubling = collections.Counter("aab"), collections.deque([X], 1), Doubling([X])
+
+    def plain(x):
+        latest = recent.copy()
+        latest.append(x + 1)
+        return x * counts["a"] + counts["z"] + sum(latest) + doubling[0]
+
+    assert_array_equal(fy.jit(plain)(X), plain(X))
+
+
+def test_methods_of_named_tuples_and_single_dispatch():
+    class Layer(typing.NamedTuple):
+        w: np.ndarray
+
+        def apply(self, x):
+            return self._replace(w=np.array([x[0], x[0], x[0]]) * self.w * SCALE)
+
+    @functools.singledispatch
+    def gain(x):
+        return 0
+
+    gain.register(np.ndarray, lambda x: W)
+    result = fy.jit(lambda layer, x: layer.apply(x * gain(x)))(Layer(X), X)
+    assert type(result) is Layer
+    assert_array_equal(result.w, X * 4)
 
 
 def test_objects_made_or_copied_inside_are_local():

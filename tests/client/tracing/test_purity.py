@@ -35,6 +35,9 @@ class Counter:
         self.count += 1  # here
 
 
+STATE, TOTALS = Counter(), collections.defaultdict(float)
+
+
 def add_to_argument(x):
     x += 1  # here
 
@@ -105,6 +108,9 @@ MUTATIONS = [
     lambda x: x.sort(),  # here
     lambda x: LOG.append(1),  # here
     lambda x: APPEND(1),  # here
+    lambda x: vars(STATE).update(count=1),  # here
+    lambda x: setattr(STATE, "other", x),  # here
+    lambda x: TOTALS["new"],  # here
     lambda x: SEEN.add(1),  # here
     lambda x: RECENT.appendleft(1),  # here
     lambda x: x + next(TICKETS),  # here
