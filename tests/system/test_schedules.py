@@ -69,9 +69,9 @@ def test_diagnostics_cross_http(client):
         assert "2 payloads" in raised.value.diagnostics[0]["message"]
 
 
-ABORTS = [  # a permutation with an axis too many
+ABORTS = [  # a tile size too many, which MLIR only finds with an assertion
     MATCH,
-    "%t, %l:3 = transform.structured.fuse %m tile_sizes [4, 4, 0, 4] : (!op) -> (!op, !op, !op, !op)",
+    "transform.structured.fuse %m tile_sizes [4, 4, 0, 4] : (!op) -> (!op, !op, !op, !op)",
 ]
 DOUBLING = [
     "%h0 = transform.merge_handles %root, %root : !op",
