@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import socket
 import threading
+import time
 from functools import partial
 
 from apiflask import APIFlask
@@ -53,9 +54,19 @@ def serve(settings: Settings, host: str, port: int, processes: int) -> None:
         respawn_failed_workers=True,
         workers_kill_timeout=3,
     )
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    server.on_startup(lambda: print(f"Fusery is serving at {url}", flush=True))
+    threading.Thread(target=_greet, args=(host, port), daemon=True).start()
     server.serve(target_loader=partial(_load, settings), wrap_loader=False)
+
+
+def _greet(host: str, port: int) -> None:
+    """Say where we serve once that is true. Scripts wait for this line, and connect at once."""
+    family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+    while True:
+        with socket.socket(family) as probe:
+            if probe.connect_ex((host, port)) == 0:
+                break
+        time.sleep(0.02)
+    print(f"Fusery is serving at http://{name}:{port}", flush=True)
 
 
 def _load(settings: Settings) -> APIFlask:
