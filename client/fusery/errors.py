@@ -150,6 +150,26 @@ class IntegrityError(FuseryError):
     code = "damaged"
 
 
+class UntrustedError(IntegrityError):
+    """Something that no trusted key has signed."""
+
+    code = "untrusted"
+
+
+class RevokedError(FuseryError):
+    code, status = "revoked", 410
+
+
+class ConflictError(FuseryError):
+    """A conditional change whose condition does not hold."""
+
+    code, status = "conflict", 409
+
+
+class ForbiddenError(FuseryError, PermissionError):
+    code, status = "forbidden", 403
+
+
 class UnavailableError(FuseryError, ConnectionError):
     """A service, store or worker that is away. The same request may succeed later."""
 
