@@ -23,7 +23,7 @@ class Operator:
         self.rule: Rule | None = RULES.get(self.name) if self.version <= NEWEST_OPSET else None
         self.has_body = bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
         declared = schema.attributes.items()
-        self._types = {name: attribute.type.value for name, attribute in declared}
+        self._types = {name: attribute.type for name, attribute in declared}
         self.defaults = {name: a.default_value for name, a in declared if a.default_value.type}
         single = defs.OpSchema.FormalParameterOption.Single
         self._required = [i for i, formal in enumerate(schema.inputs) if formal.option == single]
@@ -38,7 +38,7 @@ class Operator:
         for name, attribute in attributes.items():
             if name not in self._types and not name.startswith("__"):
                 raise GraphError(f"{self.name} of opset {self.version} has no attribute '{name}'")
-            if attribute.type != self._types.get(name, attribute.type):
+            if name in self._types and attribute.type != self._types[name]:
                 raise GraphError(f"the attribute '{name}' of {self.name} has the wrong type")
 
     def body(self, node: NodeProto, operands: Sequence[Value], opset: int) -> FunctionProto:

@@ -103,9 +103,9 @@ def _places(mapping: str, axis: _Axis, dtype: DType) -> Array:
         case "pytorch_half_pixel" | "align_corners" if axis.new == 1:
             return np.zeros(1)
         case "align_corners":
-            return i * last / (axis.new - 1)
+            return np.asarray(i * last / (axis.new - 1))
         case "tf_crop_and_resize":
-            fraction = i / (axis.new - 1) if axis.new > 1 else np.full(axis.new, 0.5)
+            fraction: Array = i / (axis.new - 1) if axis.new > 1 else np.full(axis.new, 0.5)
             return (axis.start + fraction * (axis.end - axis.start)) * last
     return centres - 0.5
 
