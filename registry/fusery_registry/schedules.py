@@ -33,7 +33,7 @@ class Schedules:
         """The key under the schedule's digest, and the schedule as the build job takes it."""
         if given is None or key.toolchain is None:
             return key, None
-        question = self._question(key, given)
+        question = self.question(key, given)
         name = digest_of(question, key.toolchain)
         alias = self._alias(name)
         if alias is None:
@@ -50,7 +50,8 @@ class Schedules:
     def _alias(self, name: str) -> Data | None:
         return records.read(self.store, f"aliases/{name}", "alias")
 
-    def _question(self, key: ArtifactKey, given: Any) -> Data:
+    def question(self, key: ArtifactKey, given: Any) -> Data:
+        """What a worker needs to settle the schedule."""
         given = {TUNED: ""} if given == TUNED else given
         if not isinstance(given, dict) or TUNED not in given:
             return {"schedule": Source.from_data(given).to_data()}

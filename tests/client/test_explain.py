@@ -13,6 +13,7 @@ from fusery.errors import ArgumentError
 from fusery.explain import svg
 from fusery.explain.pictures import graph_svg
 from fusery.explain.promotion import promotion_notes
+from tests.scheduling import TILE_AND_VECTORIZE
 
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = '</text><script>alert("&")</script>\\N\x1b[2J\n'
@@ -113,6 +114,31 @@ def test_options_and_gradients_of_a_jit_function():
     assert {refusal.reason for refusal in unfused.refusals} == {"fusion is switched off"}
     gradient = fy.jit(fy.grad(lambda x: np.sin(x).sum())).explain(x)
     assert re.search(r"^\+.* = cos ", gradient.diff("differentiate"), re.MULTILINE)
+
+
+def test_schedules_are_explained_too():
+    square = fy.Spec((64, 64), "float32")
+    graph, client = fy.trace(np.matmul, square, square), fy.Client()
+    schedule = fy.Schedule.from_file(TILE_AND_VECTORIZE).resolve({"tile_size": 8, "vectorize": 0})
+    scripted = client.explain(graph, schedule=schedule)
+    assert re.search(r"^-.*linalg.matmul", scripted.diff("scheduled"), re.MULTILINE)
+    assert re.search(r"^\+.*scf.for", scripted.diff("scheduled"), re.MULTILINE)
+    assert client.explain(graph, schedule="tuned").kernels != scripted.kernels
+
+
+def test_devices_and_transfers(graph):
+    mixed = fy.Client().explain(graph, place={"matmul": "opencl"})
+    assert {kernel.device for kernel in mixed.kernels if "matmul" in kernel.label} == {"opencl"}
+    assert kernel_with(mixed, "sin").device == "cpu"
+    assert re.search(r"^\+.* = matmul .* on opencl", mixed.diff("place"), re.MULTILINE)
+    assert "kernel void" in mixed.text("opencl")
+    copies = [each for each in mixed.memory.transfers if each.runs == "each call"]
+    assert [each.bytes // (16 * 4) for each in copies] == [32, 48, 48, 24]
+    assert len(boxes_in(mixed.to_svg())) == len(mixed.kernels) + len(graph.inputs) + 1
+
+    sort = fy.Client().explain(fy.trace(lambda x: np.argsort(-x), fy.Spec(5000)), ["opencl"])
+    [note] = sort.notes
+    assert re.match(r"test_explain.py:\d+: argsort runs on the CPU: a GPU sorts at most", note)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from fusery.errors import UnsupportedError
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.protocol import Data
@@ -10,7 +11,9 @@ from fusery_compiler.explain import Recorder, describe_plan
 from fusery_compiler.scheduling import Recipe, compile_recipe, plan_scheduled
 
 
-def describe(graph: bytes, schedule: Any, target: str, options: Data) -> Data:
+def describe(graph: bytes, schedule: Any, place: Data, target: str, options: Data) -> Data:
+    if place:
+        raise UnsupportedError("this worker takes no placement")
     parsed, recorder = Graph.from_json(graph), Recorder()
     plan, recipes = plan_scheduled(parsed, target, Options.of(options), schedule, recorder)
     kernels = {

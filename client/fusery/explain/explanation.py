@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from fusery.errors import ArgumentError
 from fusery.explain import pictures, texts
-from fusery.explain.facts import Facts, Kernel
+from fusery.explain.facts import EACH_CALL, Facts, Kernel
 from fusery.explain.promotion import promotion_notes
 from fusery.graph import Graph
 from fusery.options import Options
@@ -39,7 +39,8 @@ class Explanation:
         self._keep(data)
         self.kernels, self.refusals, self.memory = facts.kernels, facts.refusals, facts.memory
         self.values = facts.values
-        self.notes = promotion_notes(graph) if options.float_type in (None, "float64") else []
+        promotions = promotion_notes(graph) if options.float_type in (None, "float64") else []
+        self.notes = promotions + facts.notes
 
     @property
     def stages(self) -> list[str]:
@@ -82,8 +83,8 @@ class Explanation:
             "graph": self.graph_hash,
             "target": self.target,
             "options": self.options.to_data(),
-            "notes": self.notes,
             **asdict(self._facts),
+            "notes": self.notes,
             "listings": {each.hash: code for each, code in fetched},
         }
 
@@ -98,9 +99,10 @@ class Explanation:
     _repr_svg_ = to_svg  # for notebooks
 
     def __str__(self) -> str:
+        per_call = [kernel for kernel in self.kernels if kernel.runs == EACH_CALL]
         parts = [
             f"graph {self.graph_hash:.12} for {self.target}\n{texts.overview(self._facts)}",
-            texts.kernels(self._facts, self.kernels, brief=True),
+            texts.kernels(self._facts, per_call, brief=True),
             texts.memory_totals(self._facts),
             *(f"note: {note}" for note in self.notes),
             f"stages: {', '.join(self.stages)}",

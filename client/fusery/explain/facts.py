@@ -1,12 +1,15 @@
 """What a worker found out about a graph, with the user's names and lines put back."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fusery.graph import Graph, dump
 from fusery.graph.anonymous import anonymize
+from fusery.placement import CPU
 from fusery.protocol import Data
+
+AT_LOAD, EACH_CALL = "at load", "each call"
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Value:
     operands: list[int]
     type: str
     origin: str
+    device: str  # once it is placed
     slot: int | None  # of an input
 
     @property
@@ -33,7 +37,8 @@ class Value:
         return f"{definition}  # {self.origin}" if self.origin else definition
 
     def __str__(self) -> str:
-        return self.line(f"%{each}" for each in self.operands)
+        device = [] if self.device in ("", CPU) else [f"on {self.device}"]
+        return self.line([*(f"%{each}" for each in self.operands), *device])
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Kernel:
     number: int
     hash: str
     label: str
-    runs: str  # "at load" or "each call"
+    runs: str  # AT_LOAD or EACH_CALL
     device: str
     grid: list[int]
     computes: list[int]  # values of the last graph
@@ -74,6 +79,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Buffer:
+    id: int  # which its copy on the other device shares
     value: int | None  # what it holds, or what it is made for
     space: str
     index: int  # the slot of an input or output, and otherwise an offset
@@ -83,12 +89,24 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """A copy between two spaces, to a GPU or from it."""
+
+    source: str
+    target: str
+    bytes: int
+    runs: str
+    kernels_before: int
+
+
+@dataclass(frozen=True)
 class Memory:
     arena_bytes: int
     load_arena_bytes: int
     prepared_bytes: int
     constant_bytes: int
     buffers: list[Buffer]
+    transfers: list[Transfer]
 
 
 @dataclass(frozen=True)
@@ -98,6 +116,7 @@ class Facts:
     kernels: list[Kernel]
     refusals: list[Refusal]
     memory: Memory
+    notes: list[str]
 
     @cached_property
     def values(self) -> dict[int, Value]:
@@ -124,12 +143,13 @@ class Facts:
         anonymous = anonymize(graph)
 
         def value(item: Data) -> Value:
-            if item["slot"] is not None:
-                node = graph.slots[item["slot"]]
-                return Value(**item | {"op": printable(dump.label(node)), "origin": ""})
-            return Value(**item | {"origin": printable(anonymous.restore(item["origin"]))})
+            found = Value(**item)
+            if found.slot is not None:
+                return replace(found, op=printable(dump.label(graph.slots[found.slot])), origin="")
+            return replace(found, origin=printable(anonymous.restore(found.origin)))
 
         buffers = [Buffer(**item) for item in data["memory"]["buffers"]]
+        transfers = [Transfer(**item) for item in data["memory"]["transfers"]]
         return Facts(
             [
                 GraphStage(s["name"], [*map(value, s["values"])], s["outputs"])
@@ -138,7 +158,8 @@ class Facts:
             list(map(printable, graph.output_names)),
             [Kernel(**item) for item in data["kernels"]],
             [Refusal(**item) for item in data["refusals"]],
-            Memory(**data["memory"] | {"buffers": buffers}),
+            Memory(**data["memory"] | {"buffers": buffers, "transfers": transfers}),
+            [printable(anonymous.restore(note)) for note in data["notes"]],
         )
 
 

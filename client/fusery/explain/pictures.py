@@ -3,10 +3,11 @@
 from collections import defaultdict
 
 from fusery.explain import texts
-from fusery.explain.facts import Facts, Value
-from fusery.explain.svg import FILLS, Box, draw
+from fusery.explain.facts import AT_LOAD, Buffer, Facts, Kernel, Value
+from fusery.explain.svg import FILLS, Box, Kind, draw
 from fusery.graph import Graph, Node, dump
 from fusery.graph.primitives import Input
+from fusery.placement import CPU
 
 
 def graph_svg(graph: Graph) -> str:
@@ -26,8 +27,10 @@ def _node_box(node: Node, sources: list[int]) -> Box:
 
 def kernels_svg(facts: Facts) -> str:
     """A box for each kernel, and an arrow for each buffer that one passes to another."""
-    read = defaultdict(list)
+    writers: dict[int, list[int]] = defaultdict(list)  # by buffer id
+    read: dict[int, list[Buffer]] = defaultdict(list)  # by kernel
     for buffer in facts.memory.buffers:
+        writers[buffer.id] += buffer.writers
         for number in buffer.readers:
             read[number].append(buffer)
     boxes: list[Box] = []
@@ -36,22 +39,26 @@ def kernels_svg(facts: Facts) -> str:
     for kernel in facts.kernels:
         sources = []
         for buffer in read[kernel.number]:
-            sources += [kernel_boxes[each] for each in buffer.writers if each < kernel.number]
-            if buffer.space == "input" and buffer.value is not None:
-                if buffer.value not in input_boxes:
-                    input_boxes[buffer.value] = len(boxes)
+            sources += [kernel_boxes[each] for each in writers[buffer.id] if each < kernel.number]
+            if buffer.value is not None and not writers[buffer.id]:
+                if buffer.id not in input_boxes:
+                    input_boxes[buffer.id] = len(boxes)
                     boxes.append(_input_box(facts.values[buffer.value]))
-                sources.append(input_boxes[buffer.value])
-        lines = [f"kernel {kernel.number}, {kernel.runs}, on {kernel.device}"]
-        lines += facts.brief_lines(kernel) or [kernel.label]
+                sources.append(input_boxes[buffer.id])
+        lines = [texts.heading(kernel), *(facts.brief_lines(kernel) or [kernel.label])]
         kernel_boxes.append(len(boxes))
-        boxes.append(Box("load" if kernel.runs == "at load" else "work", lines, sources))
-    for buffer in facts.memory.buffers:
-        if buffer.space == "output":
-            value = facts.values[facts.stages[-1].outputs[buffer.index]]
-            lines = [facts.output_names[buffer.index], f"%{value.id}: {value.type}"]
-            boxes.append(Box("output", lines, [kernel_boxes[each] for each in buffer.writers]))
+        boxes.append(Box(_kind(kernel), lines, sources))
+    outputs = {b.index: b.id for b in facts.memory.buffers if b.space.endswith("output")}
+    for index, buffer_id in outputs.items():
+        lines = [facts.output_names[index], facts.values[facts.stages[-1].outputs[index]].type]
+        boxes.append(Box("output", lines, [kernel_boxes[each] for each in writers[buffer_id]]))
     return draw(boxes)
+
+
+def _kind(kernel: Kernel) -> Kind:
+    if kernel.runs == AT_LOAD:
+        return "load"
+    return "work" if kernel.device == CPU else "gpu"
 
 
 def _input_box(value: Value) -> Box:
@@ -72,7 +79,7 @@ def dot(facts: Facts) -> str:
         lines.append(f"v{each} -> out{index};")
     for kernel in facts.kernels:
         members = " ".join(f"v{each};" for each in kernel.computes if home[each] == kernel.number)
-        fill = FILLS["load" if kernel.runs == "at load" else "work"]
-        style = f'label={dump.quoted(texts.title(kernel), kernel.device)}; bgcolor="{fill}";'
+        fill = FILLS[_kind(kernel)]
+        style = f'label={dump.quoted(texts.title(kernel))}; bgcolor="{fill}";'
         lines.append(f"subgraph cluster_{kernel.number} {{ {style} {members} }}")
     return "digraph fusery {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from fusery.explain.facts import printable
 from fusery.explain.layout import GAP, Place, arrange
@@ -12,8 +12,11 @@ MOST_BOXES = 2000
 _MOST_LINES, _MOST_COLUMNS = 24, 76
 _COLUMN, _LINE, _PADDING = 7.3, 15, 7  # in pixels, for a monospace font of 12
 _INK, _FAINT = "#1c2430", "#66707e"
-FILLS = {
+
+Kind: TypeAlias = Literal["work", "gpu", "load", "input", "weight", "output"]
+FILLS: dict[Kind, str] = {
     "work": "#e3effb",
+    "gpu": "#fbe3e3",
     "load": "#f1ecf9",
     "input": "#e2f4e4",
     "weight": "#f2f2f2",
@@ -23,7 +26,7 @@ FILLS = {
 
 @dataclass(frozen=True)
 class Box:
-    kind: Literal["work", "load", "input", "weight", "output"]
+    kind: Kind
     lines: Sequence[str]  # a title, then details; any text is safe
     sources: Sequence[int] = ()  # earlier boxes
 

@@ -2,15 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from fusery.explain.facts import Buffer, Facts, Kernel
+from fusery.explain.facts import AT_LOAD, EACH_CALL, Buffer, Facts, Kernel
+from fusery.placement import CPU
 
 
 def title(kernel: Kernel) -> str:
-    return f"kernel {kernel.number} ({kernel.hash:.8}, {kernel.runs}): {kernel.label}"
+    return f"{heading(kernel)}: {kernel.label}"
+
+
+def heading(kernel: Kernel) -> str:
+    device = "" if kernel.device == CPU else f", on {kernel.device}"
+    return f"kernel {kernel.number} ({kernel.hash:.8}, {kernel.runs}{device})"
 
 
 def overview(facts: Facts) -> str:
-    at_load = sum(kernel.runs == "at load" for kernel in facts.kernels)
+    at_load = sum(kernel.runs == AT_LOAD for kernel in facts.kernels)
     distinct = len({kernel.hash for kernel in facts.kernels})
     return (
         f"values: {len(facts.stages[0].values)}; kernels: {len(facts.kernels) - at_load} in each "
@@ -26,10 +32,9 @@ def kernels(facts: Facts, chosen: Iterable[Kernel], brief: bool = False) -> str:
         other = f"{'its operand' if ours == theirs else theirs} in kernel {refusal.other_kernel}"
         line = f"  - {ours} is not fused with {other}: {refusal.reason}"
         apart.setdefault(refusal.kernel, []).append(line)
-    several_devices = len({kernel.device for kernel in facts.kernels}) > 1
     blocks = []
     for kernel in chosen:
-        lines = [title(kernel) + (f", on {kernel.device}" if several_devices else "")]
+        lines = [title(kernel)]
         values = facts.brief_lines(kernel) if brief else [facts.values[x] for x in kernel.computes]
         lines += [f"  {value}" for value in values]
         lines += [f"  - lays out or checks operands of {_named(facts, x)}" for x in kernel.serves]
@@ -39,20 +44,28 @@ def kernels(facts: Facts, chosen: Iterable[Kernel], brief: bool = False) -> str:
 
 def memory_totals(facts: Facts) -> str:
     memory = facts.memory
-    first = next((k.number for k in facts.kernels if k.runs != "at load"), len(facts.kernels))
-    shared = [b for b in memory.buffers if b.space == "arena" and b.writers[0] >= first]
+    first = next((k.number for k in facts.kernels if k.runs == EACH_CALL), len(facts.kernels))
+    shared = [
+        b for b in memory.buffers if b.space == "arena" and max(b.writers + b.readers) >= first
+    ]
+    copies = [each.bytes for each in memory.transfers if each.runs == EACH_CALL]
     return (
-        f"memory: an arena of {size(memory.arena_bytes)} for each call, holding "
-        f"{size(sum(b.bytes for b in shared))} of temporaries; "
+        f"memory: {size(sum(b.bytes for b in shared))} of temporaries in an arena of "
+        f"{size(memory.arena_bytes)}; "
         f"{size(memory.prepared_bytes)} of prepared weights; "
         f"{size(memory.constant_bytes)} of constants"
-    )
+    ) + (f"; {len(copies)} transfers in each call, of {size(sum(copies))}" if copies else "")
 
 
 def memory(facts: Facts) -> str:
     rows = [["space", "at", "size", "written by", "read by", "holds"]]
     rows += [list(_buffer_row(facts, buffer)) for buffer in facts.memory.buffers]
-    return f"{memory_totals(facts)}\n\n{_table(rows)}"
+    copies = [
+        [each.source, each.target, size(each.bytes), each.runs, str(each.kernels_before)]
+        for each in facts.memory.transfers
+    ]
+    tables = [rows, [["from", "to", "size", "runs", "kernels before"], *copies]]
+    return "\n\n".join([memory_totals(facts), *(_table(each) for each in tables if each[1:])])
 
 
 def size(count: float) -> str:
@@ -67,7 +80,8 @@ def size(count: float) -> str:
 
 def _buffer_row(facts: Facts, buffer: Buffer) -> Iterator[str]:
     yield buffer.space
-    yield f"slot {buffer.index}" if buffer.space in ("input", "output") else f"+{buffer.index}"
+    by_slot = buffer.space.endswith(("input", "output"))
+    yield f"slot {buffer.index}" if by_slot else f"+{buffer.index}"
     yield size(buffer.bytes)
     for users in (buffer.writers, buffer.readers):
         shown = [*users[:2], "...", users[-1]] if len(users) > 4 else users

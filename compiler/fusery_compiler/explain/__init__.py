@@ -3,9 +3,12 @@
 from typing import Any
 
 from fusery.graph import Graph
+from fusery.placement import CPU
 from fusery.protocol import Data
+from fusery.targets import CPU_TARGETS
 from fusery_compiler.explain.kernels import PlanReader
 from fusery_compiler.explain.values import Numbering
+from fusery_compiler.placement import refusal
 from fusery_compiler.plan import Plan
 from fusery_compiler.planner.planning import Fusion
 
@@ -40,7 +43,15 @@ def describe_plan(graph: Graph, plan: Plan, recorder: Recorder, target: str) -> 
     reader = PlanReader(fusion, plan, graph.slots, numbering.of(fusion.graph))
     return {
         "stages": stages,
-        "kernels": reader.kernels(target),
+        "kernels": reader.kernels(),
         "refusals": reader.refusals(),
         "memory": reader.memory(),
+        "notes": _fallbacks(fusion.graph, target),
     }
+
+
+def _fallbacks(graph: Graph, target: str) -> list[str]:
+    """Why nodes that the GPU was to run are on the CPU."""
+    gpus = {target, *(node.device for node in graph.nodes)} - {"", CPU, *CPU_TARGETS}
+    reasons = [(node, refusal(node, gpu)) for gpu in gpus for node in graph.nodes]
+    return [f"{node.origin}: {node.op.tag} runs on the CPU: {why}" for node, why in reasons if why]

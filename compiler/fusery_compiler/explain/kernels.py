@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+from fusery.explain.facts import AT_LOAD, EACH_CALL
 from fusery.graph import Node
 from fusery.protocol import Data
 from fusery_compiler.explain.members import Members
 from fusery_compiler.kernel import Buffer, Stage
-from fusery_compiler.plan import Launch, Plan
+from fusery_compiler.plan import Launch, Plan, Transfer
 from fusery_compiler.planner.planning import Fusion
+from fusery_compiler.planner.transfers import with_fitting_locals
 
 
 class PlanReader:
@@ -17,18 +19,18 @@ class PlanReader:
         self, fusion: Fusion, plan: Plan, slots: Sequence[Node], numbers: Mapping[Node, int]
     ) -> None:
         self._fusion, self._plan, self._slots, self._numbers = fusion, plan, slots, numbers
-        self._kernels = fusion.prepare + fusion.run
+        self._kernels = list(map(with_fitting_locals, fusion.prepare + fusion.run))
         self._launches = [step for step in (*plan.prepare, *plan.run) if isinstance(step, Launch)]
         self._members = Members(fusion.graph, slots, self._kernels)
 
-    def kernels(self, target: str) -> list[Data]:
+    def kernels(self) -> list[Data]:
         return [
             {
                 "number": number,
                 "hash": launch.kernel,
                 "label": launch.label,
-                "runs": "at load" if number < len(self._fusion.prepare) else "each call",
-                "device": target,
+                "runs": AT_LOAD if number < len(self._fusion.prepare) else EACH_CALL,
+                "device": launch.device,
                 "grid": list(kernel.grid),
                 "computes": [self._numbers[node] for node in self._members.computed_by(kernel)],
                 "serves": [self._numbers[node] for node in self._members.served_by(kernel)],
@@ -66,25 +68,43 @@ class PlanReader:
             "prepared_bytes": self._plan.prepared_bytes,
             "constant_bytes": len(self._plan.constants),
             "buffers": self._buffers(),
+            "transfers": self._transfers(),
         }
 
     def _value(self, stage: Stage) -> int:
         return self._numbers[self._members.stored_by(stage)]
 
     def _buffers(self) -> list[Data]:
-        found: dict[Buffer, Data] = {}
-        for number, (kernel, launch) in enumerate(zip(self._kernels, self._launches)):
-            values = {stage.target.buffer: self._value(stage) for stage in kernel.stages}
-            for buffer, place, written in zip(kernel.operands, launch.operands, launch.written):
+        """A buffer that both devices use has an entry for each copy, with one id."""
+        stages = [stage for kernel in self._kernels for stage in kernel.stages]
+        values = {stage.target.buffer: self._value(stage) for stage in stages}
+        ids: dict[Buffer, int] = {}
+        found: dict[tuple[Buffer, str], Data] = {}
+        for number, (kernel, launch) in enumerate(zip(self._kernels, self._launches, strict=True)):
+            operands = zip(kernel.operands, launch.operands, launch.written, strict=True)
+            for buffer, place, written in operands:
                 if buffer.space == "input":
                     values[buffer] = self._numbers[self._slots[buffer.index]]
-                entry = {
+                entry: Data = {
+                    "id": ids.setdefault(buffer, len(ids)),
                     "value": values.get(buffer),
-                    "space": buffer.space,
+                    "space": place.space,
                     "index": place.index,
                     "bytes": place.nbytes,
                     "writers": [],
                     "readers": [],
                 }
-                found.setdefault(buffer, entry)["writers" if written else "readers"].append(number)
+                entry = found.setdefault((buffer, place.space), entry)
+                entry["writers" if written else "readers"].append(number)
         return list(found.values())
+
+    def _transfers(self) -> list[Data]:
+        found, launched = [], 0
+        for runs, steps in ((AT_LOAD, self._plan.prepare), (EACH_CALL, self._plan.run)):
+            for step in steps:
+                launched += isinstance(step, Launch)
+                if isinstance(step, Transfer):
+                    spaces = {"source": step.source.space, "target": step.target.space}
+                    when = {"runs": runs, "kernels_before": launched}
+                    found.append(spaces | when | {"bytes": step.source.nbytes})
+        return found

@@ -31,6 +31,7 @@ class Numbering:
                 "operands": [numbers[x] for x in node.operands],
                 "type": str(node.spec),
                 "origin": node.origin,
+                "device": node.device,
                 "slot": self._slots.get(node),
             }
             for node, number in numbers.items()

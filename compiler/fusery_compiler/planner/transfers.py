@@ -39,7 +39,7 @@ def with_transfers(
 ) -> tuple[Sequence[Work], Sequence[Work]]:
     if all(kernel.device == CPU for kernel in (*prepare, *run)):
         return prepare, run
-    prepare, run = ([_with_fitting_locals(k) for k in kernels] for kernels in (prepare, run))
+    prepare, run = ([with_fitting_locals(k) for k in kernels] for kernels in (prepare, run))
     fixed = [(b, k.device != CPU) for k in run for b in k.operands if _is_fixed(program, b)]
     copies = _Copies(program, resident={buffer for buffer, on_gpu in fixed if on_gpu})
     at_load = copies.schedule(prepare, fixed)
@@ -59,7 +59,7 @@ def _is_fixed(program: Program, buffer: Buffer) -> bool:
     return buffer.space in ("prepared", "constant") or buffer in program.weights
 
 
-def _with_fitting_locals(kernel: Kernel) -> Kernel:
+def with_fitting_locals(kernel: Kernel) -> Kernel:
     """Locals that a block's shared memory cannot hold become ordinary buffers."""
     if kernel.device == CPU:
         return kernel

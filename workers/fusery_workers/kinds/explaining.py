@@ -5,6 +5,8 @@ import json
 from fusery.errors import ArgumentError
 from fusery.options import Options
 from fusery.protocol import Data
+from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey
+from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, settle
 from fusery_workers.run import Run
 
 STEPS = "fusery_workers.explain_steps"
@@ -12,22 +14,39 @@ STEPS = "fusery_workers.explain_steps"
 
 def explain(run: Run) -> Data:
     """The answer is a blob, since listings are far larger than a job's record should be."""
-    payload = run.payload
-    wanted, options = payload.get("kernels"), payload.get("options", {})
-    if "graph" not in payload:
-        raise ArgumentError("there is no graph to explain")
-    if not isinstance(options, dict) or not isinstance(wanted, list | None):
-        raise ArgumentError("`options` must be an object, and `kernels` a list of hashes")
-    settings = {"target": payload["target"], "options": Options.of(options).to_data()}
-    arguments = {"graph": run.graph(payload["graph"]), "schedule": payload.get("schedule")}
-    planned = run.isolated(f"{STEPS}:describe", arguments | settings)
+    key, wanted = _key(run.payload), run.payload.get("kernels")
+    if not isinstance(wanted, list | None):
+        raise ArgumentError("`kernels` must be a list of hashes")
+    if (schedule := run.payload.get("schedule")) is not None:
+        schedule = settle(run, run.registry.schedules.question(key, schedule))["schedule"]
+    settings = {"target": key.target, "options": key.options}
+    arguments = {"graph": run.graph(key.graph), "schedule": schedule, "place": key.place}
+    with blaming_script(schedule is not None):
+        planned = run.isolated(f"{STEPS}:describe", arguments | settings)
 
     explanation, kernels = planned["explanation"], planned["kernels"]
     if wanted is None:  # one kernel, from which the client learns the names of the stages
         wanted = [kernel["hash"] for kernel in explanation["kernels"][-1:]]
     explanation["listings"] = {
-        name: run.isolated(f"{STEPS}:listings", kernel | settings)
+        name: _listings(run, kernel | settings)
         for name, kernel in kernels.items()
         if name in wanted
     }
     return {"blob": run.registry.blobs.put(json.dumps(explanation).encode())}
+
+
+def _key(payload: Data) -> ArtifactKey:
+    options, place = payload.get("options", {}), payload.get("place", {})
+    if "graph" not in payload:
+        raise ArgumentError("there is no graph to explain")
+    if not (isinstance(options, dict) and isinstance(place, dict)):
+        raise ArgumentError("`options` and `place` must be objects")
+    options = Options.of(options).to_data()
+    return ArtifactKey(payload["graph"], DEFAULT_SCHEDULE, payload["target"], options, place, None)
+
+
+def _listings(run: Run, arguments: Data) -> list[Data]:
+    scripted = arguments["recipe"]["script"] is not None
+    with blaming_script(scripted):
+        seconds = SCRIPT_SECONDS if scripted else None
+        return list(run.isolated(f"{STEPS}:listings", arguments, seconds=seconds))

@@ -58,24 +58,29 @@ def query(run: Run) -> Any:
 
 
 def alias(run: Run) -> None:
-    if "schedule" in run.payload:
-        with blaming_script():
-            settled = run.isolated(f"{STEPS}:settle", run.payload, seconds=SCRIPT_SECONDS)
-    else:
-        settled = _tuned(run)
-    settled = settled or {"digest": DEFAULT_SCHEDULE, "schedule": None}
+    settled = settle(run, run.payload)
     run.registry.schedules.put_alias(run.job.id, settled["digest"], settled["schedule"])
 
 
-def _tuned(run: Run) -> Data | None:
+def settle(run: Run, question: Data) -> Data:
+    """A schedule's digest, and the schedule as the planner takes it."""
+    if "schedule" in question:
+        with blaming_script():
+            settled = run.isolated(f"{STEPS}:settle", question, seconds=SCRIPT_SECONDS)
+    else:
+        settled = _tuned(run, question)
+    return settled or {"digest": DEFAULT_SCHEDULE, "schedule": None}
+
+
+def _tuned(run: Run, question: Data) -> Data | None:
     """The best known choices for the kernels of a graph."""
-    target, options = run.payload["target"], run.payload["options"]
+    target, options = question["target"], question["options"]
     where = {"target": target, "options": options}
-    arguments = {"graph": run.graph(run.payload["graph"]), **where}
+    arguments = {"graph": run.graph(question["graph"]), **where}
     sources = decode_plan(run.isolated("fusery_workers.steps:plan", arguments)["plan"]).kernels
     bests = {}
     for name in sources:
-        key = TuningKey(name, target, BUILT_IN, options, run.payload["processor"])
+        key = TuningKey(name, target, BUILT_IN, options, question["processor"])
         if best := run.registry.tuning.best(key):
             bests[name] = best["choices"]
     arguments = {"bests": bests, "sources": {name: sources[name] for name in bests}, **where}
