@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
@@ -84,7 +83,7 @@ def _tolerance(kernel: Kernel, result: Array) -> Array:
     if kind_of(result.dtype) != "f":
         return np.zeros(1)
     floats = {node.dtype for node in _nodes(kernel) if node.spec.kind == "f"} | {result.dtype}
-    epsilon = max(float(ml_dtypes.finfo(dtype).eps) for dtype in floats)
+    epsilon = max(float(np.spacing(np.ones((), dtype))) for dtype in floats)
     values = np.abs(result.astype(np.float64))
     relative = 4 * epsilon if epsilon > 1e-4 else 1024 * epsilon
     return np.array([relative * values[np.isfinite(values)].max(initial=0)])

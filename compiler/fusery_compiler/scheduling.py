@@ -13,6 +13,7 @@ from fusery.artifact import canonical_json
 from fusery.errors import ScheduleError
 from fusery.graph import Graph, origin
 from fusery.options import Options
+from fusery.placement import CPU, gpu_of
 from fusery.schedule.choices import OTHERS, Selection
 from fusery.tuning.bench import Bench
 from fusery_compiler import dialect, driver, jit, reference
@@ -46,12 +47,13 @@ def plan_scheduled(
     options: Options,
     schedule: Any,
     observe: driver.Observer | None = None,
+    place: Mapping[str, str] | None = None,
 ) -> tuple[Plan, dict[str, Recipe]]:
     """The plan, and the recipes of those of its kernels that `schedule` bears on."""
     if schedule is None:
-        return driver.plan_graph(graph, target, options, observe), {}
+        return driver.plan_graph(graph, target, options, observe, place=place), {}
     with mlir_context():
-        planner = _Planner(graph, target, options, queries.read(schedule))
+        planner = _Planner(graph, target, options, queries.read(schedule), place or {})
         return planner.plan(observe)
 
 
@@ -80,7 +82,7 @@ def compile_recipe(
 
 def check(source: str, target: str, compiled: CompiledKernel) -> CompiledKernel:
     """Run a kernel against the reference, and note that we did, or that we could not."""
-    runnable = target in targets.runnable()
+    runnable = target in targets.runnable() and compiled.device == CPU
     if runnable:
         kernel = dialect.read(source)
         code = jit.Jitted(jit.plan_of(kernel, source), compiled, target)
@@ -107,8 +109,8 @@ class _Draft:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, target: str, options: Options, script: Script) -> None:
-        self.graph, self.target, self.options = graph, target, options
+    def __init__(self, graph: Graph, target: str, options: Options, script: Script, place: Mapping[str, str]) -> None:
+        self.graph, self.target, self.options, self.place = graph, target, options, place
         self.names, self.selections = scope.named_kernels(script), scope.selections(script)
         self.suits_target = scope.suits(script, target)
         self.script = scope.without_scope(script)
@@ -137,9 +139,9 @@ class _Planner:
         """The marks of the kernels that the script names, or else of those that it matches."""
         if self.script.is_empty:
             return set()
-        if targets.backend(self.target) != "cpu":
+        if gpu := gpu_of(self.target, self.place):
             raise ScheduleError(
-                f"a script of your own cannot steer {self.target}",
+                f"a script of your own cannot steer {gpu}",
                 hint="build GPU targets with no schedule, or with one that the tuner has made",
             )
         whole = self._draft(None)
@@ -169,7 +171,7 @@ class _Planner:
             if observe:
                 observe(stage, thing)
 
-        plan = driver.plan_graph(self.graph, self.target, self.options, watch, plain_nodes=nodes)
+        plan = driver.plan_graph(self.graph, self.target, self.options, watch, nodes, self.place)
         [fusion] = fusions
         positions = {node: position for position, node in enumerate(fusion.graph.nodes)}
         marks: dict[str, _Marks] = {}

@@ -39,7 +39,7 @@ class Schedules:
         if alias is None:
             if "graph" in question:
                 keep_graph()
-            queue = queue_name(targets.backend(key.target), key.toolchain)
+            queue = queue_name(key.backend, key.toolchain)
             alias = self._ask(Job(name, "alias", queue, question, who=who))
         return replace(key, schedule=alias["digest"]), alias["schedule"]
 

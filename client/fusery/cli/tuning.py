@@ -49,7 +49,9 @@ def _options(parser: ArgumentParser) -> None:
 
 
 def _narrator(show: Callable[[str], None], budget_s: float) -> Callable[[Data], None]:
-    start, labels, scores = time.monotonic(), {}, {}
+    start = time.monotonic()
+    labels: dict[str, str] = {}
+    scores: dict[str, float] = {}
 
     def narrate(event: Data) -> None:
         if event["type"] == "search_start":

@@ -65,8 +65,8 @@ class Measurer:
         def judge() -> Data:
             if self._evaluator is None:
                 return bench.judge(code, default, question["seconds"])
-            naming = [question[name] for name in ("index", "kernel", "choices", "digest")]
-            candidate = Candidate(*naming, run=lambda: bench.run(code), cancelled=cancelled)  # type: ignore[misc]
+            naming = {name: question[name] for name in ("index", "kernel", "choices", "digest")}
+            candidate = Candidate(**naming, run=lambda: bench.run(code), cancelled=cancelled)
             return bench.rejection(code) or _evaluated(self._evaluator, candidate)
 
         def work() -> None:

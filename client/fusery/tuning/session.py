@@ -70,6 +70,14 @@ def tune(
     return TuneResult(tuned, kernels, trials, session.cancelled, session.task.id, not evaluator)
 
 
+def _selected(selector: Selector, trials: Sequence[Data]) -> Data | None:
+    worked = {trial["digest"]: trial for trial in trials if trial["status"] == "ok"}
+    picked = selector([Trial.from_data(trial) for trial in worked.values()])
+    if picked is not None and getattr(picked, "digest", None) not in worked:
+        raise ArgumentError("a selector returns one of the trials that it is given, or None")
+    return worked[picked.digest] if picked else None
+
+
 def _lowest(trials: Sequence[Trial]) -> Trial:
     return min(trials, key=lambda trial: trial.score or 0)
 
@@ -113,27 +121,18 @@ class _Session:
             self._over.set()
 
     def outcome(self, kernel: Data, selector: Selector | None) -> KernelResult:
-        name, best, baseline = kernel["kernel"], kernel["best"], kernel.get("baseline")
-        fresh = [trial for trial in self.trials.values() if trial["kernel"] == name]
-        earlier = [trial | {"kernel": name, "index": None} for trial in kernel["earlier"]]
-        worked = {t["digest"]: t for t in (*earlier, *fresh) if t["status"] == "ok"}
-        baseline = baseline or next((trial for trial in fresh if trial["status"] == "ok"), None)
-        if selector and worked:
-            picked = selector([Trial.from_data(trial) for trial in worked.values()])
-            if picked is not None and getattr(picked, "digest", None) not in worked:
-                raise ArgumentError(
-                    "a selector returns one of the trials that it is given, or None"
-                )
-            best = picked and worked[picked.digest]
-        best = best or baseline
-        after = best and best["value"]
-        # The default's time in the winner's own race, where there was one.
-        before = best and best["metadata"].get("default_seconds", baseline and baseline["value"])
-        choices = best["choices"] if best else kernel["default"]
-        described = kernel["label"], kernel["launches"], kernel["default"]
-        return KernelResult(
-            name, *described, choices, before, after, kernel.get("exhausted", False)
-        )
+        name, best = kernel["kernel"], kernel["best"]
+        fresh = [t for t in self.trials.values() if t["kernel"] == name and t["status"] == "ok"]
+        if selector and fresh:
+            earlier = [trial | {"kernel": name, "index": None} for trial in kernel["earlier"]]
+            best = _selected(selector, [*earlier, *fresh])
+        choices, before, after = kernel["default"], None, None
+        if winner := best or next(iter(fresh), None):
+            choices, after = winner["choices"], winner["value"]
+            # The default's time in the winner's own race, where there was one.
+            before = winner["metadata"].get("default_seconds", (fresh or [winner])[0]["value"])
+        described = name, kernel["label"], kernel["launches"], kernel["default"]
+        return KernelResult(*described, choices, before, after, kernel.get("exhausted", False))
 
     def _note(self, event: Data) -> None:
         match event["type"]:

@@ -56,7 +56,7 @@ _FUNCTIONS: dict[str, _Function] = {
 
 def _function(op: ir.Operation) -> _Function | None:
     if op.name == "smt.int.cmp":
-        return _COMPARISONS[op.attributes["pred"].value]  # type: ignore[no-any-return]
+        return _COMPARISONS[int(op.attributes["pred"].value)]
     if op.name == "smt.constant":
         truth = bool(op.attributes["value"].value)
         return lambda: truth

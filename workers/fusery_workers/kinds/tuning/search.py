@@ -189,8 +189,7 @@ class _Search:
         search.best, search.concluded = winner, True
         if not self.settings.evaluated:
             self.records.set_best(self._key(search), self.toolchain, winner)
-        default = {name: value for name, value in (search.default or {}).items() if name != "code"}
-        outcome = {"best": winner, "baseline": default, "exhausted": search.exhausted}
+        outcome = {"best": winner, "exhausted": search.exhausted}
         self._emit({"type": "kernel_stop", "kernel": search.subject["kernel"], **outcome})
 
     def _key(self, search: KernelSearch) -> TuningKey:

@@ -1,6 +1,6 @@
 """What a search knows between its rounds, and what it concludes from that."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from fusery.protocol import Data
 
@@ -69,7 +69,7 @@ class State:
 
     @staticmethod
     def from_data(data: Data) -> "State":
-        return State(**data | {"kernels": [KernelSearch(**each) for each in data["kernels"]]})
+        return replace(State(**data), kernels=[KernelSearch(**each) for each in data["kernels"]])
 
     def most_promising(self, timed: bool) -> int | None:
         """Trials are shared out in proportion to time, which until it is measured is estimated."""
