@@ -102,6 +102,10 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
     widths = [lanes, 2 * lanes, 4 * lanes]
     nests = [nest_of(stage, block + stage.sizes[len(block) :]) for stage in kernel.stages]
 
+    def offered(form: str, options: list[int]) -> list[int]:
+        """A step stays for the blocks at the edges, but only a main one is worth tuning."""
+        return options if any(nest.form == form for nest in nests) else []
+
     for index, nest in enumerate(nest for nest in nests if nest.form == "product"):
         vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
         rows, _ = tiles.best_rows(machine, nest.inner[0].size, vectors)
@@ -115,14 +119,18 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
     if kinds & {"map", "matmul"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
         width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)
-        yield Step("line", "line", (_knob("line_width", width, widths),))
+        yield Step("line", "line", (_knob("line_width", width, offered("line", widths)),))
         yield Step("transpose", "transpose", (_knob("transpose_side", min(lanes, 8), []),))
     if "reduce" in kinds:
         yield Step("row", "row", ())
-        across = _knob("columns_width", 4 * lanes, [*widths, 8 * lanes])
+        across = _knob("columns_width", 4 * lanes, offered("columns", [*widths, 8 * lanes]))
         # Rows far apart are separate streams, of which a core can follow only a few.
         strides = [
             n.inner[-1].stride(a) for n in nests if n.form == "columns" for a in n.stage.reads
         ]
         depth = 4 if max(strides, default=0) >= 1024 else 16
-        yield Step("columns", "columns", (across, _knob("columns_depth", depth, [4, 8, 16, 32])))
+        yield Step(
+            "columns",
+            "columns",
+            (across, _knob("columns_depth", depth, offered("columns", [4, 8, 16, 32]))),
+        )
