@@ -15,6 +15,7 @@ from benchmarks import report
 from benchmarks.engines import ENGINES, FUSERY
 from benchmarks.processes import Process
 from benchmarks.race import Settings, race
+from benchmarks.stopwatch import realtime_is_permitted
 from benchmarks.workloads import SUITES, WORKLOADS, Workload
 
 # These would tie OpenBLAS to another processor's kernels, or one engine to fewer cores.
@@ -46,6 +47,8 @@ def parse(words: list[str] | None) -> argparse.Namespace:
         parser.error(f"no engine {', '.join(unknown)}: choose from {', '.join(ENGINES)}")
     if arguments.saved_peers and FUSERY not in arguments.engines:
         parser.error("--saved-peers needs fusery among the engines")
+    if arguments.realtime and not realtime_is_permitted():
+        parser.error("--realtime needs Linux, and root or `ulimit -r 10`")
     for pattern in arguments.workloads:
         if not select([pattern]):
             parser.error(f"no workload matches {pattern}: see --help")

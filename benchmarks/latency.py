@@ -23,9 +23,10 @@ from benchmarks.engines import FUSERY
 from benchmarks.processes import Process
 from benchmarks.programs import with_numpy
 from benchmarks.race import Settings, disagreement, race
-from benchmarks.stopwatch import priority
+from benchmarks.stopwatch import priority, realtime_is_permitted
 from benchmarks.workloads import WORKLOADS, Function, Model
 
+COLD = ["relu_sin", "minilm", "resnet50"]
 STARTS = 7
 Line = tuple[str, str, float, str, float]  # what, in which unit, ours, the peer, and theirs
 
@@ -42,7 +43,7 @@ def tiny_call(realtime: bool) -> Iterator[Line]:
 
 def cold_compiles(realtime: bool) -> Iterator[Line]:
     with _service() as url:
-        for workload in (WORKLOADS[name] for name in ("relu_sin", "minilm", "resnet50")):
+        for workload in (WORKLOADS[name] for name in COLD):
             with Process() as process, tempfile.TemporaryDirectory() as cache:
                 ours, result = process.call("benchmarks.latency:cold_fusery", workload, url, cache)
             with Process() as process, tempfile.TemporaryDirectory() as cache:
@@ -125,6 +126,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
+    if arguments.realtime and not realtime_is_permitted():
+        parser.error("--realtime needs Linux, and root or `ulimit -r 10`")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     print("| | Fusery | Peer | Fusery over peer |\n|---|---:|---:|---:|")
     for part in arguments.parts:

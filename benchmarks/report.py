@@ -100,7 +100,8 @@ def _describe(machine: Machine) -> str:
     return (
         f"{machine.cores} cores of {machine.processor}: {machine.flops / 1e9:.0f} GFLOP/s in "
         f"float32; {', '.join(rates)}.\n{', '.join(engines)}.\n\n"
-        "Median milliseconds a call, and in brackets the share of the machine's limit.\n"
+        "Median milliseconds a call, and in brackets the share of the machine's limit (Winograd\n"
+        "convolution does less arithmetic than is counted, so it can pass 100%).\n"
         "The speed-up is Fusery's over the fastest peer of the row."
     )
 

@@ -57,6 +57,14 @@ def priority(realtime: bool) -> Iterator[None]:
         _schedule_threads(policy, level)
 
 
+def realtime_is_permitted() -> bool:
+    try:
+        with priority(realtime=True):
+            return True
+    except (OSError, AttributeError):
+        return False
+
+
 def _schedule_threads(policy: int, level: "os.sched_param") -> None:
     for thread in os.listdir("/proc/self/task"):
         with suppress(ProcessLookupError):
