@@ -11,6 +11,7 @@ from fusery.array import (  # noqa: F401  (importing a family enters its functio
     reductions,
     shapes,
     statistics,
+    taking,
     ufuncs,
 )
 from fusery.array.convert import asarray

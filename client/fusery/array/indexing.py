@@ -1,6 +1,5 @@
 """Reading and writing by index, with NumPy's rules for basic and advanced indices."""
 
-import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fusery.array import dispatch, recording, table
-from fusery.array.convert import asarray, destination, node_as, operand, result_type, truth
-from fusery.array.memory import dense_strides, keeps_axis_order
+from fusery.array.convert import asarray, destination, node_as, operand, result_type
+from fusery.array.memory import keeps_axis_order
 from fusery.array.reductions import combiner
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
@@ -132,7 +131,7 @@ class _Selection:
         return ops.transpose(ops.gather(ops.transpose(whole, self.perm), *self.indices), self.order)
 
     def write(self, whole: Node, part: Node, fn: str = "set") -> Node:
-        updates = ops.transpose(_fitted(part, self.shape), _inverse(self.order))
+        updates = ops.transpose(fitted(part, self.shape), _inverse(self.order))
         result = ops.scatter(fn, ops.transpose(whole, self.perm), updates, *self.indices)
         return ops.transpose(result, _inverse(self.perm))
 
@@ -162,7 +161,7 @@ def _selection(x: Tensor, items: list[Any]) -> _Selection:
     return _Selection(_basic(x, basic), perm, ops.as_indices(*indices), axes[0] if adjacent else 0)
 
 
-def _fitted(value: Node, shape: Shape) -> Node:
+def fitted(value: Node, shape: Shape) -> Node:
     """A value broadcast as an assignment does it, which may drop leading axes of size 1."""
     extra = max(value.ndim - len(shape), 0)
     sizes = zip(reversed(value.shape), reversed((1,) * extra + shape))
@@ -197,7 +196,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     new = node_as(operand(value), x.dtype)
     if not arrays:
         view = _basic(x, items)
-        view.storage.store(_fitted(new, view.shape))
+        view.storage.store(fitted(new, view.shape))
     elif len(arrays) > 1 or not _is_mask(arrays[0]) or not _set_masked(x, items, new):
         selection = _selection(x, items)
         selection.view.storage.store(selection.write(selection.view.node, new))
@@ -212,7 +211,7 @@ def _set_masked(x: Tensor, items: list[Any], value: Node) -> bool:
         return False
     view = _basic(x, [*items[:at], *[_ALL] * mask.ndim, *items[at + 1 :]])
     spread = ops.reshape(mask, mask.shape + (1,) * trailing)
-    view.storage.store(ops.select(spread, _fitted(value, view.shape), view.node))
+    view.storage.store(ops.select(spread, fitted(value, view.shape), view.node))
     return True
 
 
@@ -237,127 +236,3 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     whole = ops.cast(selection.view.node, dtype)
     result = selection.write(whole, -updates if subtracts else updates, fn)
     selection.view.storage.store(ops.cast(result, x.dtype))
-
-
-def _in_mode(indices: Any, size: int, mode: str) -> Any:
-    index = asarray(indices)
-    index = index.astype(INT64) if index.dtype == BOOL or not index.size else index
-    if mode not in ("raise", "wrap", "clip"):
-        raise ValueError(f"mode is 'raise', 'wrap' or 'clip', not {mode!r}")
-    if mode == "raise":
-        return index
-    return index.astype(INT64) % size if mode == "wrap" else np.clip(index, 0, size - 1)
-
-
-def no_negatives(index: Any, size: int) -> Any:
-    """Indices for a function in which a negative one is out of range."""
-    if index.dtype.kind not in "biu":
-        raise TypeError(f"indices must be integers, not {index.dtype}")
-    return np.where(index < 0, index.astype(INT64) - size, index.astype(INT64))
-
-
-@implements(np.take, row_major=True)
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
-    x = asarray(a).ravel() if axis is None else asarray(a)
-    along = ops.normalize_axis(axis or 0, x.ndim)
-    plain = isinstance(indices, int) and mode == "raise"
-    return x[(*[_ALL] * along, indices if plain else _in_mode(indices, x.shape[along], mode))]
-
-
-def _along(x: Tensor, indices: Any, axis: int) -> tuple[Tensor, ...]:
-    index, axis = asarray(indices), ops.normalize_axis(axis, x.ndim)
-    if index.ndim != x.ndim or index.dtype == BOOL:
-        raise ShapeError(f"{x.node.spec} needs integers with as many axes, not {index.node.spec}")
-    lines = [[size if i == j else 1 for j, size in enumerate(x.shape)] for i in range(x.ndim)]
-    return tuple(index if i == axis else Tensor(ops.iota(line, i)) for i, line in enumerate(lines))
-
-
-@implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
-    x = asarray(arr).ravel() if axis is None else asarray(arr)
-    return x[_along(x, indices, axis or 0)]
-
-
-@implements(np.put_along_axis, as_is=True)
-def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
-    x = destination(arr)
-    if axis is None:
-        put(x, indices, values)
-    else:
-        x[_along(x, indices, axis)] = values
-
-
-@implements(np.put, as_is=True)
-def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
-    x = destination(a)
-    flat, index = x.flatten(), _in_mode(ind, x.size, mode).ravel()
-    flat[index] = np.resize(asarray(v), index.shape)
-    x[...] = flat.reshape(x.shape)
-
-
-@implements(np.putmask, as_is=True)
-def putmask(a: Any, mask: Any, values: Any) -> None:
-    x = destination(a)
-    copyto(x, np.resize(asarray(values, x.dtype), x.shape), where=asarray(mask).reshape(x.shape))
-
-
-@implements(np.copyto, as_is=True)
-def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    x, value = destination(dst), operand(src)
-    if not np.can_cast(result_type(x, value), x.dtype, casting):
-        raise TypeError(f"cannot cast to {x.dtype} under the rule '{casting}'")
-    new = _fitted(node_as(value, x.dtype), x.shape)
-    if where is not True:
-        new = ops.select(ops.broadcast_to(truth(where), x.shape), new, x.node)
-    x.storage.store(new)
-
-
-@implements(np.fill_diagonal, as_is=True)
-def fill_diagonal(a: Any, val: Any) -> None:
-    x, value = destination(a), operand(val)
-    if x.ndim < 2:
-        raise ShapeError(f"np.fill_diagonal needs two axes or more, not {x.node.spec}")
-    if np.ndim(value):
-        line = Tensor(ops.iota([min(x.shape)], 0))
-        x[(line,) * x.ndim] = np.resize(value, line.shape)
-    else:
-        first, *rest = [Tensor(ops.iota(x.shape, axis)) for axis in range(x.ndim)]
-        x[np.all(asarray([first == other for other in rest]), 0)] = value
-
-
-@implements(np.choose)
-def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
-    options = [operand(choice) for choice in choices]
-    dtype = result_type(*options)
-    index = no_negatives(_in_mode(a, len(options), mode), len(options))
-    index, *nodes = ops.broadcast(index.node, *[node_as(option, dtype) for option in options])
-    stacked = asarray([Tensor(node) for node in nodes])
-    return take_along_axis(stacked, Tensor(index)[None], 0)[0]
-
-
-@implements(np.ix_, as_is=True)
-def ix_(*args: Any) -> tuple[Tensor, ...]:
-    lines = [asarray(arg) for arg in args]
-    lines = [line.nonzero()[0] if line.dtype == BOOL else line for line in lines]
-    shapes = [[-1 if i == j else 1 for j in range(len(args))] for i in range(len(args))]
-    return tuple(line.reshape(shape) for line, shape in zip(lines, shapes))
-
-
-@implements(np.unravel_index)
-def unravel_index(indices: Any, shape: Any) -> tuple[Node, ...]:
-    sizes = tuple(map(operator.index, shape))
-    index = _inside(indices, math.prod(sizes), "raise")
-    return tuple(index // step % size for size, step in zip(sizes, dense_strides(sizes)))
-
-
-def _inside(indices: Any, size: int, mode: str) -> Any:
-    """Indices that the program has checked against a size."""
-    return take(ops.iota([size], 0), no_negatives(_in_mode(indices, size, mode), size))
-
-
-@implements(np.ravel_multi_index)
-def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise") -> Any:
-    flat = asarray(0)
-    for index, size in zip(multi_index, map(operator.index, dims), strict=True):
-        flat = flat * size + _inside(index, size, mode)
-    return flat

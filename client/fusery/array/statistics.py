@@ -17,8 +17,8 @@ from fusery.array.convert import (
     weak_type,
 )
 from fusery.array.creation import linspace
-from fusery.array.indexing import no_negatives
 from fusery.array.table import implements
+from fusery.array.taking import no_negatives
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops

@@ -154,5 +154,5 @@ class Reader:
             f"    return {results}",
         ]
         scope = {**self._constants, "fast": fast, "flat": flat}
-        exec(compile("\n".join(code), __file__, "exec"), scope)
+        exec(compile("\n".join(code), f"{__file__} (generated)", "exec"), scope)
         return scope["call"], scope["nest"]

@@ -41,7 +41,8 @@ class Rebinder:
 
     def entry_point(self, function: Any) -> Any:
         """The function to trace. If it is in an installed package, so may its helpers be."""
-        code = getattr(function, "__code__", None)
+        inner: Any = function.func if isinstance(function, functools.partial) else function
+        code = getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None)
         if code and (package := libraries.installed_package(code.co_filename)):
             self.own_packages.add(package)
         return self.rebind(function, self.reader.fixed(function))

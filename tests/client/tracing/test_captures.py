@@ -145,13 +145,15 @@ def test_holders_of_attributes(make):
 def test_a_dict_with_attributes(kind):
     class Config(kind):
         def __getattr__(self, name):
-            return self[name]
+            if name == "w":
+                return self[name]
+            raise AttributeError(name)
 
     config = Config(w=X)
     f = fy.jit(lambda x: config.w * x)
     for config["w"] in (X, W):
         assert_array_equal(f(X), config.w * X)
-    assert_array_equal(fy.jit(lambda: [*config.values(), *config.copy().values()])(), [W, W])
+    assert_array_equal(fy.jit(lambda: [*config.values(), *copy.copy(config).values()])(), [W, W])
 
 
 def test_other_containers_behave_as_they_do_outside():
@@ -236,3 +238,20 @@ def test_the_original_function_and_numpy_are_untouched():
     make = np.zeros
     fy.trace(helper, X)
     assert np.zeros is make is zeros and type(W) is np.ndarray and type(helper(X)) is np.ndarray
+
+
+def test_an_installed_package_is_traced_through_its_own_functions_and_objects():
+    source = """
+import numpy as np
+def pair(x):
+    return np.array([x[0], x[0]])
+class Pair:
+    def __call__(self, x):
+        return pair(x)
+"""
+    package = {"__name__": "installed"}
+    exec(compile(source, "/lib/site-packages/installed/__init__.py", "exec"), package)
+    for function in (package["pair"], functools.partial(package["pair"]), package["Pair"]()):
+        assert fy.trace(function, X).outputs[0].shape == (2,)
+    with pytest.raises(fy.FuseryError, match=r"fy\.asarray"):
+        fy.trace(lambda x: package["pair"](x), X)
