@@ -13,6 +13,7 @@ FLAGS = [
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-target-cpu=host",
+    "--iree-llvmcpu-stack-allocation-limit=131072",
     "--iree-opt-level=O3",
     "--iree-input-demote-f64-to-f32=false",
 ]
@@ -46,6 +47,7 @@ def _compile(workload, tuning, path):
 def _import_onnx(workload, path):
     """With fixed shapes, which the other compilers have too."""
     import onnx
+    from onnxscript import optimizer
 
     example = onnx_model(workload)
     model = onnx.load(example.path)
@@ -56,7 +58,7 @@ def _import_onnx(workload, path):
                 dim.dim_value = example.dims[dim.dim_param]
     opset = max(17, *(each.version for each in model.opset_import if not each.domain))
     fixed = path.with_suffix(".onnx")
-    onnx.save(model, fixed)
+    onnx.save(optimizer.optimize(model), fixed)  # which folds the arithmetic on shapes
     command = [sys.executable, "-m", "iree.compiler.tools.import_onnx", fixed, "-o", path]
     subprocess.run([*command, f"--opset-version={opset}"], check=True, capture_output=True)
 

@@ -131,7 +131,7 @@ def test_devices_and_transfers(graph):
     assert {kernel.device for kernel in mixed.kernels if "matmul" in kernel.label} == {"opencl"}
     assert kernel_with(mixed, "sin").device == "cpu"
     assert re.search(r"^\+.* = matmul .* on opencl", mixed.diff("place"), re.MULTILINE)
-    assert "kernel void" in mixed.text("opencl")
+    assert "__kernel" in mixed.text("opencl")
     copies = [each for each in mixed.memory.transfers if each.runs == "each call"]
     assert [each.bytes // (16 * 4) for each in copies] == [32, 48, 48, 24]
     assert len(boxes_in(mixed.to_svg())) == len(mixed.kernels) + len(graph.inputs) + 1

@@ -3,7 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-from fusery.errors import UnsupportedError
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.protocol import Data
@@ -12,10 +11,8 @@ from fusery_compiler.scheduling import Recipe, compile_recipe, plan_scheduled
 
 
 def describe(graph: bytes, schedule: Any, place: Data, target: str, options: Data) -> Data:
-    if place:
-        raise UnsupportedError("this worker takes no placement")
     parsed, recorder = Graph.from_json(graph), Recorder()
-    plan, recipes = plan_scheduled(parsed, target, Options.of(options), schedule, recorder)
+    plan, recipes = plan_scheduled(parsed, target, Options.of(options), schedule, recorder, place)
     kernels = {
         name: {"source": source, "recipe": asdict(recipes.get(name, Recipe()))}
         for name, source in plan.kernels.items()
