@@ -4,25 +4,29 @@ from importlib import metadata
 
 from apiflask import APIFlask
 
-from fusery_api import problems
+from fusery_api import openapi, problems
+from fusery_api.bodies import Json, JsonRequest
+from fusery_api.gate import Gate
+from fusery_api.metrics import Metrics
 from fusery_api.routes import BLUEPRINTS
-from fusery_api.schemas import Problem
+from fusery_registry.actor import Actor
 from fusery_registry.desk import Desk
+from fusery_registry.tokens import Tokens
 
-MAX_BODY_BYTES = 256 * 2**20
 
-
-def create_app(desk: Desk) -> APIFlask:
+def create_app(desk: Desk, exposed: bool = False) -> APIFlask:
+    """A service that is `exposed` beyond loopback admits nobody without a token."""
+    version = metadata.version("fusery")
     # APIFlask's own pages load scripts from other sites.
-    app = APIFlask(__name__, title="Fusery", version=metadata.version("fusery"), docs_path=None)
-    app.config.update(
-        MAX_CONTENT_LENGTH=MAX_BODY_BYTES,
-        OPENAPI_VERSION="3.1.0",
-        HTTP_ERROR_SCHEMA=Problem.model_json_schema(),
-        VALIDATION_ERROR_SCHEMA=Problem.model_json_schema(),
-    )
-    app.extensions["fusery.desk"] = desk
+    app = APIFlask(__name__, title="Fusery", version=version, docs_path=None, static_folder=None)
+    app.json, app.request_class = Json(app, desk.limits), JsonRequest
+    app.config["MAX_CONTENT_LENGTH"] = desk.limits.body_mb * 2**20
+    gate = Gate(Tokens(desk.registry.store, Actor()), desk.limits, exposed)
+    app.extensions["fusery.desk"], app.extensions["fusery.gate"] = desk, gate
+    app.extensions["fusery.metrics"] = Metrics(app, desk.registry)  # first, to count refusals too
+    app.before_request(gate.admit)
     problems.install(app)
+    openapi.install(app)
     for blueprint in BLUEPRINTS:
         app.register_blueprint(blueprint)
     return app

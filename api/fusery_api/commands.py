@@ -1,43 +1,49 @@
 """The commands `fusery serve` and `fusery api`."""
 
+import os
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 
 from fusery.cli import Command, positive
 from fusery.plugins import needing_server
 from fusery_api.supervisor import Supervisor
-from fusery_registry.roster import Roster
-from fusery_registry.settings import Settings, add_data_option, start_logging
-from fusery_registry.stores import open_store
+from fusery_registry.actor import Actor
+from fusery_registry.limits import Limits
+from fusery_registry.logs import start_logging
+from fusery_registry.settings import METRICS_FOLDER, Settings, add_data_option
+from fusery_registry.tokens import Tokens
 
 
 def _options(parser: ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="default: %(default)s; any but loopback needs tokens"
+    )
     parser.add_argument("--port", type=int, default=8000, help="0 picks one (default: 8000)")
     parser.add_argument("--processes", type=positive, default=1, help="of the API (default: 1)")
     add_data_option(parser)
 
 
 def _run(arguments: Namespace, with_worker: bool) -> None:
-    with needing_server("a service"):
-        from fusery_api import server
-        from fusery_registry.broker import CeleryBroker
+    with ExitStack() as cleanup:
+        if arguments.processes > 1:  # prometheus_client looks for this as it is imported
+            os.environ[METRICS_FOLDER] = cleanup.enter_context(TemporaryDirectory())
+        with needing_server("a service"):
+            from fusery_api import server
+            from fusery_registry.deployment import Deployment
 
-    start_logging()
-    settings = Settings.from_environment(arguments.data)
-    host, port = server.claim_address(arguments.host, arguments.port)
-    # Wrong settings are refused here, and not in a process that would be restarted for ever.
-    CeleryBroker(settings.broker)
-    roster = Roster(open_store(settings.store))
-    roster.workers()
-    if not with_worker:
+        start_logging()
+        settings = Settings.from_environment(arguments.data)
+        # Wrong settings are refused here, and not in a process that would be restarted for ever.
+        Limits.from_environment()
+        registry = Deployment(settings).registry
+        locked = Tokens(registry.store, Actor()).exist()
+        host, port = server.claim_address(arguments.host, arguments.port, locked)
+        if with_worker:
+            supervisor = Supervisor(settings)
+            cleanup.callback(supervisor.stop)
+            supervisor.await_ready(registry.roster)
         server.serve(settings, host, port, arguments.processes)
-        return
-    supervisor = Supervisor(settings)
-    try:
-        supervisor.await_ready(roster)
-        server.serve(settings, host, port, arguments.processes)
-    finally:
-        supervisor.stop()
 
 
 SERVE = Command(

@@ -2,15 +2,30 @@
 
 from typing import cast
 
-from flask import current_app
+from flask import current_app, g
 
+from fusery_api.gate import Gate
+from fusery_api.metrics import Metrics
 from fusery_registry.actor import Actor
 from fusery_registry.desk import Desk
+from fusery_registry.tokens import Tokens
 
 
 def desk() -> Desk:
     return cast(Desk, current_app.extensions["fusery.desk"])
 
 
+def gate() -> Gate:
+    return cast(Gate, current_app.extensions["fusery.gate"])
+
+
+def metrics() -> Metrics:
+    return cast(Metrics, current_app.extensions["fusery.metrics"])
+
+
+def tokens() -> Tokens:
+    return Tokens(desk().registry.store, actor())
+
+
 def actor() -> Actor:
-    return Actor()
+    return cast(Actor, g.token.actor)

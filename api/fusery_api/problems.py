@@ -2,36 +2,25 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from apiflask import APIFlask, HTTPError
-from flask import Request, Response, jsonify
-from flask.json.provider import DefaultJSONProvider
+from flask import Response, g, jsonify, make_response, request
 
-from fusery.errors import FormatError, FuseryError, NotFoundError
-from fusery.graph.serialize import parse_json
+from fusery.errors import FormatError, FuseryError, NotFoundError, TooLargeError
+from fusery_api.context import desk
+from fusery_api.gate import PAGES
+from fusery_api.pages.session import failure_page
 
 CONTENT_TYPE = "application/problem+json"
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_LOGGED = (401, 403, 503)
 
 log = logging.getLogger("fusery.api")
 
 
-class _Json(DefaultJSONProvider):
-    sort_keys = False
-
-    def loads(self, s: str | bytes, **_: Any) -> Any:
-        return parse_json(s, "the request")
-
-
-class _Request(Request):
-    def on_json_loading_failed(self, error: ValueError | None) -> NoReturn:
-        raise error or FormatError(
-            "the request is not JSON", hint="send it with Content-Type: application/json"
-        )
-
-
 def install(app: APIFlask) -> None:
-    app.json, app.request_class = _Json(app), _Request
     app.register_error_handler(FuseryError, respond)
     app.register_error_handler(Exception, _unexpected)
     app.error_processor(_from_http)
@@ -39,21 +28,36 @@ def install(app: APIFlask) -> None:
 
 def respond(error: FuseryError, status: int | None = None) -> Response:
     status = status or error.status
-    response = jsonify(error.to_problem() | {"status": status})
-    response.status_code, response.content_type = status, CONTENT_TYPE
+    if status in _LOGGED:
+        log.warning("%s", error.message, extra=_labels() | {"status": status})
+    if request.blueprint in PAGES:
+        response = make_response(failure_page(error))
+    else:
+        response = jsonify(error.to_problem() | {"status": status})
+        response.content_type = CONTENT_TYPE
+    response.status_code = status
+    response.headers.update(_HEADERS.get(status, {}))
     return response
 
 
 def _from_http(error: HTTPError) -> Response:
     """What Flask or a schema has refused."""
+    if error.status_code == 413:
+        return respond(_too_large())
     kind = NotFoundError if error.status_code == 404 else FormatError
     faults = dict(_faults(error.detail or {}))
     message = "; ".join(f"{field}: {fault}" for field, fault in faults.items()) or error.message
     refusal = kind(str(message), hint="see /openapi.json", details=faults)
     response = respond(refusal, error.status_code)
-    response.headers.update(error.headers)
-    response.content_type = CONTENT_TYPE
+    response.headers.update({k: v for k, v in dict(error.headers).items() if k != "Content-Type"})
     return response
+
+
+def _too_large() -> FuseryError:
+    limits = desk().limits
+    if request.max_content_length == limits.body_mb * 2**20:
+        return limits.refusal("body_mb", "the request has too many megabytes", TooLargeError)
+    return TooLargeError(f"this route takes at most {request.max_content_length:,} bytes")
 
 
 def _faults(detail: Any) -> Iterator[tuple[str, str]]:
@@ -63,5 +67,10 @@ def _faults(detail: Any) -> Iterator[tuple[str, str]]:
 
 
 def _unexpected(error: Exception) -> Response:
-    log.error("a request failed", exc_info=error)
+    log.error("a request failed", exc_info=error, extra=_labels())
     return respond(FuseryError("the service failed", hint="its log has the cause"), 500)
+
+
+def _labels() -> dict[str, Any]:
+    token = g.get("token")
+    return {"method": request.method, "path": request.path, "who": token and token.name}

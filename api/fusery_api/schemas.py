@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fusery.protocol import LONGEST_WAIT_S
+from fusery.protocol import LONGEST_WAIT_S, ROLES
 
 GraphOrHash = dict[str, Any] | str
 
@@ -121,5 +121,37 @@ class EventPage(BaseModel):
     ended: bool = Field(description="Whether the job has ended, and no event is left to read.")
 
 
+class TokenRequest(Body):
+    name: str = Field(description="Who holds it, as the audit log will say.")
+    role: str = Field(json_schema_extra={"enum": list(ROLES)})
+    project: str | None = Field(None, description="The only one whose releases it may touch.")
+
+
+class TokenRevocation(Body):
+    token: str = Field(description="An id or a name.")
+
+
+class TokenReport(BaseModel):
+    id: str
+    name: str
+    role: str
+    project: str | None
+    created: float
+    revoked: float | None
+
+
+class NewToken(TokenReport):
+    token: str
+
+
+class TokenList(BaseModel):
+    tokens: list[TokenReport]
+
+
 class Health(BaseModel):
     status: Literal["ok"]
+
+
+class Readiness(Health):
+    broker: bool = Field(description="Whether it answers. Without it, new jobs wait.")
+    workers: int = Field(description="How many are ready. Without any, only hits are served.")

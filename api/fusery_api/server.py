@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from functools import partial
+from multiprocessing.connection import Connection
 
 from apiflask import APIFlask
 from granian import Granian
@@ -17,19 +18,32 @@ from fusery.errors import ArgumentError
 from fusery_api.app import create_app
 from fusery_registry.deployment import Deployment
 from fusery_registry.desk import Desk
+from fusery_registry.jobs import Jobs
+from fusery_registry.logs import start_logging
 from fusery_registry.settings import Settings
 
 _THREADS = 256  # each long poll holds one
+_GRACE_S = 3  # for requests that are under way at a shutdown
 
 
-def claim_address(host: str, port: int) -> tuple[str, int]:
+class _Server(Granian):
+    """Tells its processes that the end is near, so that they answer their long polls first."""
+
+    notice: Connection
+
+    def shutdown(self, exit_code: int = 0) -> None:
+        self.notice.send(None)
+        super().shutdown(exit_code)  # type: ignore[no-untyped-call]
+
+
+def claim_address(host: str, port: int, has_tokens: bool) -> tuple[str, int]:
     """Check that we may and can listen there. granian would share a port with another service."""
     try:
         family, *_, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
-        if not ipaddress.ip_address(address[0]).is_loopback:
+        if _exposed(str(address[0])) and not has_tokens:
             raise ArgumentError(
                 f"a service without tokens listens on loopback only, not on {host}",
-                hint="use --host 127.0.0.1",
+                hint="first run `fusery token create admin --role admin`, or use --host 127.0.0.1",
             )
         with socket.create_server((address[0], port), family=family) as probe:
             bound = probe.getsockname()
@@ -42,7 +56,7 @@ def claim_address(host: str, port: int) -> tuple[str, int]:
 
 def serve(settings: Settings, host: str, port: int, processes: int) -> None:
     """Until SIGTERM or SIGINT."""
-    server = Granian(
+    server = _Server(
         "fusery",
         address=host,
         port=port,
@@ -52,10 +66,15 @@ def serve(settings: Settings, host: str, port: int, processes: int) -> None:
         websockets=False,
         log_level=LogLevels.error,
         respawn_failed_workers=True,
-        workers_kill_timeout=3,
+        workers_kill_timeout=_GRACE_S,
     )
+    ending, server.notice = multiprocessing.Pipe(duplex=False)
     threading.Thread(target=_greet, args=(host, port), daemon=True).start()
-    server.serve(target_loader=partial(_load, settings), wrap_loader=False)
+    server.serve(target_loader=partial(_load, settings, _exposed(host), ending), wrap_loader=False)
+
+
+def _exposed(address: str) -> bool:
+    return not ipaddress.ip_address(address).is_loopback
 
 
 def _greet(host: str, port: int) -> None:
@@ -69,13 +88,21 @@ def _greet(host: str, port: int) -> None:
     print(f"Fusery is serving at http://{name}:{port}", flush=True)
 
 
-def _load(settings: Settings) -> APIFlask:
+def _load(settings: Settings, exposed: bool, ending: Connection) -> APIFlask:
     """Runs in each of granian's processes."""
+    start_logging()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     deployment = Deployment(settings)
     deployment.broker.warm_up()
     deployment.reaper.start()
-    return create_app(Desk(deployment.registry))
+    jobs = deployment.registry.jobs
+    threading.Thread(target=_hurry_at_the_end, args=(ending, jobs), daemon=True).start()
+    return create_app(Desk(deployment.registry), exposed)
+
+
+def _hurry_at_the_end(ending: Connection, jobs: Jobs) -> None:
+    ending.poll(None)  # without reading, since the other processes wait for the same message
+    jobs.stop_watching()
 
 
 def _exit_with_parent() -> None:

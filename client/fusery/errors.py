@@ -166,6 +166,12 @@ class ConflictError(FuseryError):
     code, status = "conflict", 409
 
 
+class UnauthorizedError(FuseryError, PermissionError):
+    """A request without a token that the service knows."""
+
+    code, status = "unauthorized", 401
+
+
 class ForbiddenError(FuseryError, PermissionError):
     code, status = "forbidden", 403
 
@@ -174,6 +180,22 @@ class UnavailableError(FuseryError, ConnectionError):
     """A service, store or worker that is away. The same request may succeed later."""
 
     code, status = "unavailable", 503
+
+
+class LimitError(FuseryError):
+    """More than a service accepts."""
+
+    code = "over_limit"
+
+
+class TooLargeError(LimitError):
+    code, status = "too_large", 413
+
+
+class BusyError(LimitError, UnavailableError):
+    """Too many requests or jobs at the moment."""
+
+    code, status = "busy", 429
 
 
 class CancelledError(FuseryError):

@@ -11,6 +11,7 @@ Data: TypeAlias = dict[str, Any]
 
 ENDED = ("done", "failed", "cancelled")  # the last states of a job
 LONGEST_WAIT_S = 20.0
+ROLES = ("read", "build", "release", "admin")  # each may do all that those before it may
 
 
 class Service(Protocol):

@@ -14,6 +14,10 @@ class Actor:
         """None stands for what belongs to no single project."""
         return self.project is None or self.project == project
 
+    def owns(self, who: str | None) -> bool:
+        """Jobs belong to no project, so one who is limited to a project has only their own."""
+        return self.project is None or self.name == who
+
     def check(self, project: str | None) -> None:
         if not self.sees(project):
             raise ForbiddenError(

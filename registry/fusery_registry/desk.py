@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from fusery import targets
+from fusery import placement, targets
 from fusery.errors import ArgumentError, NotFoundError, UnavailableError, VersionError
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.protocol import ENDED, Data
 from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, build_id
 from fusery_registry.jobs import Job
+from fusery_registry.limits import Backlog, Limits
 from fusery_registry.reaper import unserved
 from fusery_registry.recent import Recent
 from fusery_registry.records import checked_id, digest_of
@@ -27,20 +28,23 @@ _FIRST_WORKER_S = 6.0  # how long a request waits if it has come before the very
 class _Upload:
     """A graph as a request gave it, which is only parsed if need be."""
 
-    def __init__(self, graph_hash: str, data: Any) -> None:
-        self.hash, self.data = graph_hash, data
+    def __init__(self, graph_hash: str, data: Any, limits: Limits) -> None:
+        self.hash, self.data, self._limits = graph_hash, data, limits
 
     @cached_property
     def graph(self) -> Graph:
-        return Graph.from_data(self.data)
+        return self._limits.read_graph(self.data)
 
 
 class Desk:
     """Implements `fusery.protocol.Service`. A hit is remembered for `remember_s` seconds."""
 
-    def __init__(self, registry: Registry, remember_s: float = 2.0) -> None:
-        self.registry = registry
+    def __init__(
+        self, registry: Registry, remember_s: float = 2.0, limits: Limits | None = None
+    ) -> None:
+        self.registry, self.limits = registry, limits or Limits.from_environment()
         self.builds, self.jobs = registry.builds, registry.jobs
+        self.backlog = Backlog(self.jobs, self.limits)
         self._hashes = Recent[str](seconds=3600)  # of graph documents that were found valid
         self._manifests = Recent[str](remember_s)
         self._filed = Recent[bool](remember_s)
@@ -52,6 +56,7 @@ class Desk:
         missing = [key for key in keys if key.toolchain and key.id not in hits]
         for graph_hash in {key.graph for key in missing}:
             self._keep(uploads[graph_hash])
+        self.backlog.make_room([key.id for key in missing])
         if not self._filed.get(build_id(keys)):
             self.builds.put_build(keys)
             self._filed.put(build_id(keys), True)
@@ -82,6 +87,7 @@ class Desk:
             payload["graph"] = upload.hash
         queue = queue_name(backend, worker.toolchains[backend])
         job = Job(secrets.token_hex(32), request["kind"], queue, payload, who=request.get("who"))
+        self.backlog.make_room([job.id])
         self.jobs.submit(job)
         return self.job(job.id, wait)
 
@@ -116,9 +122,9 @@ class Desk:
 
     def _upload(self, given: Any) -> _Upload:
         if isinstance(given, str):
-            return _Upload(checked_id(given, "graph"), None)
+            return _Upload(checked_id(given, "graph"), None, self.limits)
         fingerprint = digest_of(given)
-        upload = _Upload(self._hashes.get(fingerprint) or "", given)
+        upload = _Upload(self._hashes.get(fingerprint) or "", given, self.limits)
         if not upload.hash:
             upload.hash = upload.graph.hash
             self._hashes.put(fingerprint, upload.hash)
@@ -133,11 +139,11 @@ class Desk:
         self.builds.put_graph(upload.graph)
 
     def _keys(self, graphs: Sequence[str], request: Data) -> list[ArtifactKey]:
-        wanted = {target: targets.backend(target) for target in request["targets"]}
+        place = placement.checked(request.get("place"))
+        wanted = {t: placement.backend_of(targets.check(t), place) for t in request["targets"]}
         if not wanted or not graphs:
             raise ArgumentError("a build needs at least one graph and one target")
         options = Options.of(request.get("options")).to_data()
-        place = dict(request.get("place") or {})
         served = {name: w.toolchains[name] for name, w in self._workers(wanted.values()).items()}
         toolchains = {target: served.get(backend) for target, backend in wanted.items()}
         return [
@@ -175,7 +181,7 @@ class Desk:
         return digest
 
     def _start(self, key: ArtifactKey, schedule: Data | None, request: Data) -> bool:
-        queue = queue_name(targets.backend(key.target), str(key.toolchain))
+        queue = queue_name(key.backend, str(key.toolchain))
         payload = {"key": key.to_data(), "schedule": schedule}
         job = Job(key.id, "build", queue, payload, who=request.get("who"))
         return self.jobs.submit(job, needed=lambda: not self._manifest(key))
@@ -195,7 +201,7 @@ class Desk:
     def _report(self, key: ArtifactKey) -> Data:
         report = _naming(key)
         if key.toolchain is None:
-            error = unserved(targets.backend(key.target))
+            error = unserved(key.backend)
             return report | {"state": "failed", "error": error.to_problem()}
         job = self.jobs.find(key.id)
         if job and not job.ended:

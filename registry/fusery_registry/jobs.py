@@ -32,6 +32,8 @@ class Broker(Protocol):
 
     def send(self, queue: str, job_id: str) -> None: ...
 
+    def depth(self, queue: str) -> int: ...
+
 
 @dataclass(frozen=True)
 class Job:
@@ -62,6 +64,11 @@ class Job:
         """A key that exists until the job ends, so that nothing has to scan finished jobs."""
         return f"active/{self.id}.{self.run}"
 
+    @property
+    def labels(self) -> Data:
+        """The fields of a line in the log that is about this job."""
+        return {"job": self.id, "kind": self.kind, "parent": self.parent, "who": self.who}
+
     def report(self) -> Data:
         """What a client may see."""
         shown = "id", "kind", "state", "created", "updated", "interruptions", "result", "error"
@@ -74,6 +81,7 @@ class Jobs:
         self.store, self.broker = store, broker
         self._changed = threading.Condition()
         self._changes = 0
+        self._closing = False
 
     def find(self, job_id: str) -> Job | None:
         return self._read(job_id)[0]
@@ -96,6 +104,7 @@ class Jobs:
         self.store.put(job.marker, b"")
         started = self.store.swap(key, data, version) if version else self.store.create(key, data)
         if started:
+            _log_state(job)
             self.ring(job)
         elif (winner := self.find(job.id)) and winner.run != job.run:
             self.store.delete(job.marker)
@@ -163,17 +172,21 @@ class Jobs:
         try:
             self.broker.send(job.queue, job.id)
         except UnavailableError as error:
-            log.warning("job %s waits for the broker: %s", job.id, error.message)
+            log.warning("job %s waits for the broker: %s", job.id, error.message, extra=job.labels)
 
     def active(self, abandoned_s: float = 600) -> Iterator[Job]:
         """Every job that has not ended. Markers that a crash left behind go on the way."""
         for marker in self.store.list("active"):
-            job = self.find(marker.key.removeprefix("active/").partition(".")[0])
+            job = self.find(_marked(marker.key))
             current = job is not None and job.marker == marker.key
             if job and current and not job.ended:
                 yield job
             elif current or time.time() - marker.modified > abandoned_s:
                 self.store.delete(marker.key)
+
+    def active_ids(self) -> set[str]:
+        """Quicker than `active`, as it reads no record, so some may have ended."""
+        return {_marked(marker.key) for marker in self.store.list("active")}
 
     def emit(self, job: Job, event: Data, after: int = 0) -> int:
         """Append to a job's event stream, and give the event's number. They count from 1."""
@@ -214,11 +227,16 @@ class Jobs:
         while True:
             changes, seen = self._changes, look()
             elapsed = time.monotonic() - start
-            if enough(seen) or elapsed >= seconds:
+            if enough(seen) or elapsed >= seconds or self._closing:
                 return seen
             with self._changed:
                 if changes == self._changes:
                     self._changed.wait(min(0.005 + elapsed / 25, 0.25, seconds - elapsed))
+
+    def stop_watching(self) -> None:
+        """End every `watch` at its next look, since the process is about to end."""
+        self._closing = True
+        self._notify()
 
     def _read(self, job_id: str) -> tuple[Job | None, str | None]:
         stored = self.store.get(f"jobs/{job_id}")
@@ -243,12 +261,11 @@ class Jobs:
             if self.store.swap(f"jobs/{job_id}", records.encode("job", vars(job)), version):
                 break
         self._notify()
+        if job.state != old.state:
+            _log_state(job)
         if job.state == "queued":
             self.ring(job)
         elif job.ended:
-            log.info(
-                "job %s (%s) %s in %.2f s", job.id, job.kind, job.state, job.updated - job.created
-            )
             if job.parent:
                 self.settle(job.parent, [job.id])
             self.store.delete(job.marker)
@@ -258,6 +275,16 @@ class Jobs:
         with self._changed:
             self._changes += 1
             self._changed.notify_all()
+
+
+def _log_state(job: Job) -> None:
+    seconds = round(job.updated - job.created, 3)
+    extra = job.labels | {"state": job.state, "seconds": seconds, "error": job.error}
+    log.info("job %s (%s) %s after %.2f s", job.id, job.kind, job.state, seconds, extra=extra)
+
+
+def _marked(marker: str) -> str:
+    return marker.removeprefix("active/").partition(".")[0]
 
 
 def _event_key(job: Job, number: int) -> str:

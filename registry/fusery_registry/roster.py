@@ -25,6 +25,8 @@ class Advert:
     started: float = field(default_factory=time.time)
     seen: float = field(default_factory=time.time)
     state: str = "starting"  # then "ready", and at last "stopped"
+    slots: int = 0
+    runs: Sequence[tuple[str, str, int, float]] = ()  # kind, outcome, how many, and their seconds
 
     @property
     def alive(self) -> bool:
@@ -51,6 +53,10 @@ class Roster:
         self._known = [Advert(**fields) for fields in found if fields]
         self._expires = time.monotonic() + _FRESH_S
         return self._known
+
+    def lately(self) -> list[Advert]:
+        """The workers as they were at most a second ago."""
+        return self._known if time.monotonic() < self._expires else self.workers()
 
     def newest(self, backend: str) -> Advert | None:
         """The worker whose toolchain new requests get. One that is gone still names past builds."""

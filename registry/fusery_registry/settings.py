@@ -1,6 +1,5 @@
 """How a service's processes find their store and broker, and read their other settings."""
 
-import logging
 import math
 import os
 from argparse import ArgumentParser
@@ -8,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusery.errors import ArgumentError
+
+METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # where several API processes add up their counts
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,3 @@ def add_data_option(parser: ArgumentParser) -> None:
         help="where the store and the broker live, unless FUSERY_STORE and FUSERY_BROKER say "
         "otherwise (default: FUSERY_DATA, or ~/.local/share/fusery)",
     )
-
-
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("fusery").setLevel(logging.INFO)

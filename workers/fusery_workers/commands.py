@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fusery.cli import Command, positive
 from fusery.plugins import needing_server
-from fusery_registry.settings import Settings, add_data_option, start_logging
+from fusery_registry.logs import start_logging
+from fusery_registry.settings import Settings, add_data_option
 from fusery_workers import reproducers
 from fusery_workers.worker import BACKENDS, cores
 
@@ -21,6 +22,9 @@ def _worker_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--slots", type=positive, default=cores(), help="jobs at once (default: one per core)"
     )
+    parser.add_argument(
+        "--alive-file", type=Path, metavar="FILE", help="touched every 1.5 s, for a health check"
+    )
     parser.add_argument("--stop-with-stdin", action="store_true", help=SUPPRESS)
 
 
@@ -33,7 +37,7 @@ def _work(arguments: Namespace) -> None:
         daemon = Daemon(settings, arguments.backend, arguments.slots)
     if arguments.stop_with_stdin:
         daemon.stop_with_stdin()
-    daemon.run()
+    daemon.run(arguments.alive_file)
 
 
 def _replay_options(parser: ArgumentParser) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from celery.worker.consumer import Consumer
@@ -37,7 +38,7 @@ class _PromptConsumer(Consumer):  # type: ignore[misc]
 class Daemon:
     def __init__(self, settings: Settings, backends: Sequence[str] | None, slots: int) -> None:
         self.deployment = Deployment(settings)
-        self.advert = advertise(backends)
+        self.advert = replace(advertise(backends), slots=slots)
         self.worker = Worker(self.deployment.registry, compiler_sandbox(), slots)
         self.stopping = threading.Event()
         self._warm = threading.Event()
@@ -51,8 +52,8 @@ class Daemon:
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def run(self) -> None:
-        """Serve until SIGTERM or SIGINT."""
+    def run(self, alive_file: Path | None = None) -> None:
+        """Serve until SIGTERM or SIGINT, and touch the file at each heartbeat once ready."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self.stopping.set())
         self._announce("starting")
@@ -61,6 +62,9 @@ class Daemon:
         self.deployment.reaper.start()
         while consumer.is_alive() and not self.stopping.is_set():
             self._beat()
+            if alive_file and self._warm.is_set():
+                with suppress(OSError):  # the health check then fails, as it should
+                    alive_file.touch()
             (self.stopping if self._warm.is_set() else self._warm).wait(HEARTBEAT_S)
         with suppress(UnavailableError):
             self._beat()
@@ -78,7 +82,7 @@ class Daemon:
             log.warning("%s", error.message)
 
     def _announce(self, state: str) -> None:
-        advert = replace(self.advert, state=state, seen=time.time())
+        advert = replace(self.advert, state=state, seen=time.time(), runs=self.worker.totals())
         self.deployment.registry.roster.announce(advert)
 
     def _consume(self) -> None:

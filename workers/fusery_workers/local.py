@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fusery.protocol import Data
 from fusery_registry.desk import Desk
+from fusery_registry.limits import NO_LIMITS
 from fusery_registry.registry import Registry
 from fusery_registry.stores import DirectoryStore, MemoryStore
 from fusery_workers.sandbox import Sandbox
@@ -27,12 +28,17 @@ class _Inbox:
     def send(self, queue: str, job_id: str) -> None:
         self.ids.put(job_id)
 
+    def depth(self, queue: str) -> int:
+        return self.ids.qsize()
+
 
 class LocalService(Desk):
     def __init__(self, folder: Path, sandbox: Sandbox) -> None:
         self._inbox = _Inbox()
         store = DirectoryStore(folder, durable=False)
-        super().__init__(Registry(store, self._inbox, MemoryStore()), remember_s=0)
+        super().__init__(
+            Registry(store, self._inbox, MemoryStore()), remember_s=0, limits=NO_LIMITS
+        )
         self.registry.roster.announce(advertise())
         self._worker_here = Worker(self.registry, sandbox, cores())
         threading.Thread(target=self._work, name="fusery-worker", daemon=True).start()

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -43,6 +44,7 @@ class Worker:
         self.registry, self.jobs, self.sandbox = registry, registry.jobs, sandbox
         self._limits, self._slots = Limits.from_environment(), slots
         self._runs: set[Run] = set()
+        self._totals: dict[tuple[str, str], tuple[int, float]] = {}
         self._changed = threading.Condition()
 
     def take(self, job_id: str) -> None:
@@ -51,7 +53,7 @@ class Worker:
         try:
             job = self.jobs.claim(job_id)
         except UnavailableError as error:
-            log.warning("job %s stays queued: %s", job_id, error.message)
+            log.warning("job %s stays queued: %s", job_id, error.message, extra={"job": job_id})
             return
         if job is None:
             return
@@ -75,6 +77,11 @@ class Worker:
             self.jobs.release(run.job)
             run.stopped.set()
 
+    def totals(self) -> list[tuple[str, str, int, float]]:
+        """For each kind of job and outcome, the runs so far and their seconds."""
+        with self._changed:
+            return [(*key, *total) for key, total in self._totals.items()]
+
     def _await_room(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: len(self._runs) < self._slots)
@@ -84,16 +91,20 @@ class Worker:
             return list(self._runs)
 
     def _attempt(self, run: Run) -> None:
+        job, began, outcome = run.job, time.monotonic(), "interrupted"
         try:
-            self._conclude(run)
+            outcome = self._conclude(run)
         except UnavailableError as error:
-            log.warning("job %s is left to its lease: %s", run.job.id, error.message)
+            log.warning("job %s is left to its lease: %s", job.id, error.message, extra=job.labels)
         finally:
             with self._changed:
+                count, seconds = self._totals.get((job.kind, outcome), (0, 0.0))
+                self._totals[job.kind, outcome] = count + 1, seconds + time.monotonic() - began
                 self._runs.discard(run)
                 self._changed.notify_all()
 
-    def _conclude(self, run: Run) -> None:
+    def _conclude(self, run: Run) -> str:
+        """Run a job, and record and give what came of it."""
         job = run.job
         try:
             outcome = KINDS[job.kind].handler(run)
@@ -101,13 +112,17 @@ class Worker:
                 self.jobs.suspend(job, outcome.children, outcome.memo)
             else:
                 self.jobs.succeed(job, outcome)
+            return "ok"
         except UnavailableError as error:
             self.jobs.interrupt(job, error.message)
         except FuseryError as error:
             self.jobs.fail(job, error)
+            return "interrupted" if run.stopped.is_set() else "failed"
         except OSError as error:  # a full disk, or too many processes
             self.jobs.interrupt(job, f"the worker met an error: {error}")
         except Exception as error:
-            log.exception("job %s broke its worker's code", job.id)
+            log.exception("job %s broke its worker's code", job.id, extra=job.labels)
             message = f"the worker failed with {type(error).__name__}: {error}"
             self.jobs.fail(job, CompileError(message, hint="this is a fault in Fusery"))
+            return "failed"
+        return "interrupted"

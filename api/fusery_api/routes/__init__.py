@@ -1,5 +1,5 @@
 """The routes, a module for each resource. They translate HTTP, and the desk does the work."""
 
-from fusery_api.routes import builds, health, jobs
+from fusery_api.routes import builds, health, jobs, tokens
 
-BLUEPRINTS = (builds.routes, jobs.routes, health.routes)
+BLUEPRINTS = (builds.routes, jobs.routes, tokens.routes, health.routes)

@@ -4,7 +4,7 @@ from apiflask import APIBlueprint
 from flask import Response
 
 from fusery.protocol import Data
-from fusery_api.context import desk
+from fusery_api.context import actor, desk, metrics
 from fusery_api.schemas import BlobQuery, BuildReport, BuildRequest, Wait
 
 routes = APIBlueprint("builds", __name__, url_prefix="/v1")
@@ -20,7 +20,8 @@ def submit_build(json_data: BuildRequest, query_data: Wait) -> tuple[Data, int]:
 
     202 means that work is under way. A compile that fails is reported in its artifact's `error`.
     """
-    report = desk().submit_build(dict(json_data), query_data.wait)
+    report = desk().submit_build(dict(json_data, who=actor().name), query_data.wait)
+    metrics().count_build(hit=report["cached"] and report["state"] == "done")
     return report, 202 if report["state"] == "running" else 200
 
 

@@ -2,8 +2,9 @@
 
 from apiflask import APIBlueprint
 
+from fusery.errors import ForbiddenError
 from fusery.protocol import ENDED, Data
-from fusery_api.context import desk
+from fusery_api.context import actor, desk
 from fusery_api.schemas import (
     EventNumber,
     EventPage,
@@ -24,7 +25,7 @@ routes = APIBlueprint("jobs", __name__, url_prefix="/v1/jobs")
 @routes.doc(responses=[202, 400])
 def submit_job(json_data: JobRequest, query_data: Wait) -> tuple[Data, int]:
     """Run a job of a named kind on a worker that serves the target."""
-    report = desk().submit_job(dict(json_data), query_data.wait)
+    report = desk().submit_job(dict(json_data, who=actor().name), query_data.wait)
     return report, 200 if report["state"] in ENDED else 202
 
 
@@ -49,6 +50,7 @@ def get_events(job_id: str, query_data: EventsQuery) -> Data:
 @routes.output(EventNumber)
 def add_event(job_id: str, json_data: NewEvent) -> Data:
     """Add to a tuning job's events, as a client does that measures its candidates."""
+    _check_owner(job_id)
     return desk().add_event(job_id, json_data.event)
 
 
@@ -56,4 +58,10 @@ def add_event(job_id: str, json_data: NewEvent) -> Data:
 @routes.output(JobReport)
 def cancel_job(job_id: str) -> Data:
     """Cancel a job and those that it waits for."""
+    _check_owner(job_id)
     return desk().cancel_job(job_id)
+
+
+def _check_owner(job_id: str) -> None:
+    if not actor().owns(desk().jobs.get(job_id).who):
+        raise ForbiddenError("a token that is limited to a project may change only its own jobs")

@@ -13,5 +13,6 @@ COMMANDS: dict[str, tuple[str | None, str]] = {
     "serve": (SERVER, "start a whole service: the API and a worker"),
     "api": (SERVER, "start the API alone"),
     "worker": (SERVER, "start a worker alone"),
+    "token": ("fusery.cli.tokens:TOKEN", "create, list and revoke a service's tokens"),
     "replay": (SERVER, "run again the step that a compiler crash left behind"),
 }

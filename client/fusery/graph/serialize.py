@@ -166,14 +166,16 @@ def _check_arity(op: Primitive, operands: list[Node]) -> None:
         raise GraphError(f"{op.tag} cannot take {len(operands)} operands") from None
 
 
-def decode(data: Any) -> dict[str, Any]:
-    """The arguments of `Graph`, every node type-checked."""
+def decode(data: Any, admit: Callable[[Node], None] | None = None) -> dict[str, Any]:
+    """The arguments of `Graph`, every node type-checked. `admit` may raise to refuse one."""
     check_version(data, FORMAT, VERSION)
     nodes: list[Node] = []
     with reading("the graph"):
         for position, item in enumerate(expect(data["nodes"], list)):
             with reading(f"node {position}"):
                 nodes.append(_decode_node(item, nodes))
+                if admit:
+                    admit(nodes[-1])
         names = data.get("output_names")
         trees = {key: data.get(key) for key in ("arguments", "results")}
         return {

@@ -1,0 +1,112 @@
+"""Every request passes here first: who is it from, may they, and are they asking too often?"""
+
+import ipaddress
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from flask import g, request
+
+from fusery.errors import BusyError, ForbiddenError, UnauthorizedError
+from fusery_api import roles
+from fusery_api.throttle import Throttle
+from fusery_registry.limits import Limits
+from fusery_registry.recent import Recent
+from fusery_registry.tokens import Token, Tokens
+
+COOKIE = "fusery_token"
+PAGES = ("pages", "session")  # the blueprints that a browser uses
+
+_ANYONE = Token("", "anonymous", "admin")  # the caller of a service without tokens
+_PROBES = ("health.get_health", "health.get_readiness")
+
+
+class Gate:
+    """What the store says of tokens is believed for `remember_s` seconds.
+
+    A service that is `exposed` beyond loopback needs tokens even if the store has lost them all.
+    """
+
+    def __init__(
+        self, tokens: Tokens, limits: Limits, exposed: bool = False, remember_s: float = 1.0
+    ) -> None:
+        self._tokens, self._limits, self._locked = tokens, limits, exposed
+        self._throttle = Throttle(limits.rate)
+        self._found = Recent[Token](remember_s)
+
+    def admit(self) -> None:
+        """Set `g.token`, or raise."""
+        if request.endpoint in _PROBES:  # they tell nothing, and must not depend on the store
+            return
+        role = roles.needed(request.endpoint) if request.endpoint else "read"
+        token = self.identify(_offered())
+        if not self._throttle.allows((token and token.id) or request.remote_addr or ""):
+            raise self._limits.refusal("rate", "too many requests a second", BusyError)
+        if token is _ANYONE:
+            _check_host()
+        if token is _ANYONE or request.blueprint in PAGES:
+            _check_origin()
+        g.token = token
+        if role != roles.PUBLIC:
+            _check_role(token, role)
+
+    def identify(self, secret: str) -> Token | None:
+        token = self._found.get(secret)
+        if token is None:
+            self._locked = self._locked or self._tokens.exist()
+            token = self._tokens.find(secret) if self._locked else _ANYONE
+            if token:
+                self._found.put(secret, token)
+        return token
+
+    def forget(self) -> None:
+        """Make a change of tokens take effect at once in this process."""
+        self._found.clear()
+
+
+def _offered() -> str:
+    """A cookie opens the pages only, so no other site can make a browser call the API."""
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return secret.strip()
+    return request.cookies.get(COOKIE, "") if request.blueprint in PAGES else ""
+
+
+def _check_role(token: Token | None, role: str) -> None:
+    if token is None:
+        raise UnauthorizedError(
+            "the token is unknown or revoked" if _offered() else "this service needs a token",
+            hint="set FUSERY_TOKEN to one from `fusery token create`",
+        )
+    if not token.has(role):
+        raise ForbiddenError(
+            f"the token '{token.name}' has the role {token.role}, and this needs {role}",
+            hint=f"use one from `fusery token create NAME --role {role}`",
+        )
+
+
+def _check_host() -> None:
+    """A site that points its own name at 127.0.0.1 would otherwise count as our origin."""
+    with suppress(ValueError):
+        name = urlsplit(f"//{request.host}").hostname or ""
+        if name == "localhost" or ipaddress.ip_address(name).is_loopback:
+            return
+    raise ForbiddenError(
+        "a service without tokens answers only to localhost and to loopback addresses",
+        hint="use such a URL, or run `fusery token create`",
+    )
+
+
+def _check_origin() -> None:
+    """Another site may link to a page, and do nothing else."""
+    header = request.headers.get
+    if site := header("Sec-Fetch-Site"):
+        linked = request.method == "GET" and header("Sec-Fetch-Dest") == "document"
+        ours = site in ("same-origin", "none") or linked
+    else:
+        origin = header("Origin")
+        ours = origin is None or origin.partition("://")[2] == request.host
+    if not ours:
+        raise ForbiddenError(
+            "this service refuses requests from other web origins",
+            hint="open its own pages, or call it from a program",
+        )

@@ -1,0 +1,99 @@
+"""Prometheus metrics. Workers have no port: the API reports what they write in the store."""
+
+import os
+import time
+from collections import Counter as Tally
+from collections.abc import Iterator
+from contextlib import suppress
+
+from flask import Flask, Response, g, request
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+
+from fusery.errors import UnavailableError
+from fusery_registry.registry import Registry
+from fusery_registry.settings import METRICS_FOLDER
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 20, 60)
+
+
+class Metrics:
+    def __init__(self, app: Flask, registry: Registry) -> None:
+        own, self._shown = CollectorRegistry(), CollectorRegistry()
+        self._requests = Counter(
+            "fusery_http_requests", "Answered requests", ["route", "status"], registry=own
+        )
+        self._seconds = Histogram(
+            "fusery_http_request_seconds",
+            "Until the answer began",
+            ["route"],
+            buckets=_SECONDS,
+            registry=own,
+        )
+        self._builds = Counter(
+            "fusery_build_requests", "Accepted requests for builds", ["outcome"], registry=own
+        )
+        if METRICS_FOLDER in os.environ:
+            MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
+        else:
+            self._shown.register(own)
+        self._shown.register(_Fleet(registry))
+        app.before_request(self._begin)
+        app.after_request(self._end)
+
+    def count_build(self, hit: bool) -> None:
+        self._builds.labels("hit" if hit else "miss").inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._shown)
+
+    def _begin(self) -> None:
+        g.began = time.perf_counter()
+
+    def _end(self, response: Response) -> Response:
+        route = request.endpoint or "none"  # never the path, of which there is no end
+        self._requests.labels(route, response.status_code).inc()
+        self._seconds.labels(route).observe(time.perf_counter() - g.began)
+        return response
+
+
+class _Fleet(Collector):
+    """The whole service's jobs and workers, which every API process reports alike."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        found = []
+        with suppress(UnavailableError):
+            found = [*self._jobs(), *self._workers()]
+        yield GaugeMetricFamily("fusery_store_up", "Whether the store answers", bool(found))
+        yield from found
+
+    def _jobs(self) -> Iterator[Metric]:
+        jobs = list(self._registry.jobs.active())
+        states = Tally(job.state for job in jobs)
+        active = GaugeMetricFamily("fusery_jobs", "Jobs that have not ended", labels=["state"])
+        for state in ("queued", "running", "waiting"):
+            active.add_metric([state], states[state])
+        yield active
+        waits = [time.time() - job.updated for job in jobs if job.state == "queued"]
+        yield GaugeMetricFamily(
+            "fusery_oldest_queued_seconds", "The longest wait for a worker", max(waits, default=0)
+        )
+
+    def _workers(self) -> Iterator[Metric]:
+        adverts = [advert for advert in self._registry.roster.workers() if advert.alive]
+        yield GaugeMetricFamily("fusery_workers", "Live workers", len(adverts))
+        slots = sum(advert.slots for advert in adverts)
+        yield GaugeMetricFamily("fusery_worker_slots", "Jobs that they can run at once", slots)
+        labels = ["worker", "kind", "outcome"]
+        runs = CounterMetricFamily("fusery_job_runs", "Times that a job was run", labels=labels)
+        seconds = CounterMetricFamily("fusery_job_seconds", "Spent in those runs", labels=labels)
+        for advert in adverts:
+            for kind, outcome, count, total in advert.runs:
+                runs.add_metric([advert.id, kind, outcome], count)
+                seconds.add_metric([advert.id, kind, outcome], total)
+        yield from (runs, seconds)

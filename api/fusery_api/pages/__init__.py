@@ -1,0 +1,1 @@
+"""The web pages: plain HTML from templates, under the same tokens as the API."""

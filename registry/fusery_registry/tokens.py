@@ -1,0 +1,106 @@
+"""Bearer tokens. Only the digest of a token is stored, and it is also the record's key."""
+
+import secrets
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fusery.artifact import digest
+from fusery.errors import ArgumentError, NotFoundError
+from fusery.protocol import ROLES, Data
+from fusery.releases.names import checked_project
+from fusery_registry import records
+from fusery_registry.actor import Actor
+from fusery_registry.settings import Settings
+from fusery_registry.stores import Store, open_store
+
+_PREFIX = "fy_"  # lets a scanner find a token that has leaked
+_LONGEST_NAME = 64
+
+
+@dataclass(frozen=True)
+class Token:
+    id: str
+    name: str
+    role: str
+    project: str | None = None
+    created: float = field(default_factory=time.time)
+    revoked: float | None = None
+
+    @property
+    def actor(self) -> Actor:
+        return Actor(self.name, self.project)
+
+    def has(self, role: str) -> bool:
+        return ROLES.index(self.role) >= ROLES.index(role)
+
+
+class Tokens:
+    """As one actor may see and change them."""
+
+    def __init__(self, store: Store, actor: Actor) -> None:
+        self.store, self.actor = store, actor
+
+    def exist(self) -> bool:
+        """Revoked and damaged ones count, so that losing the last token never opens a service."""
+        return any(self.store.list("tokens"))
+
+    def find(self, secret: str) -> Token | None:
+        token = self._read(_key(secret))
+        return token if token and token.revoked is None else None
+
+    def create(self, name: str, role: str, project: str | None) -> Data:
+        """The new token's fields and, this once, the `token` itself."""
+        self.actor.check(project)
+        _check(name, role, project)
+        secret = _PREFIX + secrets.token_urlsafe(32)
+        token = Token(secrets.token_hex(6), name, role, project)
+        self._write(_key(secret), token)
+        return vars(token) | {"token": secret}
+
+    def listing(self) -> list[Data]:
+        tokens = sorted(self._visible().values(), key=lambda token: token.created)
+        return [vars(token) for token in tokens]
+
+    def revoke(self, wanted: str) -> list[Data]:
+        """Revoke the token of this id, or all of this name."""
+        found = {k: t for k, t in self._visible().items() if wanted in (t.id, t.name)}
+        if not found:
+            raise NotFoundError(f"there is no token {wanted!r:.70}", hint="see `fusery token list`")
+        for key, token in found.items():
+            if token.revoked is None:
+                found[key] = replace(token, revoked=time.time())
+                self._write(key, found[key])
+        return [vars(token) for token in found.values()]
+
+    def _visible(self) -> dict[str, Token]:
+        tokens = {item.key: self._read(item.key) for item in self.store.list("tokens")}
+        return {k: token for k, token in tokens.items() if token and self.actor.sees(token.project)}
+
+    def _read(self, key: str) -> Token | None:
+        fields = records.read(self.store, key, "token")
+        return Token(**fields) if fields else None
+
+    def _write(self, key: str, token: Token) -> None:
+        self.store.put(key, records.encode("token", vars(token)))
+
+
+def open_tokens(data: Path | None) -> Tokens:
+    """For `fusery token` on a service's own machine. Whoever can write the store is its admin."""
+    return Tokens(open_store(Settings.from_environment(data).store), Actor("operator"))
+
+
+def _key(secret: str) -> str:
+    return f"tokens/{digest(secret.encode(errors='replace'))}"
+
+
+def _check(name: str, role: str, project: str | None) -> None:
+    if not (name.strip() and name.isprintable() and len(name) <= _LONGEST_NAME):
+        raise ArgumentError(
+            f"{name!r:.80} is not a name for a token",
+            hint=f"say who will hold it, in up to {_LONGEST_NAME} printable characters",
+        )
+    if role not in ROLES:
+        raise ArgumentError(f"there is no role {role!r:.40}", hint=f"use {', '.join(ROLES)}")
+    if project is not None:
+        checked_project(project)
