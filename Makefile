@@ -38,6 +38,7 @@ bench: $(VENV)/.installed-bench
 tools: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.tools
 	$(BIN)/python -m tests.emulation
+	$(BIN)/python -m tests.gpus
 
 # Pins what is installed now. To upgrade a package, install the new version first.
 constraints:

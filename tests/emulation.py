@@ -1,6 +1,5 @@
 """Running exported builds with `fusery-run`: on this processor if it can, and else under qemu."""
 
-import fcntl
 import os
 import shutil
 import subprocess
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fusery import targets
 from fusery.export import export
 from tests import tools
 
@@ -22,31 +20,10 @@ def qemu(architecture):
     for name in (f"qemu-{architecture}", f"qemu-{architecture}-static"):
         if found := shutil.which(name):
             return Path(found)
-    prefix = tools.ROOT / "qemu-user"
-    tools.ROOT.mkdir(exist_ok=True)
-    with (tools.ROOT / "qemu-user.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not prefix.exists():
-            _unpack_debian_qemu(prefix)
-    return prefix / f"qemu-{architecture}"
-
-
-def _unpack_debian_qemu(prefix):
-    assert shutil.which("apt-get"), "install qemu-user with this system's package manager"
-    with tempfile.TemporaryDirectory(dir=tools.ROOT) as temporary:
-        folder = Path(temporary)
-        (folder / "lists" / "partial").mkdir(parents=True)
-        (folder / "kept").mkdir()
-        apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}/lists"]
-        apt += ["-o", f"Dir::Cache={folder}"]
-        subprocess.run([*apt, "update"], check=False)  # other sources than Debian's may be down
-        # The static programs moved from the second package to the first in Debian 13.
-        subprocess.run([*apt, "download", "qemu-user", "qemu-user-static"], cwd=folder, check=True)
-        for package in folder.glob("*.deb"):
-            subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
-        for name in ("qemu-aarch64", "qemu-x86_64"):
-            shutil.copy(folder / "usr" / "bin" / f"{name}-static", folder / "kept" / name)
-        (folder / "kept").rename(prefix)
+    # The static programs moved from the second package to the first in Debian 13.
+    kept = ("qemu-aarch64*", "qemu-x86_64*")
+    prefix = tools.from_debian("qemu", "download qemu-user qemu-user-static", kept)
+    return prefix / "usr" / "bin" / f"qemu-{architecture}-static"
 
 
 def emulator(target):
@@ -59,10 +36,12 @@ def emulator(target):
     return [qemu("x86_64"), "-cpu", X86_MODELS[target]]
 
 
-def run_exported(artifact, binding, weights, arguments, emulate=True):
-    """The outputs of a build, by way of `export` and `fusery-run`."""
-    target = artifact.manifest.target
-    prefix = emulator(target) if emulate or target not in targets.runnable() else []
+def run_exported(artifact, binding, weights, arguments, environment=None):
+    """The outputs of a build, by way of `export` and `fusery-run`.
+
+    Given an environment, it runs on this processor, and else under qemu.
+    """
+    prefix = emulator(artifact.manifest.target) if environment is None else []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         export(artifact, binding, weights, folder)
@@ -70,8 +49,10 @@ def run_exported(artifact, binding, weights, arguments, emulate=True):
         for file, argument in zip(files, arguments):
             np.save(file, np.array(argument, order="C"))
         command = [*prefix, folder / "fusery-run", "--out", folder, *files]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == 0, f"exit status {done.returncode}: {done.stderr}"
+        done = subprocess.run(
+            command, env=os.environ | (environment or {}), capture_output=True, text=True
+        )
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         outputs = enumerate(artifact.manifest.outputs)
         return [np.load(folder / f"output_{i}.npy").view(spec.dtype) for i, spec in outputs]
 

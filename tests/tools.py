@@ -8,6 +8,8 @@ import asyncio
 import fcntl
 import os
 import shutil
+import subprocess
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1] / ".tools"
@@ -36,6 +38,38 @@ def installed(package, name):
             asyncio.run(_install(package, prefix))
             (prefix / "installed").touch()
     return prefix
+
+
+def from_debian(name, request, kept=("*",)):
+    """The folder, `.tools/name`, in which what `apt-get REQUEST` downloads is unpacked.
+
+    Of the programs, only those that match `kept` are kept.
+    """
+    prefix = ROOT / name
+    ROOT.mkdir(exist_ok=True)
+    with (ROOT / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not prefix.exists():
+            assert shutil.which("apt-get"), f"install {name} with this system's package manager"
+            with tempfile.TemporaryDirectory(dir=ROOT) as folder:
+                root = _unpack(request.split(), Path(folder))
+                for program in list(root.glob("usr/bin/*")):
+                    if not any(map(program.match, kept)):
+                        program.unlink()
+                root.rename(prefix)
+    return prefix
+
+
+def _unpack(request, folder):
+    for part in ("lists", "archives"):
+        (folder / part / "partial").mkdir(parents=True)
+    settings = f"Dir::State::Lists={folder}/lists", f"Dir::Cache={folder}", "Debug::NoLocking=1"
+    apt = ["apt-get", "-qq", *(f"-o{setting}" for setting in settings)]
+    subprocess.run([*apt, "update"], check=False)  # other sources than Debian's may be down
+    subprocess.run([*apt, *request], cwd=folder, check=True)
+    for package in list(folder.rglob("*.deb")):
+        subprocess.run(["dpkg-deb", "--extract", package, folder / "root"], check=True)
+    return folder / "root"
 
 
 async def _install(package, prefix):

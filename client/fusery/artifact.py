@@ -38,7 +38,7 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class StepInfo:
-    """A launch of a kernel, a dealing with the GPU, or a check that indices lie in [-size, size)."""
+    """A launch of a kernel, a transfer, or a check that indices lie in [-size, size)."""
 
     label: str
     kernel: str | None

@@ -38,6 +38,12 @@ def checked(place: Any) -> dict[str, str]:
     return dict(place or {})
 
 
+def backend_of(target: str, place: Mapping[str, str]) -> targets.Backend:
+    """The kind of worker that a build needs. Any that compiles for a GPU does so for CPUs too."""
+    named = [device for device in (target, *sorted(place.values())) if device in _GPUS]
+    return targets.backend(gpu_of(named[0], {}) or target) if named else "cpu"
+
+
 def gpu_of(target: str, place: Mapping[str, str]) -> str | None:
     """The GPU target that a build for `target` may use: itself, or the one that `place` names."""
     named = {target, *place.values()} - {CPU, *targets.CPU_TARGETS}

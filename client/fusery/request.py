@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusery import placement
 from fusery import targets as known_targets
 from fusery.errors import ArgumentError, NotFoundError, VersionError
 from fusery.graph import Graph
@@ -41,7 +42,7 @@ class Request:
         if not resolved:
             raise ArgumentError("a build needs a target", hint='pass targets=["host"]')
         schedule = _schedule_data(schedule)
-        return Request(graphs, resolved, schedule, dict(place or {}), Options.of(options))
+        return Request(graphs, resolved, schedule, placement.checked(place), Options.of(options))
 
     def settings(self) -> Data:
         """All but graphs and targets. Defaults stay out, for a service that lacks an option."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Literal, TypeAlias
 
+from fusery import gpus
 from fusery.errors import TargetError
 
 Backend: TypeAlias = Literal["cpu", "cuda", "opencl"]
@@ -83,15 +84,25 @@ def host() -> str:
 
 
 def choose(built: Iterable[str], wanted: str | None = None) -> str:
-    """The target to load among those that were built: the one wanted, or else the best."""
+    """The target to load among those that were built: the one wanted, or else the best.
+
+    That is CUDA, then OpenCL on a real GPU, then the best that the processor runs.
+    """
     built = list(dict.fromkeys(built))
     if wanted not in (None, "host"):
         if check(wanted) not in built:
             raise TargetError(f"{wanted} was not built", hint=f"use one of {', '.join(built)}")
         return check(wanted)
-    for target in runnable():
-        if target in built:
-            return target
+    on_cpu = [target for target in runnable() if target in built]
+    on_gpu = [] if wanted else sorted(t for t in built if t in KNOWN and t not in PLATFORMS)
+    if on_gpu and (GPU_HOST in runnable() or not on_cpu):
+        architectures = [int(t.removeprefix("cuda:sm_")) for t in on_gpu if t != "opencl"]
+        if best := gpus.best_cuda(architectures):
+            return f"cuda:sm_{best}"
+        if "opencl" in on_gpu and (not on_cpu or gpus.opencl_has_gpu()):
+            return "opencl"
+    if on_cpu or on_gpu:
+        return (on_cpu or on_gpu)[0]  # loading a GPU's will say what this machine lacks
     raise TargetError(
         f"this machine cannot run {' or '.join(built) or 'a build with no targets'}",
         hint=f"compile for host, which is {host()}",

@@ -109,7 +109,9 @@ class _Draft:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, target: str, options: Options, script: Script, place: Mapping[str, str]) -> None:
+    def __init__(
+        self, graph: Graph, target: str, options: Options, script: Script, place: Mapping[str, str]
+    ) -> None:
         self.graph, self.target, self.options, self.place = graph, target, options, place
         self.names, self.selections = scope.named_kernels(script), scope.selections(script)
         self.suits_target = scope.suits(script, target)

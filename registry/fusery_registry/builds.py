@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
+from fusery import placement
 from fusery.artifact import Artifact
 from fusery.errors import NotFoundError
 from fusery.graph import Graph
@@ -40,6 +41,10 @@ class ArtifactKey:
     def id(self) -> str:
         """Also the id of the job that makes the artifact, so that equal requests share one."""
         return digest_of(self.path)
+
+    @property
+    def backend(self) -> str:
+        return placement.backend_of(self.target, self.place)
 
     def to_data(self) -> Data:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

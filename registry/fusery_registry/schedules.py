@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from fusery import targets
 from fusery.errors import FuseryError, ScheduleError, UnavailableError
 from fusery.protocol import Data
 from fusery.schedule.source import TUNED, Source

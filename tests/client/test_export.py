@@ -36,7 +36,7 @@ def exported_picker(tmp_path_factory):
     ("target", "emulate"), [("host", False), ("x86-64-v2", True), ("aarch64", True)]
 )
 def test_the_runner_runs_an_export(target, emulate):
-    (result,) = run_exported(*layer(4, target), WEIGHTS, [X], emulate)
+    (result,) = run_exported(*layer(4, target), WEIGHTS, [X], None if emulate else {})
     assert result.tolist() == (131 * X).tolist()
 
 
@@ -99,4 +99,4 @@ def test_the_c_example_runs_whatever_the_names_are(tmp_path):
     assert built.returncode == 0, built.stderr
     done = execute("./main", "weights.safetensors", cwd=tmp_path)
     assert done.stdout == f"{hostile}: 131 261 391 521\n"
-    assert run_exported(artifact, binding, weights, [X], False)[0].tolist() == (131 * X).tolist()
+    assert run_exported(artifact, binding, weights, [X], {})[0].tolist() == (131 * X).tolist()

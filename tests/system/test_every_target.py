@@ -1,4 +1,4 @@
-"""Every target against the reference: on this processor where it can run, and under qemu."""
+"""Every target against the reference: on this processor where it can run, and else in emulation."""
 
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from fusery.trees import flatten
 from fusery_compiler import driver
 from fusery_compiler.machines import machine
 from fusery_compiler.passes import optimize
+from tests import gpus
 from tests.compiler import test_kernels as patterns
 from tests.compiling import artifact_of, check_results, run_compiled
 from tests.emulation import run_exported
@@ -43,6 +44,14 @@ def with_tiles_of(target, graph, arguments):
 
 RUNNERS = {target: partial(natively, target) for target in targets.runnable()}
 RUNNERS |= {target: partial(emulated, target) for target in ("x86-64-v2", "aarch64")}
+GPUS = ("opencl", "cuda:sm_90")
+RUNNERS |= {target: partial(gpus.run_on_gpu, target) for target in GPUS}
+RUNNERS["host and cuda"] = partial(
+    gpus.run_on_gpu, "host", place=dict.fromkeys(["matmul", "conv", "exp", "scatter"], "cuda")
+)
+RUNNERS["opencl and cpu"] = partial(
+    gpus.run_on_gpu, "opencl", place=dict.fromkeys(["reduce", "unary", "mul", "gather"], "cpu")
+)
 ONLY_BUILT = [target for target in targets.CPU_TARGETS if target not in RUNNERS]
 if "x86-64-v4" in ONLY_BUILT:
     RUNNERS["x86-64-v4 tiles"] = partial(with_tiles_of, "x86-64-v4")
@@ -134,7 +143,7 @@ def test_every_kind_of_kernel_matches_the_reference(target, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["minilm", "resnet50"])
-def test_real_models_build_for_every_processor_and_match_on_arm(model):
+def test_real_models_build_for_every_target_and_match_on_arm_and_opencl(model):
     import onnxruntime
 
     from benchmarks import models
@@ -143,6 +152,10 @@ def test_real_models_build_for_every_processor_and_match_on_arm(model):
     graph = fy.from_onnx(example.path, example.dims)
     for target in targets.CPU_TARGETS:
         assert artifact_of(graph, target=target).manifest.target == target
+    for target in ("cuda:sm_80", "cuda:sm_90", "cuda:sm_120"):
+        kernels = artifact_of(graph, target=target).manifest.kernels
+        assert {kernel.notes["spilled_bytes"] for kernel in kernels} == {0}
     arguments = [example.inputs[port.name] for port in graph.binding.inputs if not port.weight]
     expected = onnxruntime.InferenceSession(example.path).run(None, example.inputs)
     check_results(emulated("aarch64", graph, arguments), expected, 1e-4)
+    check_results(gpus.run_on_gpu("opencl", graph, arguments), expected, 1e-4)

@@ -72,9 +72,10 @@ def test_a_wrong_command_says_why(saved, capsys, words, message):
 def test_builds_from_empty_registries_are_the_same_bytes(tmp_path):
     """In separate processes, whose sets iterate in different orders."""
     (tmp_path / "graph.json").write_text(GRAPH.to_json())
+    every = [*targets.CPU_TARGETS, "cuda:sm_80", "cuda:sm_90", "cuda:sm_120", "opencl"]
     for seed in "12":
         settings = [f"PYTHONHASHSEED={seed}", f"FUSERY_CACHE=cache{seed}"]
-        words = ["pull", "graph.json", "--target", ",".join(targets.CPU_TARGETS), "-o", seed]
+        words = ["pull", "graph.json", "--target", ",".join(every), "-o", seed]
         command = ["env", *settings, sys.executable, "-m", "fusery", *words]
         subprocess.run(command, cwd=tmp_path, check=True)
     assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()

@@ -11,9 +11,17 @@ from fusery.protocol import Data
 from fusery_compiler import driver, link, plan_format, scheduling
 
 
-def plan(graph: bytes, target: str, options: Data, schedule: Data | None = None) -> Data:
+def plan(
+    graph: bytes,
+    target: str,
+    options: Data,
+    schedule: Data | None = None,
+    place: Data | None = None,
+) -> Data:
     parsed = Graph.from_json(graph)
-    planned, recipes = scheduling.plan_scheduled(parsed, target, Options.of(options), schedule)
+    planned, recipes = scheduling.plan_scheduled(
+        parsed, target, Options.of(options), schedule, place=place
+    )
     return {
         "graph": parsed.hash,
         "plan": plan_format.encode_plan(planned),

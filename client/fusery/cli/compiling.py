@@ -41,6 +41,14 @@ def add_model_options(parser: ArgumentParser) -> None:
         "--target", action="append", help="repeat it, or use commas, for several (default: host)"
     )
     parser.add_argument(
+        "--place",
+        action="append",
+        default=[],
+        type=assignment,
+        metavar="OPERATION=DEVICE",
+        help="run an operation on cpu, cuda or opencl, such as matmul=cuda; * is all others",
+    )
+    parser.add_argument(
         "--option",
         action="append",
         default=[],
@@ -122,6 +130,7 @@ def build_settings(arguments: Namespace) -> dict[str, Any]:
     return {
         "targets": ",".join(arguments.target or ["host"]).split(","),
         "schedule": read_schedule(arguments),
+        "place": dict(arguments.place),
         "options": options | ({"check": True} if arguments.check else {}),
     }
 

@@ -73,6 +73,8 @@ def _tune(arguments: Namespace) -> None:
     settings = build_settings(arguments)
     if len(settings["targets"]) > 1:
         raise ArgumentError("tune takes one target at a time")
+    if settings["place"]:
+        raise ArgumentError("tune times kernels on a CPU", hint="leave out --place")
     cancel = threading.Event()
 
     def interrupted(*_: object) -> None:

@@ -1,19 +1,20 @@
 """Views DLPack tensors as arrays. NumPy does that itself for every dtype of ours but bfloat16."""
 
 import ctypes
-from ctypes import c_int32, c_uint8, c_uint16, c_void_p
+from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
 
-from fusery.graph.spec import BFLOAT16, Array
+from fusery.graph.spec import BFLOAT16, Array, DType
 from fusery.runtime.abi import capsule_pointer
 
-_UNSIGNED, _BFLOAT = 1, 4  # DLDataTypeCode
+_UNSIGNED, BFLOAT = 1, 4  # DLDataTypeCode
+_KINDS = {0: "i", _UNSIGNED: "u", 2: "f", 6: "b"}
 
 
-class _TensorStart(ctypes.Structure):
-    """A DLManagedTensor, as far as its dtype."""
+class Tensor(ctypes.Structure):
+    """The DLTensor with which a DLManagedTensor starts."""
 
     _fields_ = (
         ("data", c_void_p),
@@ -23,7 +24,22 @@ class _TensorStart(ctypes.Structure):
         ("code", c_uint8),
         ("bits", c_uint8),
         ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
     )
+
+    @staticmethod
+    def inside(capsule: Any) -> "Tensor":
+        return Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
+
+    @property
+    def dtype(self) -> DType:
+        if (self.code, self.bits, self.lanes) == (BFLOAT, 16, 1):
+            return BFLOAT16
+        if self.code not in _KINDS or self.lanes != 1:
+            raise TypeError(f"its DLPack type {self.code} is none of ours")
+        return np.dtype(f"{_KINDS[self.code]}{self.bits // 8}")
 
 
 class _Exported:
@@ -41,8 +57,8 @@ def from_dlpack(value: Any) -> Array:
         return np.from_dlpack(value)
     except (RuntimeError, BufferError):
         capsule = value.__dlpack__()
-        tensor = _TensorStart.from_address(capsule_pointer(capsule, b"dltensor"))
-        if (tensor.code, tensor.bits) != (_BFLOAT, 16):
+        tensor = Tensor.inside(capsule)
+        if (tensor.code, tensor.bits) != (BFLOAT, 16):
             raise
     tensor.code = _UNSIGNED  # each export has its own description, so this one is ours to change
     return np.from_dlpack(_Exported(capsule)).view(BFLOAT16)

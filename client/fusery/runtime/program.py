@@ -11,6 +11,7 @@ from fusery.errors import ArgumentError
 from fusery.graph import Binding, Spec
 from fusery.graph.spec import Array
 from fusery.runtime import abi, arrays, donation, memory, profile
+from fusery.runtime.device_calls import DeviceCaller, viewed
 from fusery.runtime.failures import Failure
 from fusery.runtime.library import Library
 from fusery.runtime.signature import Signature
@@ -40,6 +41,12 @@ class Program:
         self._donors = {output: positions[slot] for output, slot in manifest.donated}
         self._is_flat, self._results = signature.is_flat, binding.results
         self.fast = self._builtin()
+        self._on_gpu = None
+        if manifest.gpu.startswith("cuda"):
+            fail = Failure(library.runtime, manifest.run, binding)
+            self._on_gpu = DeviceCaller(
+                library, manifest, self.ports, fixed, prepared, self._donors, fail
+            )
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         result = self.fast(*arguments) if self._is_flat and not named else NotImplemented
@@ -84,6 +91,10 @@ class Program:
     def _convert_and_call(self, builtin: Callable[..., Any], values: Sequence[Any]) -> Any:
         if len(values) != len(self.ports):
             raise ArgumentError(f"expected {len(self.ports)} arrays, not {len(values)}")
+        if self._on_gpu and any(views := list(map(viewed, values, self.ports))):
+            if self._on_gpu.stays_on_gpu:
+                return self._on_gpu(values, views)
+            values = self._on_gpu.to_host(values, views)
         given = [arrays.checked(value, port) for value, port in zip(values, self.ports)]
         dense = [
             array if arrays.is_dense(array) else arrays.dense_copy(array, port)

@@ -10,6 +10,7 @@ from fusery.errors import ArgumentError
 from fusery.graph import Binding, Port
 from fusery.graph.spec import Array, Shape
 from fusery.runtime.arrays import as_array
+from fusery.runtime.device_arrays import on_gpu
 from fusery.runtime.loading import load_all
 from fusery.runtime.profile import Profile
 from fusery.runtime.program import Program
@@ -152,13 +153,13 @@ class ProgramSet:
         return f"<Programs for {self.target}: {'; '.join(self._built())}>"
 
     def _choose(self, values: list[Any]) -> tuple[Program, list[Any], dict[Sizes, int]]:
-        arrays = [as_array(value) for value in values]
+        arrays: list[Any] = [on_gpu(value) or as_array(value) for value in values]
         shapes = tuple(array.shape for array in arrays)
         if exact := self._by_shapes.get(shapes):
             dtypes = [array.dtype for array in arrays]
             alike = (p for p in exact if [port.spec.dtype for port in p.ports] == dtypes)
             return next(alike, exact[0]), values, {}
-        if self._padding and (found := self._padding.fit(arrays)):
+        if self._padding and (found := self._padding.fit(arrays := list(map(np.asarray, arrays)))):
             program, given = found
             return program, list(map(self._padding.grow, arrays, program.ports)), given
         lines = [f"no shape was built for {self._describe(shapes)}. These were:", *self._built()]

@@ -1,7 +1,7 @@
 """Two ways for a block to multiply panels in shared memory: plain arithmetic, and tensor cores."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusery.graph.spec import BFLOAT16, FLOAT16, SHORT_NAMES, DType, kind_of
 from fusery_compiler import elementwise
@@ -29,9 +29,16 @@ class Panel:
     memory: Memory
     side_stride: int
     depth_stride: int
+    size: int
+    dtype: DType  # of the operand
+    start: Index | int = 0
 
     def address(self, along: Index, down: Index) -> Index:
-        return along * self.side_stride + down * self.depth_stride
+        return along * self.side_stride + down * self.depth_stride + self.start
+
+    def turned(self, place: Index) -> "Panel":
+        """Another of the panels in a ring."""
+        return replace(self, start=place * self.size)
 
 
 class Core(ABC):
@@ -99,7 +106,7 @@ class RegisterCore(Core):
     def panel(self, length: int, dtype: DType, deep: bool) -> Panel:
         pitch = length + max(VECTOR_BYTES // self.tile.dtype.itemsize, 4)
         memory = self.thread.allocate(self.tile.depth * pitch, self.sums.element, "workgroup")
-        return Panel(memory, 1, pitch)
+        return Panel(memory, 1, pitch, self.tile.depth * pitch, dtype)
 
     def converted(self, raw: Value, dtype: DType) -> Value:
         return elementwise.from_storage(self.thread.emit, raw, dtype)
@@ -131,6 +138,8 @@ class TensorCore(Core):
     run = 2
     WARPS = (2, 4)
     M, N, K = 16, 8, 16
+    PADDING = 8  # of a panel's lines, so that the eight of a matrix lie in different banks
+    SHARED_BYTES, LONGEST_RING = 48 * 1024, 4
 
     def __init__(self, thread: Thread, tile: Tile) -> None:
         super().__init__(thread, tile)
@@ -138,6 +147,8 @@ class TensorCore(Core):
         self._down, self._across = rows // self.M, columns // self.N
         row, column, self._lane = thread.id.digits([*self.WARPS, thread.gpu.warp])
         self._row, self._column = row * rows, column * columns
+        step_bytes = 2 * (tile.rows + tile.columns) * (tile.depth + self.PADDING)
+        self.ring = min(self.SHARED_BYTES // step_bytes, self.LONGEST_RING)
 
     @staticmethod
     def takes(a: DType, b: DType) -> bool:
@@ -151,15 +162,16 @@ class TensorCore(Core):
     def depth(rows: int, columns: int) -> int:
         return 32
 
-    def panel(self, length: int, dtype: DType, deep: bool) -> Panel:
+    def panel(self, length: int, dtype: DType, deep: bool, ring: int = 1) -> Panel:
         """It keeps the operand's own orientation, since `ldmatrix` transposes for nothing."""
         lines, width = (length, self.tile.depth) if deep else (self.tile.depth, length)
-        pitch = width + 8  # so that the eight lines of a matrix lie in different banks
-        memory = self.thread.allocate(lines * pitch, SHORT_NAMES[dtype], "workgroup")
-        return Panel(memory, pitch, 1) if deep else Panel(memory, 1, pitch)
+        pitch = width + self.PADDING
+        memory = self.thread.allocate(ring * lines * pitch, "i16", "workgroup")
+        side_stride, depth_stride = (pitch, 1) if deep else (1, pitch)
+        return Panel(memory, side_stride, depth_stride, lines * pitch, dtype)
 
     def converted(self, raw: Value, dtype: DType) -> Value:
-        return self.thread.emit.convert("arith.bitcast", raw, SHORT_NAMES[dtype])
+        return raw
 
     def _fragment(self, panel: Panel, first: Index, length: int, down: int) -> Value:
         """Load `length` x 16 elements as 8 x 8 matrices. Each lane points at a line of one."""
@@ -169,7 +181,7 @@ class TensorCore(Core):
         address = corner + line * max(panel.side_stride, panel.depth_stride)
         transpose = "true" if panel.side_stride == 1 else "false"
         how = f"{{numTiles = {2 * count} : i32, transpose = {transpose}}}"
-        type = f"vector<{2 * count}x2x{memory.element}>"
+        type = f"vector<{2 * count}x2x{SHORT_NAMES[panel.dtype]}>"
         source = f"{memory.memref}[{address.value}] {how} : {memory.memref.type}"
         return self.thread.emit.value(f"nvgpu.ldmatrix {source} -> {type}", type)
 

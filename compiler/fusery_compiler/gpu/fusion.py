@@ -1,4 +1,4 @@
-"""Which fusions suit a GPU, where one block runs all of a kernel's stages at a point of its grid."""
+"""Which fusions suit a GPU, where one block runs all the stages at a point of the grid."""
 
 import math
 from collections.abc import Sequence

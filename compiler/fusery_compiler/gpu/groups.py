@@ -28,6 +28,13 @@ class Group:
         """This thread's number within the group."""
         return self.thread.id // self.unit % self.size
 
+    def id_of(self, member: Index | int) -> Index:
+        return self.thread.id + (self.member * -1 + member) * self.unit
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self.thread.barrier()
+
     def split(self, size: int, adjacent: bool) -> tuple["Group", "Group"]:
         """This thread's smaller group of that size, and its counterparts in the other such."""
         count = self.size // size
@@ -87,7 +94,7 @@ class Combiner:
         thread, emit, member = self.thread, self.thread.emit, group.member
         self._slots.store(thread.id, elementwise.to_storage(emit, total, self.dtype))
         thread.barrier()
-        first = thread.id + member * -group.unit
+        first = group.id_of(0)
         for number in range(group.size):
             raw = self._slots.load(first + number * group.unit)
             other = elementwise.from_storage(emit, raw, self.dtype)

@@ -41,6 +41,14 @@ HELPER ushort to_bf16(float x) {
 
 #define SHARED_ADDRESS(pointer) "r"((uint)__cvta_generic_to_shared(pointer))
 
+// The bytes beyond `valid` become zeros.
+#define COPY_ASYNC(cache, to, from, bytes, valid)                               \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], " #bytes ", %2;"   \
+               :: SHARED_ADDRESS(to), "l"(__cvta_generic_to_global(from)), "r"((int)(valid)) \
+               : "memory")
+#define COMMIT_COPIES() asm volatile("cp.async.commit_group;" ::: "memory")
+#define AWAIT_COPIES(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")
+
 #define LDMATRIX_2(transpose, to, line)                                         \
   asm volatile("ldmatrix.sync.aligned.m8n8.x2" transpose ".shared.b16"          \
                " {%0, %1}, [%2];"                                               \

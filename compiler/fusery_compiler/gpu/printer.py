@@ -198,9 +198,8 @@ def _barrier(printer: _Printer, op: Any) -> None:
 @_rule("gpu.shuffle")
 def _shuffle(printer: _Printer, op: Any) -> Array:
     value, distance, _ = map(printer.scalar, op.operands)
-    return _lanes(
-        [printer.define(printer.type(op.results[0]), f"SHUFFLE_XOR({value}, {distance})")]
-    )
+    type = printer.type(op.results[0])
+    return _lanes([printer.define(type, f"SHUFFLE_XOR({value}, {distance})")])
 
 
 @_rule("memref.alloc", "memref.alloca")
@@ -247,7 +246,7 @@ def _steps(op: Any, memory: _Memory, shape: tuple[int, ...]) -> list[int]:
 def _runs(memory: _Memory, steps: Sequence[int], element: Any) -> list[Sequence[int]]:
     """The distinct steps, in groups that one instruction moves. The payload keeps them aligned."""
     distinct = sorted(set(steps))
-    is_wide = memory.space != "private" and distinct == list(range(len(distinct)))
+    is_wide = memory.space != "private" and distinct[-1] == len(distinct) - 1 > 0
     width = VECTOR_BYTES * 8 // element.width if is_wide else 1
     return [distinct[start : start + width] for start in range(0, len(distinct), width)]
 
@@ -331,3 +330,23 @@ def _multiply_matrices(printer: _Printer, op: Any) -> Array:
     printer.line(f"float {name}[4] = {{{', '.join(sums.flat)}}};")
     printer.line(f'MMA_SYNC("{type}", {name}, {", ".join([*a, *b])});')
     return _lanes([f"{name}[{i}]" for i in range(4)], sums.shape)
+
+
+@_rule("nvgpu.device_async_copy")
+def _copy_later(printer: _Printer, op: Any) -> None:
+    target, to, source, at, valid = op.operands
+    width = source.type.element_type.width // 8
+    places = f"&{printer.at(target, [to]).element()}, &{printer.at(source, [at]).element()}"
+    nbytes = op.attributes["dstElements"].value * width
+    cache = "cg" if nbytes == VECTOR_BYTES else "ca"  # only the widest copies can bypass L1
+    printer.line(f'COPY_ASYNC("{cache}", {places}, {nbytes}, {printer.scalar(valid)} * {width});')
+
+
+@_rule("nvgpu.device_async_create_group")
+def _commit_copies(printer: _Printer, op: Any) -> None:
+    printer.line("COMMIT_COPIES();")
+
+
+@_rule("nvgpu.device_async_wait")
+def _await_copies(printer: _Printer, op: Any) -> None:
+    printer.line(f"AWAIT_COPIES({op.attributes['numGroups'].value});")

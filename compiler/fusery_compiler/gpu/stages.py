@@ -145,21 +145,45 @@ def _sort(team: Team, stage: Stage) -> None:
 
 
 def _scatter(team: Team, stage: Stage) -> None:
-    """One thread makes all the updates that could meet, in order, so that none need be atomic."""
+    """A group fetches one update for each member, and the last to name an address writes it.
+
+    That member applies all the group's updates to the address in order, so none need be atomic.
+    """
     thread, emit, nest = team.thread, team.thread.emit, _Nest(team, stage)
-    dtype = stage.body.dtype
+    together, apart = nest.groups(nest.terms, adjacent=False)
+    dtype, memory = stage.body.dtype, thread.memory[stage.target.buffer]
+    addresses, updates = thread.slots["index"], thread.slots[memory.element]
+    total, last = (thread.allocate(1, type, "private") for type in (memory.element, "index"))
+
+    def updated(old: Value, update: Value) -> Value:
+        if stage.fn == "set":
+            return update
+        a, b = (elementwise.from_storage(emit, x, dtype) for x in (old, update))
+        return elementwise.to_storage(emit, bodies.combine(emit, stage.fn, a, b, dtype), dtype)
+
     with (
-        thread.when(team.exists),
-        team.group.each(nest.items) as item,
-        thread.loop(nest.terms) as term,
+        apart.in_step(nest.items) as (item, has_item),
+        together.in_step(nest.terms) as (term, has_term),
     ):
-        point = nest.point(item, term)
-        value, moved = point.compute(*stage.bodies)
-        shift = emit.convert("arith.index_cast", moved, "index")
-        if stage.fn != "set":
-            old = elementwise.from_storage(emit, point.read(stage.target, shift), dtype)
-            value = bodies.combine(emit, stage.fn, old, value, dtype)
-        point.write(stage.target, value, shift)
+        addresses.store(thread.id, thread.index(-1).value)
+        with thread.when(team.exists, has_item, has_term):
+            point = nest.point(item, term)
+            value, shift = point.compute(*stage.bodies)
+            address = point.address(stage.target, emit.convert("arith.index_cast", shift, "index"))
+            addresses.store(thread.id, address.value)
+            updates.store(thread.id, elementwise.to_storage(emit, value, dtype))
+            total.store(thread.zero, memory.load(address))
+        together.barrier()
+        with thread.when(team.exists, has_item, has_term):
+            address = Index(emit, addresses.load(thread.id))
+            with thread.loop(together.size, UNROLL) as member:
+                other = together.id_of(member)
+                with thread.when(address.equals(Index(emit, addresses.load(other)))):
+                    total.store(thread.zero, updated(total.load(thread.zero), updates.load(other)))
+                    last.store(thread.zero, other.value)
+            with thread.when(thread.id.equals(Index(emit, last.load(thread.zero)))):
+                memory.store(address, total.load(thread.zero))
+        together.barrier()
 
 
 EMITTERS: dict[str, Callable[[Team, Stage], None]] = {

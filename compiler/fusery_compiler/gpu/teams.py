@@ -80,8 +80,8 @@ class Teams:
                 thread.memory[buffer] = replace(shared, start=teams.member * size)
         team = Team(group, number.digits(kernel.grid), exists, self.choices["lanes"])
         for position, stage in enumerate(kernel.stages):
-            if position and group.size > 1:
-                thread.barrier()
+            if position:
+                group.barrier()
             EMITTERS[stage.kind](team, stage)
 
 
@@ -92,8 +92,7 @@ def _padded(buffer: Buffer) -> int:
 
 def _shareable(kernel: Kernel, stage: Stage) -> int:
     """How many pieces of work a stage has at each point."""
-    end = len(stage.parallel_axes if stage.kind == "scatter" else stage.sizes)
-    pieces = math.prod(stage.sizes[len(kernel.grid) : end])
+    pieces = math.prod(stage.sizes[len(kernel.grid) :])
     return pieces * ELEMENTS_PER_THREAD if stage.kind == "sort" else pieces
 
 

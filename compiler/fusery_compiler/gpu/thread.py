@@ -11,7 +11,7 @@ from fusery_compiler.gpu.hardware import THREADS, Gpu
 from fusery_compiler.kernel import Buffer
 
 Space: TypeAlias = Literal["global", "workgroup", "private"]
-_STORED_TYPES = ("i8", "i16", "i32", "i64", "f32", "f64")
+_SLOT_TYPES = ("index", "i8", "i16", "i32", "i64", "f32", "f64")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class Index:
 
     def __gt__(self, other: "Index | int") -> Value:
         return self._compare("sgt", other)
+
+    def equals(self, other: "Index") -> Value:
+        return self._compare("eq", other)
 
     def at_most(self, limit: int) -> "Index":
         return self._op("minsi", limit)
@@ -116,7 +119,7 @@ class Thread:
         self.zero = self.index(0)
         self.memory: dict[Buffer, Memory] = {}
         # For each type, a shared element for every thread. Those that go unused cost nothing.
-        self.slots = {type: self.allocate(THREADS, type, "workgroup") for type in _STORED_TYPES}
+        self.slots = {type: self.allocate(THREADS, type, "workgroup") for type in _SLOT_TYPES}
 
     def index(self, number: int) -> Index:
         return Index(self.emit, self.emit.constant(number))

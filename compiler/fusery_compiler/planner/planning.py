@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusery.graph import Graph, Node, Spec, topological
 from fusery.graph.graph import input_of
 from fusery.graph.primitives import Binary, Compare, Constant, Unary
 from fusery.placement import CPU
 from fusery_compiler import dialect, placement
+from fusery_compiler.gpu.splitting import split_long_scans
 from fusery_compiler.kernel import Buffer, Kernel, Load
 from fusery_compiler.passes import Pass, run_passes
 from fusery_compiler.plan import Check, Connect, Launch, Location, Plan, Step, Transfer
 from fusery_compiler.planner import memory
 from fusery_compiler.planner.convolution import expand_windows
+from fusery_compiler.planner.cropping import cropped
 from fusery_compiler.planner.fusion import Refusal, fuse
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
@@ -39,7 +41,7 @@ def make_plan(
 ) -> Plan:
     """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
     graph = run_passes(graph, [absorb_scales, Pass("place", policy.placement.place)], observe)
-    graph = expand_windows(graph, policy)
+    graph = split_long_scans(expand_windows(graph, policy))
     placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, slots, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
@@ -76,7 +78,7 @@ def make_plan(
 class _Layout:
     def __init__(self, program: Program, slots: tuple[Node, ...]) -> None:
         self.bounds = {bounds.highest: bounds for bounds in program.bounds}
-        self.slots = {node: index for index, node in enumerate(slots)}
+        self.slots_behind = _slots_behind([bounds.indices for bounds in program.bounds], slots)
         self.sources: dict[str, str] = {}
         self.prepared, self.gpu_prepared = memory.Arena(), memory.Arena()
         self.constants = bytearray()
@@ -117,16 +119,18 @@ class _Layout:
     def _launch(self, kernel: Work) -> Launch | Transfer:
         if isinstance(kernel, Move):
             return Transfer(self._locate(kernel.source), self._locate(kernel.target))
-        source = dialect.write(kernel)
+        general, skipped = cropped(kernel)
+        source = dialect.write(general)
         digest = hashlib.sha256(source.encode()).hexdigest()
         self.sources[digest] = source
         written = tuple(buffer in kernel.written for buffer in kernel.operands)
-        operands = tuple(map(self._locate, kernel.operands))
+        whole = map(self._locate, kernel.operands)
+        operands = tuple(replace(at, skipped=count) for at, count in zip(whole, skipped))
         return Launch(digest, operands, written, label(kernel), kernel.device)
 
     def _check(self, highest: Buffer) -> Check:
         bounds = self.bounds[highest]
-        slots = sorted(self.slots[x] for x in topological([bounds.indices]) if x in self.slots)
+        slots = sorted(self.slots_behind[bounds.indices])
         return Check(self._locate(bounds.lowest), self._locate(highest), bounds.size, tuple(slots))
 
     def _locate(self, buffer: Buffer) -> Location:
@@ -140,6 +144,15 @@ class _Layout:
             self.offsets[buffer] = len(self.constants)
             self.constants += buffer.data.ljust(memory.aligned(buffer.nbytes), b"\0")
         return Location(buffer.space, self.offsets[buffer], buffer.nbytes)
+
+
+def _slots_behind(roots: list[Node], slots: tuple[Node, ...]) -> dict[Node, frozenset[int]]:
+    """For each of these nodes, the inputs that it depends on."""
+    found = {node: frozenset([index]) for index, node in enumerate(slots)}
+    for node in topological(roots):
+        if node not in found:
+            found[node] = frozenset().union(*(found[x] for x in node.operands))
+    return found
 
 
 def label(kernel: Kernel) -> str:

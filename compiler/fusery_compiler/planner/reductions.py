@@ -8,6 +8,8 @@ import numpy as np
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import INT64, Shape, accumulator
+from fusery.placement import CPU
+from fusery_compiler.gpu import splitting
 from fusery_compiler.kernel import Access, Buffer, Kind, Stage, gathered, load, readdress
 from fusery_compiler.planner.formulas import Formula, TangledError
 from fusery_compiler.planner.program import Program, extent, strides_in_order
@@ -62,6 +64,8 @@ def add_reduction(program: Program, stage: Stage) -> None:
     largest = max(stage.loads, key=lambda a: a.footprint(stage.sizes), default=None)
     along_rows = stage.kind == "reduce" and largest is not None and abs(largest.strides[-1]) == 1
     limit = PRODUCT_CHUNK if stage.kind == "matmul" else ROW_CHUNK if along_rows else COLUMN_CHUNK
+    if stage.kind == "matmul" and program.policy.device != CPU:
+        limit = min(limit, splitting.product_chunk(stage))
     most = SERIAL_AXES[stage.kind]
     short = extent(stage.sizes, stage.serial_axes) <= 2 * limit
     if (short and stage.serial <= most) or not program.policy.split_reductions:

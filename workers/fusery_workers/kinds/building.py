@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from fusery.artifact import Artifact, Manifest
-from fusery.errors import FuseryError, IntegrityError, UnsupportedError
+from fusery.errors import FuseryError, IntegrityError
 from fusery.protocol import Data
 from fusery_compiler.plan_format import decode_plan
 from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, KernelKey
@@ -28,8 +28,6 @@ class _Order(NamedTuple):
 
 def build(run: Run) -> Data | Suspend:
     key = ArtifactKey(**run.payload["key"])
-    if key.place:
-        raise UnsupportedError("this worker takes no placement")
     children = run.children()
     for child in children:
         if child.error:
@@ -69,7 +67,9 @@ def _plan(run: Run, key: ArtifactKey) -> tuple[bytes, Data]:
     arguments = {"graph": run.graph(key.graph), "target": key.target, "options": key.options}
     schedule = run.payload["schedule"]
     with blaming_script(schedule is not None):
-        planned = run.isolated(f"{STEPS}:plan", arguments | {"schedule": schedule})
+        planned = run.isolated(
+            f"{STEPS}:plan", arguments | {"schedule": schedule, "place": key.place}
+        )
     if planned["graph"] != key.graph:
         raise IntegrityError("the stored graph does not match its hash", hint="submit it again")
     return bytes(planned["plan"]), planned["recipes"]
@@ -112,6 +112,7 @@ def _compile(run: Run, key: ArtifactKey, order: _Order) -> bytes:
 
 def _publish(run: Run, key: ArtifactKey, artifact: Artifact) -> None:
     notes = artifact.manifest.notes | check_notes(key, artifact.manifest)
+    notes |= {"place": key.place} if key.place else {}
     described = artifact.replace(
         graph=key.graph, schedule=key.schedule, options=key.options, notes=notes
     )

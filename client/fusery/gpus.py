@@ -1,0 +1,60 @@
+"""Which GPUs this machine has. The drivers are opened only when a build could use them."""
+
+import ctypes
+import sys
+from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+
+CUDA_LIBRARY = "libcuda.so.1"
+_OPENCL_LIBRARY = (
+    "/System/Library/Frameworks/OpenCL.framework/OpenCL"
+    if sys.platform == "darwin"
+    else "libOpenCL.so.1"
+)
+# The driver versions that read our CUBINs and our PTX. native/cuda.c explains a failure at load.
+_FOR_CUBIN, _FOR_PTX = 12000, 12090
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CL_DEVICE_TYPE_GPU = 4
+_MOST_PLATFORMS = 16
+
+
+def _library(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        return None
+
+
+def best_cuda(architectures: list[int]) -> int | None:
+    """The latest of these that the first GPU runs: by its CUBIN if it can, and else by its PTX."""
+    driver = _library(CUDA_LIBRARY) if architectures else None
+    version, device, major, minor = c_int(), c_int(), c_int(), c_int()
+    if (
+        driver is None
+        or driver.cuDriverGetVersion(byref(version))
+        or driver.cuInit(0)
+        or driver.cuDeviceGet(byref(device), 0)
+        or driver.cuDeviceGetAttribute(byref(major), _CAPABILITY_MAJOR, device)
+        or driver.cuDeviceGetAttribute(byref(minor), _CAPABILITY_MINOR, device)
+    ):
+        return None
+    usable = [
+        built
+        for built in architectures
+        if built <= 10 * major.value + minor.value
+        and version.value >= (_FOR_CUBIN if built // 10 == major.value else _FOR_PTX)
+    ]
+    return max(usable, default=None)
+
+
+def opencl_has_gpu() -> bool:
+    """OpenCL on a CPU does not count: our own code for it is faster."""
+    process = ctypes.CDLL(None)  # the runtime, too, prefers an OpenCL that was preloaded
+    loader = process if hasattr(process, "clGetPlatformIDs") else _library(_OPENCL_LIBRARY)
+    platforms, count = (c_void_p * _MOST_PLATFORMS)(), c_uint()
+    if loader is None or loader.clGetPlatformIDs(_MOST_PLATFORMS, platforms, byref(count)):
+        return False
+    wanted, device = c_uint64(_CL_DEVICE_TYPE_GPU), c_void_p()
+    return any(
+        not loader.clGetDeviceIDs(c_void_p(platform), wanted, 1, byref(device), None)
+        for platform in platforms[: count.value]
+    )

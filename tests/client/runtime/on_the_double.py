@@ -1,0 +1,66 @@
+"""What the runtime asks of the driver, which only the double can count."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import fusery as fy
+from fusery.errors import OutOfMemoryError
+from fusery.runtime import cuda
+from tests import cuda_double
+from tests.client.runtime.on_cuda import X, assert_close, load, network, uploaded
+
+
+def counted(action):
+    """What changes while the action runs."""
+    before = cuda_double.counts()
+    action()
+    return {name: n - before[name] for name, n in cuda_double.counts().items() if n != before[name]}
+
+
+def test_repeated_calls_replay_one_graph_and_move_no_weights():
+    run = load(network, X)
+    assert counted(lambda: run(X))["graphs"] == 1
+    assert counted(lambda: run(X)) == {"replays": 1, "uploads": 1, "downloads": 1}
+
+
+def test_device_arrays_are_used_where_they_lie():
+    run, first, second = load(network, X), uploaded(X), uploaded(-X)
+    run(first)
+    assert counted(lambda: run(first)) == {"replays": 1}
+    assert counted(lambda: run(second)) == {"replays": 1, "updates": 1}
+    assert_close(run(second), network(-X))
+
+
+def test_a_profile_does_not_leave_the_graph_with_stale_addresses():
+    run, x = load(network, X), uploaded(-X)
+    run(x)
+    run.profile(X)
+    assert_close(run(X * 2), network(X * 2))
+
+
+def test_a_later_gpu_is_given_ptx(monkeypatch):
+    assert counted(lambda: load(network, X)).keys() >= {"cubins"}
+    monkeypatch.setenv("CUDA_DOUBLE_ARCHITECTURE", "130")
+    assert counted(lambda: assert_close(load(network, X)(X), network(X))).keys() >= {"ptxs"}
+
+
+def test_a_dropped_program_leaves_nothing_on_the_gpu():
+    def tidy():
+        gc.collect()
+        cuda.free_idle()
+
+    def use():
+        load(network, X)(uploaded(X))
+        tidy()
+
+    tidy()
+    assert counted(use).keys().isdisjoint({"modules", "streams", "bytes"})
+
+
+def test_running_out_of_device_memory_is_an_error():
+    x = np.ones(40_000, "float32")
+    run = load(lambda x: np.cumsum(x[:, None] * x, axis=0).max(), fy.Spec(x.shape))
+    with pytest.raises(OutOfMemoryError, match="cuMemAlloc"):
+        run(x)

@@ -1,0 +1,19 @@
+"""Exchanging arrays with PyTorch, on hardware. test_gpus.py runs this."""
+
+import torch
+
+from tests.client.runtime.on_cuda import X, assert_close, network, shared_network
+
+
+def test_tensors_go_in_and_results_come_out_without_copies():
+    result = shared_network()(torch.from_numpy(X).cuda().requires_grad_())
+    for tensor in (torch.from_dlpack(result), torch.as_tensor(result, device="cuda")):
+        assert tensor.data_ptr() == result.address
+        assert_close(tensor.cpu(), network(X))
+
+
+def test_work_on_another_stream_finishes_first():
+    x = torch.from_numpy(X).cuda()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        assert_close(shared_network()(x * 2), network(X * 2))

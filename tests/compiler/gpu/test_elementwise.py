@@ -1,0 +1,50 @@
+"""Every elementwise primitive on GPUs, at the values that are hard for each dtype."""
+
+import numpy as np
+import pytest
+
+from fusery.graph import Graph, Spec
+from fusery.graph.primitives import Input
+from fusery.graph.spec import SHORT_NAMES
+from tests.compiler.elementwise import accuracy
+from tests.compiler.elementwise.test_primitives import cases_on, check, hard_values
+
+QUICK = ("int8", "uint64", "bool", "bfloat16", "float32")
+
+
+def run_cases(on_gpu, cases, arguments):
+    """The result of each case on its own arguments, all from one program."""
+    inputs = {}
+    for array in (array for each in arguments for array in each):
+        name = f"x{len(inputs)}"
+        inputs.setdefault(id(array), (Input(name, Spec(array.shape, array.dtype))(), array))
+    outputs = [case.op(*(inputs[id(x)][0] for x in each)) for case, each in zip(cases, arguments)]
+    nodes, arrays = zip(*inputs.values())
+    return on_gpu(Graph(outputs, nodes), arrays)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(d, marks=[] if d.name in QUICK else pytest.mark.slow) for d in SHORT_NAMES],
+    ids=str,
+)
+def test_agrees_with_the_reference(on_gpu, dtype):
+    cases, values = cases_on(dtype), hard_values(dtype)
+    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
+    by_arity = {1: [values], 2: [x, y], 3: [np.arange(x.size) % 3 == 0, x, y]}
+    arguments = [by_arity[len(case.inputs)] for case in cases]
+    for case, given, result in zip(cases, arguments, run_cases(on_gpu, cases, arguments)):
+        check(case, lambda *_, result=result: result, given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
+def test_functions_are_within_four_ulp(on_gpu, dtype):
+    rng, names = np.random.default_rng(0), accuracy.FUNCTIONS
+    arguments = [accuracy.arguments_for(name, dtype, 5000, rng) for name in names]
+    results = run_cases(on_gpu, [accuracy.case_of(name, dtype) for name in names], arguments)
+    errors = {
+        name: accuracy.worst(name, [lambda *_, result=result: result], given)
+        for name, given, result in zip(names, arguments, results)
+    }
+    assert {name: error for name, error in errors.items() if error[0] > 4} == {}

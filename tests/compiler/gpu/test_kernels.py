@@ -1,0 +1,134 @@
+"""Each form of GPU kernel against the reference, with no races, and made of what it should be."""
+
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from fusery.graph import Graph, Spec, ops
+from fusery.graph import primitives as p
+from fusery.graph.interpreter import interpret
+from fusery.options import Options
+from fusery_compiler import driver
+from fusery_compiler.gpu.thread import Thread
+from fusery_compiler.link import link
+from tests import gpus
+from tests.compiler import test_kernels as patterns
+from tests.compiler.gpu.forms import FORMS, LARGER_FORMS, form, product_in
+from tests.compiling import check_results, plan_of
+from tests.emulation import run_exported
+
+
+@pytest.mark.parametrize("name", FORMS | LARGER_FORMS)
+def test_matches_the_reference(on_gpu, name):
+    graph, arguments = form(name)
+    check_results(on_gpu(graph, arguments), interpret(graph, *arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", patterns.CASES)
+@pytest.mark.parametrize("backend", ["cuda", "opencl"])
+def test_every_kind_of_kernel_on_hardware(backend, name):
+    graph, arguments = patterns.build(*patterns.CASES[name])
+    target = gpus.real_cuda() if backend == "cuda" else backend
+    results = gpus.run_on_gpu(target, graph, arguments, environment={})
+    check_results(results, interpret(graph, *arguments))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_oclgrind_finds_no_race(name):
+    graph, arguments = form(name)
+    results = gpus.run_on_gpu("opencl", graph, arguments, environment=gpus.oclgrind())
+    check_results(results, interpret(graph, *arguments))
+
+
+def run_with(choices, target, graph, arguments, environment=None):
+    """Compile afresh, making these choices in every kernel that has them."""
+    plan, kernels = plan_of(graph, target=target), {}
+    for name, source in plan.kernels.items():
+        _, defaults = driver.kernel_space(source, target, Options())
+        made = {knob: value for knob, value in choices.items() if knob in defaults}
+        kernels[name] = driver.compile_kernel(source, target, Options(), made)
+    environment = gpus.stand_in(target) if environment is None else environment
+    return run_exported(link(plan, kernels, target), graph.binding, {}, arguments, environment)
+
+
+@pytest.mark.parametrize("target", ["opencl", "cuda:sm_80"])
+def test_a_missing_barrier_would_be_found(target):
+    environment = gpus.oclgrind() if target == "opencl" else None
+    with mock.patch.object(Thread, "barrier"), pytest.raises(AssertionError, match="race"):
+        run_with({}, target, *form("rows across warps"), environment)
+
+
+def tiles(rows, columns, *marks):
+    choices = {"tile_rows": rows, "tile_columns": columns}
+    return pytest.param(choices, id=f"{rows}x{columns}", marks=marks)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "choices",
+    [
+        tiles(128, 128),
+        *(tiles(*sides, pytest.mark.slow) for sides in [(16, 128), (64, 64), (128, 64), (64, 32)]),
+    ],
+)
+def test_every_tile_gives_the_same_product(choices, dtype):
+    graph, arguments = patterns.build(product_in(dtype), (136, 72), (72, 104), (104,))
+    check_results(run_with(choices, "cuda:sm_80", graph, arguments), interpret(graph, *arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("team", [1, 8, 64, 256])
+@pytest.mark.parametrize("name", [name for name in FORMS if "product" not in name])
+def test_every_size_of_team_gives_the_same_results(name, team):
+    graph, arguments = form(name)
+    results = run_with({"team": team}, "cuda:sm_80", graph, arguments)
+    check_results(results, interpret(graph, *arguments))
+
+
+def listings(function, *specs, target="cuda:sm_90"):
+    """Each stage of the only kernel of a function, and its notes."""
+    graph = Graph(function(*(p.Input(f"x{i}", spec)() for i, spec in enumerate(specs))))
+    (source,) = plan_of(graph, target=target).kernels.values()
+    seen = {}
+    kernel = driver.compile_kernel(source, target, Options(), observe=seen.__setitem__)
+    return seen, kernel.notes
+
+
+def test_a_map_moves_sixteen_bytes_at_a_time_and_contracts_nothing():
+    seen, _ = listings(lambda x, y: x * y + x, Spec((4096,)), Spec((4096,)))
+    assert "linalg.generic" in seen["linalg"]
+    assert "gpu.func" in seen["gpu"] and "linalg" not in seen["gpu"]
+    assert set(re.findall(r"\b(?:ld|st)\.global\.(v4)?", seen["ptx"])) == {"v4"}
+    assert "mul.rn.f32" in seen["ptx"] and "fma" not in seen["ptx"]
+
+
+def test_a_row_program_is_one_launch_that_shuffles():
+    seen, notes = listings(patterns.softmax, Spec((4096, 4096)))
+    assert "shfl.sync" in seen["ptx"] and "bar.sync" in seen["ptx"]
+    assert notes["shared_bytes"] >= 4 * 4096 and notes["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_large_product_has_large_tiles_and_its_epilogue(dtype):
+    square = Spec((2048, 2048), dtype)
+    seen, notes = listings(lambda a, b: patterns.relu(ops.matmul(a, b)), square, square)
+    assert (notes["choices"]["tile_rows"], notes["choices"]["tile_columns"]) == (128, 128)
+    assert 64 < notes["registers"] <= 128 and notes["spilled_bytes"] == 0
+    assert ".local" not in seen["ptx"]
+    on_tensor_cores = all(word in seen["ptx"] for word in ("mma.sync", "ldmatrix", "cp.async"))
+    assert on_tensor_cores == (dtype != "float32")
+
+
+@pytest.mark.parametrize(("size", "index"), [(2**29, "int"), (2**32, "long")])
+def test_addresses_are_as_wide_as_they_need_be(size, index):
+    seen, _ = listings(lambda x: x + 1, Spec((size,), "int8"), target="opencl")
+    assert re.search(rf"\b{index} \w+ = BLOCK_ID", seen["opencl"])
+
+
+def test_a_long_sum_stays_accurate(on_gpu):
+    graph, _ = patterns.build(lambda x: ops.reduce("add", x), (300_000,))
+    (total,) = on_gpu(graph, [np.full(300_000, 0.1, np.float32)])
+    assert total == pytest.approx(30_000, rel=1e-6)

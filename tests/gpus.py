@@ -1,0 +1,107 @@
+"""Stand-ins for GPUs: PoCL and oclgrind for OpenCL, and our double of the driver for CUDA.
+
+OpenCL runs in other processes, since PoCL's LLVM and MLIR's cannot share one.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from fusery import targets
+from fusery.gpus import best_cuda
+from tests import cuda_double, tools
+from tests.compiling import artifact_of
+from tests.emulation import run_exported
+
+
+def _searching(*folders):
+    earlier = filter(None, [os.environ.get("LD_LIBRARY_PATH")])
+    return {"LD_LIBRARY_PATH": os.pathsep.join([*map(str, folders), *earlier])}
+
+
+@cache
+def pocl():
+    """The environment in which OpenCL is PoCL alone."""
+    prefix = tools.installed("pocl-cpu", "pocl")
+    loader = prefix / "loader"  # so that none of conda's other libraries replaces the system's
+    loader.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=prefix) as draft:
+        Path(draft, "link").symlink_to(prefix / "lib" / "libOpenCL.so.1")
+        Path(draft, "link").replace(loader / "libOpenCL.so.1")
+    vendors = prefix / "etc" / "OpenCL" / "vendors"
+    return _searching(loader) | {
+        "OCL_ICD_VENDORS": str(vendors),
+        "POCL_CACHE_DIR": str(tools.ROOT / "pocl-cache"),
+    }
+
+
+@cache
+def oclgrind():
+    """The environment in which OpenCL is oclgrind, which reports on stderr and exits with 0."""
+    if found := shutil.which("oclgrind"):
+        prefix = Path(found).parents[2]
+    else:
+        request = "install --download-only --no-install-recommends oclgrind"
+        prefix = tools.from_debian("oclgrind", request)
+    (library,) = prefix.glob("usr/lib/*/liboclgrind-[0-9]*.so")
+    (headers,) = library.parent.glob("oclgrind/*")
+    return _searching(library.parent) | {
+        "LD_PRELOAD": str(prefix / "usr" / "lib" / "oclgrind" / "liboclgrind-rt.so"),
+        "OCLGRIND_PCH_DIR": str(headers),
+        "OCLGRIND_CHECK_API": "1",
+        "OCLGRIND_DATA_RACES": "1",
+        "OCLGRIND_UNIFORM_WRITES": "1",
+        "OCLGRIND_MAX_ERRORS": "3",
+    }
+
+
+def cuda(architecture=90, version=12090):
+    """The environment in which CUDA is the double."""
+    return _searching(cuda_double.folder()) | {
+        "CUDA_DOUBLE_ARCHITECTURE": str(architecture),
+        "CUDA_DOUBLE_VERSION": str(version),
+    }
+
+
+def real_cuda():
+    """The target of this machine's own GPU."""
+    architecture = best_cuda(list(targets.CUDA_ARCHITECTURES))
+    assert architecture, "these tests need an NVIDIA GPU"
+    return f"cuda:sm_{architecture}"
+
+
+def stand_in(gpu):
+    return pocl() if gpu == "opencl" else cuda(int(gpu.removeprefix("cuda:sm_")))
+
+
+def run_on_gpu(target, graph, arguments, place=None, environment=None, **how):
+    """The outputs, by way of `fusery-run`. The environment {} means this machine's real GPU."""
+    artifact = artifact_of(graph, target=target, place=place, **how)
+    if environment is None:
+        environment = stand_in(artifact.manifest.gpu) if artifact.manifest.gpu else {}
+    return run_exported(artifact, graph.binding, graph.weights, arguments, environment)
+
+
+def run_tests(paths, environment):
+    """Run files of tests in a process of its own, since a driver cannot be unloaded."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def run_python(code, environment, *arguments):
+    """What a script prints."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+if __name__ == "__main__":
+    for prepare in (pocl, oclgrind, cuda):
+        print(prepare()["LD_LIBRARY_PATH"], flush=True)
+    os._exit(0)  # as in tests.tools
