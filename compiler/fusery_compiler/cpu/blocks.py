@@ -128,6 +128,8 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
         for loop in nest.inner:
             if wanted and loop.axis is not None and loop.axis < len(grid):
                 step = math.lcm(multiples(kernel)[loop.axis], 8)
+                if products and block[loop.axis] == 12:  # keep whole register tiles
+                    step = math.lcm(step, 12)
                 if block[loop.axis] < wanted:
                     block[loop.axis] = _near(grid[loop.axis], wanted, step)
     if not products:
@@ -149,7 +151,8 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
     points = math.prod(grid)
     if len(kernel.stages) > 1:
         elements = max(math.prod(stage.sizes) for stage in kernel.stages) // points
-        wanted = machine.l1_bytes // 32 // elements
+        # The tuner finds that rows of a few vectors or less do best in a third as much.
+        wanted = machine.l1_bytes // (96 if 8 <= elements < 32 else 32) // elements
     else:
         wanted = points
     wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))

@@ -128,7 +128,8 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         strides = [
             n.inner[-1].stride(a) for n in nests if n.form == "columns" for a in n.stage.reads
         ]
-        depth = 4 if max(strides, default=0) >= 1024 else 16
+        apart = max(strides, default=0)
+        depth = 4 if apart >= 1024 else 8 if apart >= 128 else 16
         yield Step(
             "columns",
             "columns",
