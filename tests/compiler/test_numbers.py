@@ -245,3 +245,14 @@ def test_outputs_alias_neither_inputs_nor_each_other():
     f = fy.jit(lambda x: (x, x * 1, x.reshape(1, -1), x + 1, x + 1))
     arrays = [x, *f(x), *f(x)]
     assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
+
+
+def test_bfloat16_values_are_moved_without_a_support_library():
+    def f(a, b, row):
+        product = a * b
+        wide = np.broadcast_to(np.maximum(b, product), (13, 24))
+        return (np.concatenate([product * row, wide], 1),)
+
+    numbers = np.random.default_rng(0)
+    shapes = (13, 1), (13, 1), (1, 513)
+    assert_matches(f, [[numbers.normal(size=s).astype(ml_dtypes.bfloat16) for s in shapes]])

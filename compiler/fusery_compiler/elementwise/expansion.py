@@ -61,20 +61,28 @@ def expand(module: ir.Module, *, fma: bool, features: frozenset[str]) -> None:
     library = Library(fma)
     # Users go first, so that the operands that a replacement holds are not yet erased.
     for op, replacement in reversed(found):
-        callee = ir.FlatSymbolRefAttr.get(_callee(library, op, replacement), module.context)
-        new = ir.Operation.create(
-            "func.call",
-            [op.result.type],
-            list(replacement.operands),
-            {"callee": callee},
-            loc=op.location,
-            ip=ir.InsertionPoint(op),
-        )
-        op.result.replace_all_uses_with(new.result)
+        with op.location, ir.InsertionPoint(op):
+            operands = [_viewed(x, _passed_as(x.type)) for x in replacement.operands]
+            name = _callee(library, op, _Replacement(replacement.algorithm, operands))
+            callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+            call = ir.Operation.create("func.call", [_passed_as(op.result.type)], operands, callee)
+            op.result.replace_all_uses_with(_viewed(call.result, op.result.type))
         op.erase()
     functions = ir.Module.parse(str(library.emit), module.context)
     for function in list(functions.body.operations):
         module.body.append(function)
+
+
+def _passed_as(type: ir.Type) -> ir.Type:
+    """bfloat16 crosses a call as its bits. LLVM would otherwise keep values of that type, and
+    merely to select or shuffle one, call compiler-rt."""
+    return ir.Type.parse(str(type).replace("bf16", "i16"), type.context)
+
+
+def _viewed(value: ir.Value, type: ir.Type) -> ir.Value:
+    if value.type == type:
+        return value
+    return ir.Operation.create("arith.bitcast", [type], [value]).result
 
 
 def _pad_with_zero(read: ir.Operation) -> None:
@@ -147,7 +155,8 @@ def _conversion(op: ir.Operation, has_float16: bool) -> _Replacement | None:
         return None
     if has_float16 and {source, result} == {FLOAT16, FLOAT32}:
         return None
-    return _Replacement(partial(halves.convert, dtype=result, native=has_float16), [op.operands[0]])
+    convert = partial(halves.convert_bits, source=source, dtype=result, native=has_float16)
+    return _Replacement(convert, [op.operands[0]])
 
 
 def _integer_division(op: ir.Operation) -> _Replacement | None:

@@ -1,4 +1,4 @@
-"""Conversions to and from float16 and bfloat16, rounded once and to nearest even."""
+"""Conversions to and from float16 and bfloat16, rounded to nearest even."""
 
 from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from fusery_compiler.elementwise.number import Number, at_most, isnan, unsigned, where
@@ -19,26 +19,26 @@ def convert(x: Number, dtype: DType, native: bool) -> Number:
         x = x.astype(FLOAT32) if native else _from_float16(x)
     if not is_half(dtype):
         return x.astype(dtype)
-    x = _float32_for_rounding(x, dtype)
     if dtype == BFLOAT16:
-        return _to_bfloat16(x)
+        return _to_bfloat16(x.astype(FLOAT32))  # ml_dtypes too rounds to float32 first
+    x = _float32_for_rounding(x)
     return x.astype(FLOAT16) if native else _to_float16(x)
 
 
-def _float32_for_rounding(x: Number, dtype: DType) -> Number:
-    """A float32 that rounds to the same half as `x` does.
+def convert_bits(x: Number, source: DType, dtype: DType, native: bool) -> Number:
+    """As `convert`, but a bfloat16 comes and goes as its 16 bits."""
+    result = convert(x.view(source) if source == BFLOAT16 else x, dtype, native)
+    return result.view(UINT16) if dtype == BFLOAT16 else result
+
+
+def _float32_for_rounding(x: Number) -> Number:
+    """A float32 that rounds to the same float16 as `x` does.
 
     Rounding to nearest twice would make ties of numbers just beside one. So an inexact result is
     rounded to its odd neighbour, which is never a tie.
     """
-    if x.kind != "f" and (x.dtype.itemsize <= 2 or dtype == FLOAT16):
+    if x.dtype != FLOAT64:
         return x.astype(FLOAT32)  # exact, or too large for float16 in any case
-    if x.kind != "f" and x.dtype.itemsize == 8:
-        odd = (x | ((x & 2047) + 2047)) & -2048
-        x = where(abs(x.astype(FLOAT64)) < 2.0**53, x, odd)
-    if x.dtype == FLOAT32:
-        return x
-    x = x.astype(FLOAT64)
     nearest = x.astype(FLOAT32)
     back = nearest.astype(FLOAT64)
     towards_zero = nearest.view(UINT32) - (abs(back) > abs(x)).astype(UINT32)
