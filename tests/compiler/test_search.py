@@ -1,7 +1,13 @@
 import itertools
 
+import numpy as np
+
+import fusery as fy
+from fusery.options import Options
+from fusery_compiler import driver
 from fusery_compiler.search import outward
 from fusery_compiler.transform import Script, mlir_context
+from tests.compiling import plan_of
 from tests.scheduling import alternatives, at_most, knob, script
 
 
@@ -28,3 +34,14 @@ def test_a_huge_space_is_not_listed_first():
         centre = {f"k{i}": 4 for i in range(20)}
         for near in itertools.islice(outward(parsed, centre), 1, 41):
             assert sum(abs(near[name] - 4) for name in centre) == 1
+
+
+def test_the_built_in_space_drops_tiles_that_overflow_the_registers():
+    graph = fy.trace(np.matmul, fy.Spec((96, 32), "float32"), fy.Spec((32, 16), "float32"))
+    [source] = plan_of(graph, target="x86-64-v3").kernels.values()
+    text, default = driver.kernel_space(source, "x86-64-v3", Options())
+    with mlir_context():
+        parsed = Script(text)
+        [rows] = [choice for choice in parsed.choices() if choice.name == "tile_rows_0"]
+        allowed = [n for n in rows.options if parsed.active(default | {rows.name: n})]
+    assert (max(rows.options), max(allowed)) == (12, 6)  # 6 x 2 sums and 2 of b, in 15 registers

@@ -31,6 +31,7 @@ class Step:
     form: str
     script: str
     knobs: tuple[Knob, ...]
+    facts: tuple[int, ...] = ()  # for the script's constraints; they follow the knobs
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class Space:
                     choose(knob)
                 for step in self.steps:
                     sizes = [choose(knob) for knob in step.knobs]
+                    for fact in step.facts:
+                        sizes.append(
+                            emit.value(f"transform.param.constant {fact} -> !size", "!size")
+                        )
                     match = (
                         f'transform.structured.match attributes {{form = "{step.form}"}} in %root'
                     )
@@ -110,12 +115,13 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
         rows, _ = tiles.best_rows(machine, nest.inner[0].size, vectors)
         most = tiles.most_rows(machine, vectors)
-        knob = _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), most + 1))
+        knob = _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), 13))
+        facts = vectors, machine.vector_registers - tiles.spare_registers(machine)
         if streams_b(nest.stage):
             band = _knob(f"band_{index}", 32, [8, 16, 64])
-            yield Step(f"product{index}", "banded_product", (knob, band))
+            yield Step(f"product{index}", "banded_product", (knob, band), facts)
         else:
-            yield Step(f"product{index}", "product", (knob,))
+            yield Step(f"product{index}", "product", (knob,), facts)
     if kinds & {"map", "matmul"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
         width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)

@@ -1,7 +1,10 @@
 // A product: panel by panel, `rows` rows at a time, with the whole sum in registers.
 // Its loops are three of depth, then panels, rows and the columns of a panel.
 transform.named_sequence @product(%function: !op {transform.readonly},
-    %rows: !size {transform.readonly}) {
+    %rows: !size {transform.readonly},
+    %vectors: !size {transform.readonly}, %registers: !size {transform.readonly}) {
+  transform.include @fits failures(propagate) (%rows, %vectors, %registers)
+      : (!size, !size, !size) -> ()
   %product = transform.structured.match ops{["linalg.contract"]} in %function : (!op) -> !op
   %tile, %panels, %down = transform.structured.fuse %product tile_sizes [0, 0, 0, 1, %rows]
       : (!op, !size) -> (!op, !op, !op)
@@ -29,7 +32,8 @@ transform.named_sequence @product(%function: !op {transform.readonly},
 
 // The same, `band` steps of depth at a time, so that a large b is read along its rows.
 transform.named_sequence @banded_product(%function: !op {transform.readonly},
-    %rows: !size {transform.readonly}, %band: !size {transform.readonly}) {
+    %rows: !size {transform.readonly}, %band: !size {transform.readonly},
+    %vectors: !size {transform.readonly}, %registers: !size {transform.readonly}) {
   %fill = transform.structured.match ops{["linalg.fill"]} in %function : (!op) -> !op
   %filled, %filling:2 = transform.structured.tile_using_for %fill tile_sizes [1, 1]
       : (!op) -> (!op, !op, !op)
@@ -38,6 +42,20 @@ transform.named_sequence @banded_product(%function: !op {transform.readonly},
       : (!op, !size) -> (!op, !op)
   transform.include @peel failures(propagate) (%bands) : (!op) -> ()
   transform.include @tidy failures(propagate) (%function) : (!op) -> ()
-  transform.include @product failures(propagate) (%function, %rows) : (!op, !size) -> ()
+  transform.include @product failures(propagate) (%function, %rows, %vectors, %registers)
+      : (!op, !size, !size, !size) -> ()
+  transform.yield
+}
+
+// Each row of a tile takes `vectors` registers for its sums, and so does the line of b.
+transform.named_sequence @fits(%rows: !size {transform.readonly},
+    %vectors: !size {transform.readonly}, %registers: !size {transform.readonly}) {
+  transform.smt.constrain_params(%rows, %vectors, %registers) : (!size, !size, !size) -> () {
+  ^bb0(%tall: !smt.int, %wide: !smt.int, %free: !smt.int):
+    %sums = smt.int.mul %tall, %wide
+    %needed = smt.int.add %sums, %wide
+    %enough = smt.int.cmp le %needed, %free
+    smt.assert %enough
+  }
   transform.yield
 }
