@@ -201,12 +201,14 @@ static void parse_operands(parser *p, instruction *made) {
       made->offsets[addresses - 1] = atoll(next(p));
     else if (is(p, "|"))
       next(p); /* whether a shuffle's partner exists, which it always does */
-    else if (is(p, "!") || !*p->token || made->count == MOST_OPERANDS)
+    else if (is(p, "!") || !*p->token)
       refuse(p, "an unknown form of operand");
     else if (!is_in_word(*p->token) || brackets)
       continue;
     else if (made->op == OP_bra || made->op == OP_call)
       note(p, p->jumps, &p->jump_count, p->token);
+    else if (made->count == MOST_OPERANDS)
+      refuse(p, "too many operands");
     else
       made->operands[made->count++] = value(p);
   }

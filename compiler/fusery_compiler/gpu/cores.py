@@ -181,9 +181,10 @@ class TensorCore(Core):
         address = corner + line * max(panel.side_stride, panel.depth_stride)
         transpose = "true" if panel.side_stride == 1 else "false"
         how = f"{{numTiles = {2 * count} : i32, transpose = {transpose}}}"
-        type = f"vector<{2 * count}x2x{SHORT_NAMES[panel.dtype]}>"
+        bits, type = (f"vector<{2 * count}x2x{x}>" for x in ("i16", SHORT_NAMES[panel.dtype]))
         source = f"{memory.memref}[{address.value}] {how} : {memory.memref.type}"
-        return self.thread.emit.value(f"nvgpu.ldmatrix {source} -> {type}", type)
+        loaded = self.thread.emit.value(f"nvgpu.ldmatrix {source} -> {bits}", bits)
+        return self.thread.emit.convert("vector.bitcast", loaded, type)
 
     def multiply(self, a: Panel, b: Panel) -> None:
         rows = [self._row + i * self.M for i in range(self._down)]

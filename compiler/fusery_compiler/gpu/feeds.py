@@ -147,7 +147,7 @@ def feed_asynchronously(core: TensorCore, a: Operand, b: Operand, count: int) ->
         with thread.when(step < count):
             for x, panel in zip((a, b), panels):
                 _start_copies(x, panel.turned(step % ring), step)
-        return emit.value("nvgpu.device_async_create_group", _TOKEN)
+        return emit.value(f'"nvgpu.device_async_create_group"() : () -> {_TOKEN}', _TOKEN)
 
     groups = [start(thread.index(step)) for step in range(ring - 1)]
     with thread.loop(count) as step:

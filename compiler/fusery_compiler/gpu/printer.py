@@ -214,8 +214,8 @@ def _allocate(printer: _Printer, op: Any) -> _Memory:
     return _Memory(name, space)
 
 
-@_rule("memref.assume_alignment", "memref.cast")
-def _same_memory(printer: _Printer, op: Any) -> Any:
+@_rule("memref.assume_alignment", "memref.cast", "vector.bitcast")
+def _same(printer: _Printer, op: Any) -> Any:
     return printer.values[op.operands[0]]
 
 
