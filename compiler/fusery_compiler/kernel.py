@@ -7,7 +7,7 @@ never look outside their own index along them, so any block of that grid can be 
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -53,6 +53,12 @@ class Access:
         """How many elements it visits, not counting broadcast repeats."""
         return math.prod(size for size, stride in zip(sizes, self.strides) if stride)
 
+    def extremes(self, sizes: Shape) -> tuple[int, int]:
+        """The lowest and the highest address that it visits."""
+        reach = [stride * (size - 1) for size, stride in zip(sizes, self.strides)]
+        back, forth = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
+        return self.offset + back, self.offset + forth
+
 
 @dataclass(frozen=True)
 class Load(Primitive):
@@ -90,6 +96,12 @@ def readdress(body: Node, change: Callable[[Access], Access]) -> Node:
         else:
             new[node] = node.with_operands(operands)
     return new[body]
+
+
+def spelling(body: Node) -> Hashable:
+    """Equal for two bodies that apply the same operations to the same loads."""
+    numbers = {node: number for number, node in enumerate(topological([body]))}
+    return tuple((node.op, *(numbers[x] for x in node.operands)) for node in numbers)
 
 
 _QUICK = {"neg", "abs", "not", "add", "sub", "mul", "max", "min", "and", "or", "xor", "shl", "shr"}
@@ -204,6 +216,12 @@ class Stage:
     def column_axis(self) -> int | None:
         strides = self.target.strides
         return next((axis for axis in self.parallel_axes if strides[axis] == 1), None)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is a matmul whose b was copied into panels, and so is not where it seems."""
+        column = self.column_axis if self.panel else None
+        return column is not None and self.factors[1].strides[column] != 1
 
     def reindexed(self, sizes: Sequence[int], change: Callable[[Access], Access]) -> "Stage":
         return replace(

@@ -131,7 +131,7 @@ def _prepare_digest(plan: Plan, kernels: Mapping[str, KernelInfo]) -> str:
         if isinstance(step, Launch):
             # Constants count by value, since those of `run` lie among them and vary with shapes.
             operands = [
-                digest(plan.constants[at.index : at.index + at.nbytes])
+                digest(plan.constants[at.index + at.skipped : at.index + at.nbytes])
                 if at.space == "constant"
                 else vars(at)
                 for at in step.operands

@@ -21,6 +21,7 @@ class Location:
     space: Space
     index: int
     nbytes: int
+    skipped: int = 0  # the bytes of it before what a CPU kernel takes for its operand
 
 
 @dataclass(frozen=True)

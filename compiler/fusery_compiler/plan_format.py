@@ -70,7 +70,7 @@ def _fields(name: str, text: bytes) -> dict[str, Any]:
 
 
 def _encode_location(location: Location) -> list[Any]:
-    return [location.space, location.index, location.nbytes]
+    return [location.space, location.index, location.nbytes, location.skipped]
 
 
 def _encode_step(step: Step) -> list[Any]:

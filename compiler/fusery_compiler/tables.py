@@ -25,7 +25,7 @@ from fusery_compiler.plan import (
 
 _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(GpuSpace)))}
 _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER = range(5)
-_LOCATION, _STEP = struct.Struct("<IIQQ"), struct.Struct("<IIQq")
+_LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
 _X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 _MAX_TASKS = 2**31 - 1  # what the pool can count
 _POINTER_BYTES = 8
@@ -107,7 +107,8 @@ def _step_tables(steps: Sequence[Step], numbers: Mapping[str, int]) -> tuple[byt
         first = len(packed_locations) // _LOCATION.size
         packed_steps += _STEP.pack(kind, len(operands), first, argument)
         for at, written in operands:
-            packed_locations += _LOCATION.pack(_SPACES[at.space], written, at.index, at.nbytes)
+            fields = _SPACES[at.space], written, at.index, at.nbytes, at.skipped
+            packed_locations += _LOCATION.pack(*fields)
     return bytes(packed_steps), bytes(packed_locations)
 
 

@@ -79,6 +79,24 @@ def test_equal_layers_share_a_kernel_and_two_buffers():
     assert plan.arena_bytes == 2 * 64 * 96 * 4
 
 
+def recurrence(xs, w, u):
+    states = [ops.full((8, 20), 1, "float32")]
+    for t in range(xs.shape[0]):
+        x = ops.reshape(ops.slice_axis(xs, 0, t, t + 1), (8, 30))
+        states.append(ops.unary("tanh", ops.matmul(x, w) + ops.matmul(states[-1], u)))
+    return ops.concat(states[1:], 0)
+
+
+@pytest.mark.parametrize("weights", [(), (1, 2)])
+def test_the_steps_of_a_loop_share_their_kernels_and_panels(weights):
+    short, long = (
+        build(recurrence, (n, 8, 30), (30, 20), (20, 20), weights=weights) for n in (4, 12)
+    )
+    few, many = plan_of(short[0]), plan_of(long[0])
+    assert (len(many.kernels), many.prepared_bytes) == (len(few.kernels), few.prepared_bytes)
+    check_compiled(long[0], *long[1], tolerance=1e-3)
+
+
 def test_work_on_weights_is_done_at_load():
     graph, arguments = build(lambda x, w: x + exp(swap(w)), (40, 50), (50, 40), weights=[1])
     plan = plan_of(graph)

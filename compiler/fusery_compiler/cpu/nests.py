@@ -74,17 +74,12 @@ def nest_of(stage: Stage, sizes: Shape) -> Nest:
     return Nest(stage, form, tuple(loop for loop in parallel if loop not in inner), tuple(inner))
 
 
-def is_packed(product: Stage) -> bool:
-    assert product.column_axis is not None
-    return product.factors[1].strides[product.column_axis] != 1
-
-
 def streams_b(product: Stage) -> bool:
     """Whether b is large and read in place, so best taken a few whole rows at a time."""
     b = product.factors[1]
     span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize
     rows = extent(product.sizes, [i for i in product.parallel_axes if not b.strides[i]])
-    return not is_packed(product) and span > 256 * 1024 and rows <= FEW_ROWS
+    return not product.is_packed and span > 256 * 1024 and rows <= FEW_ROWS
 
 
 def _padded(loops: list[Loop], count: int) -> list[Loop]:

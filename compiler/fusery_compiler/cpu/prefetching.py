@@ -14,7 +14,7 @@ from mlir.dialects import llvm
 
 from fusery_compiler import bodies
 from fusery_compiler.cpu.blocks import Blocking
-from fusery_compiler.cpu.nests import Nest, is_packed
+from fusery_compiler.cpu.nests import Nest
 from fusery_compiler.cpu.payload import Operands
 from fusery_compiler.cpu.rewrites import find
 from fusery_compiler.emitter import Emitter, typed
@@ -31,7 +31,7 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     stage = nest.stage
     if nest.form == "product":
         b, (rows, columns, *_) = stage.factors[1], nest.inner
-        if not is_packed(stage) or b.buffer.nbytes <= CACHED_BYTES:
+        if not stage.is_packed or b.buffer.nbytes <= CACHED_BYTES:
             return {}
         next_panel = b.moved(stage.panel * columns.stride(b))
         return {next_panel: stage.panel * b.buffer.dtype.itemsize / rows.size}

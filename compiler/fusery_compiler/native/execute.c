@@ -45,8 +45,9 @@ static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const 
   const location *locations = phase->locations + step->first_operand;
   void **operands = (void **)((char *)call->arena + phase->operands_offset);
   for (uint32_t i = 0; i < step->operand_count; i++) {
-    operands[i] = address(program, call, &locations[i]);
-    if (!operands[i] && locations[i].bytes) return FUSERY_BAD_CALL;
+    char *start = address(program, call, &locations[i]);
+    if (!start && locations[i].bytes) return FUSERY_BAD_CALL;
+    operands[i] = start ? start + locations[i].skipped : NULL;
   }
   if (step->kind == STEP_CHECK) return check(step->argument, operands, call);
   return launch(&program->kernels[step->argument], phase, operands, call);

@@ -28,6 +28,7 @@ typedef struct {
   uint32_t written;
   uint64_t index; /* a slot for inputs and outputs, and else a byte offset */
   uint64_t bytes;
+  uint64_t skipped; /* the bytes before what a CPU kernel takes for its operand */
 } location;
 
 enum step_kind { STEP_LAUNCH, STEP_CHECK, STEP_CONNECT, STEP_GPU_LAUNCH, STEP_TRANSFER };

@@ -51,7 +51,7 @@ class _Fuser:
         self.refusals: list[Refusal] = []
         self.writers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
-        self.checked = {b for bounds in program.bounds for b in (bounds.lowest, bounds.highest)}
+        self.checked = program.checked
 
     def place(self, stage: Stage, position: int) -> None:
         before = self._predecessors(stage)

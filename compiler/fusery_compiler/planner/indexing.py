@@ -20,9 +20,7 @@ def _known_in_range(index: Formula, size: int) -> Access | None:
     op = index.body.op
     if not isinstance(op, Load) or op.access.buffer is not COUNTING:
         return None
-    reach = [stride * (n - 1) for stride, n in zip(op.access.strides, index.axes)]
-    lowest = op.access.offset + sum(min(r, 0) for r in reach)
-    highest = op.access.offset + sum(max(r, 0) for r in reach)
+    lowest, highest = op.access.extremes(index.axes)
     return op.access if lowest >= 0 and highest < size else None
 
 

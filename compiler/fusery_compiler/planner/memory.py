@@ -87,7 +87,7 @@ def stage_can_replace(stage: Stage, new: Buffer, old: Buffer) -> bool:
 def kernel_can_replace(kernel: Kernel, new: Buffer, old: Buffer) -> bool:
     stages = kernel.stages
     writers = [i for i, stage in enumerate(stages) if stage.target.buffer is new]
-    if len(writers) != 1 or old in kernel.written:
+    if len(writers) != 1 or old in kernel.written or old not in kernel.buffers:
         return False
     writer = stages[writers[0]]
     if not stage_can_replace(writer, new, old):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from fusery.graph import ops
 from fusery.graph.primitives import Binary
-from fusery.graph.spec import DType, Shape, accumulator
+from fusery.graph.spec import Shape, accumulator
 from fusery.placement import CPU
 from fusery_compiler.cpu import tiles
-from fusery_compiler.kernel import Access, Stage, load, loads, row_major, runs
+from fusery_compiler.kernel import Access, Stage, load, loads, row_major, runs, spelling
 from fusery_compiler.machines import Machine
 from fusery_compiler.planner import formulas, reductions
 from fusery_compiler.planner.formulas import Formula
@@ -183,17 +183,16 @@ def _operands(program: Program, machine: Machine, product: Product) -> tuple[For
     a = _view(program, product, product.a, copy=_copies_a(product))
     if not _packs_b(program, machine, product):
         return a, product.b, panel
-    return a, _packed(program, product, panel, product.b.dtype), panel
+    return a, _packed(program, product, panel), panel
 
 
-def _packed(program: Program, product: Product, panel: int, dtype: DType) -> Formula:
+def _packed(program: Program, product: Product, panel: int) -> Formula:
     """b as [batch, panel, depth, column in the panel], so that a tile reads it straight through."""
     b, sizes, column = product.b, product.sizes, product.columns[-1]
     outer = [axis for axis in product.distinct(b) if axis not in (column, *product.depth)]
     depth = extent(sizes, product.depth)
-    whole, rest = divmod(sizes[column], panel)
-    slab = (whole + bool(rest)) * depth * panel
-    buffer = program.buffer(extent(sizes, outer) * slab, dtype, b)
+    slab = math.ceil(sizes[column] / panel) * depth * panel
+    buffer = program.buffer(extent(sizes, outer) * slab, b.dtype, b)
     strides = [
         slab * across + panel * down
         for across, down in zip(
@@ -203,14 +202,24 @@ def _packed(program: Program, product: Product, panel: int, dtype: DType) -> For
     strides[column] = 1
     used = [[axis] for axis in (column, *outer, *product.depth)]
     copy = Stage("map", sizes, b.body, Access(buffer, 0, tuple(strides))).regrouped(used, [])
+    # The steps of a loop often multiply by the same b, which is then packed once.
+    contents = (spelling(copy.body), copy.sizes, depth, panel)
+    if contents not in program.packed:
+        program.packed[contents] = buffer
+        _fill_panels(program, copy, depth, panel)
+    strides[column] = depth
+    return replace(b, body=load(Access(program.packed[contents], 0, tuple(strides))))
+
+
+def _fill_panels(program: Program, copy: Stage, depth: int, panel: int) -> None:
+    """Cut a copy's first axis, the columns, into panels. Zeros fill up the last one."""
+    whole, rest = divmod(copy.sizes[0], panel)
     if whole:
         panels = copy.split(0, panel)
-        target = Access(buffer, 0, (depth * panel, *panels.target.strides[1:]))
+        target = replace(panels.target, strides=(depth * panel, *panels.target.strides[1:]))
         program.add(replace(panels, target=target))
     if rest:
         last = copy.target.moved(whole * depth * panel)
-        zeros = replace(copy, body=ops.constant(0, dtype)).narrowed(0, 0, panel)
+        zeros = replace(copy, body=ops.constant(0, copy.body.dtype)).narrowed(0, 0, panel)
         program.add(replace(zeros, target=last))
         program.add(replace(copy.narrowed(0, whole * panel, rest), target=last))
-    strides[column] = depth
-    return replace(b, body=load(Access(buffer, 0, tuple(strides))))

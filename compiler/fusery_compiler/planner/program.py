@@ -1,7 +1,7 @@
 """The list of stages that a graph becomes, and the ways to add to it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -32,6 +32,11 @@ class Program:
     weights: set[Buffer] = field(default_factory=set)
     donated: dict[Buffer, Buffer] = field(default_factory=dict)  # each output's input
     source: Node | None = None  # the node being turned into stages
+    packed: dict[Hashable, Buffer] = field(default_factory=dict)  # panels, by what they hold
+
+    @property
+    def checked(self) -> set[Buffer]:
+        return {buffer for bounds in self.bounds for buffer in (bounds.lowest, bounds.highest)}
 
     def is_fixed(self, *values: Formula) -> bool:
         """Whether these depend on weights and constants alone, so can be computed at load."""

@@ -1,6 +1,5 @@
 """Turn a graph into stages, writing elementwise work and views into whatever reads them."""
 
-from collections import Counter
 from functools import partial
 
 from fusery.errors import CompileError
@@ -121,10 +120,11 @@ class _Stager:
 
     def _can_update_in_place(self, node: Node) -> bool:
         """Whether x was assembled for this update alone, as in a loop that fills an array."""
-        x = node.operands[0]
+        x, patch = node.operands
         private = isinstance(x.op, p.SetSlice | p.Concat) and x not in self.shared
-        own_buffer = all(part.spec.size for part in x.operands) and x is not node.operands[1]
-        return private and own_buffer and not self.program.is_fixed(self.values[x])
+        own_buffer = all(part.spec.size for part in x.operands)
+        apart = patch.shape != x.shape  # or it might be a formula that reads x
+        return private and own_buffer and apart and not self.program.is_fixed(self.values[x])
 
     def _is_read_transposed(self, node: Node) -> bool:
         """Whether its one user is a transpose that makes its rows the last axis."""
@@ -205,10 +205,10 @@ class _Stager:
 
     def _drop_unread(self) -> None:
         program = self.program
-        needed = Counter(b for bounds in program.bounds for b in (bounds.lowest, bounds.highest))
+        needed = program.checked
         kept = []
         for stage in reversed(program.stages):
-            if stage.target.buffer.space == "output" or needed[stage.target.buffer]:
+            if stage.target.buffer.space == "output" or stage.target.buffer in needed:
                 needed.update(access.buffer for access in stage.reads)
                 kept.append(stage)
         program.stages = kept[::-1]

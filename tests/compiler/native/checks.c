@@ -65,8 +65,8 @@ static void note_mode(void *const *operands, void *own, int64_t begin, int64_t e
 }
 
 static const fusery_program mode_noter = {
-    .phases[FUSERY_RUN] = {&(step){STEP_LAUNCH, 1, 0, 0}, &(location){SPACE_OUTPUT, 1, 0, 8}, 1, 0,
-                           64, 0},
+    .phases[FUSERY_RUN] = {&(step){STEP_LAUNCH, 1, 0, 0}, &(location){SPACE_OUTPUT, 1, 0, 8, 0},
+                           1, 0, 64, 0},
     .kernels = &(kernel){note_mode, THREADS},
 };
 
