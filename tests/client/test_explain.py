@@ -236,6 +236,11 @@ def test_the_command_through_a_service(service, tmp_path, capsys):
         assert instruction in data["listings"][data["kernels"][0]["hash"]]["assembly"]
 
 
+def test_the_command_says_why_it_cannot_explain_compiled_code(capsys):
+    assert main(["explain", "model.fsy"]) == 1
+    assert "holds code, not a graph" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("payload", [{"options": 3}, {"kernels": "a"}, {"schedule": 3}])
 def test_a_malformed_job_gets_a_plain_error(graph, payload):
     with pytest.raises(fy.FuseryError) as caught:

@@ -38,6 +38,9 @@ def _kernel(text: str) -> int | str:
 def _explain(arguments: Namespace) -> None:
     if arguments.since and arguments.stage in (None, "all"):
         raise ArgumentError("--since needs one stage to compare", hint="name it with --stage")
+    if Path(arguments.model).suffix.lower() == ".fsy":
+        hint = "explain the ONNX or JSON file that it was built from"
+        raise ArgumentError("a .fsy file holds code, not a graph", hint=hint, where=arguments.model)
     with progress() as show:
         show(f"reading {arguments.model}")
         model = read_model(arguments)
