@@ -1,17 +1,30 @@
 """One kernel as a program of its own, linked into this process by LLVM's ORC JIT."""
 
 import ctypes
+import itertools
+from collections.abc import Sequence
 from functools import cache
 
 import llvmlite.binding as binding
 
 from fusery.graph import Spec
+from fusery.placement import CPU
 from fusery.runtime import abi
 from fusery.runtime.library import Runtime
 from fusery_compiler import llvm, native
 from fusery_compiler.kernel import Kernel
 from fusery_compiler.machines import machine
-from fusery_compiler.plan import CompiledKernel, Launch, Location, Plan
+from fusery_compiler.plan import (
+    ALIGNMENT,
+    CompiledKernel,
+    Connect,
+    Launch,
+    Location,
+    Plan,
+    Step,
+    Transfer,
+)
+from fusery_compiler.planner.memory import aligned
 from fusery_compiler.planner.planning import label
 from fusery_compiler.tables import tables
 
@@ -28,23 +41,41 @@ def plan_of(kernel: Kernel, source: str) -> Plan:
         specs = outputs if is_output else inputs
         locations.append(Location("output" if is_output else "input", len(specs), buffer.nbytes))
         specs.append(Spec((buffer.size,), buffer.dtype))
+    prepare: list[Step] = []
+    run: list[Step] = [Launch(NAME, tuple(locations), written, label(kernel))]
+    if kernel.device != CPU:
+        prepare, run = [Connect(Location("prepared", 0, 8))], _on_gpu(kernel, locations, written)
     return Plan(
         inputs=tuple(inputs),
         weights=(),
         outputs=tuple(outputs),
         donated=(),
         kernels={NAME: source},
-        prepare=(),
-        run=(Launch(NAME, tuple(locations), written, label(kernel)),),
+        prepare=tuple(prepare),
+        run=tuple(run),
         arena_bytes=0,
         prepare_arena_bytes=0,
-        prepared_bytes=0,
+        prepared_bytes=ALIGNMENT * len(prepare),
         constants=b"",
     )
 
 
+def _on_gpu(kernel: Kernel, ports: Sequence[Location], written: tuple[bool, ...]) -> list[Step]:
+    """The operands stay on the GPU between calls, so that the launch can be repeated alone."""
+    starts = itertools.accumulate((aligned(port.nbytes) for port in ports), initial=0)
+    copies = [Location("gpu_arena", start, port.nbytes) for start, port in zip(starts, ports)]
+    return [
+        *map(Transfer, ports, copies),
+        Launch(NAME, tuple(copies), written, label(kernel), kernel.device),
+        *itertools.compress(map(Transfer, copies, ports), written),
+    ]
+
+
 class Jitted:
     """The same objects that `link` would join, so what runs here is what a client would run."""
+
+    prepared: int | None = None
+    launch = 0
 
     def __init__(self, plan: Plan, compiled: CompiledKernel, target: str) -> None:
         processor = machine(target)

@@ -18,7 +18,7 @@ from fusery.schedule.choices import OTHERS, Selection
 from fusery.tuning.bench import Bench
 from fusery_compiler import dialect, driver, jit, reference
 from fusery_compiler.cpu.plain import backend as plain
-from fusery_compiler.machines import machine
+from fusery_compiler.machines import host_machine, machine
 from fusery_compiler.plan import CompiledKernel, Launch, Location, Plan
 from fusery_compiler.planner.planning import Fusion
 from fusery_compiler.transform import Script, mlir_context, policy, queries, scope
@@ -82,6 +82,7 @@ def compile_recipe(
 
 def check(source: str, target: str, compiled: CompiledKernel) -> CompiledKernel:
     """Run a kernel against the reference, and note that we did, or that we could not."""
+    target = host_machine(target).target
     runnable = target in targets.runnable() and compiled.device == CPU
     if runnable:
         kernel = dialect.read(source)

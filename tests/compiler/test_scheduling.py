@@ -108,6 +108,18 @@ UPSTREAM = {
         "transform.structured.split_reduction %m {split_factor = 2}",
         "    : (!op) -> (!op, !op, !op, !op)",
     ],
+    "lowered to outer products": [
+        MATCH,
+        TILE.replace("4, 8, 4", "1, 19, 5"),
+        FUNCTION,
+        "%g = transform.structured.vectorize_children_and_apply_patterns %f : (!op) -> !op",
+        """%h = transform.bufferization.one_shot_bufferize layout{IdentityLayoutMap} %g
+            {bufferize_function_boundaries = false} : (!op) -> !op
+        transform.apply_patterns to %h {
+          transform.apply_patterns.vector.lower_contraction lowering_strategy = outerproduct
+          transform.apply_patterns.vector.transfer_to_scf max_transfer_rank = 1
+        } : !op""",
+    ],
     "bufferized and promoted": [
         MATCH,
         TILE,
@@ -154,6 +166,17 @@ def test_every_kind_of_stage_has_a_plain_form():
 )
 def test_any_2d_product_is_a_matmul(function, a, b):
     assert len(assert_right(function, script(tiling([0, 0, 2])), normal(*a), normal(*b))) == 1
+
+
+def test_a_kernel_holds_one_product_so_that_one_parameter_will_do():
+    text = script("%k = transform.param.constant 64 -> !p", tiling("[%k]"))
+    x, w, v = normal(256, 8), normal(8, 64), normal(64, 8)
+
+    def attend(x):
+        scores = x @ w
+        return np.exp(scores - scores.max(1, keepdims=True)) @ v
+
+    assert len(assert_right(attend, text, x)) == 2
 
 
 def test_working_in_place_survives_any_order():

@@ -14,6 +14,7 @@ from fusery.errors import ArgumentError, TargetError
 from fusery.tuning.processors import cpu_model
 from fusery_registry.stores import DirectoryStore
 from fusery_registry.tuning import BUILT_IN, Tuning, TuningKey
+from tests import gpus
 
 FOREVER = 600
 
@@ -137,6 +138,25 @@ def test_a_running_evaluator_sees_cancellation_and_the_rest_never_run(client):
 def test_a_candidate_that_compiles_too_slowly_times_out(client):
     result = client.tune(product(20), FOREVER, schedule=tiles(5), timeout_s=0.001)
     assert [trial.status for trial in result.trials] == ["timeout"]
+
+
+ON_A_GPU = """
+import sys, numpy as np, fusery as fy
+url, cache, target = sys.argv[1:]
+x = np.ones((20, 12), np.float32)
+graph, client = fy.trace(lambda x: x @ x.T, x), fy.Client(url, cache_dir=cache)
+second = lambda candidate: -candidate.index * candidate.run()
+result = client.tune(graph, 0.01, target=target, concurrency=2, evaluator=second)
+build = client.compile(graph, [target], result.schedule)
+[kernel] = build.variants[0].artifact(target).manifest.kernels
+assert kernel.notes["choices"] == result.trials[1].choices
+print(*[trial.status for trial in result.trials], build.load(target)(x).mean())
+"""
+
+
+def test_a_gpu_is_tuned_on_the_client(service, tmp_path):
+    printed = gpus.run_python(ON_A_GPU, gpus.pocl(), service.url, tmp_path, "opencl")
+    assert printed == "ok ok 12.0"
 
 
 def test_bad_arguments_are_explained(client):

@@ -74,7 +74,7 @@ def _tune(arguments: Namespace) -> None:
     if len(settings["targets"]) > 1:
         raise ArgumentError("tune takes one target at a time")
     if settings["place"]:
-        raise ArgumentError("tune times kernels on a CPU", hint="leave out --place")
+        raise ArgumentError("tune takes no placement", hint="name the device with --target")
     cancel = threading.Event()
 
     def interrupted(*_: object) -> None:

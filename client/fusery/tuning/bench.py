@@ -3,15 +3,18 @@
 import ctypes
 import statistics
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from fusery.artifact import Artifact
 from fusery.errors import TargetError, WrongResultError
+from fusery.graph.spec import Array
 from fusery.protocol import Data
 from fusery.runtime import abi, memory
-from fusery.runtime.library import Runtime
+from fusery.runtime.library import Library, Runtime
 from fusery.tuning.sample import Sample
 
 _MARGIN, _CANARY = 4096, 0xA5  # around each operand, to show a write out of bounds
@@ -25,6 +28,33 @@ class Code(Protocol):
     runtime: Runtime
     arena_bytes: Any
     run: Any
+    prepared: int | None
+    launch: int  # its place among the steps; the others copy operands to a GPU and back
+
+
+class Loaded:
+    """Such a program, from an artifact. This raises a TargetError if it cannot run here."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._library = library = Library(artifact)
+        self.runtime, self.arena_bytes, self.run = library.runtime, library.arena_bytes, library.run
+        self.launch = next(i for i, step in enumerate(artifact.manifest.run) if step.kernel)
+        self._session = memory.allocate(max(artifact.manifest.memory.prepared, abi.ALIGNMENT))
+        self.prepared: int | None = memory.address(self._session)
+        if artifact.manifest.prepare:
+            arena = memory.allocate(library.arena_bytes(self.runtime.table, abi.PREPARE))
+            call = abi.Call(None, None, self.prepared, memory.address(arena), arena.nbytes)
+            _succeed(self.runtime, library.prepare(self.runtime.table, call))
+            weakref.finalize(self, _disconnect, library, self._session).atexit = False
+
+
+def _disconnect(library: Library, session: Array) -> None:
+    library.runtime.release_gpu(memory.address(session))
+
+
+def _succeed(runtime: Runtime, status: int) -> None:
+    if status:
+        raise TargetError(f"the kernel cannot run: {runtime.status_text(status).decode()}")
 
 
 class Bench:
@@ -38,7 +68,7 @@ class Bench:
             for padded, x in zip(self._padded, sample.operands)
         ]
         self._arena = memory.allocate(abi.ALIGNMENT)
-        self._nanoseconds = ctypes.c_uint64()
+        self._nanoseconds = (ctypes.c_uint64 * (2 * len(self.operands) + 1))()
         self._call = abi.Call(
             inputs=self._pointers(written=False),
             outputs=self._pointers(written=True),
@@ -73,7 +103,7 @@ class Bench:
     def check(self, code: Code) -> None:
         self._reset()
         self._arena[:] = _CANARY
-        self.run(code)
+        self._steps(code, 0, 0)
         margins = [side for x in self._padded for side in (x[:_MARGIN], x[-_MARGIN:])]
         if any((margin != _CANARY).any() for margin in margins):
             raise WrongResultError("the compiled kernel writes outside its operands")
@@ -82,19 +112,14 @@ class Bench:
 
     def run(self, code: Code) -> float:
         """Launch once, and give the seconds that it took."""
-        needed = code.arena_bytes(code.runtime.table, abi.RUN)
-        if needed > self._call.arena_bytes:
-            self._arena = memory.allocate(needed)
-            self._call.arena, self._call.arena_bytes = memory.address(self._arena), needed
-        if status := code.run(code.runtime.table, self._call):
-            raise TargetError(
-                f"the kernel did not run: {code.runtime.status_text(status).decode()}"
-            )
-        return max(self._nanoseconds.value, 1) * 1e-9
+        self._steps(code, code.launch, code.launch + 1)
+        return max(int(self._nanoseconds[code.launch]), 1) * 1e-9
 
     def race(self, contenders: Sequence[Code], seconds: float) -> list[list[float]]:
         """Each contender's time in each round. They take turns, so that noise hits all alike."""
         times: list[list[float]] = [[] for _ in contenders]
+        for code in contenders:
+            self._steps(code, 0, 0)
         order = list(zip(contenders, times))
         deadline = time.perf_counter() + seconds
         while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
@@ -102,6 +127,15 @@ class Bench:
                 own.append(self._turn(code))
             order.reverse()
         return times
+
+    def _steps(self, code: Code, first: int, end: int) -> None:
+        """An end of 0 means all of them."""
+        call, needed = self._call, code.arena_bytes(code.runtime.table, abi.RUN)
+        if needed > call.arena_bytes:
+            self._arena = memory.allocate(needed)
+            call.arena, call.arena_bytes = memory.address(self._arena), needed
+        call.prepared, call.first_step, call.end_step = code.prepared, first, end
+        _succeed(code.runtime, code.run(code.runtime.table, call))
 
     def _turn(self, code: Code) -> float:
         deadline = time.perf_counter() + _TURN_S

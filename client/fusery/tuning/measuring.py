@@ -15,9 +15,8 @@ from typing import Any, TypeAlias
 from fusery.artifact import Artifact, Manifest, digest
 from fusery.errors import ArgumentError, FuseryError, IntegrityError, WaitError
 from fusery.protocol import Data, Service
-from fusery.runtime.library import Library
 from fusery.schedule.choices import Selection
-from fusery.tuning.bench import Bench
+from fusery.tuning.bench import Bench, Loaded
 from fusery.tuning.sample import Sample
 
 _GLANCE_S = 0.05
@@ -91,11 +90,11 @@ class Measurer:
         error = WaitError(f"measuring took more than {question['timeout_s']:g} s")
         return {"status": "timeout", "error": error.to_problem()}
 
-    def _load(self, name: str) -> Library:
+    def _load(self, name: str) -> Loaded:
         manifest = Manifest.from_bytes(self._blob(name))
         library, runtime = manifest.blobs["library"], manifest.blobs["runtime"]
         blobs = {library: self._blob(library), runtime: self._runtime(runtime)}
-        return Library(Artifact(manifest, blobs))
+        return Loaded(Artifact(manifest, blobs))
 
     def _blob(self, name: str) -> bytes:
         """Not through the cache, as nothing will want it again."""

@@ -104,7 +104,7 @@ class _Session:
         measurer = Measurer(self.service, evaluator, self._stopped)
         try:
             for event in self.task.events():
-                if event["type"] != "question":
+                if event.get("type") != "question":
                     self._note(event)
                 elif not self._stopped.is_set():
                     answer = {"type": "answer", "answers": event["id"], **measurer.answer(event)}
@@ -135,7 +135,7 @@ class _Session:
         return KernelResult(*described, choices, before, after, kernel.get("exhausted", False))
 
     def _note(self, event: Data) -> None:
-        match event["type"]:
+        match event.get("type"):
             case "answer":
                 return
             case "search_start":

@@ -162,6 +162,8 @@ class _Fuser:
         """Whether a product narrows what another has widened, as in attention."""
         if len(products) != 1 or not self.program.policy.chain_products or stage.device != CPU:
             return False
+        if not stage.panel:  # a user's script expects one product in a kernel
+            return False
         reduces = any(member.stage.kind == "reduce" for member in group.members)
         if not reduces or group not in self.writers[stage.factors[0].buffer]:
             return False

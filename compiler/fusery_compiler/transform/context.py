@@ -79,5 +79,10 @@ def failure(
 
 def invalid(op: ir.Operation, message: str, hint: str | None = None) -> ScheduleError:
     where = place(op.location)
-    diagnostic: Diagnostic = {"severity": "error", "message": message, "location": where, "notes": []}
+    diagnostic: Diagnostic = {
+        "severity": "error",
+        "message": message,
+        "location": where,
+        "notes": [],
+    }
     return ScheduleError(message, hint=hint, where=where, details={"diagnostics": [diagnostic]})

@@ -76,7 +76,7 @@ def _tuned(run: Run, question: Data) -> Data | None:
     """The best known choices for the kernels of a graph."""
     target, options = question["target"], question["options"]
     where = {"target": target, "options": options}
-    arguments = {"graph": run.graph(question["graph"]), **where}
+    arguments = {"graph": run.graph(question["graph"]), "place": question.get("place"), **where}
     sources = decode_plan(run.isolated("fusery_workers.steps:plan", arguments)["plan"]).kernels
     bests = {}
     for name in sources:

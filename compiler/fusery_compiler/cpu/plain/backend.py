@@ -23,7 +23,6 @@ from fusery_compiler.plan import CompiledKernel
 from fusery_compiler.planner.memory import aligned
 from fusery_compiler.tracing import run_passes
 from fusery_compiler.transform import Script, apply, policy
-from fusery_compiler.transform.context import failure
 
 _BUFFERIZE = "eliminate-empty-tensors, one-shot-bufferize, canonicalize, cse, canonicalize"
 _INLINE = "inline{default-pipeline=canonicalize}"
@@ -74,11 +73,11 @@ def _apply(script: Script, module: ir.Module) -> None:
         remarks = apply(script, module)
     for remark in remarks:
         if "not thread safe" in remark["message"]:  # upstream only warns, and makes a race
-            error = failure(
-                ScheduleError, "the schedule has a data race", [remark | {"severity": "error"}]
+            raise ScheduleError(
+                f"the schedule has a data race: {remark['message']}",
+                hint="tile reductions with tile_using_for or tile_reduction_using_forall",
+                details={"diagnostics": [remark]},
             )
-            error.hint = "tile reductions with tile_using_for or tile_reduction_using_forall"
-            raise error
     policy.check_operations(module.operation)
 
 

@@ -169,6 +169,11 @@ class _Search:
         state, source = self.state, search.subject["source"]
         if child.error:
             return candidates.failed(child.error)
+        shared = not (self.settings.evaluated or search.subject["recipe"]["script"])
+        if shared and search.trials and search.default is None:
+            # Without the default to compare with, a winner could be a loss for everyone.
+            search.exhausted = True
+            return {"status": "cancelled"}
         question = {
             **candidate,
             "id": f"{child.id}/{state.confirming}",
@@ -188,7 +193,10 @@ class _Search:
     def _conclude(self, search: KernelSearch, winner: Data | None) -> None:
         search.best, search.concluded = winner, True
         if not self.settings.evaluated:
-            self.records.set_best(self._key(search), self.toolchain, winner)
+            key, job = self._key(search), self.run.job
+            result = {"job": job.id, "best": winner, **vars(key)}
+            self.run.registry.audit.record("tune", job.who, result)
+            self.records.set_best(key, self.toolchain, winner)
         outcome = {"best": winner, "exhausted": search.exhausted}
         self._emit({"type": "kernel_stop", "kernel": search.subject["kernel"], **outcome})
 
