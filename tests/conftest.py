@@ -7,9 +7,17 @@ import uuid
 
 import pytest
 
-from tests import servers
+from tests import servers, sites
 
-_NOT_INHERITED = ("FUSERY_URL", "FUSERY_TOKEN", "FUSERY_STORE", "FUSERY_BROKER", "AWS_")
+_NOT_INHERITED = (
+    "FUSERY_URL",
+    "FUSERY_TOKEN",
+    "FUSERY_STORE",
+    "FUSERY_BROKER",
+    "FUSERY_TRUSTED_KEYS",
+    "FUSERY_SIGNING_KEY",
+    "AWS_",
+)
 
 
 def pytest_configure(config):
@@ -54,3 +62,12 @@ def bucket(minio, monkeypatch):
     for name, value in minio.settings.items():
         monkeypatch.setenv(name, value)
     return f"s3://{minio.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A service of the test's own, in this process, with FUSERY_URL and FUSERY_CACHE set for it."""
+    with sites.Site(tmp_path / "store", tmp_path / "cache") as running:
+        monkeypatch.setenv("FUSERY_URL", running.url)
+        monkeypatch.setenv("FUSERY_CACHE", str(running.cache))
+        yield running

@@ -8,7 +8,8 @@ from fusery_api.gate import Gate
 from fusery_api.metrics import Metrics
 from fusery_registry.actor import Actor
 from fusery_registry.desk import Desk
-from fusery_registry.tokens import Tokens
+from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.tokens import TokenDesk
 
 
 def desk() -> Desk:
@@ -23,9 +24,13 @@ def metrics() -> Metrics:
     return cast(Metrics, current_app.extensions["fusery.metrics"])
 
 
-def tokens() -> Tokens:
-    return Tokens(desk().registry.store, actor())
+def token_desk() -> TokenDesk:
+    return TokenDesk(desk().registry.store, desk().registry.audit, actor())
 
 
 def actor() -> Actor:
     return cast(Actor, g.token.actor)
+
+
+def release_desk() -> ReleaseDesk:
+    return ReleaseDesk(desk().registry, actor())

@@ -79,6 +79,7 @@ class ArtifactReport(BaseModel):
     started: bool = Field(False, description="Whether this very request started the job.")
     progress: list[int] = Field([0, 0], description="Tasks ended, and tasks known.")
     manifest: str | None = Field(None, description="The digest of the manifest's blob.")
+    signature: dict[str, Any] | None = Field(None, description="Of the request and the manifest.")
     kernels_compiled: int = Field(0, description="By the job, whoever started it.")
     error: Problem | None = None
 

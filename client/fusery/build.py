@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusery import targets
 from fusery.artifact import Artifact, Manifest
-from fusery.errors import FuseryError, IntegrityError
+from fusery.errors import FuseryError, IntegrityError, RevokedError, UnavailableError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.options import Options
-from fusery.protocol import Data
+from fusery.protocol import BRIEF_WAIT_S, Data, Service
 from fusery.request import Request
+from fusery.trust import Trust
 
 if TYPE_CHECKING:
     from fusery.bundle import Bundle
@@ -20,48 +23,68 @@ if TYPE_CHECKING:
 Fetch: TypeAlias = Callable[[str], bytes]  # a blob, by its digest, already checked
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where a build's parts come from, and who vouches for them."""
+
+    fetch: Fetch
+    trust: Trust
+    service: Service
+
+    def refuse_revoked(self, manifests: list[str]) -> None:
+        """If the service is away, what was fetched from it earlier still loads."""
+        with suppress(UnavailableError):
+            for entry in self.service.releases.revocations(manifests, BRIEF_WAIT_S)["revocations"]:
+                raise RevokedError.of(entry, hint="change the model, its options or its schedule")
+
+
 class Variant:
     """One graph of a build. Its names and weights are the requester's, whoever compiled it."""
 
-    def __init__(self, graph: Graph, reports: list[Data], request: Request, fetch: Fetch) -> None:
+    def __init__(self, graph: Graph, reports: list[Data], request: Request, source: Source) -> None:
         self.graph_hash, self.binding, self.weights = graph.hash, graph.binding, graph.weights
         self.manifests = {r["target"]: r["manifest"] for r in reports if r["state"] == "done"}
         self.errors = {
             r["target"]: anonymize(graph).error(r["error"]) for r in reports if r.get("error")
         }
         self.targets = tuple(target for target in request.targets if target in self.manifests)
-        self._options, self._fetch = request.options, fetch
+        self.signatures: Data = {r["target"]: r.get("signature") for r in reports}
+        self._request, self._source = request, source
 
     def artifact(self, target: str | None = None) -> Artifact:
         """The artifact for a target, by default the best that this machine runs."""
         if target is not None and targets.resolve(target) in self.errors:
             raise self.errors[targets.resolve(target)]
         target = targets.choose(self.targets, target)
-        manifest = Manifest.from_bytes(self._fetch(self.manifests[target]))
+        name, request = self.manifests[target], self._request
+        signed = self._source.trust.verify("artifact", self.signatures[target], "the manifest")
+        manifest = Manifest.from_bytes(self._source.fetch(name))
         # A service of another version may know more options than we do, or fewer.
         known = Options().to_data()
         options = known | {name: manifest.options[name] for name in known.keys() & manifest.options}
-        asked = self.graph_hash, target, self._options.to_data()
-        if (manifest.graph, manifest.target, options) != asked:
+        given = signed["manifest"], manifest.graph, manifest.target, options, signed["place"]
+        asked = name, self.graph_hash, target, request.options.to_data(), request.place
+        if given != asked or (request.schedule is None and manifest.schedule != "default"):
             raise IntegrityError(
-                "the service gave a manifest for another graph, target or options",
+                "the service gave a manifest for another graph, target, schedule or options",
                 hint="its store is damaged; nothing was loaded",
             )
-        return Artifact(manifest, _Blobs(manifest, self._fetch))
+        return Artifact(manifest, _Blobs(manifest, self._source.fetch))
 
 
 class Build:
     """`cached` says that this request started no work, and `kernels_compiled` how much it did."""
 
     def __init__(
-        self, report: Data, request: Request, fetch: Fetch, cached: bool, kernels_compiled: int
+        self, report: Data, request: Request, source: Source, cached: bool, kernels_compiled: int
     ) -> None:
         self.id: str = report["id"]
         self.cached, self.kernels_compiled = cached, kernels_compiled
         reports: dict[str, list[Data]] = {}
         for item in report["artifacts"]:
             reports.setdefault(item["graph"], []).append(item)
-        self.variants = tuple(Variant(g, reports[g.hash], request, fetch) for g in request.graphs)
+        self.variants = tuple(Variant(g, reports[g.hash], request, source) for g in request.graphs)
+        self._source = source
 
     @property
     def errors(self) -> dict[str, FuseryError]:
@@ -98,15 +121,17 @@ class Build:
 
     def bundle(self, targets: Iterable[str | None] | None = None) -> "Bundle":
         """The artifacts of those targets, by default all, with their names and weights."""
-        from fusery import bundle
+        from fusery import bundle, vouching
 
         wanted = list(targets or self.targets or self.errors)
-        variants = []
+        variants, signatures = [], []
         for variant in self.variants:
             artifacts = {each.manifest.target: each for each in map(variant.artifact, wanted)}
             variants.append(bundle.Variant(variant.binding, artifacts))
+            signatures += [variant.signatures[target] for target in artifacts]
+        self._source.refuse_revoked([each["statement"]["manifest"] for each in signatures])
         weights = {name: array for each in self.variants for name, array in each.weights.items()}
-        return bundle.Bundle(variants, weights)
+        return bundle.Bundle(variants, weights, vouching.of_manifests(signatures))
 
     def __repr__(self) -> str:
         return f"<Build {self.id[:12]} for {', '.join(self.targets)}>"

@@ -10,15 +10,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from fusery import files, runtime, targets
+from fusery import files, runtime, targets, vouching
 from fusery.artifact import Artifact, Manifest, canonical_json, digest, expect_digest
 from fusery.errors import FormatError, IntegrityError
 from fusery.graph import Binding
 from fusery.graph.serialize import check_version, expect, parse_json, reading
 from fusery.graph.spec import Array
-from fusery.runtime import memory
 from fusery.runtime.loading import check_binding
-from fusery.weights import WeightsFile, view
+from fusery.weights import WeightsFile, mapped_digest, untie, view
 
 FORMAT, VERSION = "fusery.bundle", 1
 
@@ -26,7 +25,6 @@ _INDEX, _WEIGHTS = "index.json", "weights.safetensors"
 _HOW_TO_MAKE_ONE = "write one with build.save or fusery pull"
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = 64  # the zip's comment, which is the last thing in it
-_HASHED_AT_ONCE = 4 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra fields
 _EXTRA_FIELD, _PADDING_FIELD_ID, _ZIP64_FIELD_BYTES = struct.Struct("<HH"), 0xD935, 20
 
@@ -123,7 +121,7 @@ def _write_zip(bundle: Bundle, file: BinaryIO) -> slice | None:
         }
         for variant in bundle.variants
     ]
-    stored, index["tied"] = _weights_to_store(bundle)
+    stored, index["tied"] = untie([each.binding for each in bundle.variants], bundle.weights)
     place = None
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = b"0" * _CHECKSUM_BYTES
@@ -134,16 +132,6 @@ def _write_zip(bundle: Bundle, file: BinaryIO) -> slice | None:
             archive.writestr(zipfile.ZipInfo(f"blobs/{name}"), data)
         archive.writestr(zipfile.ZipInfo(_INDEX), canonical_json(index))
     return place
-
-
-def _weights_to_store(bundle: Bundle) -> tuple[dict[str, Array], dict[str, str]]:
-    """Each array that is read, under one name, and the other names of those that are tied."""
-    ports = [port for variant in bundle.variants for port in variant.binding.inputs]
-    unread = {port.name for port in ports} - {p.name for p in ports if p.slot is not None}
-    names = {id(array): name for name, array in bundle.weights.items() if name not in unread}
-    stored = {name: runtime.as_array(bundle.weights[name]) for name in names.values()}
-    others = {name: array for name, array in bundle.weights.items() if name not in stored}
-    return stored, {name: names[id(array)] for name, array in others.items() if id(array) in names}
 
 
 def _write_weights(
@@ -205,21 +193,12 @@ def _decode(content: mmap.mmap, members: Mapping[str, slice]) -> Bundle:
     if not variants:
         raise FormatError("it holds no builds")
     attachments = {name: blob(each) for name, each in index["attachments"].items()}
+    vouching.check(Bundle(variants, {}, attachments), index["weights"], index["tied"])
     if index["weights"] is None and _WEIGHTS not in members:
         return Bundle(variants, {}, attachments)
     data = np.frombuffer(content, np.uint8)[members[_WEIGHTS]]
-    if _mapped_digest(data) != index["weights"]:
+    if mapped_digest(data) != index["weights"]:
         raise _damaged("the weights do not match their digest")
     weights = view(data)
     tied = {name: weights[first] for name, first in index["tied"].items()}
     return Bundle(variants, weights | tied, attachments)
-
-
-def _mapped_digest(data: Array) -> str:
-    """Hash a part at a time, so that checking a file does not make all of it resident."""
-    total = hashlib.sha256()
-    for start in range(0, data.size, _HASHED_AT_ONCE):
-        part = data[start : start + _HASHED_AT_ONCE]
-        total.update(part.data)
-        memory.release_pages(part)
-    return total.hexdigest()

@@ -4,21 +4,25 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from fusery import targets as known_targets
 from fusery.build import Build
-from fusery.cache import Cache, default_folder
+from fusery.cache import Cache, LocalCache, Notes, default_folder
 from fusery.errors import MissingExtraError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.job import Job, Task
 from fusery.options import Options
-from fusery.protocol import Data, Service
+from fusery.protocol import Data, ReleaseService, Service
 from fusery.request import Request
+from fusery.trust import LocalTrust, Trust
 
 if TYPE_CHECKING:
     from fusery.explain import Explanation, Explanations
+    from fusery.releases.document import Release
+    from fusery.releases.downloads import Progress
+    from fusery.runtime import Program, ProgramSet
     from fusery.tuning.results import TuneResult
 
 
@@ -33,7 +37,8 @@ class Client:
     ) -> None:
         self.url = url or os.environ.get("FUSERY_URL") or None
         self._token = token or os.environ.get("FUSERY_TOKEN") or None
-        self._cache = Cache(Path(cache_dir) if cache_dir else default_folder())
+        folder = Path(cache_dir) if cache_dir else default_folder()
+        self._cache = Cache(folder) if self.url else LocalCache(folder)
 
     def compile(
         self,
@@ -56,7 +61,7 @@ class Client:
     ) -> Job:
         """Like `compile`, but return as soon as the service has accepted the work."""
         request = Request.of(graph, targets, schedule, place, options)
-        return Job(request, self._service, self._cache)
+        return Job(request, self._service, self._cache, self._trust)
 
     def tune(self, graph: Graph, budget_s: float = 60, **how: Any) -> "TuneResult":
         """Search for the fastest schedule of each costly kernel; docs/schedules.md gives `how`."""
@@ -77,6 +82,53 @@ class Client:
 
         return explain(self, Request.of(graph, targets, schedule, place, options))
 
+    def tag(
+        self,
+        name: str,
+        source: "Build | Sequence[Build] | Release | str",
+        weights: Mapping[str, Any] | Literal[False] | None = None,
+        expect: "Release | str | None" = None,
+    ) -> "Release":
+        """Point a tag at a new release of builds and their weights, or at one that exists.
+
+        `weights` replace the graph's own, and False leaves them out. With `expect`, the tag moves
+        only from that release, or for "none" only if it is new.
+        """
+        from fusery.releases import publishing
+
+        return publishing.tag(self, name, source, weights, expect).release
+
+    def rollback(self, name: str, expect: "Release | str | None" = None) -> "Release":
+        """Return a tag to the release that it had before. Doing so again goes further back."""
+        from fusery.releases import publishing
+
+        return publishing.roll_back(self, name, expect).release
+
+    def revoke(self, build: Build | str, reason: str = "", undo: bool = False) -> None:
+        """Make every client that can reach the service refuse a build, in whatever release."""
+        build_id = build.id if isinstance(build, Build) else build
+        self._releases.revoke({"build": build_id, "reason": reason, "undo": undo})
+
+    def release(self, name: str, at: float | None = None) -> "Release":
+        """The release that a tag or digest means, now or `at` a time in seconds since the epoch."""
+        from fusery.releases.answers import look_up
+
+        return look_up(self, name, at).release
+
+    def load(
+        self,
+        name: str,
+        target: str | None = None,
+        weights: Mapping[str, Any] | None = None,
+        pad: Mapping[str, Any] | None = None,
+        progress: "Progress | None" = None,
+    ) -> "Program | ProgramSet":
+        """`fy.load` for a release of this client's service."""
+        from fusery.releases.fetching import Fetch
+
+        fetch = Fetch(self, [target or "host"], to_run=True, progress=progress)
+        return fetch.bundle(name).load(target, weights, pad)
+
     def _start(
         self, kind: str, payload: Data, graph: Graph | None = None, target: str = "host"
     ) -> Task:
@@ -92,6 +144,18 @@ class Client:
     @property
     def _service(self) -> Service:
         return _remote(self.url, self._token) if self.url else _local(self._cache.folder)
+
+    @property
+    def _releases(self) -> ReleaseService:
+        return self._service.releases
+
+    @property
+    def _notes(self) -> Notes:
+        return self._cache.notes(self.url or "")
+
+    @property
+    def _trust(self) -> Trust:
+        return (Trust if self.url else LocalTrust)(lambda: self._releases.keys(), self._notes)
 
     def __repr__(self) -> str:
         return f"<Client of {self.url or 'this machine'}>"

@@ -159,6 +159,16 @@ class UntrustedError(IntegrityError):
 class RevokedError(FuseryError):
     code, status = "revoked", 410
 
+    @classmethod
+    def of(cls, entry: Mapping[str, Any], hint: str) -> "RevokedError":
+        """For the audit entry that revoked a build."""
+        reason = f": {entry['reason']}" if entry["reason"] else ""
+        return cls(f"build {entry['build'][:12]} was revoked by {entry['who']}{reason}", hint=hint)
+
+
+class StaleTagWarning(RuntimeWarning):
+    """A tag was loaded from the cache, since the service could not say where it points now."""
+
 
 class ConflictError(FuseryError):
     """A conditional change whose condition does not hold."""
@@ -180,6 +190,12 @@ class UnavailableError(FuseryError, ConnectionError):
     """A service, store or worker that is away. The same request may succeed later."""
 
     code, status = "unavailable", 503
+
+
+class GoneError(UnavailableError):
+    """A result that was deleted before it was fetched. Asking again makes it again."""
+
+    code = "gone"
 
 
 class LimitError(FuseryError):

@@ -6,25 +6,30 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fusery.build import Build
+from fusery.build import Build, Source
 from fusery.cache import Cache
-from fusery.errors import FuseryError, NotFoundError, UnavailableError, WaitError
+from fusery.errors import FuseryError, GoneError, NotFoundError, UnavailableError, WaitError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.protocol import ENDED, LONGEST_WAIT_S, Data, Service
 from fusery.request import Request
 from fusery.schedule.source import TUNED
+from fusery.trust import Trust
 
 _OUTAGE_S = 30.0  # an accepted job outlives a restart of the service, and so does the wait for it
 _RETRY_S = 0.25
+_RESENDS = 3
 
 
 class Job:
     """A build on its way."""
 
-    def __init__(self, request: Request, service: Service, cache: Cache) -> None:
-        self._request, self._service, self._cache = request, service, cache
-        self._report = request.send(service)
+    def __init__(self, request: Request, service: Service, cache: Cache, trust: Trust) -> None:
+        self._request, self._service, self._cache, self._trust = request, service, cache, trust
+        self._send()
+
+    def _send(self) -> None:
+        self._report = self._request.send(self._service)
         self._cached = bool(self._report["cached"])
         self._started = {item["job"] for item in self._report["artifacts"] if item["started"]}
         self.id: str = self._report["id"]
@@ -52,12 +57,14 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> Build:
         """The build. If no target could be built this raises, and if only some could, it warns."""
-        reports = _poll(lambda wait: self._service.build(self.id, wait), timeout)
-        while self._report["state"] == "running":
-            self._report = next(reports)
+        resends = 0
+        while not self._await_end(timeout) and resends < _RESENDS:
+            resends += 1
+            self._send()
         items = self._report["artifacts"]
         compiled = sum(i.get("kernels_compiled", 0) for i in items if i["job"] in self._started)
-        build = Build(self._report, self._request, self._fetch, self._cached, compiled)
+        source = Source(self._fetch, self._trust, self._service)
+        build = Build(self._report, self._request, source, self._cached, compiled)
         for variant in build.variants:
             if not variant.targets:
                 raise next(iter(variant.errors.values()))
@@ -70,12 +77,24 @@ class Job:
 
     result = wait  # as a concurrent.futures.Future spells it
 
+    def _await_end(self, timeout: float | None) -> bool:
+        """False if garbage collection took the result before we came for it."""
+        reports = _poll(lambda wait: self._service.build(self.id, wait), timeout)
+        try:
+            while self._report["state"] == "running":
+                self._report = next(reports)
+        except NotFoundError:
+            self._send()
+            return self._await_end(timeout)
+        errors = [item.get("error") or {} for item in self._report["artifacts"]]
+        return all(error.get("code") != GoneError.code for error in errors)
+
     def _fetch(self, digest: str) -> bytes:
         try:
             return self._cache.fetch(digest, self._service)
         except NotFoundError:
             # Builds are reproducible, so compiling again brings back a blob that has gone.
-            Job(self._request, self._service, self._cache).wait()
+            Job(self._request, self._service, self._cache, self._trust).wait()
             return self._cache.fetch(digest, self._service)
 
     def __repr__(self) -> str:

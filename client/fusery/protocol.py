@@ -4,17 +4,62 @@
 A call with `wait` returns as soon as there is an end to report, or after that many seconds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 Data: TypeAlias = dict[str, Any]
 
 ENDED = ("done", "failed", "cancelled")  # the last states of a job
 LONGEST_WAIT_S = 20.0
+BRIEF_WAIT_S = 3.0  # for a service that hangs, when the client can do without its answer
 ROLES = ("read", "build", "release", "admin")  # each may do all that those before it may
 
 
+class ReleaseService(Protocol):
+    """`seen` asks for the digest of that audit entry, and `patience` limits a wait, in seconds."""
+
+    def keys(self) -> Data: ...
+
+    def change_keys(self, request: Data) -> Data: ...
+
+    def resolve(
+        self, reference: str, seen: int = 0, at: float | None = None, patience: float | None = None
+    ) -> Data: ...
+
+    def tags(self, prefix: str = "", after: str = "", limit: int = 50) -> Data: ...
+
+    def move_tag(self, tag: str, request: Data) -> Data: ...
+
+    def roll_back(self, request: Data) -> Data: ...
+
+    def delete_tag(self, tag: str, request: Data) -> Data: ...
+
+    def revoke(self, request: Data) -> Data: ...
+
+    def revocations(self, manifests: Sequence[str], patience: float | None = None) -> Data: ...
+
+    def put_weights(
+        self, project: str, digest: str, chunks: Iterable[bytes | memoryview], size: int
+    ) -> None: ...
+
+    def download(self, digest: str, start: int = 0, project: str | None = None) -> Iterator[bytes]:
+        """A blob, or with a project its weights."""
+
+    def history(self, query: Data) -> Data: ...
+
+    def diff(self, first: str, second: str) -> Data: ...
+
+    def why(self, build: str) -> Data: ...
+
+    def verify(self, request: Data) -> Data: ...
+
+    def collect(self, request: Data) -> Data: ...
+
+
 class Service(Protocol):
+    @property
+    def releases(self) -> ReleaseService: ...
+
     def submit_build(self, request: Data, wait: float = 0) -> Data: ...
 
     def build(self, wanted: str, wait: float = 0) -> Data: ...

@@ -4,18 +4,21 @@ The safetensors package builds a whole file in memory and reads copies, which wo
 memory that saving and loading take.
 """
 
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from fusery.errors import ArgumentError, FormatError
+from fusery.graph import Binding
 from fusery.graph.serialize import expect, parse_json, reading
 from fusery.graph.spec import SHORT_NAMES, Array, Spec
-from fusery.runtime import memory
+from fusery.runtime import as_array, memory
 
 _ALIGNMENT = 64
+_HASHED_AT_ONCE = 4 << 20
 _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 _DTYPES = {name.upper(): dtype for dtype, name in SHORT_NAMES.items()}
@@ -54,6 +57,28 @@ class WeightsFile:
             dense = np.ascontiguousarray(self._weights[name], self._specs[name].dtype)
             yield dense.reshape(-1).view(np.uint8).data
             memory.release_pages(self._weights[name])
+
+
+def untie(
+    bindings: Iterable[Binding], weights: Mapping[str, Any]
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """Each array that is read, under one name, and the other names of those that are tied."""
+    ports = [port for binding in bindings for port in binding.inputs]
+    unread = {port.name for port in ports} - {p.name for p in ports if p.slot is not None}
+    names = {id(weights[name]): name for name in sorted(weights.keys() - unread, reverse=True)}
+    stored = {name: as_array(weights[name]) for name in names.values()}
+    others = {name: array for name, array in weights.items() if name not in stored}
+    return stored, {name: names[id(array)] for name, array in others.items() if id(array) in names}
+
+
+def mapped_digest(data: Array) -> str:
+    """Hash a part at a time, so that checking a file does not make all of it resident."""
+    total = hashlib.sha256()
+    for start in range(0, data.size, _HASHED_AT_ONCE):
+        part = data[start : start + _HASHED_AT_ONCE]
+        total.update(part.data)
+        memory.release_pages(part)
+    return total.hexdigest()
 
 
 def view(buffer: Any) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """What has been compiled: graphs, kernels, artifacts, and the builds that group artifacts."""
 
 import json
+import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +10,21 @@ from functools import cached_property
 
 from fusery import placement
 from fusery.artifact import Artifact
-from fusery.errors import NotFoundError
+from fusery.errors import IntegrityError, NotFoundError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.protocol import Data
 from fusery_registry import records
+from fusery_registry.audit import Audit, entries
 from fusery_registry.blobs import Blobs
+from fusery_registry.jobs import Job
+from fusery_registry.keyring import Keyring
 from fusery_registry.records import digest_of
 from fusery_registry.stores import Store
 
 DEFAULT_SCHEDULE = "default"
+
+log = logging.getLogger("fusery.builds")
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,10 @@ class ArtifactKey:
     def to_data(self) -> Data:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
+    def statement(self, manifest: str) -> Data:
+        """What a worker signs: that this manifest, with the blobs that it names, is the answer."""
+        return self.to_data() | {"manifest": manifest}
+
 
 @dataclass(frozen=True)
 class KernelKey:
@@ -71,8 +81,8 @@ def build_id(keys: Sequence[ArtifactKey]) -> str:
 class Builds:
     """A record is written after the blobs that it names, and without them it is a miss."""
 
-    def __init__(self, store: Store, blobs: Blobs) -> None:
-        self.store, self.blobs = store, blobs
+    def __init__(self, store: Store, blobs: Blobs, keyring: Keyring, audit: Audit) -> None:
+        self.store, self.blobs, self.keyring, self.audit = store, blobs, keyring, audit
 
     def put_graph(self, graph: Graph) -> None:
         document = json.dumps(anonymize(graph).data, separators=(",", ":"))
@@ -92,24 +102,38 @@ class Builds:
             return None
         return self.blobs.find(record["blob"])
 
-    def put_artifact(self, key: ArtifactKey, artifact: Artifact) -> None:
+    def put_artifact(self, key: ArtifactKey, artifact: Artifact, job: Job) -> None:
+        """Sign it and log it, and only then make it a hit."""
         with ThreadPoolExecutor() as writers:
             blobs = list(writers.map(self.blobs.put, map(artifact.blob, artifact.manifest.blobs)))
+        manifest = self.blobs.put(artifact.manifest.to_bytes())
+        self.audit.record("build", job.who, entries.of_artifact(job, artifact.manifest))
         record = {
             "blobs": blobs,
-            "manifest": self.blobs.put(artifact.manifest.to_bytes()),
+            "manifest": manifest,
+            "signature": self.keyring.current().sign("artifact", key.statement(manifest)),
+            "schedule": job.payload["schedule"],  # to build it again
             "created": time.time(),
             "key": key.to_data(),
         }
         self.store.put(key.path, records.encode("artifact", record))
 
-    def manifest_digest(self, key: ArtifactKey) -> str | None:
-        """None unless the whole artifact is here."""
+    def artifact(self, key: ArtifactKey) -> Data | None:
+        """Its record, or None unless it is all here, under a signature that the service trusts."""
         record = records.read(self.store, key.path, "artifact")
         if record is None or record["key"] != key.to_data():
             return None
+        try:
+            signed = self.keyring.current().verify("artifact", record.get("signature"), key.path)
+        except IntegrityError as error:
+            log.warning("%s, so it counts as a miss", error.message)
+            return None
         whole = all(map(self.blobs.has, [record["manifest"], *record["blobs"]]))
-        return str(record["manifest"]) if whole else None
+        return record if whole and signed == key.statement(record["manifest"]) else None
+
+    def manifest_digest(self, key: ArtifactKey) -> str | None:
+        record = self.artifact(key)
+        return str(record["manifest"]) if record else None
 
     def put_build(self, keys: Sequence[ArtifactKey]) -> None:
         path = f"builds/{build_id(keys)}"

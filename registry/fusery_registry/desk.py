@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from fusery import placement, targets
-from fusery.errors import ArgumentError, NotFoundError, UnavailableError, VersionError
+from fusery.errors import ArgumentError, GoneError, NotFoundError, VersionError
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.protocol import ENDED, Data
@@ -46,13 +46,13 @@ class Desk:
         self.builds, self.jobs = registry.builds, registry.jobs
         self.backlog = Backlog(self.jobs, self.limits)
         self._hashes = Recent[str](seconds=3600)  # of graph documents that were found valid
-        self._manifests = Recent[str](remember_s)
+        self._manifests = Recent[Data](remember_s)
         self._filed = Recent[bool](remember_s)
 
     def submit_build(self, request: Data, wait: float = 0) -> Data:
         uploads = {upload.hash: upload for upload in map(self._upload, request["graphs"])}
         keys, schedules = self._settle(self._keys(list(uploads), request), uploads, request)
-        hits = {key.id: _done(key, digest) for key in keys if (digest := self._manifest(key))}
+        hits = {key.id: _done(key, found) for key in keys if (found := self._manifest(key))}
         missing = [key for key in keys if key.toolchain and key.id not in hits]
         for graph_hash in {key.graph for key in missing}:
             self._keep(uploads[graph_hash])
@@ -60,6 +60,7 @@ class Desk:
         if not self._filed.get(build_id(keys)):
             self.builds.put_build(keys)
             self._filed.put(build_id(keys), True)
+        request = request | {"build": build_id(keys)}
         started = {key.id for key in missing if self._start(key, schedules[key.id], request)}
         report = self._await_build(keys, wait, hits)
         for artifact in report["artifacts"]:
@@ -120,6 +121,11 @@ class Desk:
             self._manifests.clear()  # one of them may name it, and is a miss from now on
             raise
 
+    def forget_hits(self) -> None:
+        """Make deletions and changes of keys take effect at once in this process."""
+        self._manifests.clear()
+        self._filed.clear()
+
     def _upload(self, given: Any) -> _Upload:
         if isinstance(given, str):
             return _Upload(checked_id(given, "graph"), None, self.limits)
@@ -174,15 +180,17 @@ class Desk:
             self.jobs.watch(roster.workers, bool, _FIRST_WORKER_S)
         return {backend: worker for backend in backends if (worker := roster.newest(backend))}
 
-    def _manifest(self, key: ArtifactKey) -> str | None:
-        digest = self._manifests.get(key.id)
-        if digest is None and (digest := self.builds.manifest_digest(key)):
-            self._manifests.put(key.id, digest)
-        return digest
+    def _manifest(self, key: ArtifactKey) -> Data | None:
+        """The digest of an artifact's manifest, and its signature."""
+        found = self._manifests.get(key.id)
+        if found is None and (record := self.builds.artifact(key)):
+            found = {name: record[name] for name in ("manifest", "signature")}
+            self._manifests.put(key.id, found)
+        return found
 
     def _start(self, key: ArtifactKey, schedule: Data | None, request: Data) -> bool:
         queue = queue_name(key.backend, str(key.toolchain))
-        payload = {"key": key.to_data(), "schedule": schedule}
+        payload = {"key": key.to_data(), "schedule": schedule, "build": request["build"]}
         job = Job(key.id, "build", queue, payload, who=request.get("who"))
         return self.jobs.submit(job, needed=lambda: not self._manifest(key))
 
@@ -210,7 +218,10 @@ class Desk:
             return _done(key, manifest) | ((job and job.result) or {})
         if job and job.error:
             return report | {"state": job.state, "error": job.error}
-        gone = UnavailableError("the artifact is no longer in the store", hint="compile it again")
+        gone = GoneError(
+            "the artifact is no longer in the store, or the API does not trust its signature",
+            hint="compile it again, and see that API and workers have one FUSERY_SIGNING_KEY",
+        )
         return report | {"state": "failed", "error": gone.to_problem()}
 
 
@@ -218,8 +229,8 @@ def _naming(key: ArtifactKey) -> Data:
     return {"graph": key.graph, "target": key.target, "job": key.id}
 
 
-def _done(key: ArtifactKey, manifest: str) -> Data:
-    return _naming(key) | {"state": "done", "manifest": manifest}
+def _done(key: ArtifactKey, manifest: Data) -> Data:
+    return _naming(key) | {"state": "done", **manifest}
 
 
 def _state(artifacts: Sequence[Data]) -> str:

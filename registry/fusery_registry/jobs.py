@@ -77,8 +77,12 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, store: Store, broker: Broker) -> None:
-        self.store, self.broker = store, broker
+    """`failing` is told of a client's job that is about to end with an error."""
+
+    def __init__(
+        self, store: Store, broker: Broker, failing: Callable[[Job], None] = lambda _: None
+    ) -> None:
+        self.store, self.broker, self._failing = store, broker, failing
         self._changed = threading.Condition()
         self._changes = 0
         self._closing = False
@@ -258,6 +262,8 @@ class Jobs:
             if old is None or version is None or (job := change(old)) is None:
                 return None
             job = replace(job, updated=time.time())
+            if job.error and not job.parent:
+                self._failing(job)
             if self.store.swap(f"jobs/{job_id}", records.encode("job", vars(job)), version):
                 break
         self._notify()

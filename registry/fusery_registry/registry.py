@@ -1,22 +1,37 @@
 """The parts of a registry, over one store. docs/service.md shows the layout."""
 
+from functools import partial
+
+from fusery_registry.audit import Audit, entries
 from fusery_registry.blobs import Blobs
 from fusery_registry.builds import Builds
 from fusery_registry.jobs import Broker, Jobs
+from fusery_registry.keyring import Keyring
+from fusery_registry.releases import Releases
 from fusery_registry.roster import Roster
 from fusery_registry.schedules import Schedules
 from fusery_registry.stores import Store
+from fusery_registry.tags import Tags
 from fusery_registry.tuning import Tuning
 
 
 class Registry:
-    """Jobs and workers are recorded in `job_store`, if they are not to last as long as builds."""
+    """Jobs and workers are recorded in `job_store`, if they are not to last as long as builds.
 
-    def __init__(self, store: Store, broker: Broker, job_store: Store | None = None) -> None:
+    A `cache` is a store that heals itself, even of a damaged signing key.
+    """
+
+    def __init__(
+        self, store: Store, broker: Broker, job_store: Store | None = None, cache: bool = False
+    ) -> None:
         self.store = store
         self.blobs = Blobs(store)
-        self.builds = Builds(store, self.blobs)
-        self.jobs = Jobs(job_store or store, broker)
+        self.keyring = Keyring(store, disposable=cache)
+        self.audit = Audit(store, self.keyring)
+        self.builds = Builds(store, self.blobs, self.keyring, self.audit)
+        self.releases = Releases(store, self.builds)
+        self.tags = Tags(self.audit, self.releases)
+        self.jobs = Jobs(job_store or store, broker, partial(entries.record_failure, self.audit))
         self.roster = Roster(job_store or store)
         self.tuning = Tuning(store)
         self.schedules = Schedules(store, self.jobs, self.tuning)

@@ -22,6 +22,7 @@ from fusery.graph.anonymous import anonymize
 from fusery.graph.primitives import Input
 from tests.networks import affine, branches, check_affine, lookup
 from tests.servers import free_port
+from tests.sites import flip_a_byte
 
 
 @pytest.fixture(params=["no server", "service"])
@@ -77,11 +78,9 @@ def test_submit_gives_a_job_to_wait_for(client):
 def test_a_damaged_cache_heals(client, tmp_path):
     graph = affine(113)
     check_affine(client.compile(graph), graph)
-    for pattern in ["blobs/*/*", "artifacts/*/*/*", "builds/*", "**/*"]:
+    for pattern in ["downloads/*", "blobs/*/*", "artifacts/*/*/*", "builds/*", "**/*"]:
         for path in filter(Path.is_file, tmp_path.glob(pattern)):
-            data = bytearray(path.read_bytes())
-            data[len(data) // 2] ^= 1
-            path.write_bytes(data)
+            flip_a_byte(path)
         check_affine(client.compile(graph), graph)
 
 

@@ -26,7 +26,7 @@ class ListBroker(list):
 
 
 def job(job_id, parent=None, backend="cpu"):
-    return Job(job_id, "build", queue_name(backend, TOOLCHAIN), {}, parent)
+    return Job(job_id, "explain", queue_name(backend, TOOLCHAIN), {}, parent)
 
 
 @pytest.fixture

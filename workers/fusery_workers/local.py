@@ -5,16 +5,21 @@ in memory, and the compiler starts only when one of them needs it.
 """
 
 import atexit
+import getpass
 import os
 import queue
 import threading
 from pathlib import Path
 
+from fusery.errors import NotFoundError
 from fusery.protocol import Data
+from fusery_registry.actor import Actor
 from fusery_registry.desk import Desk
 from fusery_registry.limits import NO_LIMITS
 from fusery_registry.registry import Registry
-from fusery_registry.stores import DirectoryStore, MemoryStore
+from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.settings import Settings
+from fusery_registry.stores import DirectoryStore, MemoryStore, Store, open_store
 from fusery_workers.sandbox import Sandbox
 from fusery_workers.worker import Worker, advertise, compiler_sandbox, cores
 
@@ -33,15 +38,21 @@ class _Inbox:
 
 
 class LocalService(Desk):
-    def __init__(self, folder: Path, sandbox: Sandbox) -> None:
+    def __init__(self, store: Store, sandbox: Sandbox, cache: bool = True) -> None:
         self._inbox = _Inbox()
-        store = DirectoryStore(folder, durable=False)
         super().__init__(
-            Registry(store, self._inbox, MemoryStore()), remember_s=0, limits=NO_LIMITS
+            Registry(store, self._inbox, MemoryStore(), cache), remember_s=0, limits=NO_LIMITS
         )
+        self.releases = ReleaseDesk(self.registry, Actor(_user()))
         self.registry.roster.announce(advertise())
         self._worker_here = Worker(self.registry, sandbox, cores())
         threading.Thread(target=self._work, name="fusery-worker", daemon=True).start()
+
+    def submit_build(self, request: Data, wait: float = 0) -> Data:
+        return super().submit_build(request | {"who": self.releases.actor.name}, wait)
+
+    def submit_job(self, request: Data, wait: float = 0) -> Data:
+        return super().submit_job(request | {"who": self.releases.actor.name}, wait)
 
     def cancel_job(self, job_id: str) -> Data:
         report = super().cancel_job(job_id)
@@ -69,8 +80,27 @@ def start(folder: Path) -> LocalService:
     here = _processes.setdefault(os.getpid(), _Process())
     with here.lock:
         if folder not in here.services:
-            here.services[folder] = LocalService(folder, here.sandbox)
+            here.services[folder] = LocalService(
+                DirectoryStore(folder, durable=False), here.sandbox
+            )
         return here.services[folder]
+
+
+def attach(data: Path | None) -> LocalService:
+    """A service in this process on a server's store, to look after it while that is down."""
+    location = Settings.from_environment(data).store
+    store = open_store(location)
+    if not any(next(store.list(folder), None) for folder in ("workers", "audit", "blobs")):
+        raise NotFoundError(f"there is no registry in {location}", hint="check --data")
+    here = _processes.setdefault(os.getpid(), _Process())
+    return LocalService(store, here.sandbox, cache=False)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"user {os.getuid()}"
 
 
 @atexit.register

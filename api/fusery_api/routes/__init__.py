@@ -1,5 +1,12 @@
 """The routes, a module for each resource. They translate HTTP, and the desk does the work."""
 
-from fusery_api.routes import builds, health, jobs, tokens
+from fusery_api.routes import audit, builds, health, jobs, releases, tokens
 
-BLUEPRINTS = (builds.routes, jobs.routes, tokens.routes, health.routes)
+BLUEPRINTS = (
+    builds.routes,
+    releases.routes,
+    audit.routes,
+    jobs.routes,
+    tokens.routes,
+    health.routes,
+)

@@ -4,8 +4,9 @@ from apiflask import APIBlueprint
 from flask import Response
 
 from fusery.protocol import Data
-from fusery_api.context import actor, desk, metrics
-from fusery_api.schemas import BlobQuery, BuildReport, BuildRequest, Wait
+from fusery_api.context import actor, desk, metrics, release_desk
+from fusery_api.release_schemas import DownloadQuery
+from fusery_api.schemas import BuildReport, BuildRequest, Wait
 
 routes = APIBlueprint("builds", __name__, url_prefix="/v1")
 
@@ -34,7 +35,10 @@ def get_build(build_id: str, query_data: Wait) -> Data:
 
 
 @routes.get("/blobs/<digest>")
-@routes.input(BlobQuery, location="query")
-def get_blob(digest: str, query_data: BlobQuery) -> Response:
+@routes.input(DownloadQuery, location="query")
+@routes.doc(responses=[307, 404])
+def get_blob(digest: str, query_data: DownloadQuery) -> Response:
     """Download a manifest or a blob that it names, by SHA-256 digest."""
+    if query_data.direct and (link := release_desk().link(digest)):
+        return Response(status=307, headers={"Location": link})
     return Response(desk().blob(digest, query_data.start), mimetype="application/octet-stream")

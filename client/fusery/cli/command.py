@@ -1,14 +1,18 @@
 """What a command is, and the options and output that many of them share."""
 
 import json
+import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from fusery import plugins
 from fusery.client import Client
+from fusery.protocol import Service
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,32 @@ def add_client_options(parser: ArgumentParser) -> None:
 
 def client_of(arguments: Namespace) -> Client:
     return Client(arguments.url, arguments.token)
+
+
+def add_store_options(parser: ArgumentParser) -> None:
+    """For a command that can also work on a server's store while the server is down."""
+    add_client_options(parser)
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="open a service's folder, or FUSERY_STORE, directly",
+    )
+
+
+def opens_store(arguments: Namespace) -> bool:
+    """Whether a store is meant, and not a service."""
+    if arguments.data:
+        return True
+    return bool(os.environ.get("FUSERY_STORE")) and not client_of(arguments).url
+
+
+def service_of(arguments: Namespace) -> Service:
+    if not opens_store(arguments):
+        return client_of(arguments)._service
+    with plugins.needing_server("opening a store"):
+        service: Service = plugins.load("fusery.services", "attached")(arguments.data)
+    return service
 
 
 def report(arguments: Namespace, data: Any, text: str) -> None:

@@ -20,15 +20,19 @@ from fusery.cli.command import (
 from fusery.errors import ArgumentError, TargetError, WaitError
 from fusery.graph import Graph
 from fusery.graph.gradients import with_gradients
+from fusery.releases.names import checked_tag
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery.schedule.source import TUNED
 
 _REDRAW_S = 0.5
+_NOT_NOTED = ("command", "url", "token", "json", "tag", "expect")
 
 
 def add_model_options(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file, a graph as .json, or a .fsy")
+    parser.add_argument(
+        "model", metavar="MODEL", help="an ONNX file, a graph as .json, a .fsy or a tag"
+    )
     parser.add_argument(
         "--dim",
         action="append",
@@ -82,6 +86,20 @@ def add_model_options(parser: ArgumentParser) -> None:
         "--check", action="store_true", help="check every kernel against the reference"
     )
     add_client_options(parser)
+
+
+def add_expect_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--expect",
+        metavar="DIGEST",
+        help="move the tag only from this release, or with 'none' only if it is new",
+    )
+
+
+def _compile_options(parser: ArgumentParser) -> None:
+    add_model_options(parser)
+    parser.add_argument("--tag", metavar="NAME", help="release it, with its weights, as model:tag")
+    add_expect_option(parser)
 
 
 def read_model(arguments: Namespace) -> Any:
@@ -156,7 +174,36 @@ def _literal(text: str) -> Any:
     return json.loads(text.lower()) if text.lower() in ("true", "false", "null") else text
 
 
+def _remember(arguments: Namespace, build: Build) -> None:
+    """A build has no names or weights, so note which files had them, for `fusery tag`."""
+    notes, path = client_of(arguments)._notes, Path(arguments.model).absolute()
+    settings = {name: value for name, value in vars(arguments).items() if name not in _NOT_NOTED}
+    models = notes.read(f"models {build.id}") or {}
+    models[str(path)] = {"settings": settings, "modified": path.stat().st_mtime_ns}
+    notes.write(f"models {build.id}", models)
+
+
+def recall(arguments: Namespace, build_id: str) -> Build | None:
+    """The build of that id, with the names and weights that it was compiled with here."""
+    models = client_of(arguments)._notes.read(f"models {build_id}")
+    if not models:
+        return None
+    (path, noted), *others = models.items()
+    if not others and Path(path).is_file() and Path(path).stat().st_mtime_ns == noted["modified"]:
+        build = build_model(Namespace(**vars(arguments) | noted["settings"] | {"model": path}))
+        if build.id == build_id:
+            return build
+    raise ArgumentError(
+        f"cannot tell which weights are meant: the build was made of {' and '.join(models)}"
+        + ("" if others else ", which has changed"),
+        hint=f"use `fusery compile MODEL --tag {arguments.tag}`",
+    )
+
+
 def _compile(arguments: Namespace) -> None:
+    tag = checked_tag(arguments.tag) if arguments.tag is not None else None
+    if arguments.expect and not tag:
+        raise ArgumentError("--expect is about a tag", hint="pass --tag too")
     start = time.perf_counter()
     build = build_model(arguments)
     seconds = time.perf_counter() - start
@@ -170,13 +217,18 @@ def _compile(arguments: Namespace) -> None:
     }
     work = "cached" if build.cached else f"{build.kernels_compiled} kernels compiled"
     text = f"build {build.id}\n{', '.join(build.targets)}: {work}, {seconds:.2f} s"
+    _remember(arguments, build)
+    if tag and not build.errors:
+        release = client_of(arguments).tag(tag, build, expect=arguments.expect)
+        data |= {"tag": tag, "release": release.digest, "reference": release.reference}
+        text += f"\n{tag} is {release.reference}"
     report(arguments, data, text)
     if build.errors:
         raise TargetError(f"the build lacks {', '.join(build.errors)}")
 
 
 COMPILE = Command(
-    add_model_options,
+    _compile_options,
     _compile,
     example="fusery compile model.onnx --dim batch_size=1 --dim sequence_length=128 --target host",
 )

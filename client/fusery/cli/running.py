@@ -39,7 +39,7 @@ def _read_weights(path: Path | None) -> dict[str, Any] | None:
 
 def _run(arguments: Namespace) -> None:
     weights = _read_weights(arguments.weights)
-    program = read_bundle(arguments).load(weights=weights)
+    program = read_bundle(arguments, to_run=True).load(weights=weights)
     names = [port.name for port in program.binding.inputs if not port.weight]
     inputs = arrays.read_inputs([*arguments.files, *arguments.input], names)
     outputs = dict(zip(program.binding.outputs, trees.flatten(program(**inputs))[0]))

@@ -4,15 +4,18 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from fusery.bundle import Bundle
-from fusery.cli.command import Command, report
+from fusery.cli.command import Command, client_of, report
 from fusery.cli.compiling import add_model_options, build_model, build_settings
 from fusery.errors import ArgumentError
 from fusery.export import export
+from fusery.releases.fetching import Fetch
+from fusery.releases.names import names_a_release
 
 
-def read_bundle(arguments: Namespace) -> Bundle:
-    """The model that the arguments name, for their targets: a .fsy file's, or else compiled."""
-    if Path(arguments.model).suffix.lower() != ".fsy":
+def read_bundle(arguments: Namespace, to_run: bool = False) -> Bundle:
+    """The model that the arguments name, for their targets: a release, a .fsy, or else compiled."""
+    released = names_a_release(arguments.model)
+    if not released and Path(arguments.model).suffix.lower() != ".fsy":
         build = build_model(arguments)
         for error in build.errors.values():
             raise error
@@ -21,6 +24,9 @@ def read_bundle(arguments: Namespace) -> Bundle:
         raise ArgumentError(
             "it is compiled already", where=arguments.model, hint="leave out --dim and --option"
         )
+    if released:
+        wanted = build_settings(arguments)["targets"] if arguments.target or to_run else []
+        return Fetch(client_of(arguments), wanted, to_run).bundle(arguments.model)
     bundle = Bundle.read(arguments.model)
     return bundle.only(build_settings(arguments)["targets"]) if arguments.target else bundle
 

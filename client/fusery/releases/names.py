@@ -1,5 +1,6 @@
 """How a release is named: `[project/]model[:tag]`, `[project/]model@digest`, or a digest alone."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -43,6 +44,13 @@ class Reference:
         if self.label:
             return f"{self.name}:{self.label}"
         return f"{self.name}@{self.digest}" if self.name else str(self.digest)
+
+
+def names_a_release(source: object) -> bool:
+    """Whether it is not a path. A file that exists wins, and `model.onnx` is never a tag."""
+    if not isinstance(source, str) or os.path.isfile(source) or source.lower().endswith(".fsy"):
+        return False
+    return ":" in source or "@" in source or ("." not in source and bool(Reference.find(source)))
 
 
 def checked_tag(text: object) -> str:

@@ -1,10 +1,11 @@
 """The small interface that everything durable goes through."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 CHUNK = 1 << 20
+SECRETS = "secrets/"  # keys that a store hides from other users where it can
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,19 @@ class Store(ABC):
         """The bytes from `start` on, for values too large to hold in memory."""
         stored = self.get(key)
         return None if stored is None else iter([stored.data[start:]])
+
+    def put_stream(self, key: str, chunks: Iterable[bytes | memoryview]) -> None:
+        """Like `put`, for values too large to hold. If `chunks` raises, nothing is written."""
+        self.put(key, b"".join(chunks))
+
+    def mark(self, keys: Iterable[str]) -> None:
+        """Write an empty value under each key."""
+        for key in keys:
+            self.put(key, b"")
+
+    def presign(self, key: str, seconds: int) -> str | None:
+        """A URL at which anyone can read the key for a while, if this store has such."""
+        return None
+
+    def discard_drafts(self, before: float) -> None:  # noqa: B027
+        """Remove what is left of writes that were interrupted before that time."""

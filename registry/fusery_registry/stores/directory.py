@@ -4,13 +4,13 @@ import fcntl
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from fusery.errors import ArgumentError, UnavailableError
-from fusery_registry.stores.base import CHUNK, Listed, Store, Stored
+from fusery_registry.stores.base import CHUNK, SECRETS, Listed, Store, Stored
 
 DRAFTS = ".drafts"  # files on their way in; no key starts with a dot
 
@@ -34,17 +34,27 @@ class DirectoryStore(Store):
         return None
 
     def put(self, key: str, data: bytes) -> None:
-        with self._draft(key, data) as (draft, path):
+        self.put_stream(key, [data])
+
+    def put_stream(self, key: str, chunks: Iterable[bytes | memoryview]) -> None:
+        with self._draft(key, chunks) as (draft, path):
             draft.replace(path)
 
+    def mark(self, keys: Iterable[str]) -> None:
+        """An empty file is whole as soon as it exists, so it needs no draft."""
+        with self._guard():
+            for path in map(self._path, keys):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(b"")
+
     def create(self, key: str, data: bytes) -> bool:
-        with self._draft(key, data) as (draft, path), suppress(FileExistsError):
+        with self._draft(key, [data]) as (draft, path), suppress(FileExistsError):
             os.link(draft, path)
             return True
         return False
 
     def swap(self, key: str, data: bytes, version: str) -> bool:
-        with self._draft(key, data) as (draft, path), _locked(path.parent):
+        with self._draft(key, [data]) as (draft, path), _locked(path.parent):
             current = self.get(key)
             if current is None or current.version != version:
                 return False
@@ -77,21 +87,28 @@ class DirectoryStore(Store):
             return _chunks(self._path(key).open("rb"), start)
         return None
 
+    def discard_drafts(self, before: float) -> None:
+        for draft in (self.root / DRAFTS).glob("*"):
+            with self._guard(), suppress(FileNotFoundError):
+                if draft.stat().st_mtime < before:
+                    draft.unlink()
+
     def _path(self, key: str) -> Path:
         if "\0" in key or any(not part or part.startswith(".") for part in key.split("/")):
             raise ArgumentError(f"{key!r:.80} is not a key")
         return self.root / key
 
     @contextmanager
-    def _draft(self, key: str, data: bytes) -> Iterator[tuple[Path, Path]]:
-        """A whole file that holds `data`, and the path to move it to."""
+    def _draft(self, key: str, chunks: Iterable[bytes | memoryview]) -> Iterator[tuple[Path, Path]]:
+        """A whole file that holds the chunks, and the path to move it to."""
         draft, path = self.root / DRAFTS / uuid.uuid4().hex, self._path(key)
         with self._guard():
             draft.parent.mkdir(parents=True, exist_ok=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with draft.open("wb") as file:
-                    file.write(data)
+                mode = 0o600 if key.startswith(SECRETS) else 0o666
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+                    file.writelines(chunks)
                     if self.durable:
                         file.flush()
                         os.fsync(file.fileno())

@@ -1,8 +1,10 @@
 """A store in an S3 bucket, atomic by way of conditional writes."""
 
+import itertools
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import boto3
@@ -14,6 +16,8 @@ from fusery_registry.stores.base import CHUNK, Listed, Store, Stored
 
 _ABSENT = ("NoSuchKey", "404")
 _CONFLICT_RETRIES = 8
+_PART_BYTES = 16 << 20  # an upload has at most 10,000 parts
+_WRITERS = 16
 _CONFIG = Config(
     signature_version="s3v4",
     connect_timeout=3,
@@ -79,6 +83,42 @@ class S3Store(Store):
             answer = self._find("get_object", key, **part)
         return None if answer is None else answer["Body"].iter_chunks(CHUNK)
 
+    def put_stream(self, key: str, chunks: Iterable[bytes | memoryview]) -> None:
+        parts, where = _parts(chunks), {"Bucket": self.bucket, "Key": self.prefix + key}
+        first = next(parts)
+        if len(first) < _PART_BYTES:
+            return self.put(key, first)
+        with self._guard():
+            where["UploadId"] = self.client.create_multipart_upload(**where)["UploadId"]
+            try:
+                sent = []
+                for number, part in enumerate(itertools.chain([first], filter(None, parts)), 1):
+                    answer = self.client.upload_part(**where, PartNumber=number, Body=part)
+                    sent.append({"PartNumber": number, "ETag": answer["ETag"]})
+                self.client.complete_multipart_upload(**where, MultipartUpload={"Parts": sent})
+            except BaseException:
+                with suppress(BotoCoreError, ClientError):
+                    self.client.abort_multipart_upload(**where)
+                raise
+
+    def mark(self, keys: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_WRITERS) as writers:
+            list(writers.map(self.put, keys, itertools.repeat(b"")))
+
+    def presign(self, key: str, seconds: int) -> str | None:
+        where = {"Bucket": self.bucket, "Key": self.prefix + key}
+        with self._guard():
+            return str(self.client.generate_presigned_url("get_object", where, seconds))
+
+    def discard_drafts(self, before: float) -> None:
+        pages = self.client.get_paginator("list_multipart_uploads")
+        with self._guard():
+            for page in pages.paginate(Bucket=self.bucket, Prefix=self.prefix):
+                for upload in page.get("Uploads", []):
+                    if upload["Initiated"].timestamp() < before:
+                        where = {name: upload[name] for name in ("Key", "UploadId")}
+                        self.client.abort_multipart_upload(Bucket=self.bucket, **where)
+
     def _find(self, operation: str, key: str, **arguments: Any) -> Any:
         """What S3 answers about a key, or None if there is no such key."""
         try:
@@ -111,6 +151,17 @@ class S3Store(Store):
                 f"cannot use the store at {self.locate('')}: {error}",
                 hint="check that the bucket exists and is up, and the AWS_* settings",
             ) from None
+
+
+def _parts(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    """The same bytes in parts that S3 takes. Only the last is short, and it may be empty."""
+    part = bytearray()
+    for chunk in chunks:
+        part += chunk
+        if len(part) >= _PART_BYTES:
+            yield bytes(part)
+            part.clear()
+    yield bytes(part)
 
 
 def _code(error: ClientError) -> str:

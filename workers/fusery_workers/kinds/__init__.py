@@ -5,7 +5,9 @@ from fusery_workers.run import Kind
 
 KINDS = {
     "build": Kind(building.build),
+    "rebuild": Kind(building.rebuild, public=True),
     "explain": Kind(explaining.explain, public=True),
+    "stages": Kind(explaining.stages),
     "kernels": Kind(building.compile_batch),
     "schedule": Kind(schedules.query, public=True),
     "alias": Kind(schedules.alias),

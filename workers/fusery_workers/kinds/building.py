@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from fusery.artifact import Artifact, Manifest
-from fusery.errors import FuseryError, IntegrityError
+from fusery.errors import ArgumentError, FuseryError, IntegrityError
 from fusery.protocol import Data
+from fusery_compiler import toolchain
 from fusery_compiler.plan_format import decode_plan
 from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, KernelKey
 from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, check_notes
@@ -33,21 +34,42 @@ def build(run: Run) -> Data | Suspend:
         if child.error:
             raise FuseryError.from_problem(child.error)
 
-    plan, recipes = _plan(run, key)
-    sources = decode_plan(plan).kernels
-    orders = [_Order(name, source, recipes.get(name)) for name, source in sources.items()]
+    plan, recipes = _plan(run, key, run.payload["schedule"])
+    orders = _orders(plan, recipes)
     kernels = _find_kernels(run, key, orders)
     missing = [order for order in orders if order.name not in kernels]
     if len(missing) > 1 and not children:
         batches = [{"key": key.to_data(), "orders": batch} for batch in _split(missing)]
         jobs = [run.child("kernels", batch) for batch in batches]
         return Suspend(jobs, {"plan": run.registry.blobs.put(plan), "recipes": recipes})
-    kernels |= {order.name: _compile(run, key, order) for order in missing}
+    kernels |= {order.name: _compile_and_keep(run, key, order) for order in missing}
 
-    arguments = {"plan": plan, "kernels": kernels, "target": key.target}
-    linked = run.isolated(f"{STEPS}:link_plan", arguments)
-    _publish(run, key, Artifact(Manifest.from_bytes(linked["manifest"]), linked["blobs"]))
+    run.registry.builds.put_artifact(key, _link(run, key, plan, kernels), run.job)
     return {"kernels_compiled": len(missing) + sum(child.result for child in children)}
+
+
+def rebuild(run: Run) -> Data:
+    """Make the artifact of an audit entry again, from no stored kernel, and keep none of it."""
+    number = run.payload.get("entry")
+    view = run.registry.audit.view()
+    if (
+        type(number) is not int
+        or not 0 < number <= view.end
+        or "manifest" not in view.entry(number)
+    ):
+        raise ArgumentError('a rebuild needs "entry", the number of a build in the audit log')
+    entry = view.entry(number)
+    key = ArtifactKey(**entry["key"])
+    if key.toolchain != toolchain.digest():
+        return {"outcome": "other toolchain"}
+    record = run.registry.builds.artifact(key)
+    if record is None or run.registry.builds.graph(key.graph) is None:
+        return {"outcome": "deleted"}
+    plan, recipes = _plan(run, key, record["schedule"])
+    kernels = {order.name: _compile(run, key, order) for order in _orders(plan, recipes)}
+    made = _link(run, key, plan, kernels).manifest.digest
+    same = made == entry["manifest"] == record["manifest"]
+    return {"outcome": "reproduced" if same else "differs", "manifest": made}
 
 
 def compile_batch(run: Run) -> int:
@@ -55,17 +77,16 @@ def compile_batch(run: Run) -> int:
     key, compiled = ArtifactKey(**run.payload["key"]), 0
     for order in map(_Order._make, run.payload["orders"]):
         if run.registry.builds.kernel(_kernel_key(key, order)) is None:
-            _compile(run, key, order)
+            _compile_and_keep(run, key, order)
             compiled += 1
     return compiled
 
 
-def _plan(run: Run, key: ArtifactKey) -> tuple[bytes, Data]:
+def _plan(run: Run, key: ArtifactKey, schedule: Data | None) -> tuple[bytes, Data]:
     """The plan, and the recipes of the kernels that the schedule bears on."""
     if run.job.memo and (kept := run.registry.blobs.find(run.job.memo["plan"])):
         return kept, run.job.memo["recipes"]
     arguments = {"graph": run.graph(key.graph), "target": key.target, "options": key.options}
-    schedule = run.payload["schedule"]
     with blaming_script(schedule is not None):
         planned = run.isolated(
             f"{STEPS}:plan", arguments | {"schedule": schedule, "place": key.place}
@@ -73,6 +94,11 @@ def _plan(run: Run, key: ArtifactKey) -> tuple[bytes, Data]:
     if planned["graph"] != key.graph:
         raise IntegrityError("the stored graph does not match its hash", hint="submit it again")
     return bytes(planned["plan"]), planned["recipes"]
+
+
+def _orders(plan: bytes, recipes: Data) -> list[_Order]:
+    sources = decode_plan(plan).kernels
+    return [_Order(name, source, recipes.get(name)) for name, source in sources.items()]
 
 
 def _kernel_key(key: ArtifactKey, order: _Order) -> KernelKey:
@@ -106,14 +132,21 @@ def _compile(run: Run, key: ArtifactKey, order: _Order) -> bytes:
     except FuseryError as error:
         error.where = error.where or f"kernel {order.name[:12]} for {key.target}"
         raise
+    return kernel
+
+
+def _compile_and_keep(run: Run, key: ArtifactKey, order: _Order) -> bytes:
+    kernel = _compile(run, key, order)
     run.registry.builds.put_kernel(_kernel_key(key, order), kernel)
     return kernel
 
 
-def _publish(run: Run, key: ArtifactKey, artifact: Artifact) -> None:
+def _link(run: Run, key: ArtifactKey, plan: bytes, kernels: dict[str, bytes]) -> Artifact:
+    arguments = {"plan": plan, "kernels": kernels, "target": key.target}
+    linked = run.isolated(f"{STEPS}:link_plan", arguments)
+    artifact = Artifact(Manifest.from_bytes(linked["manifest"]), linked["blobs"])
     notes = artifact.manifest.notes | check_notes(key, artifact.manifest)
     notes |= {"place": key.place} if key.place else {}
-    described = artifact.replace(
+    return artifact.replace(
         graph=key.graph, schedule=key.schedule, options=key.options, notes=notes
     )
-    run.registry.builds.put_artifact(key, described)

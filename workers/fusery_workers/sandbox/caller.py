@@ -21,7 +21,7 @@ from fusery_workers.sandbox.messages import Call, dumps, loads
 
 _GLANCE_S = 0.1  # how often a call looks whether it is still wanted
 _OUTPUT_KEPT = 20_000
-_SECRETS = ("AWS_", "FUSERY_TOKEN", "FUSERY_BROKER")
+_SECRETS = ("AWS_", "FUSERY_TOKEN", "FUSERY_SIGNING_KEY", "FUSERY_BROKER")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,154 @@
+"""The parts of a release, through the cache: streamed, resumed, and checked at every use."""
+
+import fcntl
+import hashlib
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+
+import numpy as np
+
+from fusery import files
+from fusery.cache import LocalCache, mismatch
+from fusery.errors import FuseryError, UnavailableError
+from fusery.graph.spec import Array
+from fusery.releases.document import Release
+from fusery.releases.names import weights_path
+from fusery.weights import mapped_digest
+
+if TYPE_CHECKING:
+    from fusery.client import Client
+
+Progress: TypeAlias = Callable[[int, int], None]  # bytes of weights so far, and in all
+
+_STALLS = 3  # a download is given up after so many attempts in a row that brought nothing
+_PAUSE_S = 0.2
+
+
+def on_terminal(verb: str) -> Progress:
+    def show(done: int, total: int) -> None:
+        if sys.stderr is not None and sys.stderr.isatty():
+            text = f"{verb} weights: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+            print(f"\r\033[K{text if done < total else ''}", end="", file=sys.stderr, flush=True)
+
+    return show
+
+
+class Downloads:
+    def __init__(self, client: "Client", progress: Progress | None) -> None:
+        self._client, self._cache = client, client._cache
+        self._progress = progress or on_terminal("fetching")
+        self._used: set[str] = set()
+        self._grown = False
+
+    def blob(self, digest: str) -> bytes:
+        self._used.add(digest)
+        data = self._cache.read(digest)
+        return self._download(digest, None, 0).tobytes() if data is None else data
+
+    def cached_weights(self, release: Release) -> Array | None:
+        """The weights' file, mapped, if it is here and intact."""
+        if release.weights is None:
+            return None
+        self._used.add(release.weights)
+        self._cache.touch(release.weights)
+        if isinstance(self._cache, LocalCache):
+            path = self._cache.folder / weights_path(release.project, release.weights)
+            return _intact(path, release.weights)
+        return _intact(self._cache.path(release.weights), release.weights)
+
+    def fetch_weights(self, release: Release) -> Array:
+        return self._download(str(release.weights), release.project, release.weights_bytes)
+
+    def make_room(self) -> None:
+        """Bring the cache back within its limit, at the cost of anything but this release."""
+        if self._grown:
+            self._cache.trim(keep=self._used)
+
+    def _download(self, digest: str, project: str | None, size: int) -> Array:
+        path, self._grown = self._cache.path(digest), True
+        try:
+            with _partial(path) as (part, file):
+                # Whoever had the lock before us may have fetched it all.
+                if (content := _intact(path, digest)) is None:
+                    self._fill(file, digest, project, size)
+                    content = np.frombuffer(files.mapped(part), np.uint8)
+                    part.replace(path)
+                return content
+        except FuseryError:
+            raise
+        except OSError:  # the cache is read-only or full
+            memory = io.BytesIO()
+            self._fill(memory, digest, project, size)
+            return np.frombuffer(memory.getvalue(), np.uint8)
+
+    def _fill(self, file: BinaryIO, digest: str, project: str | None, size: int) -> None:
+        """Complete what the file holds. If that turns out wrong, start once more from nothing."""
+        while True:
+            file.seek(0)
+            total = hashlib.sha256()
+            while chunk := file.read(1 << 20):
+                total.update(chunk)
+            resumed = file.tell()
+            for chunk in self._chunks(digest, project, resumed):
+                total.update(chunk)
+                file.write(chunk)
+                if size:
+                    self._progress(file.tell(), size)
+            file.flush()
+            if total.hexdigest() == digest:
+                return
+            file.truncate(0)
+            if not resumed:
+                raise mismatch(digest)
+
+    def _chunks(self, digest: str, project: str | None, start: int) -> Iterator[bytes]:
+        stalls = 0
+        while True:
+            try:
+                for chunk in self._client._releases.download(digest, start, project):
+                    start, stalls = start + len(chunk), 0
+                    yield chunk
+                return
+            except UnavailableError:
+                stalls += 1
+                if stalls == _STALLS:
+                    raise
+                time.sleep(_PAUSE_S * stalls)
+
+
+def _intact(path: Path, digest: str) -> Array | None:
+    with suppress(FuseryError):
+        content = np.frombuffer(files.mapped(path), np.uint8)
+        if mapped_digest(content) == digest:
+            return content
+    return None
+
+
+@contextmanager
+def _partial(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """The file in which a download grows, for one process at a time. It outlives a failure."""
+    part = path.with_suffix(".part")
+    part.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with part.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if _is_still(part, file):
+                    yield part, file
+                    return
+            finally:
+                if _is_still(part, file) and not os.fstat(file.fileno()).st_size:
+                    part.unlink()
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
+
+
+def _is_still(path: Path, file: BinaryIO) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    return False

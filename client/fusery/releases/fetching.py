@@ -1,0 +1,156 @@
+"""From a reference to a bundle: by way of the service, or from the cache if that is away."""
+
+import time
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from fusery import targets, vouching
+from fusery.artifact import Artifact, Manifest
+from fusery.bundle import Bundle, Variant
+from fusery.errors import (
+    FuseryError,
+    IntegrityError,
+    NotFoundError,
+    StaleTagWarning,
+    UnavailableError,
+)
+from fusery.graph.serialize import reading
+from fusery.graph.spec import Array
+from fusery.protocol import BRIEF_WAIT_S, Data
+from fusery.releases.answers import Answer, look_up
+from fusery.releases.document import Release, Shape
+from fusery.releases.downloads import Downloads, Progress
+from fusery.releases.names import Reference
+from fusery.weights import view
+
+if TYPE_CHECKING:
+    from fusery.client import Client
+
+_TO_RUN = ("library", "runtime")
+
+
+class Fetch:
+    """Gets the `wanted` targets, or with none all. `to_run` leaves out what only exports need."""
+
+    def __init__(
+        self,
+        client: "Client",
+        wanted: Iterable[str] = (),
+        to_run: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        self._client, self._notes, self._trust = client, client._notes, client._trust
+        self._wanted, self._to_run = list(wanted), to_run
+        self._downloads = Downloads(client, progress)
+        self._early: dict[str | None, Future[Array | None]] = {}
+
+    def bundle(self, name: str) -> Bundle:
+        reference = Reference.of(name)
+        note = self._notes.read(str(reference))
+        self._start_checking(note)
+        try:
+            answer = self._ask(reference, BRIEF_WAIT_S if note else None)
+        except FuseryError as error:
+            if note and isinstance(error, NotFoundError):
+                self._notes.remove(str(reference))
+            if not (note and _is_outage(error)):
+                raise
+            return self._from_note(reference, note, error)
+        if note and reference.label and answer.status["number"] < note["number"]:
+            raise IntegrityError(
+                f"the service gave an older state of {reference} than this client has seen",
+                hint="run `fusery verify`; if it was restored, run `fusery keys --forget`",
+            )
+        try:
+            bundle = self._assemble(answer)
+        except FuseryError as error:
+            if not (note and _is_outage(error)):
+                raise
+            # The bucket is away, but the service can say whether the last release still stands.
+            with suppress(UnavailableError):
+                self._ask(Reference.of(note["release"]), BRIEF_WAIT_S)
+            return self._from_note(reference, note, error)
+        self._remember(answer, reference, Reference.of(answer.release.reference))
+        self._downloads.make_room()
+        return bundle
+
+    def _start_checking(self, note: Data | None) -> None:
+        """Hash the weights that the reference last meant, while the service is being asked."""
+        if note:
+            release = Release.from_data(note["answer"]["release"])
+            pool = ThreadPoolExecutor(1)
+            self._early[release.weights] = pool.submit(self._downloads.cached_weights, release)
+            pool.shutdown(wait=False)
+
+    def _ask(self, reference: Reference, patience: float | None) -> Answer:
+        answer = look_up(self._client, str(reference), patience=patience)
+        # Known by the release, so that no other reference to it loads it during an outage.
+        name = f"revoked {answer.release.digest}"
+        if answer.status["revocations"]:
+            self._notes.write(name, answer.status)
+            self._remember(answer, reference)
+        else:
+            self._notes.remove(name)
+        answer.refuse_if_revoked()
+        return answer
+
+    def _remember(self, answer: Answer, reference: Reference, *others: Reference) -> None:
+        note = {
+            "answer": answer.data,
+            "asked": str(reference),
+            "release": answer.release.reference,
+            "number": answer.status["number"],
+            "time": time.time(),
+        }
+        for name in (reference, *others):
+            self._notes.write(str(name), note)
+
+    def _from_note(self, reference: Reference, note: Data, outage: FuseryError) -> Bundle:
+        answer = Answer.of(note["answer"], Reference.of(note["asked"]), self._trust)
+        if reference.label and note["asked"] != str(reference):
+            raise outage
+        revoked = self._notes.read(f"revoked {answer.release.digest}")
+        Answer(answer.release, revoked or answer.status, answer.data).refuse_if_revoked()
+        bundle = self._assemble(answer)
+        if reference.label:
+            since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(note["time"]))
+            message = (
+                f"{reference} may be stale: it was loaded from the cache as it stood at {since}, "
+                f"because {outage.message}"
+            )
+            warnings.warn(message, StaleTagWarning, stacklevel=5)
+        return bundle
+
+    def _assemble(self, answer: Answer) -> Bundle:
+        release = answer.release
+        chosen = [targets.choose(release.targets, target) for target in self._wanted]
+        variants = [
+            Variant(shape.binding, {t: self._artifact(shape, t) for t in chosen or release.targets})
+            for shape in release.variants
+        ]
+        attachments = vouching.of_release(release, answer.data["signature"])
+        return Bundle(variants, self._weights(release), attachments)
+
+    def _artifact(self, shape: Shape, target: str) -> Artifact:
+        manifest = Manifest.from_bytes(self._downloads.blob(shape.manifests[target]))
+        if (manifest.graph, manifest.target) != (shape.graph, target):
+            raise IntegrityError("the release lists a manifest under another graph or target")
+        names = [manifest.blobs[role] for role in (_TO_RUN if self._to_run else manifest.blobs)]
+        return Artifact(manifest, {name: self._downloads.blob(name) for name in names})
+
+    def _weights(self, release: Release) -> dict[str, Array]:
+        if release.weights is None:
+            return {}
+        early = self._early.get(release.weights)
+        content = early.result() if early else self._downloads.cached_weights(release)
+        weights = view(self._downloads.fetch_weights(release) if content is None else content)
+        with reading("the release"):
+            return weights | {name: weights[first] for name, first in release.tied.items()}
+
+
+def _is_outage(error: FuseryError) -> bool:
+    """A refusal is not one: a token that was revoked must not be served from the cache."""
+    return isinstance(error, UnavailableError) or type(error) is FuseryError  # a plain 500

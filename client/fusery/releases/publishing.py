@@ -1,0 +1,153 @@
+"""Making a release of builds, and moving tags."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fusery import runtime
+from fusery.build import Build
+from fusery.errors import ArgumentError, NotFoundError
+from fusery.graph.spec import Array
+from fusery.protocol import Data
+from fusery.releases.answers import Answer
+from fusery.releases.document import Release, Shape
+from fusery.releases.downloads import on_terminal
+from fusery.releases.names import Reference, checked_tag, model_of
+from fusery.runtime.loading import checked_weights
+from fusery.weights import WeightsFile, untie
+
+if TYPE_CHECKING:
+    from fusery.client import Client
+
+_CHUNK = 4 << 20
+
+
+def tag(client: "Client", name: str, source: Any, weights: Any, expect: Any) -> Answer:
+    name, request = checked_tag(name), conditions(expect)
+    if isinstance(source, Release | str):
+        if weights is not None:
+            raise ArgumentError("a release has its weights already", hint="tag a build instead")
+        source = source.reference if isinstance(source, Release) else str(Reference.of(source))
+        return _move(client, name, request | {"source": source})
+    release, file = _compose(model_of(name), _builds(source), weights)
+    request["release"] = release.to_data()
+    try:
+        return _move(client, name, request)
+    except NotFoundError as error:
+        if file is None or "weights" not in error.details:
+            raise
+    size = release.weights_bytes
+    client._releases.put_weights(release.project, str(release.weights), _sending(file, size), size)
+    return _move(client, name, request)
+
+
+def roll_back(client: "Client", name: str, expect: Any) -> Answer:
+    request = {"tag": checked_tag(name), **conditions(expect)}
+    return Answer.ask(
+        lambda seen: client._releases.roll_back(request | {"seen": seen}),
+        Reference.of(name),
+        client._trust,
+    )
+
+
+def conditions(expect: Any) -> Data:
+    """The id lets a request be sent again, when its answer was lost, and still act only once."""
+    if isinstance(expect, Release):
+        expect = expect.digest
+    elif expect not in (None, "none"):
+        reference = Reference.find(expect)
+        if reference is None or reference.digest is None:
+            raise ArgumentError(
+                f"cannot expect a tag to be at {expect!r:.80}",
+                hint='give a release or its digest, or "none" for a tag that must be new',
+            )
+        expect = reference.digest
+    return {"expect": expect, "request_id": secrets.token_hex(16)}
+
+
+def _move(client: "Client", name: str, request: Data) -> Answer:
+    return Answer.ask(
+        lambda seen: client._releases.move_tag(name, request | {"seen": seen}),
+        Reference.of(name),
+        client._trust,
+    )
+
+
+def _builds(source: Any) -> list[Build]:
+    builds = list(source) if isinstance(source, list | tuple) else [source]
+    if not builds or not all(isinstance(build, Build) for build in builds):
+        raise ArgumentError(
+            f"cannot tag a {type(source).__name__}",
+            hint="pass what client.compile returned, a list of those, or the name of a release",
+        )
+    for build in builds:
+        for error in build.errors.values():
+            raise error
+    return builds
+
+
+def _compose(name: str, builds: Sequence[Build], given: Any) -> tuple[Release, WeightsFile | None]:
+    shapes = _shapes(builds)
+    bindings = [shape.binding for shape in shapes]
+    weights: Mapping[str, Any] = {}
+    if given is not False:
+        weights = runtime.replace_weights(bindings, _own_weights(builds, given or {}), given)
+        known = {port.name for binding in bindings for port in binding.inputs}
+        for unknown in weights.keys() - known:
+            raise ArgumentError(f"the model has no weight '{unknown}'")
+        for binding in bindings:
+            try:
+                checked = checked_weights(binding, weights)
+            except ArgumentError as error:
+                error.hint = "pass weights={name: array}, or weights=False to release code alone"
+                raise
+            weights |= {p.name: a for p, a in checked.items() if p.name in (given or {})}
+    stored, tied = untie(bindings, weights)
+    file, total, size = WeightsFile(stored) if stored else None, hashlib.sha256(), 0
+    for chunk in file.chunks() if file else ():
+        total.update(chunk)
+        size += len(chunk)
+    ids = tuple(dict.fromkeys(build.id for build in builds))
+    return Release(name, ids, shapes, total.hexdigest() if file else None, size, tied), file
+
+
+def _shapes(builds: Sequence[Build]) -> tuple[Shape, ...]:
+    """Builds of one graph for different targets become one shape."""
+    shapes: dict[str, Shape] = {}
+    for variant in (variant for build in builds for variant in build.variants):
+        empty = Shape(variant.graph_hash, variant.binding, {})
+        shape = shapes.setdefault(variant.graph_hash, empty)
+        for target in variant.targets:
+            name = variant.artifact(target).manifest.digest  # checks its signature
+            if shape.manifests.setdefault(target, name) != name or shape.binding != empty.binding:
+                raise ArgumentError(f"two of the builds are for {target} and the same shapes")
+    if len({frozenset(shape.manifests) for shape in shapes.values()}) > 1:
+        raise ArgumentError(
+            "the builds' shapes differ in their targets", hint="build each shape for every target"
+        )
+    return tuple(shapes.values())
+
+
+def _own_weights(builds: Sequence[Build], replaced: Any) -> dict[str, Array]:
+    weights: dict[str, Array] = {}
+    for variant in (variant for build in builds for variant in build.variants):
+        for name, array in variant.weights.items():
+            first = weights.setdefault(name, array)
+            if first is array or name in replaced or np.array_equal(first, array, equal_nan=True):
+                continue
+            raise ArgumentError(
+                f"the builds have different values for weight '{name}'",
+                hint="a release has one set of weights; pass it as weights=",
+            )
+    return weights
+
+
+def _sending(file: WeightsFile, size: int) -> Iterator[bytes | memoryview]:
+    sent, show = 0, on_terminal("uploading")
+    for chunk in file.chunks():
+        for start in range(0, len(chunk), _CHUNK):
+            yield (part := chunk[start : start + _CHUNK])
+            show(sent := sent + len(part), size)

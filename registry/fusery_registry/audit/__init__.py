@@ -1,0 +1,7 @@
+"""The audit log: the record of every change, and the commit of those to tags and revocations."""
+
+from fusery_registry.audit.index import Subject, named
+from fusery_registry.audit.log import Audit
+from fusery_registry.audit.view import View
+
+__all__ = ["Audit", "Subject", "View", "named"]

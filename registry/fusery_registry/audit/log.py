@@ -1,0 +1,73 @@
+"""Appending to the log. Creating the next entry's key is the one atomic step of any change."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+
+from fusery.artifact import canonical_json
+from fusery.errors import UnavailableError
+from fusery.protocol import Data
+from fusery_registry.audit import index
+from fusery_registry.audit.view import CHECKPOINT, View, entry_key
+from fusery_registry.keyring import Keyring
+from fusery_registry.stores import Store
+
+_LONGEST_PAUSE_S = 0.05
+
+log = logging.getLogger("fusery.audit")
+
+
+class Audit:
+    def __init__(self, store: Store, keyring: Keyring) -> None:
+        self.store, self.keyring = store, keyring
+        self._appending = threading.Lock()  # threads that raced would only repeat their work
+
+    def view(self) -> View:
+        return View(self.store, self.keyring.current())
+
+    def record(self, action: str, who: str | None, fields: Data) -> None:
+        self.append(action, who, lambda _: fields)
+
+    def append(self, action: str, who: str | None, decide: Callable[[View], Data | None]) -> View:
+        """Add the fields that `decide` gives, if any, and return the log as it then stands.
+
+        Nothing comes between the view that `decide` is shown and its entry: if another entry
+        does, it is asked again.
+        """
+        with self._appending:
+            view, pause = self.view(), 0.001
+            while (fields := decide(view)) is not None and not self._add(view, action, who, fields):
+                time.sleep(random.uniform(0, pause))
+                pause = min(2 * pause, _LONGEST_PAUSE_S)
+                view.catch_up()
+            try:
+                self._index(view)
+            except UnavailableError as error:
+                log.warning("indexing is left to the next change: %s", error.message)
+        return view
+
+    def _add(self, view: View, action: str, who: str | None, fields: Data) -> bool:
+        entry = fields | {
+            "number": view.end + 1,
+            "previous": view.digest,
+            "time": max(round(time.time(), 6), view.time),
+            "who": who or "anonymous",
+            "action": action,
+        }
+        key, data = entry_key(view.end + 1), canonical_json(view.keys.sign("audit", entry))
+        if not self.store.create(key, data):
+            # A write that had to be sent twice finds the key taken by itself.
+            stored = self.store.get(key)
+            if stored is None or stored.data != data:
+                return False
+        view.extend(data)
+        return True
+
+    def _index(self, view: View) -> None:
+        """Index what follows the stored checkpoint, and move that to the end."""
+        if view.end > view.indexed:
+            self.store.mark([key for entry in view.tail for key in index.keys(entry)])
+            head = {"number": view.end, "digest": view.digest, "time": view.time}
+            self.store.put(CHECKPOINT, canonical_json(view.keys.sign("checkpoint", head)))

@@ -1,0 +1,126 @@
+"""The service's signing keys, and the signed history by which clients follow their changes.
+
+The secrets are FUSERY_SIGNING_KEY, newest first, or else are made on first use and kept in the
+store. All of them sign, so a client that pins an older key is served until that key is retired.
+"""
+
+import os
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusery import signing
+from fusery.errors import ArgumentError, IntegrityError
+from fusery.protocol import Data
+from fusery_registry import records
+from fusery_registry.recent import Recent
+from fusery_registry.stores import Store, Stored
+
+SETTING = "FUSERY_SIGNING_KEY"
+SECRETS, HISTORY = "secrets/signing", "keys/history"
+
+
+@dataclass(frozen=True)
+class Keys:
+    signers: Sequence[signing.Signer]
+    generation: int
+    trusted: Sequence[str]
+    retired: Sequence[str]
+    history: Sequence[Data]
+
+    def sign(self, kind: str, fields: Data) -> Data:
+        return signing.sign(kind, fields, self.signers)
+
+    def verify(self, kind: str, signed: Any, what: str) -> Data:
+        return signing.verify(kind, signed, self.trusted, what)
+
+    def verify_past(self, kind: str, signed: Any, what: str) -> Data:
+        """For the audit log, which cannot be signed again when a key is retired."""
+        return signing.verify(kind, signed, [*self.trusted, *self.retired], what)
+
+    def published(self) -> Data:
+        return {
+            "generation": self.generation,
+            "keys": list(self.trusted),
+            "retired": list(self.retired),
+            "history": list(self.history),
+        }
+
+
+class Keyring:
+    """A `disposable` key, as a cache has, is replaced if it is damaged."""
+
+    def __init__(self, store: Store, disposable: bool = False) -> None:
+        self.store, self._disposable = store, disposable
+        given = os.environ.get(SETTING, "").strip()
+        self._given = signing.parse_keys(given, SETTING) if given else None
+        self._recent = Recent[Keys](seconds=0 if disposable else 2)
+
+    def current(self) -> Keys:
+        return self._recent.get("") or self._load()
+
+    def rotate(self) -> Keys:
+        if self._given:
+            raise ArgumentError(
+                f"this service's keys come from {SETTING}",
+                hint="put a key from `fusery keys --generate` in front of it, and restart",
+            )
+        while True:
+            held, stored = self._stored_secrets()
+            if self._keep_secrets([secrets.token_hex(32), *held], stored):
+                return self._load()
+
+    def retire(self, key: str) -> Keys:
+        """Stop trusting a key. What it alone has signed is a miss from now on."""
+        keys = self._load()
+        if key not in keys.trusted or key == keys.signers[0].public:
+            raise ArgumentError(
+                f"{key!r:.70} is not one of the service's older keys",
+                hint="`fusery keys` lists them; to replace the newest, rotate first",
+            )
+        self._load(retiring=key)
+        if not self._given:
+            held, stored = self._stored_secrets()
+            self._keep_secrets([s for s in held if signing.Signer(s).public != key], stored)
+        return self._load()
+
+    def _load(self, retiring: str | None = None) -> Keys:
+        """Read the keys, and add to their history if it lacks our newest, or one is to retire."""
+        signers = [signing.Signer(secret) for secret in self._given or self._stored_secrets()[0]]
+        own = [signer.public for signer in signers]
+        while True:
+            stored = self.store.get(HISTORY)
+            history = (records.decode("key_history", stored) or {"changes": []})["changes"]
+            now = signing.follow({"generation": 0, "keys": own, "retired": []}, history)
+            listed = now["generation"] and own[0] in now["keys"] + now["retired"]
+            if listed and retiring not in now["keys"]:
+                keys = Keys(signers, now["generation"], now["keys"], now["retired"], history)
+                self._recent.put("", keys)
+                return keys
+            change = {
+                "generation": max(time.time_ns() // 1000, now["generation"] + 1),
+                "keys": [key for key in dict.fromkeys([own[0], *now["keys"]]) if key != retiring],
+                "retired": now["retired"] + ([retiring] if retiring else []),
+            }
+            changes = [*history, signing.sign("keys", change, signers)]
+            self._replace(HISTORY, records.encode("key_history", {"changes": changes}), stored)
+
+    def _stored_secrets(self) -> tuple[list[str], Stored | None]:
+        while True:
+            stored = self.store.get(SECRETS)
+            if record := records.decode("secrets", stored):
+                return record["secrets"], stored
+            if stored and not self._disposable:
+                raise IntegrityError(
+                    f"the signing key in {self.store.locate(SECRETS)} is damaged",
+                    hint="restore it from a backup",
+                )
+            self._keep_secrets([secrets.token_hex(32)], stored)
+
+    def _keep_secrets(self, held: list[str], old: Stored | None) -> bool:
+        return self._replace(SECRETS, records.encode("secrets", {"secrets": held}), old)
+
+    def _replace(self, key: str, data: bytes, old: Stored | None) -> bool:
+        return self.store.swap(key, data, old.version) if old else self.store.create(key, data)
