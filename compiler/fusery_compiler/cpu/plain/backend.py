@@ -14,7 +14,8 @@ from fusery_compiler.cpu.lowering import Observer, lower
 from fusery_compiler.cpu.nests import nest_of
 from fusery_compiler.cpu.payload import Operands
 from fusery_compiler.cpu.plain import buffers, contractions
-from fusery_compiler.cpu.plain.payload import Function, View, parts_of
+from fusery_compiler.cpu.plain.forms import View
+from fusery_compiler.cpu.plain.payload import Function, parts_of
 from fusery_compiler.cpu.tasks import POINTER, advanced, memref_at
 from fusery_compiler.emitter import Emitter, Value, declared, names, typed, types
 from fusery_compiler.kernel import Buffer, Kernel, Stage

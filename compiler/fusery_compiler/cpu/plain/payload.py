@@ -11,43 +11,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusery.graph import Node, topological
-from fusery.graph.primitives import Binary, identity
+from fusery.graph.primitives import identity
 from fusery.graph.spec import BOOL, DType, Shape
 from fusery_compiler import bodies, elementwise
+from fusery_compiler.cpu.plain.forms import (
+    View,
+    indexing_maps,
+    is_gathered,
+    is_product,
+    product_op,
+    tensor_type,
+)
 from fusery_compiler.emitter import Emitter, Value, declared, typed
-from fusery_compiler.kernel import COUNTING, Access, Buffer, Kernel, Load, Stage, loads, row_major
+from fusery_compiler.kernel import COUNTING, Access, Buffer, Kernel, Load, Stage, loads
 
 Operand = tuple[Value, list[int]]  # a tensor, and the loop that runs along each of its dimensions
-
-
-@dataclass(frozen=True)
-class View:
-    """The elements of a buffer that an access visits, the longest stride first."""
-
-    buffer: Buffer
-    offset: int
-    sizes: Shape
-    strides: Shape
-
-    @staticmethod
-    def of(access: Access, sizes: Shape) -> tuple["View", list[int]]:
-        axes = [axis for axis, stride in enumerate(access.strides) if stride and sizes[axis] > 1]
-        axes.sort(key=lambda axis: -access.strides[axis])
-        shape = tuple(sizes[axis] for axis in axes)
-        return View(access.buffer, access.offset, shape, access.along(axes).strides), axes
-
-    @property
-    def is_dense(self) -> bool:
-        return self.strides == row_major(self.sizes)
-
-    @property
-    def type(self) -> str:
-        layout = "" if self.is_dense else f", strided<{list(self.strides)}>"
-        return f"memref<{_shaped(self.sizes, self.buffer.dtype)}{layout}>"
-
-    def is_reshape_of(self, other: "View") -> bool:
-        alike = self.offset == other.offset and math.prod(self.sizes) == math.prod(other.sizes)
-        return self == other or (alike and self.is_dense and other.is_dense)
 
 
 @dataclass(frozen=True)
@@ -88,12 +66,6 @@ def _simplified(stage: Stage) -> Stage:
     return stage.regrouped(parallel, [[axis] for axis in stage.serial_axes])
 
 
-def _is_gathered(node: Node) -> bool:
-    """Whether a load has to compute its addresses, which an indexing map cannot."""
-    assert isinstance(node.op, Load)
-    return bool(node.operands) or min(node.op.access.strides, default=0) < 0
-
-
 def _can_follow(group: Sequence[Stage], stage: Stage) -> bool:
     """Whether all that the stage has to do with the group can be said by SSA values."""
     written = {each.target.buffer: View.of(each.target, each.sizes)[0] for each in group}
@@ -103,25 +75,9 @@ def _can_follow(group: Sequence[Stage], stage: Stage) -> bool:
     for node in topological(stage.bodies):
         if isinstance(node.op, Load) and (earlier := written.get(node.op.access.buffer)):
             view, _ = View.of(node.op.access, stage.sizes)
-            if _is_gathered(node) or not view.is_reshape_of(earlier):
+            if is_gathered(node) or not view.is_reshape_of(earlier):
                 return False
     return True
-
-
-def _shaped(sizes: Sequence[int], dtype: DType) -> str:
-    return "".join(f"{size}x" for size in sizes) + elementwise.storage_type(dtype)
-
-
-def _tensor_type(sizes: Sequence[int], dtype: DType) -> str:
-    return f"tensor<{_shaped(sizes, dtype)}>"
-
-
-def _maps(rank: int, operands: Sequence[Sequence[int]]) -> str:
-    def listed(axes: Sequence[int]) -> str:
-        return ", ".join(f"d{axis}" for axis in axes)
-
-    maps = [f"affine_map<({listed(range(rank))}) -> ({listed(axes)})>" for axes in operands]
-    return f"indexing_maps = [{', '.join(maps)}]"
 
 
 class _Writer:
@@ -149,7 +105,7 @@ class _Writer:
         )
         if stage.kind == "map":
             result = self._generic(stage, (out, axes))
-        elif _is_product(stage):
+        elif is_product(stage):
             result = self._product(stage, view, (out, axes))
         else:
             result = self._generic(stage, (self._filled(out, stage), axes))
@@ -165,12 +121,12 @@ class _Writer:
         return self.arguments[-1][1]
 
     def _tensor(self, view: View, memref: Value, flag: str = "") -> Value:
-        type = _tensor_type(view.sizes, view.buffer.dtype)
+        type = tensor_type(view.sizes, view.buffer.dtype)
         text = f"bufferization.to_tensor {memref} restrict {flag} : {memref.type} to {type}"
         return self.emit.value(text, type)
 
     def _empty(self, sizes: Sequence[int], dtype: DType) -> Value:
-        type = _tensor_type(sizes, dtype)
+        type = tensor_type(sizes, dtype)
         return self.emit.value(f"tensor.empty() : {type}", type)
 
     def _filled(self, out: Value, stage: Stage) -> Value:
@@ -193,8 +149,8 @@ class _Writer:
             return tensor
         emit, flat, type = (
             self.emit,
-            _tensor_type([math.prod(old)], dtype),
-            _tensor_type(new, dtype),
+            tensor_type([math.prod(old)], dtype),
+            tensor_type(new, dtype),
         )
         if len(old) > 1:
             text = f"tensor.collapse_shape {tensor} [{list(range(len(old)))}]"
@@ -235,7 +191,7 @@ class _Writer:
         maps = [[loops.index(axis) for axis in axes] for _, axes in (a, b, out)]
         zeros = self._filled(out[0], stage)
         operands = f"ins({typed([a[0], b[0]])}) outs({typed([zeros])})"
-        result = emit.value(f"{_product_op(maps)} {operands} -> {zeros.type}", zeros.type)
+        result = emit.value(f"{product_op(maps)} {operands} -> {zeros.type}", zeros.type)
         return self._reshaped(result, tuple(sizes[axis] for axis in out[1]), view.sizes, dtype)
 
     def _generic(self, stage: Stage, out: Operand) -> Value:
@@ -245,7 +201,7 @@ class _Writer:
             if not isinstance(node.op, Load):
                 continue
             access, buffer = node.op.access, node.op.access.buffer
-            if buffer is not COUNTING and not _is_gathered(node):
+            if buffer is not COUNTING and not is_gathered(node):
                 view, axes = View.of(access, stage.sizes)
                 inputs[access] = self._read(view), axes
                 continue
@@ -310,7 +266,7 @@ class _Writer:
         emit = self.emit
         *inputs, out = [tensor for tensor, _ in operands]
         kinds = ['"parallel"' if axis in operands[-1][1] else '"reduction"' for axis in range(rank)]
-        maps = _maps(rank, [axes for _, axes in operands])
+        maps = indexing_maps(rank, [axes for _, axes in operands])
         header = f"linalg.generic {{{maps}, iterator_types = [{', '.join(kinds)}]}}"
         header += f" ins({typed(inputs)})" if inputs else ""
         result = emit.fresh(out.type)
@@ -320,42 +276,3 @@ class _Writer:
             emit.line(f"^bb0({declared(elements)}):")
             emit.line(f"linalg.yield {typed([body(elements)])}")
         return result
-
-
-def _is_product(stage: Stage) -> bool:
-    """Whether linalg would call it a contraction: two factors, and every loop in two operands."""
-    if stage.fn != "add" or stage.body.op != Binary("mul"):
-        return False
-    used = []
-    for factor in stage.body.operands:
-        while factor.op.tag == "cast":
-            factor = factor.operands[0]
-        if (
-            not isinstance(factor.op, Load)
-            or factor.op.access.buffer is COUNTING
-            or _is_gathered(factor)
-        ):
-            return False
-        used.append(set(View.of(factor.op.access, stage.sizes)[1]))
-    if (
-        used[0] | used[1] != set(range(len(stage.sizes)))
-        or not set(stage.serial_axes) <= used[0] & used[1]
-    ):
-        return False
-    vector_and_matrix = stage.serial == 1 and sorted(map(len, used)) == [1, 2]
-    return stage.kind == "matmul" or vector_and_matrix
-
-
-def _product_op(maps: list[list[int]]) -> str:
-    """The most specific op for a product whose loops are those of its result, then its depth."""
-    rank = max(map(max, maps)) + 1
-    named = {
-        "linalg.matmul": [[0, 2], [2, 1], [0, 1]],
-        "linalg.batch_matmul": [[0, 1, 3], [0, 3, 2], [0, 1, 2]],
-    }
-    for name, usual in named.items():
-        if maps == usual:
-            return name
-        if all(ours in (its, [*its[:-2], its[-1], its[-2]]) for ours, its in zip(maps, usual)):
-            return f"{name} {_maps(rank, maps)}"  # with a transposed operand
-    return f"linalg.contract {_maps(rank, maps)}"
