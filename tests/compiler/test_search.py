@@ -45,3 +45,11 @@ def test_the_built_in_space_drops_tiles_that_overflow_the_registers():
         [rows] = [choice for choice in parsed.choices() if choice.name == "tile_rows_0"]
         allowed = [n for n in rows.options if parsed.active(default | {rows.name: n})]
     assert (max(rows.options), max(allowed)) == (12, 6)  # 6 x 2 sums and 2 of b, in 15 registers
+
+
+def test_a_gpus_space_drops_the_tiles_that_float64_makes_too_large():
+    graph = fy.trace(np.matmul, fy.Spec((96, 32), "float64"), fy.Spec((32, 96), "float64"))
+    [source] = plan_of(graph, target="opencl").kernels.values()
+    text, default = driver.kernel_space(source, "opencl", Options())
+    with mlir_context():
+        assert {each["tile_rows"] for each in outward(Script(text), default)} == {16, 32, 64}

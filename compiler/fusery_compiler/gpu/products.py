@@ -51,6 +51,7 @@ class Products:
         self._tile = Tile(rows, columns, self._core.depth(rows, columns), stage.body.dtype)
         self.choices = {"tile_rows": rows, "tile_columns": columns}
         self.choices["unroll"] = choices.get("unroll", 16)
+        self.choices |= {"least_side": sides[0], "most_side": sides[-1]}
         self._counts = self._tile_counts(rows, columns)
         self.blocks = math.prod(self._counts)
 
