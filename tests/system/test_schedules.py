@@ -73,6 +73,11 @@ ABORTS = [  # a tile size too many, which MLIR only finds with an assertion
     MATCH,
     "transform.structured.fuse %m tile_sizes [4, 4, 0, 4] : (!op) -> (!op, !op, !op, !op)",
 ]
+PADS_WITH_ONES = [
+    MATCH,
+    """transform.structured.pad %m pad_to_multiple_of [5] {padding_dimensions = [2],
+        padding_values = [1.0 : f32, 1.0 : f32, 0.0 : f32]} : (!op) -> (!op, !op, !op)""",
+]
 DOUBLING = [
     "%h0 = transform.merge_handles %root, %root : !op",
     *(f"%h{i + 1} = transform.merge_handles %h{i}, %h{i} : !op" for i in range(7)),
@@ -91,6 +96,7 @@ DOUBLING = [
             "nothing is selected",
         ),
         (ABORTS, "under this schedule, the compiler crashed"),
+        (PADS_WITH_ONES, "disagrees with the reference"),
         pytest.param(DOUBLING, "busy too long", marks=pytest.mark.slow),
     ],
 )
