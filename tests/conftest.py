@@ -7,7 +7,8 @@ import uuid
 
 import pytest
 
-from tests import servers, sites
+from tests import servers
+from tests.private_service import PrivateService
 
 _NOT_INHERITED = (
     "FUSERY_URL",
@@ -67,7 +68,7 @@ def bucket(minio, monkeypatch):
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """A service of the test's own, in this process, with FUSERY_URL and FUSERY_CACHE set for it."""
-    with sites.Site(tmp_path / "store", tmp_path / "cache") as running:
+    with PrivateService(tmp_path / "store", tmp_path / "cache") as running:
         monkeypatch.setenv("FUSERY_URL", running.url)
         monkeypatch.setenv("FUSERY_CACHE", str(running.cache))
         yield running

@@ -21,8 +21,8 @@ from fusery.graph import ops, origin
 from fusery.graph.anonymous import anonymize
 from fusery.graph.primitives import Input
 from tests.networks import affine, branches, check_affine, lookup
+from tests.private_service import flip_a_byte
 from tests.servers import free_port
-from tests.sites import flip_a_byte
 
 
 @pytest.fixture(params=["no server", "service"])

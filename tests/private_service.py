@@ -37,7 +37,7 @@ def _sandbox():
     return compiler_sandbox()
 
 
-class Site:
+class PrivateService:
     """`requests` lists what the API was asked. `meddle(path, body)` may change an answer."""
 
     def __init__(self, store, cache_dir):

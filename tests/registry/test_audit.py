@@ -1,0 +1,153 @@
+"""The log itself: its order under racing writers, its index, and what tampering it reveals."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fusery.errors import UnavailableError
+from fusery_registry import verifying
+from fusery_registry.actor import Actor
+from fusery_registry.audit import Subject, index
+from fusery_registry.audit.view import CHECKPOINT, entry_key
+from fusery_registry.registry import Registry
+from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.stores import DirectoryStore, MemoryStore, open_store
+
+KERNELS = [hashlib.sha256(bytes([number])).hexdigest() for number in range(2)]
+
+
+def desk_of(store):
+    return ReleaseDesk(Registry(store, None), Actor("ada"))
+
+
+def fill(desk, count):
+    for number in range(count):
+        desk.audit.record("tune", "ada", {"kernel": KERNELS[number % 2]})
+
+
+def numbers(desk, **query):
+    return [entry["number"] for entry in desk.history(query)["entries"]]
+
+
+def problems(desk):
+    return " ".join(each["problem"] for each in desk.verify({})["problems"])
+
+
+@pytest.fixture
+def desk():
+    made = desk_of(MemoryStore())
+    fill(made, 5)
+    assert not problems(made)
+    return made
+
+
+@pytest.mark.parametrize("kind", ["directory", "s3"])
+def test_racing_writers_make_one_chain(kind, request, tmp_path):
+    s3 = kind == "s3"
+    store = open_store(request.getfixturevalue("bucket")) if s3 else DirectoryStore(tmp_path, False)
+    with ThreadPoolExecutor(4) as writers:
+        list(writers.map(lambda _: fill(desk_of(store), 4), range(4)))
+    desk = desk_of(store)
+    assert numbers(desk) == numbers(desk, action="tune") == list(range(16, 0, -1))
+    assert len(numbers(desk, kernel=KERNELS[0])) == 8 and not problems(desk)
+
+
+def test_pages_follow_each_other_across_the_folders_of_the_index(tmp_path):
+    store, subject = DirectoryStore(tmp_path, False), Subject("kernel", KERNELS[0])
+    store.mark(map(subject.key, [1, 999, 1000, 1001, 2_000_000]))
+    assert list(subject.numbers(store, 10**7)) == [2_000_000, 1001, 1000, 999, 1]
+    assert list(subject.numbers(store, 1001)) == [1000, 999, 1]
+
+
+def test_history_is_paged_and_can_start_at_a_time(desk):
+    first = desk.history({"kernel": KERNELS[0][:12], "limit": 2})
+    assert [entry["number"] for entry in first["entries"]] == [5, 3]
+    last = desk.history({"kernel": KERNELS[0], "limit": 1, "before": first["next"]})
+    assert (last["entries"][0]["number"], last["next"]) == (1, None)
+    assert numbers(desk, at=first["entries"][1]["time"]) == [3, 2, 1]
+    assert numbers(desk, at=0) == numbers(desk, kernel=KERNELS[0][:12] + "f" * 52) == []
+
+
+def test_a_query_reads_no_more_of_a_longer_log(desk, monkeypatch):
+    store, read = desk.registry.store, []
+    plain = store.get
+    monkeypatch.setattr(store, "get", lambda key: read.append(key) or plain(key))
+
+    def cost():
+        read.clear()
+        desk.history({"kernel": KERNELS[0], "limit": 2})
+        return sum(key.startswith("audit/") for key in read)
+
+    short = cost()
+    fill(desk, 100)
+    assert cost() == short
+
+
+def test_an_entry_counts_before_it_is_indexed(desk, monkeypatch):
+    def full(keys):
+        raise UnavailableError("the disk is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(desk.registry.store, "mark", full)
+        fill(desk, 2)
+        assert numbers(desk, kernel=KERNELS[0]) == [6, 5, 3, 1] and not problems(desk)
+    fill(desk, 1)
+    assert desk.audit.view().tail == [] and numbers(desk, kernel=KERNELS[1]) == [7, 4, 2]
+
+
+def test_a_write_that_was_sent_twice_is_one_entry(desk, monkeypatch):
+    create = desk.registry.store.create
+    monkeypatch.setattr(desk.registry.store, "create", lambda *a: create(*a) and create(*a))
+    fill(desk, 1)
+    assert numbers(desk)[0] == 6
+
+
+@pytest.mark.parametrize("key", [entry_key(3), entry_key(5), CHECKPOINT])
+def test_every_changed_byte_is_found(desk, key):
+    store = desk.registry.store
+    good = store.get(key).data
+    for place in range(0, len(good), 7):
+        for bit in (0x01, 0x20):
+            store.put(key, good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
+            assert problems(desk), place
+
+
+@pytest.mark.parametrize("gone", [[1], [3], [5], [4, 5], [1, 2, 3, 4, 5]])
+@pytest.mark.parametrize("with_checkpoint", [False, True])
+def test_a_removed_entry_is_found(desk, gone, with_checkpoint):
+    for key in [*map(entry_key, gone), *[CHECKPOINT] * with_checkpoint]:
+        desk.registry.store.delete(key)
+    assert "is missing" in problems(desk)
+
+
+def test_a_cut_stays_visible_when_the_log_goes_on(desk):
+    desk.registry.store.delete(entry_key(5))
+    fill(desk, 1)
+    assert "audit entry 5 is missing" in problems(desk)
+
+
+def test_entries_that_changed_places_are_found(desk):
+    store = desk.registry.store
+    second, third = (store.get(entry_key(number)).data for number in (2, 3))
+    store.put(entry_key(2), third)
+    store.put(entry_key(3), second)
+    assert "a copy of another" in problems(desk)
+
+
+def test_the_index_is_checked_and_can_be_made_again(desk):
+    store = desk.registry.store
+    store.delete(next(store.list(f"{index.FOLDER}/kernel")).key)
+    assert "the index lacks" in problems(desk)
+    store.delete(CHECKPOINT)
+    fill(desk, 1)
+    assert not problems(desk)
+
+
+def test_verifying_in_pages_misses_nothing(desk, monkeypatch):
+    whole = sum(desk.verify({})["checked"].values())
+    monkeypatch.setattr(verifying, "_PAGE_S", 0)
+    pages = [desk.verify({})]
+    while pages[-1]["next"]:
+        pages.append(desk.verify({"after": pages[-1]["next"]}))
+    assert sum(sum(page["checked"].values()) for page in pages) == whole == len(pages) - 1

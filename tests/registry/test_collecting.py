@@ -1,0 +1,115 @@
+"""Garbage collection, alone and beside builds and moves."""
+
+import threading
+
+import pytest
+
+import fusery as fy
+from fusery import errors
+from fusery_registry import collecting
+from fusery_registry.jobs import Job
+from tests.networks import branches
+from tests.private_service import model, scale_of
+
+
+def collect(site, **request):
+    return site.desk.releases.collect({"grace_s": 0} | request)
+
+
+def test_it_frees_what_nothing_reaches_and_logs_that(site, tmp_path):
+    client = site.client()
+    site.release("m:prod", 1)
+    site.release("m:prod", 2, size=9)
+    dropped = site.release("m:dropped", 3, size=10)
+    site.desk.releases.delete_tag("m:dropped", {})
+    assert collect(site, grace_s=3600)["count"] == 0
+    planned = collect(site, dry_run=True)
+    assert all(map(site.store.stat, planned["keys"]))
+    assert collect(site) == planned | {"dry_run": False}
+    assert f"weights/_/{dropped.weights}" in planned["keys"]
+    assert site.entries(action="delete")[0]["keys"] == planned["keys"]
+    assert not any(map(site.store.stat, planned["keys"])) and collect(site)["count"] == 0
+    client.rollback("m:prod")
+    assert scale_of(site.client(tmp_path / "fresh").load("m:prod")) == 1 and not site.problems()
+    assert client.compile(model(5, size=9)).cached
+    again = client.compile(model(5, size=10))
+    assert again.kernels_compiled == 1
+    assert "deleted" in site.desk.releases.why(again.id)["artifacts"][0]["cause"]
+
+
+def test_a_tag_can_keep_a_shorter_history(site):
+    for scale in (1, 2, 3):
+        site.release("m:prod", scale)
+    assert collect(site, keep=1)["folders"] == {"releases": 1, "weights": 1}
+    site.client().rollback("m:prod")
+    with pytest.raises(errors.NotFoundError, match="has been deleted"):
+        site.client().rollback("m:prod")
+    assert scale_of(fy.load("m:prod")) == 2 and not site.problems()
+
+
+def test_a_running_job_keeps_what_it_names_and_all_that_is_newer(site):
+    graph = model(1)
+    site.registry.builds.put_graph(graph)
+    site.registry.jobs.broker.send = lambda *_: None
+    site.registry.jobs.submit(Job("a" * 64, "explain", "cpu", {"graph": graph.hash}))
+    site.registry.blobs.put(b"a kernel that the job has made")
+    assert collect(site)["count"] == 0
+    site.registry.jobs.cancel("a" * 64)
+    assert collect(site)["folders"] == {"graphs": 1, "blobs": 1}
+
+
+def test_what_is_tagged_after_it_was_marked_is_spared(site, monkeypatch):
+    release = site.release("m:gone", 1)
+    site.desk.releases.delete_tag("m:gone", {})
+    sweep = collecting.Collector._sweep
+
+    def tag_first(*arguments):
+        site.client().tag("m:prod", release)
+        return sweep(*arguments)
+
+    monkeypatch.setattr(collecting.Collector, "_sweep", tag_first)
+    collect(site)
+    assert scale_of(fy.load("m:prod")) == 1 and not site.problems()
+
+
+def test_a_move_during_a_sweep_waits_and_finds_what_is_gone(site, monkeypatch):
+    release = site.release("m:gone", 1)
+    desk, outcome, delete = site.desk.releases, [], site.store.delete
+    desk.delete_tag("m:gone", {})
+
+    def move():
+        with pytest.raises(errors.NotFoundError) as caught:
+            desk.registry.tags.move("m:prod", release, {}, "ada")
+        outcome.append(caught.value)
+
+    mover = threading.Thread(target=move)
+
+    def start_moving(key):
+        if mover.ident is None:
+            mover.start()
+            mover.join(0.3)
+        delete(key)
+
+    monkeypatch.setattr(site.store, "delete", start_moving)
+    collect(site)
+    mover.join()
+    assert outcome and not desk.tags()["tags"]
+
+
+def test_builds_succeed_beside_collections_without_grace(site):
+    client, done = site.client(), threading.Event()
+
+    def keep_collecting():
+        while not done.wait(0.05):
+            collect(site)
+
+    collector = threading.Thread(target=keep_collecting)
+    collector.start()
+    try:
+        for size in range(3, 6):
+            assert client.compile(branches([size, size + 1])).load().target
+            assert scale_of(client.load(site.release("m:prod", size, size).reference), size) == size
+    finally:
+        done.set()
+        collector.join()
+    assert not site.problems()

@@ -1,0 +1,129 @@
+"""Tags under crashes and repeated requests, and projects kept apart."""
+
+import itertools
+
+import pytest
+
+from fusery import errors
+from fusery_registry.actor import Actor
+from fusery_registry.release_desk import ReleaseDesk
+from tests.private_service import model, scale_of
+
+
+class Crash(BaseException):
+    pass
+
+
+def test_a_crash_at_any_write_leaves_the_tag_and_its_log_agreeing(site, monkeypatch):
+    desk, outcomes = site.desk.releases, set()
+    old, new = site.release("m:old", 1), site.release("m:new", 2)
+    for survived in range(5):
+        tag, writes = f"m:t{survived}", itertools.count()
+        desk.move_tag(tag, {"source": "m:old"})
+
+        def crashing(write, survived=survived, writes=writes):
+            def attempt(*arguments):
+                if next(writes) >= survived:
+                    raise Crash
+                return write(*arguments)
+
+            return attempt
+
+        with monkeypatch.context() as patch:
+            for name in ("put", "create", "mark"):
+                patch.setattr(site.store, name, crashing(getattr(site.store, name)))
+            try:
+                desk.move_tag(tag, {"source": "m:new"})
+                answered = True
+            except Crash:
+                answered = False
+        logged = [entry["release"] for entry in site.entries(tag=tag)]
+        assert logged in ([old.digest], [new.digest, old.digest]) and not site.problems()
+        assert site.client().release(tag).digest == logged[0]
+        assert desk.tags(prefix=tag)["tags"][0]["release"] == logged[0]
+        outcomes.add((answered, len(logged) == 2))
+    assert outcomes == {(False, False), (False, True), (True, True)}
+
+
+def test_a_rollback_that_is_sent_twice_goes_back_once(site):
+    releases = [site.release("m:prod", scale) for scale in (1, 2, 3)]
+    request = {"tag": "m:prod", "request_id": "once"}
+    answers = [site.desk.releases.roll_back(request)["entry"] for _ in range(2)]
+    assert answers[0] == answers[1] and site.client().release("m:prod") == releases[1]
+
+
+def test_tags_are_listed_in_pages_and_a_deleted_one_starts_afresh(site):
+    desk = site.desk.releases
+    site.release("m:a", 1)
+    for tag in ("m:b", "m:c", "team/m:a"):
+        desk.move_tag(tag, {"source": "m:a"})
+    desk.delete_tag("m:b", {})
+    first = desk.tags(limit=2)
+    second = desk.tags(after=first["next"], limit=2)
+    assert [e["tag"] for e in first["tags"] + second["tags"]] == ["m:a", "m:c", "team/m:a"]
+    assert second["next"] is None
+    site.release("m:b", 2)
+    with pytest.raises(errors.ConflictError):
+        site.client().rollback("m:b")
+
+
+def test_a_release_is_refused_unless_the_service_made_its_code_and_has_its_weights(site):
+    release, desk = site.release("m:prod", 1), site.desk.releases
+    other = site.release("m:other", 1, size=9).to_data()
+    data = release.to_data()
+    misnamed = data["variants"][0] | {"binding": other["variants"][0]["binding"]}
+    wrong = [
+        {"variants": other["variants"]},
+        {"variants": [misnamed]},
+        {"variants": []},
+        {"name": "n"},
+        {"weights": {"digest": "0" * 64, "bytes": 1}},
+    ]
+    for change in wrong:
+        with pytest.raises(errors.FuseryError):
+            desk.move_tag("m:prod", {"release": data | change})
+    with pytest.raises(errors.FormatError, match="do not have the digest"):
+        site.client()._releases.put_weights("_", release.weights, [b"other"], 5)
+    assert scale_of(site.client().load("m:prod")) == 1
+
+
+def test_a_project_reaches_nothing_of_another_by_name_or_by_digest(site):
+    secret = site.release("red/m:prod", 7)
+    site.release("plain:prod", 8)
+    own = site.client().tag("blue/m:prod", site.client().compile(model(1)))
+    blue = ReleaseDesk(site.registry, Actor("bob", "blue"))
+    stolen = own.to_data() | {"weights": secret.to_data()["weights"]}
+    forbidden = [
+        lambda: blue.resolve("red/m:prod"),
+        lambda: blue.resolve("plain:prod"),
+        lambda: blue.resolve(secret.reference),
+        lambda: blue.download(secret.weights, project="red"),
+        lambda: blue.link(secret.weights, "red"),
+        lambda: blue.put_weights("red", secret.weights, [], 0),
+        lambda: blue.move_tag("blue/m:x", {"source": "red/m:prod"}),
+        lambda: blue.move_tag("red/m:prod", {"source": "blue/m:prod"}),
+        lambda: blue.roll_back({"tag": "red/m:prod"}),
+        lambda: blue.delete_tag("red/m:prod", {}),
+        lambda: blue.history({"tag": "red/m"}),
+        lambda: blue.diff("blue/m:prod", "red/m:prod"),
+        lambda: blue.revoke({"build": secret.builds[0]}),
+        lambda: blue.change_keys({}),
+        lambda: blue.verify({}),
+        lambda: blue.collect({"grace_s": 0}),
+    ]
+    absent = [
+        lambda: blue.resolve(secret.digest),
+        lambda: blue.resolve(f"blue/m@{secret.digest}"),
+        lambda: blue.download(secret.weights),
+        lambda: blue.download(secret.digest),
+        lambda: blue.download(secret.weights, project="blue"),
+        lambda: blue.move_tag("blue/m:x", {"source": secret.digest}),
+        lambda: blue.move_tag("blue/m:x", {"release": stolen}),
+    ]
+    for attempts, error in [(forbidden, errors.ForbiddenError), (absent, errors.NotFoundError)]:
+        for attempt in attempts:
+            with pytest.raises(error):
+                attempt()
+    assert blue.resolve(secret.builds[0])["entry"]["release"] == own.digest
+    assert [entry["tag"] for entry in blue.tags()["tags"]] == ["blue/m:prod"]
+    assert [entry.get("tag") for entry in blue.history({})["entries"]] == ["blue/m:prod", None]
