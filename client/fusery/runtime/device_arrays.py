@@ -83,8 +83,10 @@ def on_gpu(value: Any) -> DeviceArray | None:
     if isinstance(value, np.ndarray):
         return None
     if hasattr(value, "__dlpack_device__"):
-        is_there = value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
-        return _from_dlpack(value) if is_there else None
+        kind, number = value.__dlpack_device__()
+        if kind == _CUDA and number:
+            raise ValueError(f"it is on GPU {number}, and programs run on the first visible one")
+        return _from_dlpack(value) if kind in (_CUDA, _CUDA_MANAGED) else None
     interface = getattr(value, "__cuda_array_interface__", None)
     return None if interface is None else _from_interface(value, interface)
 

@@ -114,6 +114,14 @@ def _fill(value: Any, port: Port) -> Array:
     raise ArgumentError(f"the pad value of '{port.name}' must be one {port.spec.dtype}: {value!r}")
 
 
+def _shaped(value: Any) -> Any:
+    """The value as an array, left on the GPU if it is there."""
+    try:
+        return on_gpu(value) or as_array(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise ArgumentError(f"cannot use this {type(value).__name__}: {error}") from None
+
+
 class ProgramSet:
     """Called like a `Program`. `programs` holds one for each shape, and they share the weights."""
 
@@ -153,7 +161,7 @@ class ProgramSet:
         return f"<Programs for {self.target}: {'; '.join(self._built())}>"
 
     def _choose(self, values: list[Any]) -> tuple[Program, list[Any], dict[Sizes, int]]:
-        arrays: list[Any] = [on_gpu(value) or as_array(value) for value in values]
+        arrays: list[Any] = list(map(_shaped, values))
         shapes = tuple(array.shape for array in arrays)
         if exact := self._by_shapes.get(shapes):
             dtypes = [array.dtype for array in arrays]

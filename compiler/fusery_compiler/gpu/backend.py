@@ -30,7 +30,7 @@ _NARROW_ADDRESSES = 2**30  # with room for the spare threads of a last block
 def payload_of(
     kernel: Kernel, options: Options, choices: Mapping[str, int] | None = None
 ) -> Teams | Products:
-    """How a kernel is laid over blocks and threads. Its `choices` has the defaults filled in."""
+    """How a kernel is laid over blocks and threads.Its `choices` has the defaults filled in."""
     if kernel.stages[0].kind == "matmul":
         return Products(kernel, choices or {}, gpu(kernel.device))
     return Teams(kernel, {**({} if options.vectorize else {"lanes": 1}), **(choices or {})})

@@ -6,6 +6,9 @@
 
 #define HELPER static
 #define SHARED __local __attribute__((aligned(16)))
+// Memory that is overwritten while values read from it are still needed. Rather than keep such a
+// value across a barrier, PoCL 7 would load it again.
+#define REUSED volatile
 #define BLOCK_ID get_group_id(0)
 #define THREAD_ID get_local_id(0)
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)

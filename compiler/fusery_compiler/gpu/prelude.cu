@@ -6,6 +6,7 @@ typedef unsigned long ulong;
 
 #define HELPER static __device__ __forceinline__
 #define SHARED __shared__ __align__(16)
+#define REUSED
 #define BLOCK_ID blockIdx.x
 #define THREAD_ID threadIdx.x
 #define BARRIER() __syncthreads()

@@ -208,7 +208,8 @@ def _allocate(printer: _Printer, op: Any) -> _Memory:
     name = printer.name(space)
     declaration = f"{printer.type(op.result)} {name}[{op.result.type.shape[0]}];"
     if space == "shared":
-        printer.shared.append(f"  SHARED {declaration}")
+        qualifiers = "SHARED REUSED" if "reused" in op.attributes else "SHARED"
+        printer.shared.append(f"  {qualifiers} {declaration}")
     else:
         printer.line(declaration)
     return _Memory(name, space)

@@ -46,8 +46,7 @@ class Products:
         self._core: type[Core] = TensorCore if suited else RegisterCore
         sides = self._core.sides(stage.body.dtype)
         rows, columns = self._default_sides(sides)
-        rows = min(max(choices.get("tile_rows", rows), sides[0]), sides[-1])
-        columns = min(max(choices.get("tile_columns", columns), sides[0]), sides[-1])
+        rows, columns = choices.get("tile_rows", rows), choices.get("tile_columns", columns)
         self._tile = Tile(rows, columns, self._core.depth(rows, columns), stage.body.dtype)
         self.choices = {"tile_rows": rows, "tile_columns": columns}
         self.choices["unroll"] = choices.get("unroll", 16)

@@ -44,10 +44,11 @@ class Teams:
             kernel = _coalesced(grids.reordered(kernel, [axis]), lanes)
         self._kernel = grids.with_small_locals(kernel)
         self._points = math.prod(kernel.grid)
-        self._team = choices.get("team") or self._default_team()
-        while not self._locals_fit():
-            self._team *= 2
-        self.choices = {"lanes": lanes, "team": self._team}
+        least = 1
+        while not self._locals_fit(least):
+            least *= 2
+        self._team = choices.get("team") or max(self._default_team(), least)
+        self.choices = {"lanes": lanes, "team": self._team, "least_team": least}
         self.blocks = steps(self._points, THREADS // self._team)
 
     def _default_team(self) -> int:
@@ -60,11 +61,11 @@ class Teams:
             team *= 2
         return team
 
-    def _locals_fit(self) -> bool:
+    def _locals_fit(self, team: int) -> bool:
         nbytes = sum(_padded(b) * b.dtype.itemsize for b in self._kernel.locals)
-        if self._team == 1:
-            return nbytes <= PRIVATE_BYTES
-        return self._team == THREADS or nbytes * (THREADS // self._team) <= LOCAL_BYTES
+        is_small = nbytes <= PRIVATE_BYTES  # so that one thread can have them in its registers
+        shared = nbytes * (THREADS // max(team, 2))
+        return team == THREADS or (shared <= LOCAL_BYTES and (team > 1 or is_small))
 
     def emit(self, thread: Thread) -> None:
         kernel = self._kernel

@@ -119,16 +119,19 @@ class Thread:
         self.zero = self.index(0)
         self.memory: dict[Buffer, Memory] = {}
         # For each type, a shared element for every thread. Those that go unused cost nothing.
-        self.slots = {type: self.allocate(THREADS, type, "workgroup") for type in _SLOT_TYPES}
+        self.slots = {
+            type: self.allocate(THREADS, type, "workgroup", "reused") for type in _SLOT_TYPES
+        }
 
     def index(self, number: int) -> Index:
         return Index(self.emit, self.emit.constant(number))
 
-    def allocate(self, size: int, element: str, space: Space) -> Memory:
+    def allocate(self, size: int, element: str, space: Space, attribute: str = "") -> Memory:
         """Private memory stays in registers, provided that loops over it are unrolled."""
         type = _memref([size], element, space)
         op = "memref.alloca" if space == "private" else "memref.alloc"
-        return Memory(self.emit, self.emit.value(f"{op}() : {type}", type), element, space)
+        memref = self.emit.value(f"{op}() {{{attribute}}} : {type}", type)
+        return Memory(self.emit, memref, element, space)
 
     def barrier(self) -> None:
         """Every thread of the block must reach it, so it may not stand under `when`."""

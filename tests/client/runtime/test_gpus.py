@@ -31,6 +31,18 @@ def test_cuda_programs_on_hardware():
     gpus.run_tests([HERE / "on_cuda.py", HERE / "with_torch_on_cuda.py"], {})
 
 
+@pytest.mark.slow
+def test_the_benchmark_compiles_checks_and_times():
+    script = """
+from benchmarks import gpu
+workload = gpu.Function("small", "matmul", ((16, 16),) * 2)
+calls = gpu.contenders(workload, "bfloat16", "cuda:sm_90", device="cpu")
+del calls["torch.compile"]
+print(gpu.error(calls["fusery"](), calls["torch"]()) < 0.01, *gpu.race(calls, lambda: None))
+"""
+    assert gpus.run_python(script, gpus.cuda()) == "True fusery torch"
+
+
 def loaded(folder, built, environment):
     artifacts = {(a := artifact_of(GRAPH, target=t)).manifest.target: a for t in built.split()}
     Bundle([Variant(GRAPH.binding, artifacts)]).save(folder / "model.fsy")

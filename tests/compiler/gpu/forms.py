@@ -45,6 +45,7 @@ FORMS = {
     "rows within a warp": (softmax, (19, 20)),
     "rows across warps": (layer_norm, (3, 1028), (1028,), (1028,)),
     "row too long for shared memory": (softmax, (1, 6200)),
+    "rows of sums": (lambda x: softmax(ops.reduce("add", x, [0])), (3, 2, 384)),
     "mask": (masked, (12, 16)),
     "columns": (lambda x: softmax(x, 0), (70, 35)),
     "narrow and wide types": (narrow_reductions, (3, 300)),

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from fusery.errors import ScheduleError
 from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
@@ -43,12 +44,19 @@ def test_oclgrind_finds_no_race(name):
     check_results(results, interpret(graph, *arguments))
 
 
+def test_sums_survive_the_reuse_of_shared_memory_on_pocl():
+    graph, arguments = form("rows of sums")
+    check_results(run_with({"team": 256}, "opencl", graph, arguments), interpret(graph, *arguments))
+
+
 def run_with(choices, target, graph, arguments, environment=None):
     """Compile afresh, making these choices in every kernel that has them."""
     plan, kernels = plan_of(graph, target=target), {}
     for name, source in plan.kernels.items():
         _, defaults = driver.kernel_space(source, target, Options())
         made = {knob: value for knob, value in choices.items() if knob in defaults}
+        if "team" in made:
+            made["team"] = max(made["team"], defaults["least_team"])
         kernels[name] = driver.compile_kernel(source, target, Options(), made)
     environment = gpus.stand_in(target) if environment is None else environment
     return run_exported(link(plan, kernels, target), graph.binding, {}, arguments, environment)
@@ -71,7 +79,7 @@ def tiles(rows, columns, *marks):
     "choices",
     [
         tiles(128, 128),
-        *(tiles(*sides, pytest.mark.slow) for sides in [(16, 128), (64, 64), (128, 64), (64, 32)]),
+        *(tiles(*sides, pytest.mark.slow) for sides in [(32, 128), (64, 64), (128, 64), (64, 32)]),
     ],
 )
 def test_every_tile_gives_the_same_product(choices, dtype):
@@ -86,6 +94,12 @@ def test_every_size_of_team_gives_the_same_results(name, team):
     graph, arguments = form(name)
     results = run_with({"team": team}, "cuda:sm_80", graph, arguments)
     check_results(results, interpret(graph, *arguments))
+
+
+def test_a_choice_that_does_not_fit_is_refused():
+    graph, _ = form("double product")
+    with pytest.raises(ScheduleError, match="constraint"):
+        run_with({"tile_rows": 128}, "opencl", graph, [])
 
 
 def listings(function, *specs, target="cuda:sm_90"):
