@@ -39,7 +39,11 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _apply(function, rule, args, kwargs)
     except FuseryError as error:
         error.where = error.where or current_origin()
-        if not isinstance(error, UnsupportedError) or (known := _folded((args, kwargs))) is None:
+        if not isinstance(error, UnsupportedError):
+            raise
+        if (known := _folded((args, kwargs))) is None:
+            if trace := recording.active.get():
+                trace.note_limit(error)
             raise
     # What we cannot trace is still fine on literals, as in np.linalg.inv(np.eye(3)).
     operands = [x for x in trees.flatten(args)[0] if isinstance(x, Tensor)]

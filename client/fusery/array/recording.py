@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fusery.errors import TraceError
+from fusery.errors import FuseryError, TraceError
 from fusery.graph import ops
 from fusery.graph.interpreter import evaluate
 from fusery.graph.node import Node, current_origin, topological
@@ -26,6 +26,9 @@ class Recording(Protocol):
 
     def note_write(self) -> None:
         """An array is being written to."""
+
+    def note_limit(self, error: FuseryError) -> None:
+        """This is about to be raised where NumPy would raise nothing."""
 
     def pin(self, inputs: list[Node]) -> dict[Node, Array] | None:
         """The values of these inputs, if the trace can be made to hold for those values alone."""
@@ -92,15 +95,20 @@ def folded(node: Node) -> Array | None:
 
 def concrete(node: Node, need: str, hint: str) -> Array:
     """The value of a node, for Python's own use. Outside a trace it is compiled and run."""
-    if active.get() is None:
+    recording = active.get()
+    if recording is None:
         from fusery import lazy
 
         return lazy.evaluate(node)
     value = folded(node)
-    if value is None:
-        raise UnknownValueError(
-            f"{need} needs the value of a traced {node.spec}, which is only known at run time",
-            hint=hint,
-            where=current_origin(),
-        )
-    return value
+    if value is not None:
+        return value
+    names = [x.op.name for x in topological([node]) if isinstance(x.op, Input)]
+    source = f" from '{names[0]}'" if len(names) == 1 else ""
+    error = UnknownValueError(
+        f"{need} needs the value of a traced {node.spec}{source}, which is only known at run time",
+        hint=hint,
+        where=current_origin(),
+    )
+    recording.note_limit(error)
+    raise error

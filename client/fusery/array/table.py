@@ -50,11 +50,16 @@ _DATA_DEPENDENT = {
 def name_of(function: Any) -> str:
     if function in (operator.getitem, operator.setitem):
         return "indexing"
+    if isinstance(function, np.ufunc) and function.__name__ not in vars(np):  # such as SciPy's
+        return function.__name__
     module = getattr(function, "__module__", None) or "numpy"
     return f"{module}.{getattr(function, '__name__', function)}".replace("numpy.", "np.", 1)
 
 
 def unsupported(function: Any) -> UnsupportedError:
+    if isinstance(function, np.vectorize):
+        hint = "call the function on whole arrays, with np.where in place of `if`"
+        return UnsupportedError("np.vectorize cannot be traced", hint=hint, where=current_origin())
     if function in _DATA_DEPENDENT:
         problem, hint = "gives a shape that depends on the data", _DATA_DEPENDENT[function]
     else:

@@ -14,7 +14,7 @@ from fusery.graph.spec import Array, DType, Shape
 
 ESCAPED = "make the other array traced too, with fy.asarray(a), and use NumPy's functions on both"
 _STATIC = "if it is an argument, list that in static_argnums"
-_BRANCH = f"use np.where, np.maximum, & and | instead of if, max, and and or; {_STATIC}"
+_BRANCH = f"use np.where for `if`, np.maximum for `max`, & for `and`, | for `or`; {_STATIC}"
 _NUMBER = f"keep it as an array (x.astype, NumPy's functions), and return it; {_STATIC}"
 _INDEX = f"shapes, axes and slices are static, but x[i + np.arange(n)] works; {_STATIC}"
 
@@ -135,7 +135,9 @@ class Tensor(Operators):
         return int(self._number("a size, axis or position", _INDEX))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item(), digits)
+        if digits is None or self.weak or recording.active.get() is None:
+            return round(self.item(), digits)  # Python's own rounding is decimal
+        return self.round(digits)
 
     def __hash__(self) -> int:
         if not self.scalar:
@@ -152,7 +154,9 @@ class Tensor(Operators):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"an array has no attribute '{name}'")
+            is_function = not name.startswith("_") and callable(vars(np).get(name))
+            advice = f": write np.{name}(x)" if is_function else ""
+            raise AttributeError(f"an array has no attribute '{name}'{advice}")
         raise UnsupportedAttributeError(
             f"a traced array has no .{name}",
             hint="use it on the result, outside the function",

@@ -1,6 +1,7 @@
 """`fy.jit`: trace and compile on the first call, and afterwards only check and run."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MethodType
@@ -50,6 +51,13 @@ class Jitted:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By name if it is a decorated global, as a function is. Compiled code stays behind."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self.traceable, self.options, self.client, self._integers_may_be_static)
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The graph that a call with these arguments runs. Every array it reads is an input."""

@@ -1,9 +1,11 @@
 """Stand-ins for NumPy, math and a few builtins, which catch what NumPy's dispatch lets past."""
 
+import functools
+import operator
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,12 @@ from fusery import trees
 from fusery.array import Tensor, asarray, dispatch, erf, table
 from fusery.array.convert import holds_arrays, weak_type
 from fusery.array.memory import Memory
+from fusery.array.recording import UnknownValueError
 from fusery.errors import DTypeError, UnsupportedError
-from fusery.graph.spec import FLOAT64, SHORT_NAMES
+from fusery.graph.spec import FLOAT64, INT64, SHORT_NAMES
 from fusery.tracing.effects import Wrapper, module_of, unwrapped
 
-_OURS = (str(Path(__file__).parents[1]) + os.sep, str(Path(np.__file__).parent) + os.sep)
+OURS = (str(Path(__file__).parents[1]) + os.sep, str(Path(np.__file__).parent) + os.sep)
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _SCALAR_TYPES = {dtype.type for dtype in SHORT_NAMES}
 _JOINERS = {id(np.r_): np.hstack, id(np.c_): np.column_stack}
@@ -32,7 +35,7 @@ def installed_package(file: str) -> str | None:
 
 
 def is_users_file(file: str, own_packages: set[str]) -> bool:
-    if file.startswith(_OURS):
+    if file.startswith(OURS):
         return False
     package = installed_package(file)
     return not file.startswith(_STANDARD) if package is None else package in own_packages
@@ -50,7 +53,7 @@ def stand_in(value: Any) -> Any:
     if value is type:
         return _Type(type)
     if isinstance(value, type):
-        return NumPyFunction(value) if value in _SCALAR_TYPES else value
+        return NumPyFunction(value) if value in _SCALAR_TYPES or value is np.vectorize else value
     if isinstance(value, np.ufunc) and value.__name__ == "erf":  # SciPy's
         return erf
     if isinstance(value, np.ufunc) or any(value is grid for grid in _GRIDS):
@@ -58,10 +61,14 @@ def stand_in(value: Any) -> Any:
     module = module_of(value) if callable(value) else ""
     if value is isinstance:
         return _isinstance
+    if value is max or value is min:
+        return _Extreme(value)
+    if isinstance(value, np.vectorize) and _is_math(value.pyfunc) and not value.otypes:
+        return _Vectorized(value)
     if value is np.isscalar:
         return lambda x: x.scalar if isinstance(x, Tensor) else np.isscalar(x)
-    if module == "math" and value.__name__ in _MATH:
-        return _math_function(value, _MATH[value.__name__])
+    if _is_math(value):
+        return _MathFunction(value)
     return NumPyFunction(value) if module.partition(".")[0] == "numpy" else value
 
 
@@ -72,6 +79,8 @@ class NumPyFunction(Wrapper):
         real = self.__wrapped__
         args = tuple(map(unwrapped, args))
         kwargs = {name: unwrapped(value) for name, value in kwargs.items()}
+        if real is np.vectorize:
+            return stand_in(real(*args, **kwargs))
         traced = holds_arrays([*args, *kwargs.values()])
         if isinstance(real, type) and traced:  # np.float32(x)
             return dispatch.fresh(asarray(args[0], real))
@@ -135,6 +144,35 @@ def _isinstance(value: Any, classes: Any) -> bool:
     return isinstance(unwrapped(value), classes)
 
 
+def _is_wide_number(x: Any) -> bool:
+    """Not a narrow integer, whose dtype might not hold the Python number beside it."""
+    if not isinstance(x, Tensor | np.generic):
+        return weak_type(x) is not None
+    return not x.shape and (x.dtype.kind == "f" or x.dtype == INT64)
+
+
+class _Extreme(Wrapper):
+    """The built-in max or min, which selects among traced scalars where it would have to branch."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        real = self.__wrapped__
+        if kwargs or not args or (len(args) == 1 and isinstance(args[0], Tensor)):
+            return real(*args, **kwargs)
+        items = list(args[0] if len(args) == 1 else args)
+        try:
+            return real(items)
+        except UnknownValueError:
+            if not all(map(_is_wide_number, items)):
+                raise
+        return functools.reduce(self._better, items)
+
+    def _better(self, best: Any, other: Any) -> Any:
+        beats = operator.gt if self.__wrapped__ is max else operator.lt
+        chosen = dispatch.call(np.where, beats(other, best), other, best)
+        weak = bool(weak_type(best) and weak_type(other))
+        return Tensor.over(Memory(chosen.node), scalar=True, weak=weak)
+
+
 _SAME_IN_NUMPY = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh
     cosh tanh asinh acosh atanh fabs fmod copysign pow degrees radians isnan isinf isfinite"""
 _MATH: dict[str, Callable[..., Any]] = {
@@ -147,11 +185,23 @@ _MATH: dict[str, Callable[..., Any]] = {
 }
 
 
-def _math_function(real: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(*args: Any) -> Any:
-        if not any(isinstance(x, Tensor) and not x.shape for x in args):
-            return real(*args)
-        result = traced(*[asarray(x, FLOAT64) for x in args])
-        return Tensor.over(Memory(result.node), scalar=True, weak=True)
+def _is_math(value: Any) -> bool:
+    return callable(value) and module_of(value) == "math" and value.__name__ in _MATH
 
-    return apply
+
+def _in_float64(function: Any, args: Sequence[Any]) -> Any:
+    return _MATH[function.__name__](*[asarray(x, FLOAT64) for x in args])
+
+
+class _MathFunction(Wrapper):
+    def __call__(self, *args: Any) -> Any:
+        if not any(isinstance(x, Tensor) and not x.shape for x in args):
+            return self.__wrapped__(*args)
+        return Tensor.over(Memory(_in_float64(self.__wrapped__, args).node), scalar=True, weak=True)
+
+
+class _Vectorized(Wrapper):
+    """`np.vectorize(math.erf)` and the like, which is how code without SciPy gets them."""
+
+    def __call__(self, *args: Any) -> Any:
+        return _in_float64(self.__wrapped__.pyfunc, args)

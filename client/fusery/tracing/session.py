@@ -12,7 +12,7 @@ from fusery.errors import FuseryError, TraceError
 from fusery.graph.node import Node, current_origin
 from fusery.graph.primitives import Input
 from fusery.graph.spec import Array, Spec
-from fusery.tracing import effects
+from fusery.tracing import blame, effects
 from fusery.tracing.effects import Effect, ImpureError, Purity
 from fusery.tracing.reader import Reader, Role, Source
 
@@ -49,6 +49,7 @@ class Session:
         self.purity = Purity.PURE
         self.refusal: ImpureError | None = None
         self.rebinder: Any = None
+        self._limits: list[FuseryError] = []
         self._names: set[str] = set()
         self._captured: dict[int, Node] = {}
 
@@ -62,11 +63,18 @@ class Session:
             if isinstance(error.__cause__, TraceError) and not isinstance(error, FuseryError):
                 error.__cause__.hint = ESCAPED
                 raise error.__cause__ from None
+            if isinstance(error, FuseryError) and error in self._limits:
+                blame.point_at_caller(error)
             raise
         finally:
             recording.active.reset(token)
         if self.refusal is not None:  # the function caught it
             raise self.refusal
+        for limit in filter(blame.was_caught_by_user, self._limits):
+            raise limit  # the function has taken a path that it would not take in NumPy
+
+    def note_limit(self, error: FuseryError) -> None:
+        self._limits.append(error)
 
     def add_input(
         self, source: Source, spec: Spec, value: Array | None, scalar: bool = False

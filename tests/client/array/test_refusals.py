@@ -1,5 +1,7 @@
 """What cannot be traced gets an error with the user's line and a way forward."""
 
+import runpy
+
 import numpy as np
 import pytest
 
@@ -16,8 +18,10 @@ def loop(x, n):
 
 CASES = {
     "a branch.*np.where": lambda x, n: x if x.sum() > 0 else -x,
-    "a branch.*np.maximum": lambda x, n: max(x[0, 0], 0),
-    "a branch.*static_argnums": lambda x, n: x if n > 1 else -x,
+    "a branch.*np.maximum": lambda x, n: max(x[0]),
+    "a branch.* from 'n'.*static_argnums": lambda x, n: x if n > 1 else -x,
+    "a branch.*bool": lambda x, n: max(x[0, 0].astype("i1"), 1000),
+    "np.vectorize.*whole arrays": lambda x, n: np.vectorize(lambda y: y if y > 0 else 0)(x),
     "one element.*np.where": lambda x, n: x > 0 and x < 1,
     "a size.*static_argnums": lambda x, n: x.reshape(n, -1),
     "position.*np.arange": lambda x, n: x[n : n + 1],
@@ -65,6 +69,42 @@ def test_refusal(pattern):
 def test_a_loop_on_a_traced_value_is_refused_at_its_line():
     with pytest.raises(fy.FuseryError, match=f"py:{loop.__code__.co_firstlineno + 1}: a branch"):
         fy.jit(loop)(X, 2)
+
+
+@pytest.mark.parametrize("attempt", [lambda x: float(x[0, 0]), lambda x: np.linalg.svd(x)])
+def test_a_refusal_stands_when_the_function_catches_it(attempt):
+    def guarded(x):
+        try:
+            return attempt(x)
+        except Exception:
+            return x * 0
+
+    with pytest.raises(fy.FuseryError, match=f"py:{attempt.__code__.co_firstlineno}: "):
+        fy.trace(guarded, X)
+
+
+def test_an_error_that_numpy_raises_too_may_be_caught():
+    def guarded(x):
+        try:
+            return x @ x
+        except ValueError:
+            return x @ x.T
+
+    assert fy.trace(guarded, X).outputs[0].shape == (2, 2)
+
+
+def test_a_refusal_in_a_library_names_the_line_that_calls_it(tmp_path):
+    file = tmp_path / "site-packages" / "stats" / "moments.py"
+    file.parent.mkdir(parents=True)
+    file.write_text("import numpy\ndef mean(x): return numpy.asarray(x).mean()")
+    mean = runpy.run_path(str(file))["mean"]
+
+    def centred(x):
+        return x - mean(x)
+
+    with pytest.raises(fy.FuseryError, match="call it outside") as caught:
+        fy.trace(centred, X)
+    assert caught.value.where == f"test_refusals.py:{centred.__code__.co_firstlineno + 1}, in stats"
 
 
 class Opaque(np.ndarray):

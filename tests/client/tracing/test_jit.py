@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fusery as fy
-from tests.numpy_checks import assert_same, check_jit
+from tests.numpy_checks import assert_same, check, check_jit
 
 X = np.array([1, 2, 3], "f4")
 Pair = collections.namedtuple("Pair", "first second")
@@ -206,3 +208,28 @@ def test_ordinary_numerical_code():
 def test_bad_use(pattern, call):
     with pytest.raises(fy.FuseryError, match=pattern):
         call()
+
+
+@pytest.mark.parametrize("first", [-1.5, 0.25, 7, np.nan])
+@pytest.mark.parametrize("rate", [0.5, 2.0])
+def test_built_in_max_min_and_round_take_traced_scalars(first, rate):
+    def limited(x, rate):
+        return x * min(rate, 1.0), x / max(x[0], 0.5), max([x[1], x[0], x[2]]), round(x[0], 1)
+
+    check(limited, np.array([first, 2, 3], "f4"), rate)
+
+
+def test_vectorized_math_functions_take_arrays():
+    erf = np.vectorize(math.erf)
+    check(lambda x: erf(x) + np.vectorize(math.atan2)(x, 2), X)
+
+
+@fy.jit
+def doubled(x):
+    return x * 2
+
+
+def test_a_jit_function_can_be_sent_to_another_process():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    total = fy.jit(np.sum, static_argnums=1)
+    assert total(X, 0) == pickle.loads(pickle.dumps(total))(X, 0) == 6
