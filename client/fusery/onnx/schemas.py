@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
 
@@ -23,7 +24,7 @@ class Operator:
         self.rule: Rule | None = RULES.get(self.name) if self.version <= NEWEST_OPSET else None
         self.has_body = bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
         declared = schema.attributes.items()
-        self._types = {name: attribute.type for name, attribute in declared}
+        self._types: dict[str, Any] = {name: attribute.type for name, attribute in declared}
         self.defaults = {name: a.default_value for name, a in declared if a.default_value.type}
         single = defs.OpSchema.FormalParameterOption.Single
         self._required = [i for i, formal in enumerate(schema.inputs) if formal.option == single]

@@ -1,5 +1,6 @@
 """ONNX's own node cases. `python -m tools.onnx_conformance` compiles every one of them."""
 
+import re
 from dataclasses import replace
 from functools import cache, partial
 
@@ -35,11 +36,11 @@ def faults(results, allowed):
     return [(r.case.name, r.verdict.value, r.note) for r in results if r.verdict not in allowed]
 
 
-def smallest_case_of_each_operator():
+def plainest_case_of_each_operator():
     passed = [result.case for result in reference_results() if result.verdict is Verdict.PASSED]
     chosen = {}
-    for case in sorted(passed, key=lambda case: (len(case.model.graph.node), len(case.name))):
-        if "_expanded" not in case.name and "empty" not in case.name:
+    for case in sorted(passed, key=lambda case: ("empty" in case.name, len(case.name))):
+        if "_expanded" not in case.name:
             for node in case.model.graph.node:
                 chosen.setdefault(node.op_type, case)
     return chosen
@@ -52,9 +53,8 @@ def test_no_case_is_imported_wrongly():
 
 
 def test_every_operator_passes_a_case_as_compiled_code():
-    chosen = smallest_case_of_each_operator()
-    rows = [line.split("|") for line in TABLE.read_text().splitlines() if " of " in line]
-    assert set(chosen) == {row[1].strip() for row in rows if len(row) > 1}
+    chosen = plainest_case_of_each_operator()
+    assert set(chosen) == set(re.findall(r"\| (\w+) \| \w+ \| [1-9]", TABLE.read_text()))
     results = [judge(case, as_compiled_code) for case in chosen.values()]
     assert faults(results, [Verdict.PASSED, Verdict.ROUNDING]) == []
 
