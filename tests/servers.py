@@ -101,7 +101,8 @@ class Redis(Server):
 class Minio(Server):
     BUCKET = "fusery"
 
-    def __init__(self, folder):
+    def __init__(self, folder, disk=None):
+        data = (disk or folder) / "data"
         address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{address}"
         settings = {
@@ -116,8 +117,8 @@ class Minio(Server):
             "AWS_ENDPOINT_URL": self.url,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
-        (folder / "data" / self.BUCKET).mkdir(parents=True)  # a folder here is a bucket
-        options = ["--address", address, "--certs-dir", folder / "certs", folder / "data"]
+        (data / self.BUCKET).mkdir(parents=True)  # a folder here is a bucket
+        options = ["--address", address, "--certs-dir", folder / "certs", data]
         super().__init__([tools.find("minio"), "server", *options], folder, settings)
 
     def ready(self):
@@ -127,8 +128,8 @@ class Minio(Server):
 class Fusery(Server):
     """`fusery serve`, `api` or `worker`. Those with one folder share a store and a broker."""
 
-    def __init__(self, part, folder, *options, settings=None, python=sys.executable):
-        self.part, self.data = part, folder / "data"
+    def __init__(self, part, folder, *options, settings=None, python=sys.executable, disk=None):
+        self.part, self.data = part, (disk or folder) / "data"
         command = [python, "-m", "fusery", part, "--data", self.data, *options]
         if part != "worker":
             port = free_port()

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1] / ".tools"
 PACKAGES = {
     "redis-server": "redis-server",
     "minio": "minio-server",
+    "docker-compose": "docker-compose",
 }
 
 

@@ -8,8 +8,8 @@ from fusery_api import openapi, problems
 from fusery_api.bodies import Json, JsonRequest
 from fusery_api.gate import Gate
 from fusery_api.metrics import Metrics
+from fusery_api.pages import session, views
 from fusery_api.routes import BLUEPRINTS
-from fusery_registry.actor import Actor
 from fusery_registry.desk import Desk
 from fusery_registry.tokens import Tokens
 
@@ -21,12 +21,12 @@ def create_app(desk: Desk, exposed: bool = False) -> APIFlask:
     app = APIFlask(__name__, title="Fusery", version=version, docs_path=None, static_folder=None)
     app.json, app.request_class = Json(app, desk.limits), JsonRequest
     app.config["MAX_CONTENT_LENGTH"] = desk.limits.body_mb * 2**20
-    gate = Gate(Tokens(desk.registry.store, Actor()), desk.limits, exposed)
+    gate = Gate(Tokens(desk.registry.store), desk.limits, exposed)
     app.extensions["fusery.desk"], app.extensions["fusery.gate"] = desk, gate
     app.extensions["fusery.metrics"] = Metrics(app, desk.registry)  # first, to count refusals too
     app.before_request(gate.admit)
     problems.install(app)
     openapi.install(app)
-    for blueprint in BLUEPRINTS:
+    for blueprint in (*BLUEPRINTS, views.routes, session.routes):
         app.register_blueprint(blueprint)
     return app

@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 from fusery.cli import Command, positive
 from fusery.plugins import needing_server
 from fusery_api.supervisor import Supervisor
-from fusery_registry.actor import Actor
 from fusery_registry.limits import Limits
 from fusery_registry.logs import start_logging
 from fusery_registry.settings import METRICS_FOLDER, Settings, add_data_option
@@ -37,7 +36,7 @@ def _run(arguments: Namespace, with_worker: bool) -> None:
         # Wrong settings are refused here, and not in a process that would be restarted for ever.
         Limits.from_environment()
         registry = Deployment(settings).registry
-        locked = Tokens(registry.store, Actor()).exist()
+        locked = Tokens(registry.store).exist()
         host, port = server.claim_address(arguments.host, arguments.port, locked)
         if with_worker:
             supervisor = Supervisor(settings)

@@ -33,7 +33,13 @@ _ENDPOINTS = {
         "releases.get_weights",
         "releases.list_tags",
     ),
-    "build": ("builds.submit_build", "jobs.add_event", "jobs.cancel_job", "jobs.submit_job"),
+    "build": (
+        "builds.submit_build",
+        "jobs.add_event",
+        "jobs.cancel_job",
+        "jobs.submit_job",
+        "pages.cancel",
+    ),
     "release": (
         "releases.delete_tag",
         "releases.move_tag",

@@ -1,5 +1,6 @@
 """Bearer tokens. Only the digest of a token is stored, and it is also the record's key."""
 
+import os
 import secrets
 import time
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,9 @@ from fusery.artifact import digest
 from fusery.errors import ArgumentError, NotFoundError
 from fusery.protocol import ROLES, Data
 from fusery.releases.names import checked_project
-from fusery_registry import records
+from fusery_registry import keyring, records
 from fusery_registry.actor import Actor
+from fusery_registry.audit import Audit
 from fusery_registry.settings import Settings
 from fusery_registry.stores import Store, open_store
 
@@ -36,18 +38,23 @@ class Token:
 
 
 class Tokens:
-    """As one actor may see and change them."""
-
-    def __init__(self, store: Store, actor: Actor) -> None:
-        self.store, self.actor = store, actor
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     def exist(self) -> bool:
         """Revoked and damaged ones count, so that losing the last token never opens a service."""
         return any(self.store.list("tokens"))
 
     def find(self, secret: str) -> Token | None:
-        token = self._read(_key(secret))
+        token = _read(self.store, _key(secret))
         return token if token and token.revoked is None else None
+
+
+class TokenDesk:
+    """Tokens, as one actor may see and change them."""
+
+    def __init__(self, store: Store, audit: Audit | None, actor: Actor) -> None:
+        self.store, self.audit, self.actor = store, audit, actor
 
     def create(self, name: str, role: str, project: str | None) -> Data:
         """The new token's fields and, this once, the `token` itself."""
@@ -55,6 +62,7 @@ class Tokens:
         _check(name, role, project)
         secret = _PREFIX + secrets.token_urlsafe(32)
         token = Token(secrets.token_hex(6), name, role, project)
+        self._log(token)  # first, so that no token works without its entry
         self._write(_key(secret), token)
         return vars(token) | {"token": secret}
 
@@ -70,24 +78,37 @@ class Tokens:
         for key, token in found.items():
             if token.revoked is None:
                 found[key] = replace(token, revoked=time.time())
-                self._write(key, found[key])
+                self._write(key, found[key])  # first, so that a log that fails cannot prevent it
+                self._log(found[key])
         return [vars(token) for token in found.values()]
 
     def _visible(self) -> dict[str, Token]:
-        tokens = {item.key: self._read(item.key) for item in self.store.list("tokens")}
+        tokens = {item.key: _read(self.store, item.key) for item in self.store.list("tokens")}
         return {k: token for k, token in tokens.items() if token and self.actor.sees(token.project)}
 
-    def _read(self, key: str) -> Token | None:
-        fields = records.read(self.store, key, "token")
-        return Token(**fields) if fields else None
+    def _log(self, token: Token) -> None:
+        if self.audit:
+            fields = {"token": vars(token), "project": token.project}
+            self.audit.record("token", self.actor.name, fields)
 
     def _write(self, key: str, token: Token) -> None:
         self.store.put(key, records.encode("token", vars(token)))
 
 
-def open_tokens(data: Path | None) -> Tokens:
-    """For `fusery token` on a service's own machine. Whoever can write the store is its admin."""
-    return Tokens(open_store(Settings.from_environment(data).store), Actor("operator"))
+def open_tokens(data: Path | None) -> TokenDesk:
+    """For `fusery token` on a service's own machine. Whoever can write the store is its admin.
+
+    Without the service's signing key nothing is logged: an entry under another would not verify.
+    """
+    store = open_store(Settings.from_environment(data).store)
+    has_key = os.environ.get(keyring.SETTING) or store.stat(keyring.SECRETS)
+    audit = Audit(store, keyring.Keyring(store)) if has_key else None
+    return TokenDesk(store, audit, Actor("operator"))
+
+
+def _read(store: Store, key: str) -> Token | None:
+    fields = records.read(store, key, "token")
+    return Token(**fields) if fields else None
 
 
 def _key(secret: str) -> str:

@@ -2,23 +2,10 @@
 
 import pytest
 
-from fusery_api.app import create_app
-from fusery_registry.broker import CeleryBroker
-from fusery_registry.desk import Desk
-from fusery_registry.registry import Registry
-from fusery_registry.roster import Advert
-from fusery_registry.stores import MemoryStore
 from tests.networks import affine
 
 TARGETS = ["x86-64-v3"]
 ABSENT = "0" * 64
-
-
-@pytest.fixture
-def http(tmp_path):
-    registry = Registry(MemoryStore(), CeleryBroker(str(tmp_path)))
-    registry.roster.announce(Advert("worker", {"cpu": "t" * 64}, []))
-    return create_app(Desk(registry)).test_client()
 
 
 def request(**changes):

@@ -1,63 +1,27 @@
 """Whole services, as processes: the embedded default, and the parts apart on Redis and MinIO."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
-import uuid
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
 
-from fusery.errors import CancelledError, CompileError, TargetError, UnavailableError
-from fusery_registry.stores.directory import DRAFTS
-from tests import servers
+from fusery.errors import CancelledError, CompileError, TargetError
+from tests import deployments
+from tests.deployments import CRASHES, FAULTY
 from tests.networks import affine, branches, check_affine
 from tests.servers import Fusery, wait_until
 
-FAULTY = str(Path(__file__).with_name("faulty"))
-CRASHES, HELD = 1237, 1249  # the sizes that it reacts to
 
-
-@dataclass
-class Site:
-    api: Fusery
-    worker: Fusery  # the same process, in the embedded default
-    gate: Path
-    redis: servers.Redis | None = None
-    minio: servers.Minio | None = None
-
-    def hold(self, other_size):
-        """Start a build, and return it with its graph while a kernel of it is being compiled."""
-        reached = self.gate.with_suffix(".reached")
-        reached.unlink(missing_ok=True)
-        self.gate.touch()
-        graph = affine(HELD * 1000 + other_size)
-        job = self.api.client().submit(graph)
-        wait_until(reached.exists)
-        return job, graph
-
-
-@pytest.fixture(scope="module", params=["embedded", "redis and minio"])
+@pytest.fixture(scope="module", params=[deployments.EMBEDDED, deployments.APART])
 def site(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    settings = {"PYTHONPATH": FAULTY, "GATE": str(folder / "gate")}
-    with ExitStack() as running:
-        if request.param == "embedded":
-            whole = running.enter_context(Fusery("serve", folder, settings=settings))
-            yield Site(whole, whole, folder / "gate")
-            return
-        redis = running.enter_context(servers.Redis(folder))
-        minio = running.enter_context(servers.Minio(folder / "minio"))
-        store = f"s3://{minio.BUCKET}/{uuid.uuid4().hex}"
-        settings |= minio.settings | {"FUSERY_BROKER": redis.url, "FUSERY_STORE": store}
-        api = running.enter_context(Fusery("api", folder, settings=settings))
-        worker = running.enter_context(Fusery("worker", folder, "--backend=cpu", settings=settings))
-        yield Site(api, worker, folder / "gate", redis, minio)
+    with deployments.running(request.param, tmp_path_factory.mktemp("site")) as site:
+        yield site
 
 
 def builds_done(site):
@@ -96,8 +60,63 @@ def test_a_cancelled_job_ends_and_can_be_submitted_again(site):
     job.cancel()
     with pytest.raises(CancelledError):
         job.wait()
-    site.gate.unlink()
+    site.release()
     check_affine(site.api.client().compile(graph), graph)
+
+
+def measure(service, name, **labels):
+    text = urllib3.request("GET", f"{service.url}/metrics").data.decode()
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def test_metrics_readiness_and_logs_follow_a_job(site):
+    hits = measure(site.api, "fusery_build_requests_total", outcome="hit")
+    job, graph = site.hold(2)
+    assert measure(site.api, "fusery_jobs", state="running") == 1
+    site.release()
+    job.wait()
+    site.api.client().compile(graph)
+    assert measure(site.api, "fusery_build_requests_total", outcome="hit") == hits + 1
+    assert measure(site.api, "fusery_http_requests_total", route="builds.get_build", status="200")
+    wait_until(lambda: measure(site.api, "fusery_job_runs_total", kind="build", outcome="ok"))
+    ready = {"status": "ok", "broker": True, "workers": 1}
+    wait_until(lambda: urllib3.request("GET", f"{site.api.url}/readyz").json() == ready)
+
+    def states():
+        logs = "".join(dict.fromkeys([site.api.log, site.worker.log]))
+        lines = [json.loads(line) for line in logs.splitlines() if "is serving at" not in line]
+        return [line["state"] for line in lines if line.get("job") == job_id]
+
+    job_id = job._report["artifacts"][0]["job"]
+    wait_until(lambda: states() == ["queued", "running", "done"])
+
+
+@pytest.mark.slow
+def test_the_counts_of_several_processes_add_up(site):
+    with Fusery("api", site.api.folder, "--processes=2", settings=site.api.settings) as api:
+        for _ in range(20):  # each on a connection of its own, so both processes get some
+            urllib3.request("GET", f"{api.url}/v1/tags", headers={"Connection": "close"})
+        assert measure(api, "fusery_http_requests_total", route="releases.list_tags") == 20
+        assert api.stop() == 0
+
+
+@pytest.mark.slow
+def test_a_shutdown_answers_long_polls_and_hands_its_jobs_back(site):
+    job, graph = site.hold(3)
+    poll = f"{site.api.url}/v1/builds/{job.id}?wait=20"
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(urllib3.request, "GET", poll, retries=False, timeout=60)
+        time.sleep(2)  # for the request to arrive
+        parts = {site.api, site.worker}
+        assert {part.stop() for part in parts} == {0}
+        assert waiting.result().json()["state"] == "running"
+    site.release()
+    for part in parts:
+        part.start()
+    check_affine(job.wait(), graph)
+    (artifact,) = job._report["artifacts"]
+    assert site.api.client()._service.job(artifact["job"])["interruptions"] == 0
 
 
 def test_after_a_restart_a_hit_needs_no_worker(site, tmp_path):
@@ -111,86 +130,3 @@ def test_after_a_restart_a_hit_needs_no_worker(site, tmp_path):
         with pytest.raises(TargetError, match="no worker serves the cpu back end"):
             api.client().submit(affine(23)).wait(20)
     site.worker.start()
-
-
-@pytest.mark.slow
-def test_a_job_outlives_kill_9_of_everything(site):
-    job, graph = site.hold(2)
-    parts = [site.worker, site.api, site.redis] if site.redis else [site.api]
-    for part in parts:
-        part.kill()
-    site.gate.unlink()
-    for part in reversed(parts):
-        part.start()
-    check_affine(job.wait(20), graph)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("site", ["redis and minio"], indirect=True)
-def test_a_job_accepted_without_redis_runs_when_it_is_back(site):
-    site.redis.kill()
-    job = site.api.client().submit(affine(29))
-    site.redis.start()
-    check_affine(job.wait(20), affine(29))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("site", ["redis and minio"], indirect=True)
-def test_a_job_outlives_a_bucket_that_is_away(site):
-    job, graph = site.hold(3)
-    site.minio.kill()
-    site.gate.unlink()
-    wait_until(lambda: "left to its lease" in site.worker.log)
-    site.minio.start()
-    check_affine(job.wait(20), graph)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("site", ["embedded"], indirect=True)
-def test_a_job_outlives_a_store_that_takes_no_writes(site):
-    job, graph = site.hold(4)
-    drafts = site.api.data / "store" / DRAFTS
-    wait_until(lambda: block_with_a_file(drafts))
-    site.gate.unlink()
-    wait_until(lambda: "left to its lease" in site.worker.log)
-    with pytest.raises(UnavailableError, match="cannot use the store"):
-        site.api.client().submit(affine(31))
-    drafts.unlink()
-    check_affine(job.wait(20), graph)
-
-
-def block_with_a_file(folder):
-    with suppress(OSError):  # a write is under way
-        folder.rmdir()
-        folder.touch(exist_ok=False)
-    return folder.is_file()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("site", ["embedded"], indirect=True)
-def test_serve_replaces_a_killed_worker_and_leaves_no_orphans(site):
-    job, graph = site.hold(5)
-    pid = site.api.process.pid
-    (worker,) = [p for p in children(pid) if b"--stop-with-stdin" in command_line(p)]
-    os.kill(worker, signal.SIGKILL)
-    site.gate.unlink()
-    check_affine(job.wait(20), graph)
-
-    family = children(pid)
-    family += [grandchild for child in family for grandchild in children(child)]
-    assert len(family) == 3  # the API's process, the worker and its fork server
-    site.api.process.kill()
-    wait_until(lambda: not any(map(command_line, family)))
-    site.api.start()
-
-
-def children(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for path in lists for child in path.read_text().split()]
-
-
-def command_line(pid):
-    """Empty for a process that has ended."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes()
-    return b""

@@ -50,7 +50,7 @@ def get_events(job_id: str, query_data: EventsQuery) -> Data:
 @routes.output(EventNumber)
 def add_event(job_id: str, json_data: NewEvent) -> Data:
     """Add to a tuning job's events, as a client does that measures its candidates."""
-    _check_owner(job_id)
+    check_owner(job_id)
     return desk().add_event(job_id, json_data.event)
 
 
@@ -58,10 +58,10 @@ def add_event(job_id: str, json_data: NewEvent) -> Data:
 @routes.output(JobReport)
 def cancel_job(job_id: str) -> Data:
     """Cancel a job and those that it waits for."""
-    _check_owner(job_id)
+    check_owner(job_id)
     return desk().cancel_job(job_id)
 
 
-def _check_owner(job_id: str) -> None:
+def check_owner(job_id: str) -> None:
     if not actor().owns(desk().jobs.get(job_id).who):
         raise ForbiddenError("a token that is limited to a project may change only its own jobs")

@@ -3,7 +3,7 @@
 from apiflask import APIBlueprint
 
 from fusery.protocol import Data
-from fusery_api.context import gate, tokens
+from fusery_api.context import gate, token_desk
 from fusery_api.schemas import NewToken, TokenList, TokenRequest, TokenRevocation
 
 routes = APIBlueprint("tokens", __name__, url_prefix="/v1/tokens")
@@ -13,7 +13,7 @@ routes = APIBlueprint("tokens", __name__, url_prefix="/v1/tokens")
 @routes.output(TokenList)
 def list_tokens() -> Data:
     """List tokens, the revoked ones included."""
-    return {"tokens": tokens().listing()}
+    return {"tokens": token_desk().listing()}
 
 
 @routes.post("")
@@ -21,7 +21,7 @@ def list_tokens() -> Data:
 @routes.output(NewToken, status_code=201)
 def create_token(json_data: TokenRequest) -> Data:
     """Make a token. It is shown in this answer, and never again."""
-    made = tokens().create(json_data.name, json_data.role, json_data.project)
+    made = token_desk().create(json_data.name, json_data.role, json_data.project)
     gate().forget()
     return made
 
@@ -31,6 +31,6 @@ def create_token(json_data: TokenRequest) -> Data:
 @routes.output(TokenList)
 def revoke_token(json_data: TokenRevocation) -> Data:
     """Revoke a token by its id, or all that have a name."""
-    revoked = tokens().revoke(json_data.token)
+    revoked = token_desk().revoke(json_data.token)
     gate().forget()
     return {"tokens": revoked}

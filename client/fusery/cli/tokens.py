@@ -3,11 +3,10 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Protocol
 
 from fusery import plugins
-from fusery.cli.command import Command, add_client_options, client_of, report
+from fusery.cli.command import Command, add_store_options, client_of, report
 from fusery.errors import ArgumentError
 from fusery.http import HttpService
 from fusery.protocol import ROLES, Data
@@ -44,14 +43,7 @@ def _options(parser: ArgumentParser) -> None:
         "--role", choices=ROLES, default="read", help="each includes those before (default: read)"
     )
     parser.add_argument("--project", help="the only one whose releases it may touch")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        metavar="DIR",
-        help="open a service's own folder, which takes no token. With no URL either, the store is "
-        "the one that `fusery serve` would use",
-    )
-    add_client_options(parser)
+    add_store_options(parser)
 
 
 def _run(arguments: Namespace) -> None:

@@ -13,12 +13,22 @@ STEPS = "fusery_workers.explain_steps"
 
 
 def explain(run: Run) -> Data:
-    """The answer is a blob, since listings are far larger than a job's record should be."""
     key, wanted = _key(run.payload), run.payload.get("kernels")
     if not isinstance(wanted, list | None):
         raise ArgumentError("`kernels` must be a list of hashes")
     if (schedule := run.payload.get("schedule")) is not None:
         schedule = settle(run, run.registry.schedules.question(key, schedule))["schedule"]
+    return _describe(run, key, schedule, wanted)
+
+
+def stages(run: Run) -> Data:
+    """For the web pages: explain an artifact, whose schedule is settled already."""
+    key = ArtifactKey(**run.payload["key"])
+    return _describe(run, key, run.payload["schedule"], run.payload["kernels"])
+
+
+def _describe(run: Run, key: ArtifactKey, schedule: Data | None, wanted: list[str] | None) -> Data:
+    """The answer is a blob, since listings are far larger than a job's record should be."""
     settings = {"target": key.target, "options": key.options}
     arguments = {"graph": run.graph(key.graph), "schedule": schedule, "place": key.place}
     with blaming_script(schedule is not None):
