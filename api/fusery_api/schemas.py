@@ -89,6 +89,9 @@ class BuildReport(BaseModel):
     state: Literal["running", "done", "partial", "failed"]
     cached: bool | None = Field(None, description="After a POST: whether it started no job.")
     artifacts: list[ArtifactReport]
+    schedule: dict[str, Any] | None = Field(
+        None, description="After a POST with a schedule: its digests, signed."
+    )
 
 
 class JobReport(BaseModel):

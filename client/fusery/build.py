@@ -2,40 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusery import targets
 from fusery.artifact import Artifact, Manifest
-from fusery.errors import FuseryError, IntegrityError, RevokedError, UnavailableError
+from fusery.errors import FuseryError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
-from fusery.options import Options
-from fusery.protocol import BRIEF_WAIT_S, Data, Service
+from fusery.protocol import Data
 from fusery.request import Request
-from fusery.trust import Trust
+from fusery.source import Source
 
 if TYPE_CHECKING:
     from fusery.bundle import Bundle
     from fusery.runtime import Program, ProgramSet
 
 Fetch: TypeAlias = Callable[[str], bytes]  # a blob, by its digest, already checked
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a build's parts come from, and who vouches for them."""
-
-    fetch: Fetch
-    trust: Trust
-    service: Service
-
-    def refuse_revoked(self, manifests: list[str]) -> None:
-        """If the service is away, what was fetched from it earlier still loads."""
-        with suppress(UnavailableError):
-            for entry in self.service.releases.revocations(manifests, BRIEF_WAIT_S)["revocations"]:
-                raise RevokedError.of(entry, hint="change the model, its options or its schedule")
 
 
 class Variant:
@@ -48,7 +30,7 @@ class Variant:
             r["target"]: anonymize(graph).error(r["error"]) for r in reports if r.get("error")
         }
         self.targets = tuple(target for target in request.targets if target in self.manifests)
-        self.signatures: Data = {r["target"]: r.get("signature") for r in reports}
+        self.reports = {r["target"]: r for r in reports}
         self._request, self._source = request, source
 
     def artifact(self, target: str | None = None) -> Artifact:
@@ -56,20 +38,8 @@ class Variant:
         if target is not None and targets.resolve(target) in self.errors:
             raise self.errors[targets.resolve(target)]
         target = targets.choose(self.targets, target)
-        name, request = self.manifests[target], self._request
-        signed = self._source.trust.verify("artifact", self.signatures[target], "the manifest")
-        manifest = Manifest.from_bytes(self._source.fetch(name))
-        # A service of another version may know more options than we do, or fewer.
-        known = Options().to_data()
-        options = known | {name: manifest.options[name] for name in known.keys() & manifest.options}
-        given = signed["manifest"], manifest.graph, manifest.target, options, signed["place"]
-        asked = name, self.graph_hash, target, request.options.to_data(), request.place
-        if given != asked or (request.schedule is None and manifest.schedule != "default"):
-            raise IntegrityError(
-                "the service gave a manifest for another graph, target, schedule or options",
-                hint="its store is damaged; nothing was loaded",
-            )
-        return Artifact(manifest, _Blobs(manifest, self._source.fetch))
+        manifest = self._source.manifest(self.reports[target], self._request)
+        return Artifact(manifest, _Blobs(manifest, self._source.blob))
 
 
 class Build:
@@ -128,7 +98,7 @@ class Build:
         for variant in self.variants:
             artifacts = {each.manifest.target: each for each in map(variant.artifact, wanted)}
             variants.append(bundle.Variant(variant.binding, artifacts))
-            signatures += [variant.signatures[target] for target in artifacts]
+            signatures += [variant.reports[target]["signature"] for target in artifacts]
         self._source.refuse_revoked([each["statement"]["manifest"] for each in signatures])
         weights = {name: array for each in self.variants for name, array in each.weights.items()}
         return bundle.Bundle(variants, weights, vouching.of_manifests(signatures))

@@ -30,6 +30,7 @@ def best_cuda(architectures: list[int]) -> int | None:
     version, device, major, minor = c_int(), c_int(), c_int(), c_int()
     if (
         driver is None
+        or not hasattr(driver, "cuDeviceGetAttribute")
         or driver.cuDriverGetVersion(byref(version))
         or driver.cuInit(0)
         or driver.cuDeviceGet(byref(device), 0)

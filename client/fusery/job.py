@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fusery.build import Build, Source
+from fusery.build import Build
 from fusery.cache import Cache
 from fusery.errors import FuseryError, GoneError, NotFoundError, UnavailableError, WaitError
 from fusery.graph import Graph
@@ -14,11 +14,11 @@ from fusery.graph.anonymous import anonymize
 from fusery.protocol import ENDED, LONGEST_WAIT_S, Data, Service
 from fusery.request import Request
 from fusery.schedule.source import TUNED
+from fusery.source import ATTEMPTS, Source
 from fusery.trust import Trust
 
 _OUTAGE_S = 30.0  # an accepted job outlives a restart of the service, and so does the wait for it
 _RETRY_S = 0.25
-_RESENDS = 3
 
 
 class Job:
@@ -30,6 +30,7 @@ class Job:
 
     def _send(self) -> None:
         self._report = self._request.send(self._service)
+        self._schedule = self._report.get("schedule")
         self._cached = bool(self._report["cached"])
         self._started = {item["job"] for item in self._report["artifacts"] if item["started"]}
         self.id: str = self._report["id"]
@@ -57,13 +58,17 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> Build:
         """The build. If no target could be built this raises, and if only some could, it warns."""
-        resends = 0
-        while not self._await_end(timeout) and resends < _RESENDS:
-            resends += 1
-            self._send()
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                self._await_end(timeout)
+                break
+            except (GoneError, NotFoundError):  # garbage collection came before we did
+                if attempt == ATTEMPTS:
+                    raise
+                self._send()
         items = self._report["artifacts"]
         compiled = sum(i.get("kernels_compiled", 0) for i in items if i["job"] in self._started)
-        source = Source(self._fetch, self._trust, self._service)
+        source = Source(self._service, self._cache, self._trust, self._schedule, self._again)
         build = Build(self._report, self._request, source, self._cached, compiled)
         for variant in build.variants:
             if not variant.targets:
@@ -77,25 +82,16 @@ class Job:
 
     result = wait  # as a concurrent.futures.Future spells it
 
-    def _await_end(self, timeout: float | None) -> bool:
-        """False if garbage collection took the result before we came for it."""
+    def _await_end(self, timeout: float | None) -> None:
         reports = _poll(lambda wait: self._service.build(self.id, wait), timeout)
-        try:
-            while self._report["state"] == "running":
-                self._report = next(reports)
-        except NotFoundError:
-            self._send()
-            return self._await_end(timeout)
-        errors = [item.get("error") or {} for item in self._report["artifacts"]]
-        return all(error.get("code") != GoneError.code for error in errors)
+        while self._report["state"] == "running":
+            self._report = next(reports)
+        for item in self._report["artifacts"]:
+            if item.get("error") and item["error"]["code"] == GoneError.code:
+                raise FuseryError.from_problem(item["error"])
 
-    def _fetch(self, digest: str) -> bytes:
-        try:
-            return self._cache.fetch(digest, self._service)
-        except NotFoundError:
-            # Builds are reproducible, so compiling again brings back a blob that has gone.
-            Job(self._request, self._service, self._cache, self._trust).wait()
-            return self._cache.fetch(digest, self._service)
+    def _again(self) -> None:
+        Job(self._request, self._service, self._cache, self._trust).wait()
 
     def __repr__(self) -> str:
         return f"<Job {self.id[:12]}>"

@@ -41,8 +41,7 @@ def verify(kind: str, signed: Any, trusted: Collection[str], what: str) -> Data:
         statement, signatures = signed["statement"], signed["signatures"]
         known = [key for key in signatures if key in trusted]
         for key in known:
-            signature = bytes.fromhex(signatures[key])
-            VerifyKey(bytes.fromhex(key)).verify(canonical_json(statement), signature)
+            VerifyKey(bytes.fromhex(key)).verify(canonical_json(statement), _unhex(signatures[key]))
     except (BadSignatureError, KeyError, TypeError, ValueError, RecursionError):
         raise IntegrityError(
             f"{what} does not match its signature", hint="it was changed after it was signed"
@@ -80,3 +79,11 @@ def parse_keys(text: str, setting: str) -> list[str]:
             hint="give keys of 64 hex digits, between commas; see `fusery keys --help`",
         )
     return keys
+
+
+def _unhex(text: str) -> bytes:
+    """Only one spelling is taken, so that no byte of a signed document can change unnoticed."""
+    data = bytes.fromhex(text)
+    if data.hex() != text:
+        raise ValueError("not lower-case hexadecimal")
+    return data

@@ -57,7 +57,7 @@ class Desk:
         for graph_hash in {key.graph for key in missing}:
             self._keep(uploads[graph_hash])
         self.backlog.make_room([key.id for key in missing])
-        if not self._filed.get(build_id(keys)):
+        if missing or not self._filed.get(build_id(keys)):
             self.builds.put_build(keys)
             self._filed.put(build_id(keys), True)
         request = request | {"build": build_id(keys)}
@@ -65,6 +65,8 @@ class Desk:
         report = self._await_build(keys, wait, hits)
         for artifact in report["artifacts"]:
             artifact["started"] = artifact["job"] in started
+        if request.get("schedule") is not None:
+            report["schedule"] = self.registry.schedules.vouch(request["schedule"], keys)
         return report | {"cached": not started and report["state"] != "failed"}
 
     def build(self, wanted: str, wait: float = 0) -> Data:

@@ -96,7 +96,8 @@ class Keyring:
             now = signing.follow({"generation": 0, "keys": own, "retired": []}, history)
             listed = now["generation"] and own[0] in now["keys"] + now["retired"]
             if listed and retiring not in now["keys"]:
-                keys = Keys(signers, now["generation"], now["keys"], now["retired"], history)
+                known = [each for each in signers if each.public in now["keys"] + now["retired"]]
+                keys = Keys(known, now["generation"], now["keys"], now["retired"], history)
                 self._recent.put("", keys)
                 return keys
             change = {

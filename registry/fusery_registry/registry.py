@@ -34,4 +34,4 @@ class Registry:
         self.jobs = Jobs(job_store or store, broker, partial(entries.record_failure, self.audit))
         self.roster = Roster(job_store or store)
         self.tuning = Tuning(store)
-        self.schedules = Schedules(store, self.jobs, self.tuning)
+        self.schedules = Schedules(store, self.jobs, self.tuning, self.keyring)

@@ -4,16 +4,20 @@ Only a worker can read a script. It is asked once for each spelling and records 
 alias, so from then on the API finds a build by itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from fusery.errors import FuseryError, ScheduleError, UnavailableError
+from fusery.artifact import canonical_json
+from fusery.artifact import digest as sha256
+from fusery.errors import FuseryError, IntegrityError, ScheduleError, UnavailableError
 from fusery.protocol import Data
 from fusery.schedule.source import TUNED, Source
 from fusery_registry import records
 from fusery_registry.builds import ArtifactKey
 from fusery_registry.jobs import Job, Jobs
+from fusery_registry.keyring import Keyring
 from fusery_registry.records import digest_of
 from fusery_registry.roster import queue_name
 from fusery_registry.stores import Store
@@ -23,8 +27,8 @@ _PATIENCE_S = 45.0  # less than a client waits for an answer
 
 
 class Schedules:
-    def __init__(self, store: Store, jobs: Jobs, tuning: Tuning) -> None:
-        self.store, self.jobs, self.tuning = store, jobs, tuning
+    def __init__(self, store: Store, jobs: Jobs, tuning: Tuning, keyring: Keyring) -> None:
+        self.store, self.jobs, self.tuning, self.keyring = store, jobs, tuning, keyring
 
     def settle(
         self, key: ArtifactKey, given: Any, keep_graph: Callable[[], None], who: str | None
@@ -43,11 +47,22 @@ class Schedules:
         return replace(key, schedule=alias["digest"]), alias["schedule"]
 
     def put_alias(self, name: str, digest: str, schedule: Data | None) -> None:
-        alias = {"digest": digest, "schedule": schedule}
-        self.store.put(f"aliases/{name}", records.encode("alias", alias))
+        alias = {"name": name, "digest": digest, "schedule": schedule}
+        record = {"signed": self.keyring.current().sign("alias", alias)}
+        self.store.put(f"aliases/{name}", records.encode("alias", record))
+
+    def vouch(self, given: Any, keys: Sequence[ArtifactKey]) -> Data:
+        """Sign what a schedule has come to, since a client cannot work that out."""
+        digests = {f"{key.graph} {key.target}": key.schedule for key in keys}
+        fields = {"given": sha256(canonical_json(given)), "digests": digests}
+        return self.keyring.current().sign("schedule", fields)
 
     def _alias(self, name: str) -> Data | None:
-        return records.read(self.store, f"aliases/{name}", "alias")
+        record = records.read(self.store, f"aliases/{name}", "alias") or {}
+        with suppress(IntegrityError):
+            alias = self.keyring.current().verify("alias", record.get("signed"), "an alias")
+            return alias if alias["name"] == name else None
+        return None
 
     def question(self, key: ArtifactKey, given: Any) -> Data:
         """What a worker needs to settle the schedule."""

@@ -13,6 +13,11 @@ from fusery_registry import records
 from tests.private_service import PrivateService, flip_a_byte, model, scale_of
 
 STRANGER = signing.Signer("ab" * 32)
+IDLE_SCRIPT = """module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    transform.yield
+  }
+}"""
 
 
 def key_of(site):
@@ -69,6 +74,17 @@ def test_a_manifest_that_was_swapped_on_the_way_is_refused(site, fields):
     site.rewrite_answers("/v1/builds", swap)
     with pytest.raises(errors.IntegrityError, match="another graph"):
         client.compile(model(2)).load()
+
+
+@pytest.mark.parametrize("parts", [("artifacts",), ("artifacts", "schedule")])
+def test_a_build_under_another_schedule_is_refused(site, parts):
+    client, reports = site.client(), []
+    site.rewrite_answers("/v1/builds?", lambda report: reports.append(report) or report)
+    for schedule in (IDLE_SCRIPT, "tuned", "tuned"):
+        assert scale_of(client.compile(model(2), schedule=schedule).load()) == 2
+    site.rewrite_answers("/v1/builds?", lambda r: r | {part: reports[-1][part] for part in parts})
+    with pytest.raises(errors.IntegrityError, match="schedule"):
+        client.compile(model(2), schedule=IDLE_SCRIPT).load()
 
 
 def test_a_release_that_was_swapped_edited_or_replayed_is_refused(site):

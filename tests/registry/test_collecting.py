@@ -96,20 +96,27 @@ def test_a_move_during_a_sweep_waits_and_finds_what_is_gone(site, monkeypatch):
     assert outcome and not desk.tags()["tags"]
 
 
-def test_builds_succeed_beside_collections_without_grace(site):
-    client, done = site.client(), threading.Event()
+def test_a_build_survives_a_collection_after_each_of_its_writes(site, monkeypatch):
+    put = site.store.put
 
-    def keep_collecting():
-        while not done.wait(0.05):
+    def put_and_collect(key, data):
+        put(key, data)
+        if key.startswith(("blobs/", "kernels/", "artifacts/")):
             collect(site)
 
-    collector = threading.Thread(target=keep_collecting)
-    collector.start()
-    try:
-        for size in range(3, 6):
-            assert client.compile(branches([size, size + 1])).load().target
-            assert scale_of(client.load(site.release("m:prod", size, size).reference), size) == size
-    finally:
-        done.set()
-        collector.join()
-    assert not site.problems()
+    monkeypatch.setattr(site.store, "put", put_and_collect)
+    build = site.client().compile(branches([3, 4]))
+    assert build.kernels_compiled == 2 and build.load().target and not site.problems()
+
+
+def test_a_build_that_was_collected_is_made_again_for_whoever_holds_it(site):
+    client = site.client()
+    job = client.submit(model(1))
+    site.desk.build(job.id, wait=60)
+    assert collect(site)["folders"]["artifacts"] == 1
+    build = job.wait()
+    collect(site)
+    assert scale_of(build.load()) == 1
+    collect(site)
+    client.tag("m:prod", build)
+    assert scale_of(fy.load("m:prod")) == 1 and not site.problems()

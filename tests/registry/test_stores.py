@@ -76,3 +76,15 @@ def test_a_store_that_is_away_says_so(tmp_path, bucket, monkeypatch):
 def test_an_unknown_kind_of_store_is_refused():
     with pytest.raises(ArgumentError, match="s3://bucket/prefix"):
         open_store("gs://bucket")
+
+
+def test_a_streamed_write_is_whole_or_absent(store):
+    def broken():
+        yield bytes(17 << 20)
+        raise ArgumentError("cut short")
+
+    store.put_stream("w/big", [bytes(16 << 20), memoryview(b"end")])
+    with pytest.raises(ArgumentError):
+        store.put_stream("w/big", broken())
+    store.discard_drafts(before=2e9)
+    assert b"".join(store.stream("w/big", start=16 << 20)) == b"end"

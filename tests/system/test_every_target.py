@@ -42,16 +42,17 @@ def with_tiles_of(target, graph, arguments):
     return flatten(runtime.load(artifact, graph.binding, graph.weights)(*arguments))[0]
 
 
+def on_hardware(backend, graph, arguments, place=None):
+    target = gpus.real_cuda() if backend == "cuda" else backend
+    return gpus.run_on_gpu(target, graph, arguments, place, environment={})
+
+
+ON_CUDA = dict.fromkeys(["matmul", "conv", "exp", "scatter"], "cuda")
+ON_CPU = dict.fromkeys(["reduce", "unary", "mul", "gather"], "cpu")
 RUNNERS = {target: partial(natively, target) for target in targets.runnable()}
 RUNNERS |= {target: partial(emulated, target) for target in ("x86-64-v2", "aarch64")}
-GPUS = ("opencl", "cuda:sm_90")
-RUNNERS |= {target: partial(gpus.run_on_gpu, target) for target in GPUS}
-RUNNERS["host and cuda"] = partial(
-    gpus.run_on_gpu, "host", place=dict.fromkeys(["matmul", "conv", "exp", "scatter"], "cuda")
-)
-RUNNERS["opencl and cpu"] = partial(
-    gpus.run_on_gpu, "opencl", place=dict.fromkeys(["reduce", "unary", "mul", "gather"], "cpu")
-)
+RUNNERS |= {target: partial(gpus.run_on_gpu, target) for target in ("opencl", "cuda:sm_90")}
+RUNNERS["host and cuda"] = partial(gpus.run_on_gpu, "host", place=ON_CUDA)
 ONLY_BUILT = [target for target in targets.CPU_TARGETS if target not in RUNNERS]
 if "x86-64-v4" in ONLY_BUILT:
     RUNNERS["x86-64-v4 tiles"] = partial(with_tiles_of, "x86-64-v4")
@@ -128,6 +129,22 @@ def test_matches_the_reference(target, name):
     check_results(RUNNERS[target](graph, arguments), reference(graph, arguments))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_opencl_with_parts_on_the_cpu_matches_the_reference(name):
+    graph, arguments = PROGRAMS[name]
+    check_results(gpus.run_on_gpu("opencl", graph, arguments, ON_CPU), reference(graph, arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", [None, ON_CPU], ids=["whole", "mixed"])
+@pytest.mark.parametrize("name", [*PROGRAMS, *patterns.CASES])
+@pytest.mark.parametrize("backend", ["cuda", "opencl"])
+def test_a_real_gpu_matches_the_reference(backend, name, place):
+    graph, arguments = PROGRAMS.get(name) or patterns.build(*patterns.CASES[name])
+    check_results(on_hardware(backend, graph, arguments, place), reference(graph, arguments))
+
+
 @pytest.mark.parametrize("target", ONLY_BUILT)
 def test_what_cannot_run_here_still_builds(target):
     assert artifact_of(PROGRAMS["fused"][0], target=target).manifest.target == target
@@ -141,21 +158,34 @@ def test_every_kind_of_kernel_matches_the_reference(target, name):
     check_results(RUNNERS[target](graph, arguments), interpret(graph, *arguments))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["minilm", "resnet50"])
-def test_real_models_build_for_every_target_and_match_on_arm_and_opencl(model):
+def real_model(model):
+    """Its graph, its arguments, and what ONNX Runtime makes of them."""
     import onnxruntime
 
     from benchmarks import models
 
     example = getattr(models, model)()
     graph = fy.from_onnx(example.path, example.dims)
+    arguments = [example.inputs[port.name] for port in graph.binding.inputs if not port.weight]
+    return graph, arguments, onnxruntime.InferenceSession(example.path).run(None, example.inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["minilm", "resnet50"])
+@pytest.mark.parametrize("backend", ["cuda", "opencl"])
+def test_real_models_match_on_a_real_gpu(backend, model):
+    graph, arguments, expected = real_model(model)
+    check_results(on_hardware(backend, graph, arguments), expected, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["minilm", "resnet50"])
+def test_real_models_build_for_every_target_and_match_on_arm_and_opencl(model):
+    graph, arguments, expected = real_model(model)
     for target in targets.CPU_TARGETS:
         assert artifact_of(graph, target=target).manifest.target == target
     for target in ("cuda:sm_80", "cuda:sm_90", "cuda:sm_120"):
         kernels = artifact_of(graph, target=target).manifest.kernels
         assert {kernel.notes["spilled_bytes"] for kernel in kernels} == {0}
-    arguments = [example.inputs[port.name] for port in graph.binding.inputs if not port.weight]
-    expected = onnxruntime.InferenceSession(example.path).run(None, example.inputs)
     check_results(emulated("aarch64", graph, arguments), expected, 1e-4)
     check_results(gpus.run_on_gpu("opencl", graph, arguments), expected, 1e-4)

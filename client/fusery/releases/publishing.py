@@ -17,6 +17,7 @@ from fusery.releases.document import Release, Shape
 from fusery.releases.downloads import on_terminal
 from fusery.releases.names import Reference, checked_tag, model_of
 from fusery.runtime.loading import checked_weights
+from fusery.source import ATTEMPTS
 from fusery.weights import WeightsFile, untie
 
 if TYPE_CHECKING:
@@ -32,15 +33,18 @@ def tag(client: "Client", name: str, source: Any, weights: Any, expect: Any) -> 
             raise ArgumentError("a release has its weights already", hint="tag a build instead")
         source = source.reference if isinstance(source, Release) else str(Reference.of(source))
         return _move(client, name, request | {"source": source})
-    release, file = _compose(model_of(name), _builds(source), weights)
-    request["release"] = release.to_data()
-    try:
-        return _move(client, name, request)
-    except NotFoundError as error:
-        if file is None or "weights" not in error.details:
-            raise
-    size = release.weights_bytes
-    client._releases.put_weights(release.project, str(release.weights), _sending(file, size), size)
+    builds = _builds(source)
+    release, file = _compose(model_of(name), builds, weights)
+    request["release"], size = release.to_data(), release.weights_bytes
+    for _ in range(ATTEMPTS):
+        try:
+            return _move(client, name, request)
+        except NotFoundError as error:  # the weights are new, or something has been collected
+            if file and (lacking := error.details.get("weights")):
+                client._releases.put_weights(release.project, lacking, _sending(file, size), size)
+            else:
+                for build in builds:
+                    build._source.compile_again()
     return _move(client, name, request)
 
 

@@ -1,7 +1,8 @@
 """Scans, sorts and scatters, which linalg cannot express, as plain loops."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import resources
 
 from fusery.graph import Node
 from fusery.graph.primitives import identity
@@ -11,7 +12,19 @@ from fusery_compiler.cpu import scans
 from fusery_compiler.cpu.nests import Loop, Nest
 from fusery_compiler.cpu.payload import Operands
 from fusery_compiler.emitter import Emitter, Value
-from fusery_compiler.kernel import COUNTING, Access, Buffer
+from fusery_compiler.kernel import COUNTING, Access, Buffer, Stage
+
+LONG_SORT = 100  # keys, from which counting them into 256 buckets beats comparing them
+
+
+def helpers(stages: Iterable[Stage]) -> list[str]:
+    """The functions that these stages call, in MLIR."""
+    names = dict.fromkeys(_sorter(stage) for stage in stages if stage.kind == "sort")
+    return [resources.files(__package__).joinpath(f"{name}.mlir").read_text() for name in names]
+
+
+def _sorter(stage: Stage) -> str:
+    return "radix_sort" if stage.sizes[-1] >= LONG_SORT else "merge_sort"
 
 
 def workspace(nest: Nest) -> Buffer | None:
@@ -127,7 +140,7 @@ def _sort(emit: Emitter, loops: _Loops, nest: Nest, space: Buffer) -> None:
             emit.op("arith.addi", index, count),
             emit.convert("arith.index_cast", index, "i64"),
         )
-    call = f"func.call @merge_sort({memory}, {count}) : ({memory.type}, index) -> index"
+    call = f"func.call @{_sorter(stage)}({memory}, {count}) : ({memory.type}, index) -> index"
     indices = emit.value(call, "index")
     with loops.over(loop) as (index,):
         position = loops.get(space, emit.op("arith.addi", indices, index))

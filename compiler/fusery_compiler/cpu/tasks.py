@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib import resources
 
 from fusery.graph.spec import Shape
 from fusery_compiler import bodies, elementwise
@@ -78,9 +77,7 @@ class KernelModule:
             emit.line("return")
 
         parts = [f"func.func private @{name}{rest}" for rest, name in self.functions.items()]
-        if any(stage.kind == "sort" for stage in blocking.stages):
-            parts.append(resources.files(__package__).joinpath("merge_sort.mlir").read_text())
-        self.text = "".join([str(emit), *parts])
+        self.text = "".join([str(emit), *parts, *sequences.helpers(blocking.stages)])
 
     def _block(self, number: Value) -> None:
         emit, blocking = self.emit, self.blocking

@@ -60,11 +60,11 @@ class Core(ABC):
 
     @staticmethod
     @abstractmethod
-    def depth(rows: int, columns: int) -> int: ...
+    def depth(rows: int, columns: int, dtype: DType) -> int: ...
 
     @abstractmethod
-    def panel(self, length: int, dtype: DType, deep: bool) -> Panel:
-        """Room for an operand. `deep` says that it arrives in lines along the depth."""
+    def panel(self, length: int, dtype: DType, deep: bool, ring: int) -> Panel:
+        """Room for `ring` steps of an operand. If `deep`, it arrives in lines along the depth."""
 
     @abstractmethod
     def converted(self, raw: Value, dtype: DType) -> Value:
@@ -100,13 +100,15 @@ class RegisterCore(Core):
         return (16, 32, 64, 128) if dtype.itemsize <= 4 else (16, 32, 64)
 
     @staticmethod
-    def depth(rows: int, columns: int) -> int:
-        return 8 if rows == columns == 128 else 16 if max(rows, columns) > 32 else 32
+    def depth(rows: int, columns: int, dtype: DType) -> int:
+        depth = 8 if rows == columns == 128 else 16 if max(rows, columns) > 32 else 32
+        return depth if dtype.itemsize <= 4 else depth // 2
 
-    def panel(self, length: int, dtype: DType, deep: bool) -> Panel:
+    def panel(self, length: int, dtype: DType, deep: bool, ring: int) -> Panel:
         pitch = length + max(VECTOR_BYTES // self.tile.dtype.itemsize, 4)
-        memory = self.thread.allocate(self.tile.depth * pitch, self.sums.element, "workgroup")
-        return Panel(memory, 1, pitch, self.tile.depth * pitch, dtype)
+        size = self.tile.depth * pitch
+        memory = self.thread.allocate(ring * size, self.sums.element, "workgroup")
+        return Panel(memory, 1, pitch, size, dtype)
 
     def converted(self, raw: Value, dtype: DType) -> Value:
         return elementwise.from_storage(self.thread.emit, raw, dtype)
@@ -116,7 +118,7 @@ class RegisterCore(Core):
 
         def mine(panel: Panel, first: Index, runs: int, run: int) -> View:
             strides = [panel.depth_stride, self.SIDE * run, 1]
-            return panel.memory.view(first, [self.tile.depth, runs, run], strides)
+            return panel.memory.view(first + panel.start, [self.tile.depth, runs, run], strides)
 
         sums = self.sums.view(self.thread.zero, shape, row_major(shape))
         views = [mine(a, self._row, *shape[:2]), mine(b, self._column, *shape[2:]), sums]
@@ -159,10 +161,10 @@ class TensorCore(Core):
         return (32, 64, 128)
 
     @staticmethod
-    def depth(rows: int, columns: int) -> int:
+    def depth(rows: int, columns: int, dtype: DType) -> int:
         return 32
 
-    def panel(self, length: int, dtype: DType, deep: bool, ring: int = 1) -> Panel:
+    def panel(self, length: int, dtype: DType, deep: bool, ring: int) -> Panel:
         """It keeps the operand's own orientation, since `ldmatrix` transposes for nothing."""
         lines, width = (length, self.tile.depth) if deep else (self.tile.depth, length)
         pitch = width + self.PADDING

@@ -107,7 +107,7 @@ class Operand:
 def feed_by_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
     """Each step is fetched into registers while the one before it is multiplied."""
     thread, emit = core.thread, core.thread.emit
-    panels = [core.panel(x.length, x.access.buffer.dtype, x.is_deep) for x in (a, b)]
+    panels = [core.panel(x.length, x.access.buffer.dtype, x.is_deep, ring=2) for x in (a, b)]
     held = [
         thread.allocate(steps(x.piece_count, THREADS) * x.lanes, x.memory.element, "private")
         for x in (a, b)
@@ -123,19 +123,22 @@ def feed_by_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
                 with thread.when(exists):
                     copy(emit, x.memory.lanes(address, x.lanes), view)
 
-    fetch(thread.zero)
-    with thread.loop(count) as step:
-        for x, registers, panel in zip((a, b), held, panels):
+    def share(step: Index) -> None:
+        for x, registers, ring in zip((a, b), held, panels):
+            panel = ring.turned(step % 2)
             stride = panel.depth_stride if x.is_deep else panel.side_stride
             with x.pieces() as (turn, along, down):
                 shared = panel.memory.lanes(panel.address(along, down), x.lanes, stride)
                 with generic(emit, [registers.lanes(turn * x.lanes, x.lanes), shared]) as (raw, _):
                     give(emit, core.converted(raw, x.access.buffer.dtype))
+
+    fetch(thread.zero)
+    with thread.loop(count) as step:
+        share(step)  # over the step before last, which all had finished at the last barrier
         thread.barrier()
         with thread.when(step + 1 < count):
             fetch(step + 1)
-        core.multiply(*panels)
-        thread.barrier()
+        core.multiply(*(panel.turned(step % 2) for panel in panels))
 
 
 def feed_asynchronously(core: TensorCore, a: Operand, b: Operand, count: int) -> None:

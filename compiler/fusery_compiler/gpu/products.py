@@ -47,7 +47,8 @@ class Products:
         sides = self._core.sides(stage.body.dtype)
         rows, columns = self._default_sides(sides)
         rows, columns = choices.get("tile_rows", rows), choices.get("tile_columns", columns)
-        self._tile = Tile(rows, columns, self._core.depth(rows, columns), stage.body.dtype)
+        dtype = stage.body.dtype
+        self._tile = Tile(rows, columns, self._core.depth(rows, columns, dtype), dtype)
         self.choices = {"tile_rows": rows, "tile_columns": columns}
         self.choices["unroll"] = choices.get("unroll", 16)
         self.choices |= {"least_side": sides[0], "most_side": sides[-1]}

@@ -15,6 +15,7 @@ static struct {
 static const char *const names[] = {CUDA_FUNCTIONS(NAME) NULL};
 
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+static const char *missing; /* the first function that the driver lacks */
 static int device;
 static void *context; /* never released, since it takes long to make again */
 
@@ -48,7 +49,7 @@ typedef struct {
 static fusery_status checked(int result, const char *action) {
   if (!result) return FUSERY_OK;
   const char *text = NULL;
-  api.cuGetErrorString(result, &text);
+  if (api.cuGetErrorString) api.cuGetErrorString(result, &text);
   fusery_status status =
       result == CUDA_ERROR_OUT_OF_MEMORY ? FUSERY_GPU_OUT_OF_MEMORY : FUSERY_GPU_FAILED;
   return gpu_fail(status, "%s failed: %s (CUDA error %d)", action, text ? text : "unknown", result);
@@ -60,43 +61,53 @@ static fusery_status push(void) { return CUDA(cuCtxPushCurrent_v2, context); }
 
 static void pop(void) { api.cuCtxPopCurrent_v2(&(void *){NULL}); }
 
-static fusery_status start(void) {
-  if (context) return FUSERY_OK;
+static fusery_status lacking(const char *function) {
+  return gpu_fail(FUSERY_OLD_DRIVER, "the NVIDIA driver lacks %s", function);
+}
+
+static fusery_status find_device(void) {
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) return gpu_fail(FUSERY_NO_GPU, "there is no NVIDIA driver: %s", dlerror());
-  const char *missing = find_functions(library, names, (void **)&api);
+  missing = find_functions(library, names, (void **)&api);
   int version = 0;
   int result = api.cuDriverGetVersion ? api.cuDriverGetVersion(&version) : CUDA_ERROR_STUB_LIBRARY;
   if (result == CUDA_ERROR_STUB_LIBRARY)
     return gpu_fail(FUSERY_NO_GPU, "there is no NVIDIA driver: libcuda.so.1 is only a stub");
-  if (version < OLDEST_DRIVER || missing)
+  if (version < OLDEST_DRIVER)
     return gpu_fail(FUSERY_OLD_DRIVER,
                     "the NVIDIA driver is too old: it has CUDA %d.%d, and this build needs 12.0 "
                     "(driver 525)",
                     version / 1000, version % 1000 / 10);
+  if (!api.cuInit || !api.cuDeviceGet || !api.cuDeviceGetAttribute) return lacking(missing);
   result = api.cuInit(0);
   if (result == CUDA_ERROR_NO_DEVICE)
     return gpu_fail(FUSERY_NO_GPU, "the NVIDIA driver finds no GPU");
-  TRY(checked(result, "cuInit"));
-  TRY(CUDA(cuDeviceGet, &device, 0));
-  return CUDA(cuDevicePrimaryCtxRetain, &context, device);
+  if (checked(result, "starting the NVIDIA driver")) return FUSERY_NO_GPU;
+  return CUDA(cuDeviceGet, &device, 0);
+}
+
+/* Finds the GPU's architecture, and makes the context if the build can run there. */
+static fusery_status start(int built, int *found) {
+  int major, minor;
+  if (!context) TRY(find_device());
+  TRY(CUDA(cuDeviceGetAttribute, &major, CU_COMPUTE_CAPABILITY_MAJOR, device));
+  TRY(CUDA(cuDeviceGetAttribute, &minor, CU_COMPUTE_CAPABILITY_MINOR, device));
+  if ((*found = 10 * major + minor) < built)
+    return gpu_fail(FUSERY_WRONG_GPU, "the build is for sm_%d, and this GPU is the earlier sm_%d",
+                    built, *found);
+  if (missing) return lacking(missing);
+  return context ? FUSERY_OK : CUDA(cuDevicePrimaryCtxRetain, &context, device);
 }
 
 /* A CUBIN runs on later GPUs of its own major version. For others, the driver compiles the PTX. */
-static fusery_status load(cuda_session *session, const gpu_program *program) {
-  int major, minor, built = (int)program->architecture;
-  TRY(CUDA(cuDeviceGetAttribute, &major, CU_COMPUTE_CAPABILITY_MAJOR, device));
-  TRY(CUDA(cuDeviceGetAttribute, &minor, CU_COMPUTE_CAPABILITY_MINOR, device));
-  int found = 10 * major + minor;
-  if (found < built)
-    return gpu_fail(FUSERY_WRONG_GPU, "the build is for sm_%d, and this GPU is the earlier sm_%d",
-                    built, found);
+static fusery_status load(cuda_session *session, const gpu_program *program, int found) {
+  int built = (int)program->architecture;
   if (!(session->kernels = calloc(program->kernel_count, sizeof *session->kernels)))
     return FUSERY_OUT_OF_MEMORY;
   for (uint64_t i = 0; i < program->kernel_count; i++) {
     const gpu_kernel *kernel = &program->kernels[i];
     loaded_kernel *loaded = &session->kernels[i];
-    const char *image = major == built / 10 ? kernel->cubin : kernel->ptx;
+    const char *image = found / 10 == built / 10 ? kernel->cubin : kernel->ptx;
     int result = api.cuModuleLoadData(&loaded->module, image);
     if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
       return gpu_fail(FUSERY_OLD_DRIVER,
@@ -112,12 +123,13 @@ static fusery_status load(cuda_session *session, const gpu_program *program) {
 }
 
 static fusery_status open_session(session *base, const fusery_program *program) {
+  int found = 0;
   pthread_mutex_lock(&starting);
-  fusery_status status = start();
+  fusery_status status = start((int)program->gpu->architecture, &found);
   pthread_mutex_unlock(&starting);
   TRY(status);
   TRY(push());
-  status = load((cuda_session *)base, program->gpu);
+  status = load((cuda_session *)base, program->gpu, found);
   pop();
   return status;
 }

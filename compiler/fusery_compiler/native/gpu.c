@@ -21,9 +21,10 @@ fusery_status gpu_fail(fusery_status status, const char *format, ...) {
 const char *gpu_message(void) { return *message ? message : "the GPU cannot be used"; }
 
 const char *find_functions(void *library, const char *const *names, void **functions) {
+  const char *missing = NULL;
   for (; *names; names++)
-    if (!(*functions++ = dlsym(library, *names))) return *names;
-  return NULL;
+    if (!(*functions++ = dlsym(library, *names)) && !missing) missing = *names;
+  return missing;
 }
 
 uint64_t gpu_port(const gpu_program *gpu, const location *at) {

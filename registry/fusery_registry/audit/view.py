@@ -29,7 +29,10 @@ def unseal(keys: Keys, kind: str, data: bytes, what: str) -> Data:
     try:
         signed = parse_json(data, what)
         fields = keys.verify_past(kind, signed, what)
-        if canonical_json({name: signed[name] for name in ("signatures", "statement")}) == data:
+        ours = {
+            k: v for k, v in signed["signatures"].items() if k in (*keys.trusted, *keys.retired)
+        }
+        if canonical_json({"signatures": ours, "statement": signed["statement"]}) == data:
             return fields
     except VersionError:
         raise

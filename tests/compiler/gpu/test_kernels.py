@@ -27,16 +27,6 @@ def test_matches_the_reference(on_gpu, name):
     check_results(on_gpu(graph, arguments), interpret(graph, *arguments))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", patterns.CASES)
-@pytest.mark.parametrize("backend", ["cuda", "opencl"])
-def test_every_kind_of_kernel_on_hardware(backend, name):
-    graph, arguments = patterns.build(*patterns.CASES[name])
-    target = gpus.real_cuda() if backend == "cuda" else backend
-    results = gpus.run_on_gpu(target, graph, arguments, environment={})
-    check_results(results, interpret(graph, *arguments))
-
-
 @pytest.mark.parametrize("name", FORMS)
 def test_oclgrind_finds_no_race(name):
     graph, arguments = form(name)

@@ -1,0 +1,130 @@
+"""Do lookups and history queries slow down as a registry grows?
+
+Two registries are filled through the code that workers and the API use, with manifests that
+differ in their graph and in one of two kernels, and a tag that moves at every hundredth build.
+Each query is then timed on the two in turn. The status is 1 if any takes over twice as long.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import fusery as fy
+from fusery.artifact import Artifact, digest
+from fusery.releases.document import Release, Shape
+from fusery_registry.actor import Actor
+from fusery_registry.builds import ArtifactKey, build_id
+from fusery_registry.desk import Desk
+from fusery_registry.jobs import Job
+from fusery_registry.registry import Registry
+from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.stores import DirectoryStore, Store, open_store
+
+TAG, MOVE_EVERY = "model:prod", 100
+COMMON_KERNEL = digest(b"in every build")
+ALLOWED = 2.0
+
+
+class NoBroker:
+    def send(self, queue: str, job_id: str) -> None:
+        raise AssertionError("nothing here starts a job")
+
+
+class Filled:
+    def __init__(self, store: Store, size: int) -> None:
+        self.size, self.registry = size, Registry(store, NoBroker())
+        self.builds = Desk(self.registry, remember_s=0)
+        self.desk = ReleaseDesk(self.registry, Actor("benchmark"))
+        self.variant = fy.Client().compile(fy.trace(np.negative, fy.Spec(1))).variants[0]
+        self.manifest = self.variant.artifact().manifest
+        self.times = [self._add(number) for number in range(size)]
+
+    def key(self, number: int) -> ArtifactKey:
+        graph, manifest = digest(f"graph {number}".encode()), self.manifest
+        return ArtifactKey(graph, "default", manifest.target, manifest.options, {}, "0" * 64)
+
+    def build(self, number: int) -> str:
+        return build_id([self.key(number)])
+
+    def kernel(self, number: int) -> str:
+        return digest(f"kernel {number // 10}".encode())
+
+    def _add(self, number: int) -> float:
+        key, build = self.key(number), self.build(number)
+        names = COMMON_KERNEL, self.kernel(number)
+        kernels = tuple(replace(self.manifest.kernels[0], hash=name) for name in names)
+        manifest = replace(self.manifest, graph=key.graph, kernels=kernels, blobs={})
+        job = Job(key.id, "build", "", {"key": key.to_data(), "schedule": None, "build": build})
+        self.registry.builds.put_build([key])
+        self.registry.builds.put_artifact(key, Artifact(manifest, {}), job)
+        if number % MOVE_EVERY == 0:
+            shape = Shape(key.graph, self.variant.binding, {key.target: manifest.digest})
+            release = Release("model", (build,), (shape,), None, 0, {})
+            self.desk.move_tag(TAG, {"release": release.to_data()})
+        if number % 1000 == 0:
+            print(f"\r{number:,} of {self.size:,} builds ", end="", file=sys.stderr)
+        return time.time()
+
+
+QUERIES: dict[str, Callable[[Filled, int], object]] = {
+    "Look up a build": lambda r, n: r.builds.build(r.build(n)),
+    "Resolve a tag": lambda r, n: r.desk.resolve(TAG),
+    "A tag at a past time": lambda r, n: r.desk.resolve(TAG, at=r.times[n]),
+    "A tag's last 50 moves": lambda r, n: r.desk.history({"tag": TAG}),
+    "Versions of a graph": lambda r, n: r.desk.history({"graph": r.key(n).graph}),
+    "Builds with a rare kernel": lambda r, n: r.desk.history({"kernel": r.kernel(n)}),
+    "A page of those with a kernel that all have": lambda r, n: r.desk.history(
+        {"kernel": COMMON_KERNEL, "before": n + 51}
+    ),
+    "The difference of two builds": lambda r, n: r.desk.diff(r.build(n), r.build(n // 2)),
+    "Why a request missed": lambda r, n: r.desk.why(r.build(n)),
+}
+
+
+def medians(query: Callable[[Filled, int], object], both: list[Filled], rounds: int) -> list[float]:
+    """Milliseconds on each registry, for builds picked at random."""
+    picker = random.Random(0)
+    times: list[list[float]] = [[] for _ in both]
+    for _ in range(rounds):
+        for filled, taken in zip(both, times):
+            number, start = picker.randrange(filled.size), time.perf_counter()
+            query(filled, number)
+            taken.append(1e3 * (time.perf_counter() - start))
+    return [statistics.median(taken) for taken in times]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--sizes", type=int, nargs=2, default=[10_000, 100_000], metavar="N")
+    parser.add_argument("--rounds", type=int, default=101)
+    parser.add_argument("--store", help="s3://bucket/prefix (default: a temporary folder)")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        both = []
+        for size in arguments.sizes:
+            store: Store = DirectoryStore(Path(folder, str(size)), durable=False)
+            if arguments.store:
+                store = open_store(f"{arguments.store}/{size}")
+            both.append(Filled(store, size))
+        heads = " | ".join(f"{size:,} builds" for size in arguments.sizes)
+        print(f"\n| Query | {heads} | Ratio |\n|---|---:|---:|---:|")
+        ratios = []
+        for name, query in QUERIES.items():
+            small, large = medians(query, both, arguments.rounds)
+            ratios.append(large / small)
+            print(f"| {name} | {small:.2f} ms | {large:.2f} ms | {ratios[-1]:.2f} |", flush=True)
+    return int(max(ratios) > ALLOWED)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
