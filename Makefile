@@ -12,7 +12,7 @@ EXTRAS_bench := server,onnx,demo,bench
 
 JOBS ?= auto
 
-# The tests start many interpreters, and each would compile our source afresh.
+# Otherwise every interpreter that a test starts would compile all that it imports afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint bench constraints tools clean
@@ -47,8 +47,10 @@ constraints:
 clean:
 	rm -rf $(VENV) .tools
 
+# Most of the installed modules are never imported, so compiling them all would waste minutes.
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS_$*)]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt \
+		--editable '.[$(EXTRAS_$*)]'
 	touch $@
 
 $(BIN)/python:

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from fusery.client import Client
 from fusery.graph import Graph, Node
@@ -44,7 +44,7 @@ def load(graph: Graph, options: Options | None = None, client: Client | None = N
         if key in _loaded:
             _loaded.move_to_end(key)
             return _loaded[key]
-    program = (client or Client()).compile(graph, options=options).load()
+    program = cast("Program", (client or Client()).compile(graph, options=options).load())
     with _lock:
         _loaded[key] = program
         if len(_loaded) > _MOST_PROGRAMS:

@@ -62,7 +62,7 @@ def reading(where: str) -> Iterator[None]:
 def expect(value: Any, kind: type) -> Any:
     if type(value) is not kind:
         raise FormatError(f"expected {kind.__name__}, not {value!r:.40}")
-    if kind is str and not value.isascii():
+    if isinstance(value, str) and not value.isascii():
         value.encode()  # JSON can hold half a surrogate pair, which nothing could print
     return value
 

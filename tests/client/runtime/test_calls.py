@@ -1,5 +1,4 @@
 import array
-import ctypes
 import gc
 import sys
 from dataclasses import replace
@@ -11,7 +10,7 @@ import pytest
 from fusery import runtime
 from fusery.errors import ArgumentError, OutOfMemoryError, OutOfRangeError
 from fusery.graph import Port, Spec
-from fusery.runtime import abi, dlpack
+from fusery.runtime import dlpack
 from fusery.trees import flatten
 from tests.handmade import adder, at, build, launch, load_adder, picker, plan_of
 
@@ -79,8 +78,7 @@ def test_bfloat16_comes_from_numpy_and_from_dlpack():
     class Bfloat16Tensor(OnlyDLPack):
         def __dlpack__(self, **options):
             capsule = self.values.view(np.uint16).__dlpack__()
-            pointer = abi.capsule_pointer(capsule, b"dltensor")
-            ctypes.c_uint8.from_address(pointer + dlpack._TensorStart.code.offset).value = 4
+            dlpack.Tensor.inside(capsule).code = dlpack.BFLOAT
             return capsule
 
     spec = Spec((4,), "bfloat16")
