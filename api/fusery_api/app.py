@@ -17,8 +17,13 @@ from fusery_registry.tokens import Tokens
 def create_app(desk: Desk, exposed: bool = False) -> APIFlask:
     """A service that is `exposed` beyond loopback admits nobody without a token."""
     version = metadata.version("fusery")
-    # APIFlask's own pages load scripts from other sites.
-    app = APIFlask(__name__, title="Fusery", version=version, docs_path=None, static_folder=None)
+    app = APIFlask(
+        __name__,
+        title="Fusery",
+        version=version,
+        docs_path=None,  # APIFlask's own pages load scripts from other sites
+        static_folder=None,  # type: ignore[arg-type]  # as Flask documents it
+    )
     app.json, app.request_class = Json(app, desk.limits), JsonRequest
     app.config["MAX_CONTENT_LENGTH"] = desk.limits.body_mb * 2**20
     gate = Gate(Tokens(desk.registry.store), desk.limits, exposed)

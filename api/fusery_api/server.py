@@ -10,9 +10,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from apiflask import APIFlask
-from granian import Granian
 from granian.constants import Interfaces
 from granian.log import LogLevels
+from granian.server.mp import MPServer
 
 from fusery.errors import ArgumentError
 from fusery_api.app import create_app
@@ -26,7 +26,7 @@ _THREADS = 256  # each long poll holds one
 _GRACE_S = 3  # for requests that are under way at a shutdown
 
 
-class _Server(Granian):
+class _Server(MPServer):
     """Tells its processes that the end is near, so that they answer their long polls first."""
 
     notice: Connection
