@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fusery as fy
 from tests.networks import affine
-from tests.servers import Fusery, Minio, Redis, wait_until
+from tests.servers import Fusery, Minio, Redis, python_path, wait_until
 
 EMBEDDED, APART = "embedded", "redis and minio"
 FAULTY = str(Path(__file__).parent / "system" / "faulty")
@@ -16,7 +16,7 @@ CRASHES, HELD = 1237, 1249  # the sizes that it reacts to
 
 def faults(folder):
     """The settings that give a service in this folder the faulty compiler."""
-    return {"PYTHONPATH": FAULTY, "GATE": str(folder / "gate")}
+    return {"PYTHONPATH": python_path(FAULTY), "GATE": str(folder / "gate")}
 
 
 @dataclass

@@ -27,6 +27,11 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def python_path(folder):
+    """A PYTHONPATH with the folder in front, and whatever this process was given behind it."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 def answers(url):
     with suppress(OSError), urllib.request.urlopen(url, timeout=5):
         return True

@@ -21,6 +21,7 @@ from fusery_registry.stores import Store
 
 LEASE_S = 8.0
 ATTEMPTS = 3
+_CHILD = ".child"
 
 State: TypeAlias = Literal["queued", "running", "waiting", "done", "failed", "cancelled"]
 T = TypeVar("T")
@@ -62,7 +63,7 @@ class Job:
     @property
     def marker(self) -> str:
         """A key that exists until the job ends, so that nothing has to scan finished jobs."""
-        return f"active/{self.id}.{self.run}"
+        return f"active/{self.id}.{self.run}{_CHILD if self.parent else ''}"
 
     @property
     def labels(self) -> Data:
@@ -84,7 +85,7 @@ class Jobs:
     ) -> None:
         self.store, self.broker, self._failing = store, broker, failing
         self._changed = threading.Condition()
-        self._changes = 0
+        self._changes = self._watchers = 0
         self._closing = False
 
     def find(self, job_id: str) -> Job | None:
@@ -188,9 +189,10 @@ class Jobs:
             elif current or time.time() - marker.modified > abandoned_s:
                 self.store.delete(marker.key)
 
-    def active_ids(self) -> set[str]:
-        """Quicker than `active`, as it reads no record, so some may have ended."""
-        return {_marked(marker.key) for marker in self.store.list("active")}
+    def requested_ids(self) -> set[str]:
+        """The active jobs that are no other's child. No record is read, so some may have ended."""
+        markers = (marker.key for marker in self.store.list("active"))
+        return {_marked(marker) for marker in markers if not marker.endswith(_CHILD)}
 
     def emit(self, job: Job, event: Data, after: int = 0) -> int:
         """Append to a job's event stream, and give the event's number. They count from 1."""
@@ -225,7 +227,7 @@ class Jobs:
         """Look until what is seen is enough, or the time is up.
 
         A change made in this process ends the pause at once. Those of other processes are found
-        by looking again, the less often the longer it has taken.
+        by looking again: the less often the longer it has taken, and the more others are looking.
         """
         start = time.monotonic()
         while True:
@@ -235,7 +237,10 @@ class Jobs:
                 return seen
             with self._changed:
                 if changes == self._changes:
-                    self._changed.wait(min(0.005 + elapsed / 25, 0.25, seconds - elapsed))
+                    self._watchers += 1
+                    pause = 0.005 * self._watchers + elapsed / 25
+                    self._changed.wait(min(pause, 0.25, seconds - elapsed))
+                    self._watchers -= 1
 
     def stop_watching(self) -> None:
         """End every `watch` at its next look, since the process is about to end."""

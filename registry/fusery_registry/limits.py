@@ -1,4 +1,4 @@
-"""How much a service accepts. Each limit has a setting; docs/service.md lists them."""
+"""How much a service accepts. Each limit has a setting; docs/access.md lists them."""
 
 import math
 import sys
@@ -62,7 +62,10 @@ NO_LIMITS = Limits(**{each.name: sys.maxsize for each in fields(Limits)})
 
 
 class Backlog:
-    """The jobs that have not ended: listed once a second, and kept up to date in between."""
+    """The requested jobs that have not ended: listed once a second, and kept up to date between.
+
+    Their children do not count, or a few large builds would shut everyone else out.
+    """
 
     def __init__(self, jobs: Jobs, limits: Limits) -> None:
         self._jobs, self._limits = jobs, limits
@@ -78,7 +81,7 @@ class Backlog:
             raise self._limits.refusal("queue", f"the request needs {len(job_ids):,} jobs")
         with self._lock:
             if time.monotonic() > self._expires:
-                self._ids = self._jobs.active_ids()
+                self._ids = self._jobs.requested_ids()
                 self._expires = time.monotonic() + _RECOUNT_S
             new = set(job_ids) - self._ids
             if new and len(self._ids) + len(new) > self._limits.queue:

@@ -11,6 +11,7 @@ from fusery_registry.jobs import LEASE_S, Job
 from fusery_registry.registry import Registry
 
 PERIOD_S = 1.0
+_SHARE_OF_A_CORE = 0.1
 _UNHEARD_S = 3.0  # how long a job is queued before its message may count as lost
 _UNSERVED_S = 6.0  # how long a queue may lack a worker, as it does during a restart
 
@@ -44,6 +45,7 @@ class Reaper:
 
     def _patrol(self) -> None:
         while True:
+            began = time.thread_time()
             try:
                 self.sweep(time.time())
             except UnavailableError as error:
@@ -53,7 +55,8 @@ class Reaper:
                 self._steady_since = time.time()
             except Exception:
                 log.exception("a sweep failed")
-            time.sleep(PERIOD_S)
+            # A sweep reads every active job, and a long queue must not slow the API's answers.
+            time.sleep(max(PERIOD_S, (time.thread_time() - began) / _SHARE_OF_A_CORE))
 
     def sweep(self, now: float) -> None:
         active = {job.id: job for job in self.jobs.active()}

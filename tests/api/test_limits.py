@@ -9,6 +9,7 @@ from fusery.errors import ArgumentError
 from fusery.graph import Graph, Spec, ops
 from fusery.graph.primitives import Input
 from fusery_api.bodies import nesting
+from fusery_registry.jobs import Job
 from fusery_registry.limits import Limits
 from tests.networks import affine
 from tests.servers import wait_until
@@ -111,6 +112,14 @@ def test_a_full_queue_refuses_new_work_only(start, registry):
 
     http.post(f"/v1/jobs/{first.json['artifacts'][0]['job']}/cancel")
     wait_until(lambda: submit(http, affine(3)).status_code == 202)
+
+
+def test_the_parts_of_a_job_take_no_room_in_the_queue(start, registry):
+    parent = submit(start(), affine(1)).json["artifacts"][0]["job"]
+    held = registry.jobs.claim(parent)
+    children = [Job(digit * 64, "kernels", held.queue, {}, parent) for digit in "123"]
+    registry.jobs.suspend(held, children, {})
+    assert submit(start(queue=2), affine(2)).status_code == 202
 
 
 def test_each_caller_has_a_rate_of_its_own(start):

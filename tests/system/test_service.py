@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fusery.errors import CancelledError, CompileError, TargetError
 from tests import deployments
-from tests.deployments import CRASHES, FAULTY
+from tests.deployments import CRASHES
 from tests.networks import affine, branches, check_affine
 from tests.servers import Fusery, wait_until
 
@@ -52,7 +52,7 @@ def test_a_crash_fails_one_target_and_the_worker_lives_on(site):
         reproducer = Path(caught.value.details["reproducer"])
         assert "Fatal Python error" in json.loads(reproducer.read_text())["output"]
         replay = [sys.executable, "-m", "fusery", "replay", reproducer]
-        assert subprocess.run(replay, env={"PYTHONPATH": FAULTY}).returncode == -6
+        assert subprocess.run(replay, env=deployments.faults(site.api.folder)).returncode == -6
 
 
 def test_a_cancelled_job_ends_and_can_be_submitted_again(site):

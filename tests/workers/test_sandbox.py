@@ -5,13 +5,13 @@ import pytest
 
 from fusery.errors import CancelledError, ShapeError, UnavailableError
 from fusery_workers.sandbox import Call, Crash, Limits, Sandbox
-from tests.servers import wait_until
+from tests.servers import python_path, wait_until
 
 
 @pytest.fixture(scope="module")
 def sandbox():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        patch.setenv("PYTHONPATH", python_path(Path(__file__).parent))
         patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
         made = Sandbox()
         yield made

@@ -113,6 +113,9 @@ class DirectoryStore(Store):
                         file.flush()
                         os.fsync(file.fileno())
                 yield draft, path
+                if self.durable:  # the file's bytes are safe already, and this makes its name so
+                    with _opened(path.parent) as folder:
+                        os.fsync(folder)
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -134,14 +137,22 @@ def _version(data: bytes) -> str:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _opened(folder: Path) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        yield descriptor
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
         os.close(descriptor)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with _opened(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
 
 
 def _chunks(file: BinaryIO, start: int) -> Iterator[bytes]:
