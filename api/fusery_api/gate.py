@@ -1,12 +1,13 @@
 """Every request passes here first: who is it from, may they, and are they asking too often?"""
 
 import ipaddress
+import math
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from flask import g, request
 
-from fusery.errors import BusyError, ForbiddenError, UnauthorizedError
+from fusery.errors import BusyError, ForbiddenError, UnauthorizedError, UnavailableError
 from fusery_api import roles
 from fusery_api.throttle import Throttle
 from fusery_registry.limits import Limits
@@ -32,13 +33,15 @@ class Gate:
         self._tokens, self._limits, self._locked = tokens, limits, exposed
         self._throttle = Throttle(limits.rate)
         self._found = Recent[Token](remember_s)
+        self._monitors = Recent[Token | None](math.inf)  # as each was found at its last scrape
 
     def admit(self) -> None:
         """Set `g.token`, or raise."""
         if request.endpoint in _PROBES:  # they tell nothing, and must not depend on the store
             return
         role = roles.needed(request.endpoint) if request.endpoint else "read"
-        token = self.identify(_offered())
+        monitoring = request.endpoint == "health.get_metrics"
+        token = (self._identify_monitor if monitoring else self.identify)(_offered())
         if not self._throttle.allows((token and token.id) or request.remote_addr or ""):
             raise self._limits.refusal("rate", "too many requests a second", BusyError)
         if token is _ANYONE:
@@ -61,6 +64,18 @@ class Gate:
     def forget(self) -> None:
         """Make a change of tokens take effect at once in this process."""
         self._found.clear()
+
+    def _identify_monitor(self, secret: str) -> Token | None:
+        """The metrics matter most while the store, which holds the tokens, is away."""
+        try:
+            token = self.identify(secret)
+        except UnavailableError:
+            if known := self._monitors.get(secret):
+                return known
+            raise
+        if token or self._monitors.get(secret):
+            self._monitors.put(secret, token)
+        return token
 
 
 def _offered() -> str:

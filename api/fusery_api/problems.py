@@ -73,4 +73,4 @@ def _unexpected(error: Exception) -> Response:
 
 def _labels() -> dict[str, Any]:
     token = g.get("token")
-    return {"method": request.method, "path": request.path, "who": token and token.name}
+    return {"method": request.method, "path": request.path, "who": token and token.actor.name}

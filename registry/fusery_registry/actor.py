@@ -7,7 +7,7 @@ from fusery.errors import ForbiddenError
 
 @dataclass(frozen=True)
 class Actor:
-    name: str = "anonymous"  # as the audit log gives it
+    name: str = "anonymous"  # as the audit log gives it: PROJECT/NAME within a project
     project: str | None = None  # the only one that it may touch, or None for all
 
     def sees(self, project: str | None) -> bool:
@@ -15,8 +15,8 @@ class Actor:
         return self.project is None or self.project == project
 
     def owns(self, who: str | None) -> bool:
-        """Jobs belong to no project, so one who is limited to a project has only their own."""
-        return self.project is None or self.name == who
+        """Whether a job, or the build that it made, was asked for within this actor's reach."""
+        return self.project is None or (who or "").startswith(f"{self.project}/")
 
     def check(self, project: str | None) -> None:
         if not self.sees(project):

@@ -10,6 +10,7 @@ from fusery.artifact import Manifest
 from fusery.errors import NotFoundError
 from fusery.protocol import Data
 from fusery.releases.document import Release
+from fusery_registry.actor import Actor
 from fusery_registry.audit import Subject, View
 from fusery_registry.builds import ArtifactKey
 from fusery_registry.registry import Registry
@@ -62,10 +63,10 @@ def diff(first: Side, second: Side) -> Data:
     return {"same": not (changes or artifacts), "changes": changes, "artifacts": artifacts}
 
 
-def why(registry: Registry, build: str) -> Data:
+def why(registry: Registry, actor: Actor, build: str) -> Data:
     """For each artifact of a build, the nearest that existed before it and how the two differ."""
     view = registry.audit.view()
-    return {"artifacts": [_explain_miss(view, key) for key in registry.builds.build(build)]}
+    return {"artifacts": [_explain_miss(view, actor, key) for key in registry.builds.build(build)]}
 
 
 def _changes(first: Data, second: Data) -> dict[str, list[Any]]:
@@ -118,7 +119,7 @@ def _facts(manifest: Manifest) -> Data:
     }
 
 
-def _explain_miss(view: View, key: ArtifactKey) -> Data:
+def _explain_miss(view: View, actor: Actor, key: ArtifactKey) -> Data:
     attempts = list(itertools.islice(view.select(Subject("artifact", key.id)), 2))
     cause, nearest = "no earlier build is like it", None
     report: Data = {"graph": key.graph, "target": key.target, "changes": {}}
@@ -132,7 +133,7 @@ def _explain_miss(view: View, key: ArtifactKey) -> Data:
         nearest = min(same_graph, key=lambda entry: len(_changes(entry["key"], key.to_data())))
         report["changes"] = _changes(nearest["key"], key.to_data())
         cause = f"the graph had been built only with another {' and '.join(report['changes'])}"
-    elif attempts and (kin := _next_of_kin(view, attempts[0])):
+    elif attempts and (kin := _next_of_kin(view, actor, attempts[0])):
         nearest, ours = kin, attempts[0]
         report["changes"] = _changes(*({**e["key"], "types": e["types"]} for e in (kin, ours)))
         shared = len(set(kin["kernels"]) & set(ours["kernels"]))
@@ -147,11 +148,12 @@ def _built(view: View, subject: Subject, before: int | None) -> list[Data]:
     return [entry for entry in entries if entry["action"] == "build"]
 
 
-def _next_of_kin(view: View, entry: Data) -> Data | None:
+def _next_of_kin(view: View, actor: Actor, entry: Data) -> Data | None:
     """The earlier build that has the most of this one's kernels."""
     found: dict[int, Data] = {}
     for kernel in entry.get("kernels", [])[:_KERNELS_TRIED]:
-        for other in _built(view, Subject("kernel", kernel), entry["number"])[:1]:
+        others = _built(view, Subject("kernel", kernel), entry["number"])
+        for other in [each for each in others if actor.owns(each["who"])][:1]:
             found[other["number"]] = other
     shared = Counter({n: len(set(e["kernels"]) & set(entry["kernels"])) for n, e in found.items()})
     return found[shared.most_common(1)[0][0]] if found else None

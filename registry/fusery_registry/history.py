@@ -14,7 +14,7 @@ from fusery_registry.registry import Registry
 
 FILTERS = ("tag", "release", "build", "graph", "kernel", "action")  # the most selective first
 
-_SHARED = ("build", "failure", "tune", "revoke", "reinstate", "keys")  # what every project sees
+_OF_BUILDS = ("build", "failure", "tune", "revoke", "reinstate")  # these belong to no project
 _MOST_READ = 2000  # a page ends early if so many entries have been passed over
 
 
@@ -27,13 +27,20 @@ def page(registry: Registry, actor: Actor, query: Data) -> Data:
     candidates = view.select(*(filters[0] if filters else ()), before=before)
     found, last = [], None
     for entry in itertools.islice(candidates, _MOST_READ):
-        visible = entry["action"] in _SHARED or actor.sees(entry.get("project"))
+        visible = shown(actor, entry, knows_it=bool(query.get("build") or query.get("graph")))
         if visible and all(any(each.concerns(entry) for each in either) for either in filters[1:]):
             found.append(entry)
         last = entry["number"]
         if len(found) == limit:
             break
     return {"entries": found, "next": last if next(candidates, None) else None}
+
+
+def shown(actor: Actor, entry: Data, knows_it: bool) -> bool:
+    """A build's id opens it, so a project learns of others' builds only by having their graph."""
+    if entry["action"] in _OF_BUILDS:
+        return knows_it or actor.owns(entry["who"])
+    return entry["action"] == "keys" or actor.sees(entry.get("project"))
 
 
 def manifests_of(registry: Registry, build: str) -> list[str]:

@@ -125,7 +125,7 @@ class ReleaseDesk:
         return comparing.diff(self._side(first), self._side(second))
 
     def why(self, build: str) -> Data:
-        return comparing.why(self.registry, build)
+        return comparing.why(self.registry, self.actor, build)
 
     def verify(self, request: Data) -> Data:
         self.actor.check(None)

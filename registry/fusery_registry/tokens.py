@@ -31,7 +31,8 @@ class Token:
 
     @property
     def actor(self) -> Actor:
-        return Actor(self.name, self.project)
+        """A project's admin chooses its names, and must not be able to pass for anyone else."""
+        return Actor(f"{self.project}/{self.name}" if self.project else self.name, self.project)
 
     def has(self, role: str) -> bool:
         return ROLES.index(self.role) >= ROLES.index(role)
@@ -71,10 +72,16 @@ class TokenDesk:
         return [vars(token) for token in tokens]
 
     def revoke(self, wanted: str) -> list[Data]:
-        """Revoke the token of this id, or all of this name."""
-        found = {k: t for k, t in self._visible().items() if wanted in (t.id, t.name)}
+        """Revoke the token of this id, or all of this name, which may be PROJECT/NAME."""
+        tokens = self._visible()
+        found = {k: t for k, t in tokens.items() if wanted in (t.id, t.actor.name)}
+        found = found or {k: t for k, t in tokens.items() if wanted == t.name}
         if not found:
             raise NotFoundError(f"there is no token {wanted!r:.70}", hint="see `fusery token list`")
+        if len(holders := sorted({token.actor.name for token in found.values()})) > 1:
+            raise ArgumentError(
+                f"several projects have a token '{wanted}'", hint=f"say {' or '.join(holders)}"
+            )
         for key, token in found.items():
             if token.revoked is None:
                 found[key] = replace(token, revoked=time.time())
@@ -116,10 +123,10 @@ def _key(secret: str) -> str:
 
 
 def _check(name: str, role: str, project: str | None) -> None:
-    if not (name.strip() and name.isprintable() and len(name) <= _LONGEST_NAME):
+    if not (name.strip() and name.isprintable() and len(name) <= _LONGEST_NAME) or "/" in name:
         raise ArgumentError(
             f"{name!r:.80} is not a name for a token",
-            hint=f"say who will hold it, in up to {_LONGEST_NAME} printable characters",
+            hint=f"say who will hold it, in up to {_LONGEST_NAME} printable characters, none a /",
         )
     if role not in ROLES:
         raise ArgumentError(f"there is no role {role!r:.40}", hint=f"use {', '.join(ROLES)}")

@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from fusery.errors import ArgumentError
+from fusery.errors import ArgumentError, UnavailableError
 from fusery.protocol import ROLES
 from fusery_api import server
 from fusery_api.gate import COOKIE
 from fusery_registry.actor import Actor
 from fusery_registry.tokens import TokenDesk
-from tests.networks import affine
+from tests.networks import affine, branches
 from tests.servers import wait_until
 
 # Written apart from the service's own table. A new route fails the test until it is listed here.
@@ -154,19 +154,67 @@ def test_a_project_s_admin_stays_inside_it(http, token):
     assert http.get("/tags/ads/m:a", headers=ours).status_code == 403
 
 
+def test_a_name_that_two_projects_use_revokes_only_the_one_meant(http, token):
+    root = bearer(token("admin"))
+    holders = [bearer(token("read", project, "ci")) for project in ("search", "ads")]
+    answer = http.post("/v1/tokens/revoke", json={"token": "ci"}, headers=root)
+    assert answer.json["hint"] == "say ads/ci or search/ci"
+    http.post("/v1/tokens/revoke", json={"token": "ads/ci"}, headers=root)
+    assert [http.get("/v1/tags", headers=h).status_code for h in holders] == [200, 401]
+
+
 def test_a_project_s_token_has_only_its_own_jobs(http, token, registry):
-    ours, theirs = (bearer(token("build", name, name)) for name in ("search", "ads"))
+    ours, theirs = (bearer(token("build", project, "ci")) for project in ("search", "ads"))
     body = {"graph": affine(3).to_data(), "targets": ["aarch64"]}
     job = http.post("/v1/builds", json=body, headers=ours).json["artifacts"][0]["job"]
-    assert registry.jobs.get(job).who == "search"
+    assert registry.jobs.get(job).who == "search/ci"
     assert [job in http.get("/jobs", headers=h).text for h in (ours, theirs)] == [True, False]
     for path in (f"/v1/jobs/{job}/cancel", f"/jobs/{job}/cancel"):
         assert http.post(path, headers=theirs).status_code == 403
     assert http.post(f"/v1/jobs/{job}/cancel", headers=ours).json["state"] == "cancelled"
 
 
+def test_a_project_is_not_told_of_the_builds_of_another(site):
+    def client(project):
+        desk = TokenDesk(site.store, site.registry.audit, Actor())
+        secrets[project] = desk.create("ci", "build", project)["token"]
+        return site.client(token=secrets[project])
+
+    def read(project, path):
+        answer = site.app.test_client().get(path, headers=bearer(secrets[project]))
+        assert answer.status_code == 200
+        return answer.text
+
+    secrets = {}
+    hidden, own = client("search").compile(branches([3, 5])), client("ads").compile(branches([3]))
+    (kernel,) = own.variants[0].artifact().manifest.kernels
+    paths = ["/", f"/?q={kernel.hash}", "/v1/audit", f"/v1/audit?kernel={kernel.hash}"]
+    for path in paths:
+        assert [build.id in read("ads", path) for build in (own, hidden)] == [True, False], path
+        assert hidden.id in read("search", path)
+    assert hidden.id not in read("ads", f"/v1/builds/{own.id}/miss")
+    # Whoever has the graph could have compiled it.
+    assert hidden.id in read("ads", f"/v1/audit?graph={hidden.variants[0].graph_hash}")
+
+
+@pytest.mark.parametrize("locked", [False, True])
+def test_a_monitor_is_told_that_the_store_is_away(http, token, registry, monkeypatch, locked):
+    def away(*_):
+        raise UnavailableError("cannot use the store")
+
+    monitor = bearer(locked and token("read"))
+    assert "fusery_store_up 1" in http.get("/metrics", headers=monitor).text
+    for method in ("get", "list"):
+        monkeypatch.setattr(registry.store, method, away)
+    http.application.extensions["fusery.gate"].forget()
+    assert "fusery_store_up 0" in http.get("/metrics", headers=monitor).text
+    assert http.get("/metrics", headers=bearer("fy_unknown")).status_code == 503
+    assert http.get("/v1/tokens", headers=monitor).status_code == 503
+
+
 @pytest.mark.parametrize(
-    "fields", [{"name": " "}, {"name": "a\n"}, {"role": "root"}, {"project": "../x"}]
+    "fields",
+    [{"name": " "}, {"name": "a\n"}, {"name": "a/b"}, {"role": "root"}, {"project": "../x"}],
 )
 def test_a_bad_token_is_not_made(http, fields):
     answer = http.post("/v1/tokens", json={"name": "ci", "role": "read"} | fields)

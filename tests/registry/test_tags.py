@@ -126,4 +126,4 @@ def test_a_project_reaches_nothing_of_another_by_name_or_by_digest(site):
                 attempt()
     assert blue.resolve(secret.builds[0])["entry"]["release"] == own.digest
     assert [entry["tag"] for entry in blue.tags()["tags"]] == ["blue/m:prod"]
-    assert [entry.get("tag") for entry in blue.history({})["entries"]] == ["blue/m:prod", None]
+    assert [entry.get("tag") for entry in blue.history({})["entries"]] == ["blue/m:prod"]

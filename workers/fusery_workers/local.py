@@ -49,10 +49,10 @@ class LocalService(Desk):
         threading.Thread(target=self._work, name="fusery-worker", daemon=True).start()
 
     def submit_build(self, request: Data, wait: float = 0) -> Data:
-        return super().submit_build(request | {"who": self.releases.actor.name}, wait)
+        return super().submit_build({"who": self.releases.actor.name} | request, wait)
 
     def submit_job(self, request: Data, wait: float = 0) -> Data:
-        return super().submit_job(request | {"who": self.releases.actor.name}, wait)
+        return super().submit_job({"who": self.releases.actor.name} | request, wait)
 
     def cancel_job(self, job_id: str) -> Data:
         report = super().cancel_job(job_id)

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from fusery.protocol import Data
 from fusery.releases.names import checked_tag
 from fusery.targets import KNOWN
+from fusery_registry.actor import Actor
 from fusery_registry.audit import Subject, View, named
 from fusery_registry.audit.index import SHORT
+from fusery_registry.history import shown
 from fusery_registry.release_desk import ReleaseDesk
 
 _DIGESTS = ("build", "artifact", "graph", "kernel", "release")
@@ -28,27 +30,29 @@ def find(desk: ReleaseDesk, query: str, before: int | None, after: str, rows: in
     if re.fullmatch(f"[0-9a-f]{{{SHORT},64}}", words):
         about = view.select(*(Subject(kind, words) for kind in _DIGESTS), before=before)
         entries = list(itertools.islice(about, rows))
-        moves = [
-            e for e in entries if "tag" in e and e["release"] and desk.actor.sees(e["project"])
-        ]
-        builds = [entry for entry in entries if entry["action"] == "build"]
+        kernel = Subject("kernel", words)  # which many unrelated graphs share
+        seen = [e for e in entries if shown(desk.actor, e, knows_it=not kernel.concerns(e))]
+        moves = [entry for entry in seen if "tag" in entry and entry["release"]]
+        builds = [entry for entry in seen if entry["action"] == "build"]
         return Found(moves, builds, None, entries[-1]["number"] if next(about, None) else None)
 
     names = view.tags(desk.actor.project, after and checked_tag(after))
     latest = (view.latest(named("tag", name)) for name in names if words in name.lower())
     tags = list(itertools.islice((e for e in latest if e and e["release"]), rows + 1))
-    builds, older = _builds(view, words, before, rows)
+    builds, older = _builds(view, desk.actor, words, before, rows)
     return Found(tags[:rows], builds, tags[rows - 1]["tag"] if tags[rows:] else None, older)
 
 
-def _builds(view: View, words: str, before: int | None, rows: int) -> tuple[list[Data], int | None]:
+def _builds(
+    view: View, actor: Actor, words: str, before: int | None, rows: int
+) -> tuple[list[Data], int | None]:
     if not any(words in target for target in KNOWN):
         return [], None
     entries = view.select(named("action", "build"), before=before)
     found, last = [], None
     for entry in itertools.islice(entries, _MOST_READ):
         last = entry["number"]
-        if words in entry["key"]["target"]:
+        if words in entry["key"]["target"] and actor.owns(entry["who"]):
             found.append(entry)
         if len(found) == rows:
             break

@@ -64,4 +64,4 @@ def cancel_job(job_id: str) -> Data:
 
 def check_owner(job_id: str) -> None:
     if not actor().owns(desk().jobs.get(job_id).who):
-        raise ForbiddenError("a token that is limited to a project may change only its own jobs")
+        raise ForbiddenError("a token that is limited to a project may change only its jobs")
