@@ -9,10 +9,12 @@ import pytest
 
 import fusery as fy
 from fusery import targets
+from fusery.bundle import Bundle
 from fusery.cli import main
 from fusery.graph.interpreter import interpret
 from tests.compiler.test_kernels import CASES, build
 from tests.emulation import emulator
+from tests.system.test_every_target import PROGRAMS
 
 GRAPH, (X,) = build(CASES["dense"][0], (5, 7), (7, 9), (9,), weights=[1, 2])
 (EXPECTED,) = interpret(GRAPH, X)
@@ -69,13 +71,24 @@ def test_a_wrong_command_says_why(saved, capsys, words, message):
     assert message in capsys.readouterr().err
 
 
-def test_builds_from_empty_registries_are_the_same_bytes(tmp_path):
-    """In separate processes, whose sets iterate in different orders."""
-    (tmp_path / "graph.json").write_text(GRAPH.to_json())
-    every = [*targets.CPU_TARGETS, "cuda:sm_80", "cuda:sm_90", "cuda:sm_120", "opencl"]
+@pytest.mark.parametrize(
+    ("graph", "every"),
+    [
+        pytest.param(GRAPH, [*targets.CPU_TARGETS, "cuda:sm_90", "opencl"], id="dense"),
+        *(
+            pytest.param(graph, targets.KNOWN, id=name, marks=pytest.mark.slow)
+            for name, (graph, _) in PROGRAMS.items()
+        ),
+    ],
+)
+def test_builds_from_empty_registries_are_the_same_bytes(tmp_path, graph, every):
+    """In separate processes, whose sets iterate in different orders. Only the signatures differ."""
+    (tmp_path / "graph.json").write_text(graph.to_json())
     for seed in "12":
         settings = [f"PYTHONHASHSEED={seed}", f"FUSERY_CACHE=cache{seed}"]
         words = ["pull", "graph.json", "--target", ",".join(every), "-o", seed]
         command = ["env", *settings, sys.executable, "-m", "fusery", *words]
         subprocess.run(command, cwd=tmp_path, check=True)
-    assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
+    first, second = (Bundle.read(tmp_path / seed).variants[0].artifacts for seed in "12")
+    for target in every:  # a manifest has the digest of every blob, which reading has checked
+        assert first[target].manifest.to_bytes() == second[target].manifest.to_bytes(), target

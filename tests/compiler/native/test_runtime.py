@@ -17,8 +17,9 @@ def checks(tmp_path_factory):
     shutil.copytree(native.SOURCES, folder, dirs_exist_ok=True)
     shutil.copy(SOURCE, folder)
     platform = targets.this_platform()
-    code = zig.compile_c(folder / SOURCE.name, platform, folder)
-    zig.link_with_libc([code], platform, folder, "checks", executable=True)
+    names = (SOURCE.name, "gpu.c", "cuda.c", "opencl.c")
+    objects = [zig.compile_c(folder / name, platform, folder) for name in names]
+    zig.link_with_libc(objects, platform, folder, "checks", executable=True)
 
     def run(*arguments):
         command = [folder / "checks", *arguments]
