@@ -67,6 +67,11 @@ def cuda(architecture=90, version=12090):
     }
 
 
+def oldest_assembler():
+    """The `ptxas` of CUDA 12.0, which is what the oldest driver that we support has inside."""
+    return tools.installed("cuda-nvcc-tools 12.0.*", "cuda-12.0") / "bin" / "ptxas"
+
+
 def real_cuda():
     """The target of this machine's own GPU."""
     architecture = best_cuda(list(targets.CUDA_ARCHITECTURES))
@@ -104,4 +109,5 @@ def run_python(code, environment, *arguments):
 if __name__ == "__main__":
     for prepare in (pocl, oclgrind, cuda):
         print(prepare()["LD_LIBRARY_PATH"], flush=True)
+    print(oldest_assembler(), flush=True)
     os._exit(0)  # as in tests.tools

@@ -10,8 +10,9 @@ _OPENCL_LIBRARY = (
     if sys.platform == "darwin"
     else "libOpenCL.so.1"
 )
-# The driver versions that read our CUBINs and our PTX. native/cuda.c explains a failure at load.
-_FOR_CUBIN, _FOR_PTX = 12000, 12090
+# The driver that any build needs, and the one that the PTX of builds after sm_90 needs.
+# native/cuda.c explains a failure at load.
+_OLDEST_DRIVER, _FOR_LATE_PTX = 12000, 12090
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _CL_DEVICE_TYPE_GPU = 4
 _MOST_PLATFORMS = 16
@@ -42,7 +43,8 @@ def best_cuda(architectures: list[int]) -> int | None:
         built
         for built in architectures
         if built <= 10 * major.value + minor.value
-        and version.value >= (_FOR_CUBIN if built // 10 == major.value else _FOR_PTX)
+        and version.value >= _OLDEST_DRIVER
+        and (version.value >= _FOR_LATE_PTX or built <= 90 or built // 10 == major.value)
     ]
     return max(usable, default=None)
 

@@ -11,7 +11,9 @@ from fusery_compiler import native, toolchain
 from tests import tools
 
 SOURCES = Path(__file__).parent
-COUNTS = "launches graphs replays updates cubins ptxs modules streams uploads downloads"
+COUNTS = (
+    "launches graphs replays updates cubins ptxs modules streams uploads downloads waits_for_all"
+)
 
 
 @cache

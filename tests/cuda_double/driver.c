@@ -39,6 +39,7 @@ typedef struct {
 /* What tests may ask about. */
 struct {
   long launches, graphs, replays, updates, cubins, ptxs, modules, streams, uploads, downloads;
+  long waits_for_all;
 } cuda_double_counts;
 size_t cuda_double_bytes(void) { return allocated_bytes(); }
 
@@ -90,9 +91,11 @@ int cuModuleLoadData(void **made, const void *image) {
   if (!memcmp(image, ELFMAG, SELFMAG)) {
     int built = (elf->e_ident[EI_ABIVERSION] < 8 ? elf->e_flags : elf->e_flags >> 8) & 255;
     if (built / 10 != architecture() / 10 || built > architecture()) return NO_BINARY;
+    if ((built == 87) != (architecture() == 87)) return NO_BINARY; /* a Tegra */
     cuda_double_counts.cubins++;
   } else {
-    if (version() < 12090) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    bool is_from_12_0 = strstr(image, ".version 8.0\n");
+    if (!is_from_12_0 && version() < 12090) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
     if (atoi(strstr(image, ".target sm_") + strlen(".target sm_")) > architecture())
       return INVALID_PTX;
     cuda_double_counts.ptxs++;
@@ -217,6 +220,11 @@ int cuStreamSynchronize(void *stream) {
   for (task *each = ((queue *)stream)->first; each && succeeded; each = each->next)
     succeeded = perform(each);
   return clear(stream), succeeded ? 0 : ILLEGAL_ADDRESS;
+}
+
+int cuCtxSynchronize(void) {
+  ENTER();
+  return cuda_double_counts.waits_for_all++, 0;
 }
 
 int cuStreamDestroy_v2(void *stream) {

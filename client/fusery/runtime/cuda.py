@@ -17,6 +17,8 @@ _IDLE_BLOCKS = 512
 # Freeing stops the whole GPU, so blocks are kept, as (bytes, address) with the oldest first.
 # A finalizer may run at any moment, and so this is changed only by single, atomic calls.
 _idle: deque[tuple[int, int]] = deque()
+# The blocks that another library's stream has been given. It may drop one with work still queued.
+_lent: set[int] = set()
 
 
 @cache
@@ -64,6 +66,13 @@ class Block:
         nbytes = max(nbytes, 1)
         self.address = _take_idle(nbytes) or _allocate(nbytes)
         weakref.finalize(self, _keep, nbytes, self.address).atexit = False
+        if self.address in _lent:
+            _call("cuCtxSynchronize")
+            _lent.discard(self.address)
+
+    def lend(self) -> None:
+        """A stream that ours do not wait for will use it."""
+        _lent.add(self.address)
 
 
 def free_idle(down_to: int = 0) -> None:
@@ -73,6 +82,7 @@ def free_idle(down_to: int = 0) -> None:
             _, address = _idle.popleft()
         except IndexError:
             return
+        _lent.discard(address)
         _call("cuMemFree_v2", c_uint64(address))
 
 

@@ -56,9 +56,13 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, 0
 
-    def __dlpack__(self, *, dl_device: Any = None, copy: bool | None = None, **_: Any) -> Any:
+    def __dlpack__(
+        self, *, stream: Any = None, dl_device: Any = None, copy: bool | None = None, **_: Any
+    ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this array can be shared only where it is; .numpy() copies it")
+        if stream not in (None, _DEFAULT_STREAM) and isinstance(self.owner, cuda.Block):
+            self.owner.lend()
         # NumPy makes a capsule that keeps its base alive, and never looks at the data.
         dtype = np.dtype(np.uint16) if self.dtype == BFLOAT16 else self.dtype
         layout = {"version": 3, "shape": self.shape, "typestr": dtype.str}

@@ -13,6 +13,9 @@ _OPTIONS = (
     "--no-cache",  # that cache is the driver's, and a hit would report no registers
     "--ptxas-options=--verbose",
 )
+# A driver refuses PTX whose version is later than its own, whatever is in it. Up to sm_90 ours uses
+# nothing that CUDA 12.0 lacked, and is labelled so. A test holds that with CUDA 12.0's assembler.
+_OLDEST_PTX, _LAST_IN_OLDEST_PTX = "8.0", 90
 _REPORT = {
     "registers": r"Used (\d+) registers",
     "spilled_bytes": r"(\d+) bytes spill (?:stores|loads)",
@@ -67,6 +70,9 @@ def _compile(source: str, architecture: str, resident_blocks: int) -> Binary:
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC rejected the generated code: {log[:2000]}")
         resources = {name: sum(map(int, re.findall(text, log))) for name, text in _REPORT.items()}
-        return Binary(result("CUBIN"), result("PTX").decode().rstrip("\0"), resources)
+        ptx = result("PTX").decode().rstrip("\0")
+        if int(architecture.removeprefix("sm_")) <= _LAST_IN_OLDEST_PTX:
+            ptx = re.sub(r"(?m)^\.version .*", f".version {_OLDEST_PTX}", ptx, count=1)
+        return Binary(result("CUBIN"), ptx, resources)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -6,6 +6,7 @@
 #include "gpu.h"
 
 enum { OLDEST_DRIVER = 12000 }; /* CUDA 12.0, which is driver 525 */
+enum { JETSON_ORIN = 87 };
 
 #define POINTER(name, ...) int (*name)(__VA_ARGS__);
 #define NAME(name, ...) #name,
@@ -99,7 +100,12 @@ static fusery_status start(int built, int *found) {
   return context ? FUSERY_OK : CUDA(cuDevicePrimaryCtxRetain, &context, device);
 }
 
-/* A CUBIN runs on later GPUs of its own major version. For others, the driver compiles the PTX. */
+/* A CUBIN runs on later GPUs of its own major version, except that Jetson Orin shares none. */
+static bool runs_cubin(int built, int found) {
+  return built / 10 == found / 10 && (built == JETSON_ORIN) == (found == JETSON_ORIN);
+}
+
+/* Where the CUBIN does not run, the driver compiles the PTX. */
 static fusery_status load(cuda_session *session, const gpu_program *program, int found) {
   int built = (int)program->architecture;
   if (!(session->kernels = calloc(program->kernel_count, sizeof *session->kernels)))
@@ -107,7 +113,7 @@ static fusery_status load(cuda_session *session, const gpu_program *program, int
   for (uint64_t i = 0; i < program->kernel_count; i++) {
     const gpu_kernel *kernel = &program->kernels[i];
     loaded_kernel *loaded = &session->kernels[i];
-    const char *image = found / 10 == built / 10 ? kernel->cubin : kernel->ptx;
+    const char *image = runs_cubin(built, found) ? kernel->cubin : kernel->ptx;
     int result = api.cuModuleLoadData(&loaded->module, image);
     if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
       return gpu_fail(FUSERY_OLD_DRIVER,

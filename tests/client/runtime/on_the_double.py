@@ -9,7 +9,8 @@ import fusery as fy
 from fusery.errors import OutOfMemoryError
 from fusery.runtime import cuda
 from tests import cuda_double
-from tests.client.runtime.on_cuda import X, assert_close, load, network, uploaded
+from tests.client.runtime.on_cuda import X, assert_close, load, network, shared_network, uploaded
+from tests.compiling import program_of
 
 
 def counted(action):
@@ -40,10 +41,30 @@ def test_a_profile_does_not_leave_the_graph_with_stale_addresses():
     assert_close(run(X * 2), network(X * 2))
 
 
-def test_a_later_gpu_is_given_ptx(monkeypatch):
-    assert counted(lambda: load(network, X)).keys() >= {"cubins"}
-    monkeypatch.setenv("CUDA_DOUBLE_ARCHITECTURE", "130")
-    assert counted(lambda: assert_close(load(network, X)(X), network(X))).keys() >= {"ptxs"}
+@pytest.mark.parametrize(("stream", "waits"), [(None, 0), (1, 0), (0x7F00, 1)])
+def test_a_result_is_not_overwritten_while_another_stream_may_read_it(stream, waits):
+    run, x = shared_network(), uploaded(X)
+    run(x).__dlpack__(stream=stream)
+    assert counted(lambda: [run(x).address for _ in "ab"]).get("waits_for_all", 0) == waits
+
+
+@pytest.mark.parametrize(
+    ("built", "found", "version", "kind"),
+    [
+        (80, 89, 12000, "cubins"),
+        (80, 90, 12000, "ptxs"),
+        (120, 130, 12090, "ptxs"),
+        (80, 87, 12020, "ptxs"),
+        (87, 87, 12020, "cubins"),
+        (87, 89, 12020, "ptxs"),
+    ],
+)
+def test_ptx_is_loaded_where_the_cubin_cannot_run(monkeypatch, built, found, version, kind):
+    monkeypatch.setenv("CUDA_DOUBLE_ARCHITECTURE", str(found))
+    monkeypatch.setenv("CUDA_DOUBLE_VERSION", str(version))
+    graph, programs = fy.trace(np.negative, X), []
+    assert counted(lambda: programs.append(program_of(graph, target=f"cuda:sm_{built}")))[kind]
+    assert_close(programs[0](X), -X)
 
 
 def test_a_dropped_program_leaves_nothing_on_the_gpu():

@@ -54,15 +54,16 @@ def loaded(folder, built, environment):
     [
         (89, 12000, "cuda:sm_80"),
         (90, 12000, "cuda:sm_90"),
-        (120, 12090, "cuda:sm_90"),  # by its PTX
-        (120, 12080, "x86-64-v2"),
+        (100, 12080, "cuda:sm_100"),
+        (120, 12090, "cuda:sm_100"),  # by its PTX
+        (120, 12080, "cuda:sm_90"),  # whose PTX any driver reads
         (75, 12090, "x86-64-v2"),
         (90, 11080, "x86-64-v2"),
         (0, 12090, "x86-64-v2"),
     ],
 )
 def test_loading_prefers_the_best_cuda_build_that_can_run(tmp_path, architecture, version, chosen):
-    built = "x86-64-v2 cuda:sm_80 cuda:sm_90"
+    built = "x86-64-v2 cuda:sm_80 cuda:sm_90 cuda:sm_100"
     assert loaded(tmp_path, built, gpus.cuda(architecture, version)) == f"{chosen} 8.0"
 
 
@@ -77,12 +78,12 @@ def test_opencl_goes_before_the_cpu_only_on_a_gpu(tmp_path):
     [
         (0, 12090, "the NVIDIA driver finds no GPU"),
         (90, 11080, "too old: it has CUDA 11.8, and this build needs 12.0"),
-        (120, 12080, "too old to compile this sm_90 build for its sm_120 GPU"),
-        (86, 12090, "the build is for sm_90, and this GPU is the earlier sm_86"),
+        (120, 12080, "too old to compile this sm_100 build for its sm_120 GPU"),
+        (86, 12090, "the build is for sm_100, and this GPU is the earlier sm_86"),
     ],
 )
 def test_a_gpu_that_cannot_run_a_build_says_why(tmp_path, architecture, version, message):
-    output = loaded(tmp_path, "cuda:sm_90", gpus.cuda(architecture, version))
+    output = loaded(tmp_path, "cuda:sm_100", gpus.cuda(architecture, version))
     assert output.startswith("TargetError") and message in output
 
 

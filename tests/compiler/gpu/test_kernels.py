@@ -1,6 +1,7 @@
 """Each form of GPU kernel against the reference, with no races, and made of what it should be."""
 
 import re
+import subprocess
 from unittest import mock
 
 import numpy as np
@@ -17,7 +18,7 @@ from fusery_compiler.link import link
 from tests import gpus
 from tests.compiler import test_kernels as patterns
 from tests.compiler.gpu.forms import FORMS, LARGER_FORMS, form, product_in
-from tests.compiling import check_results, plan_of
+from tests.compiling import check_results, compile_kernel, plan_of
 from tests.emulation import run_exported
 
 
@@ -124,6 +125,26 @@ def test_a_large_product_has_large_tiles_and_its_epilogue(dtype):
     assert ".local" not in seen["ptx"]
     on_tensor_cores = all(word in seen["ptx"] for word in ("mma.sync", "ldmatrix", "cp.async"))
     assert on_tensor_cores == (dtype != "float32")
+
+
+def check_old_drivers_read(graph, folder):
+    """The PTX for sm_80 on a later GPU, and for the last architecture that is labelled as old."""
+    for target in ("cuda:sm_80", "cuda:sm_90"):
+        for source in plan_of(graph, target=target).kernels.values():
+            (folder / "kernel.ptx").write_text(compile_kernel(source, target, Options()).ptx)
+            command = [gpus.oldest_assembler(), "--gpu-name=sm_90", "-O0", "kernel.ptx"]
+            subprocess.run(command, cwd=folder, check=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "tensor cores" else pytest.param(name, marks=pytest.mark.slow)
+        for name in FORMS | LARGER_FORMS
+    ],
+)
+def test_the_oldest_driver_reads_the_ptx(tmp_path, name):
+    check_old_drivers_read(form(name)[0], tmp_path)
 
 
 @pytest.mark.parametrize(("size", "index"), [(2**29, "int"), (2**32, "long")])
