@@ -77,7 +77,7 @@ class Filled:
 QUERIES: dict[str, Callable[[Filled, int], object]] = {
     "Look up a build": lambda r, n: r.builds.build(r.build(n)),
     "Resolve a tag": lambda r, n: r.desk.resolve(TAG),
-    "A tag at a past time": lambda r, n: r.desk.resolve(TAG, at=r.times[n]),
+    "A tag at a past time": lambda r, n: r.desk.resolve(TAG, {"at": r.times[n]}),
     "A tag's last 50 moves": lambda r, n: r.desk.history({"tag": TAG}),
     "Versions of a graph": lambda r, n: r.desk.history({"graph": r.key(n).graph}),
     "Builds with a rare kernel": lambda r, n: r.desk.history({"kernel": r.kernel(n)}),

@@ -10,14 +10,16 @@ Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Name = Annotated[str, Field(max_length=400)]
 Number = Annotated[int, Field(ge=0, lt=10**11)]
 Time = Annotated[float, Field(allow_inf_nan=False, description="Seconds since the epoch.")]
+Random = Annotated[str, Field(pattern="^[0-9A-Za-z-]{1,64}$")]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 
 
-class Seen(BaseModel):
+class Challenge(BaseModel):
     seen: Number = Field(0, description="The number of an audit entry whose digest is wanted.")
+    nonce: Random | None = Field(None, description="Is signed with the answer, to show it fresh.")
 
 
-class ResolveQuery(Seen):
+class ResolveQuery(Challenge):
     at: Time | None = None
 
 
@@ -52,12 +54,10 @@ class Conditions(BaseModel):
     expect: str | None = Field(
         None, pattern="^([0-9a-f]{64}|none)$", description="The release that the tag must be at."
     )
-    request_id: str | None = Field(
-        None, pattern="^[0-9A-Za-z-]{1,64}$", description="A repeat of a request does nothing."
-    )
+    request_id: Random | None = Field(None, description="A repeat of a request does nothing.")
 
 
-class MoveRequest(Body, Conditions, Seen):
+class MoveRequest(Body, Conditions, Challenge):
     release: dict[str, Any] | None = Field(None, description="A release document.")
     source: Name | None = Field(None, description="The name of a release that exists.")
 
@@ -68,7 +68,7 @@ class MoveRequest(Body, Conditions, Seen):
         return self
 
 
-class RollbackRequest(Body, Conditions, Seen):
+class RollbackRequest(Body, Conditions, Challenge):
     tag: Name
 
 
@@ -86,13 +86,14 @@ class KeysRequest(Body):
     retire: Digest | None = Field(None, description="A key to stop trusting. Without it: rotate.")
 
 
-class VerifyRequest(Body, Seen):
+class VerifyRequest(Body, Challenge):
     after: str | None = Field(None, pattern="^[!-~]{0,600}$", description="The last `next`.")
+    repair: bool = Field(False, description="Mend the index, and set aside what is damaged.")
 
 
 class CollectRequest(Body):
     grace_s: float = Field(ge=0, allow_inf_nan=False)
-    keep: Number | None = Field(None, description="Past releases to keep of each tag.")
+    keep: Number | None = Field(None, description="Rollbacks to keep possible for each tag.")
     dry_run: bool = False
 
 
@@ -156,6 +157,7 @@ class MissReport(BaseModel):
 class VerifyReport(BaseModel):
     checked: dict[str, int]
     problems: list[dict[str, str]]
+    repaired: list[dict[str, str]]
     next: str | None
     status: Signed
 

@@ -1,5 +1,6 @@
 """What this machine keeps of services: downloads, and notes. All is checked when it is read."""
 
+import fcntl
 import json
 import math
 import os
@@ -30,7 +31,7 @@ def blob_path(digest: str) -> str:
 def mismatch(digest: str) -> IntegrityError:
     return IntegrityError(
         f"the service's copy of {digest[:12]} does not match its digest",
-        hint="nothing was loaded; `fusery verify` lists what is damaged in its store",
+        hint="nothing was loaded; run `fusery verify --repair`, then compile or tag it again",
     )
 
 
@@ -83,8 +84,9 @@ class Cache:
         excess = sum(status.st_size for status, _ in files) - limit
         for status, entry in sorted(files, key=lambda file: file[0].st_mtime):
             if excess > 0 and entry.name not in keep:
-                excess -= status.st_size
-                with suppress(OSError):
+                with suppress(OSError), open(entry, "rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # fails while it still grows
+                    excess -= status.st_size
                     os.unlink(entry)
 
     def notes(self, url: str) -> "Notes":
@@ -112,7 +114,8 @@ class Notes:
             checksum, _, text = self._path(name).read_bytes().partition(b"\n")
             if checksum == artifact.digest(text).encode():
                 note = json.loads(text)
-                return dict(note["value"]) if note.items() >= _NOTE_FORMAT.items() else None
+                if note.items() >= (_NOTE_FORMAT | {"name": name}).items():
+                    return dict(note["value"])
         return None
 
     def write(self, name: str, value: Data) -> None:

@@ -16,14 +16,14 @@ ROLES = ("read", "build", "release", "admin")  # each may do all that those befo
 
 
 class ReleaseService(Protocol):
-    """`seen` asks for the digest of that audit entry, and `patience` limits a wait, in seconds."""
+    """A signed answer meets the `fusery.trust.Challenge` in its request. `patience` is seconds."""
 
     def keys(self) -> Data: ...
 
     def change_keys(self, request: Data) -> Data: ...
 
     def resolve(
-        self, reference: str, seen: int = 0, at: float | None = None, patience: float | None = None
+        self, reference: str, query: Data | None = None, patience: float | None = None
     ) -> Data: ...
 
     def tags(self, prefix: str = "", after: str = "", limit: int = 50) -> Data: ...

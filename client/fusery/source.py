@@ -54,10 +54,14 @@ class Source:
         return Manifest.from_bytes(self.blob(report["manifest"]))
 
     def refuse_revoked(self, manifests: list[str]) -> None:
-        """If the service is away, what was fetched from it earlier still loads."""
-        with suppress(UnavailableError):
-            for entry in self.service.releases.revocations(manifests, BRIEF_WAIT_S)["revocations"]:
-                raise RevokedError.of(entry, hint="change the model, its options or its schedule")
+        """If the service is away, what it last said of them stands."""
+        try:
+            entries = self.service.releases.revocations(manifests, BRIEF_WAIT_S)["revocations"]
+            self.trust.note_revocations(manifests, entries)
+        except UnavailableError:
+            entries = self.trust.noted_revocations(manifests)
+        for entry in entries:
+            raise RevokedError.of(entry, hint="change the model, its options or its schedule")
 
     def _schedule_digest(self, graph: str, target: str, request: Request) -> str | None:
         if request.schedule is None:

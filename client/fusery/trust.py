@@ -1,7 +1,8 @@
-"""What a client believes of a service: whose signatures count, and how far its audit log went."""
+"""What a client believes of a service: its keys, how far its audit log went, what it revoked."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fusery import signing
@@ -15,6 +16,17 @@ _FORGET = "if the service was set up anew or restored, run `fusery keys --forget
 def pinned_keys() -> list[str] | None:
     text = os.environ.get("FUSERY_TRUSTED_KEYS", "").strip()
     return signing.parse_keys(text, "FUSERY_TRUSTED_KEYS") if text else None
+
+
+@dataclass(frozen=True)
+class Challenge:
+    """Goes with a request. Only a fresh answer, from a log that has only grown, can meet it."""
+
+    seen: Data | None  # the `number` and `digest` of the latest audit entry that we know of
+    nonce: str
+
+    def to_data(self) -> Data:
+        return {"seen": _number(self.seen), "nonce": self.nonce}
 
 
 class Trust:
@@ -47,19 +59,35 @@ class Trust:
             self._notes.write("keys", current)
         return list(current["keys"])
 
-    def checkpoint(self) -> Data | None:
-        """The `number` and `digest` of the latest audit entry that this client knows of."""
-        return self._notes.read("checkpoint")
+    def challenge(self) -> Challenge:
+        return Challenge(self._notes.read("checkpoint"), os.urandom(16).hex())
 
-    def advance(self, seen: Data | None, answer: Data) -> None:
-        """Check that the log still holds the checkpoint that we sent, and keep the new one."""
-        if seen and answer["seen"] != seen["digest"]:
-            fate = "is gone" if answer["seen"] is None else "has changed"
+    def advance(self, challenge: Challenge, status: Data) -> None:
+        """Check that a signed status meets the challenge, and keep its checkpoint."""
+        if status["nonce"] != challenge.nonce:
+            raise IntegrityError(
+                "the service's answer was made for an earlier request",
+                hint="see that no proxy on the way caches answers",
+            )
+        seen, end = challenge.seen, _number(status["checkpoint"])
+        if seen and (status["seen"] != seen["digest"] or end < seen["number"]):
+            fate = "has changed" if status["seen"] and end >= seen["number"] else "is gone"
             raise IntegrityError(
                 f"audit entry {seen['number']}, which this client has seen, {fate}", hint=_FORGET
             )
-        if answer["checkpoint"] not in (None, seen):
-            self._notes.write("checkpoint", answer["checkpoint"])
+        if end > _number(self._notes.read("checkpoint")):  # another process may be ahead of us
+            self._notes.write("checkpoint", status["checkpoint"])
+
+    def note_revocations(self, manifests: Iterable[str], entries: Sequence[Data]) -> None:
+        """Keep what the service has said of some manifests, for when it cannot be asked."""
+        for name in manifests:
+            if entry := next((each for each in entries if name in each["manifests"]), None):
+                self._notes.write(f"revoked {name}", entry)
+            else:
+                self._notes.remove(f"revoked {name}")
+
+    def noted_revocations(self, manifests: Iterable[str]) -> list[Data]:
+        return [entry for name in manifests if (entry := self._notes.read(f"revoked {name}"))]
 
 
 class LocalTrust(Trust):
@@ -70,3 +98,7 @@ class LocalTrust(Trust):
 
     def learn(self, published: Data) -> list[str]:
         return list(published["keys"])
+
+
+def _number(checkpoint: Data | None) -> int:
+    return int(checkpoint["number"]) if checkpoint else 0

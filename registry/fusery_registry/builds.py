@@ -73,6 +73,10 @@ class KernelKey:
         config = digest_of(self.target, self.options, self.toolchain)
         return f"kernels/{self.kernel}/{self.schedule}/{config}"
 
+    def statement(self, blob: str) -> Data:
+        """Signed, since a worker will sign whatever it links from this blob."""
+        return vars(self) | {"blob": blob}
+
 
 def build_id(keys: Sequence[ArtifactKey]) -> str:
     return digest_of(sorted(key.id for key in keys))
@@ -93,12 +97,14 @@ class Builds:
         return stored.data if stored else None
 
     def put_kernel(self, key: KernelKey, data: bytes) -> None:
-        record = {"blob": self.blobs.put(data), "created": time.time(), "key": vars(key)}
+        blob = self.blobs.put(data)
+        signature = self.keyring.current().sign("kernel", key.statement(blob))
+        record = {"blob": blob, "signature": signature, "created": time.time(), "key": vars(key)}
         self.store.put(key.path, records.encode("kernel", record))
 
     def kernel(self, key: KernelKey) -> bytes | None:
         record = records.read(self.store, key.path, "kernel")
-        if record is None or record["key"] != vars(key):
+        if not (record and self._is_signed("kernel", record, key.statement(record["blob"]))):
             return None
         return self.blobs.find(record["blob"])
 
@@ -121,28 +127,42 @@ class Builds:
     def artifact(self, key: ArtifactKey) -> Data | None:
         """Its record, or None unless it is all here, under a signature that the service trusts."""
         record = records.read(self.store, key.path, "artifact")
-        if record is None or record["key"] != key.to_data():
+        if not (record and self._is_signed("artifact", record, key.statement(record["manifest"]))):
             return None
-        try:
-            signed = self.keyring.current().verify("artifact", record.get("signature"), key.path)
-        except IntegrityError as error:
-            log.warning("%s, so it counts as a miss", error.message)
+        if not all(map(self.blobs.has, [record["manifest"], *record["blobs"]])):
             return None
-        whole = all(map(self.blobs.has, [record["manifest"], *record["blobs"]]))
-        return record if whole and signed == key.statement(record["manifest"]) else None
+        keys, signatures = self.keyring.current(), record["signature"]["signatures"]
+        if any(signer.public not in signatures for signer in keys.signers):
+            # A key that is newer than the build signs too, for clients that pin only that key.
+            signatures |= keys.sign("artifact", key.statement(record["manifest"]))["signatures"]
+        return record
 
     def manifest_digest(self, key: ArtifactKey) -> str | None:
         record = self.artifact(key)
         return str(record["manifest"]) if record else None
 
     def put_build(self, keys: Sequence[ArtifactKey]) -> None:
-        path = f"builds/{build_id(keys)}"
-        if records.read(self.store, path, "build") is None:
+        if self._artifacts_of(name := build_id(keys)) is None:
             record = {"artifacts": [key.to_data() for key in keys], "created": time.time()}
-            self.store.put(path, records.encode("build", record))
+            self.store.put(f"builds/{name}", records.encode("build", record))
 
     def build(self, wanted: str) -> list[ArtifactKey]:
-        record = records.read(self.store, f"builds/{records.checked_id(wanted, 'build')}", "build")
-        if record is None:
+        keys = self._artifacts_of(records.checked_id(wanted, "build"))
+        if keys is None:
             raise NotFoundError(f"there is no build {wanted}")
-        return [ArtifactKey(**fields) for fields in record["artifacts"]]
+        return keys
+
+    def _artifacts_of(self, name: str) -> list[ArtifactKey] | None:
+        record = records.read(self.store, f"builds/{name}", "build")
+        keys = [ArtifactKey(**fields) for fields in record["artifacts"]] if record else []
+        return keys if keys and build_id(keys) == name else None
+
+    def _is_signed(self, kind: str, record: Data, statement: Data) -> bool:
+        try:
+            signed = self.keyring.current().verify(
+                kind, record.get("signature"), f"a stored {kind}"
+            )
+        except IntegrityError as error:
+            log.warning("%s, so it counts as a miss", error.message)
+            return False
+        return signed == statement

@@ -24,6 +24,7 @@ from fusery_registry.jobs import Job, Jobs
 from fusery_registry.registry import Registry
 from fusery_registry.releases import release_path
 from fusery_registry.stores import Listed
+from fusery_registry.verifying import SET_ASIDE
 
 # In this order, so that a crash leaves no record without what it names.
 _SWEPT = (
@@ -38,6 +39,7 @@ _SWEPT = (
     "jobs",
     "aliases",
     "reproducers",
+    SET_ASIDE,
     sweep_lease.FOLDER,
 )
 _BATCH = 200
@@ -46,7 +48,7 @@ _DRAFT_S = 3600.0  # an upload that has been silent this long was abandoned
 
 
 class Collector:
-    """`keep` limits how many of a tag's past releases count as its history."""
+    """`keep` limits a tag's history to what that many rollbacks would reach."""
 
     def __init__(self, registry: Registry, grace_s: float, keep: int | None = None) -> None:
         self.registry, self.store = registry, registry.store
@@ -79,36 +81,43 @@ class Collector:
         self._cutoff = min(self._cutoff, job.created - 2)  # clocks differ, and S3's is coarse
         for name in re.findall("[0-9a-f]{64}", json.dumps([job.payload, job.memo])):
             self._live |= {f"graphs/{name}", f"builds/{name}", blob_path(name)}
+        if job.kind == "build":  # its other targets may have been hits
+            self._mark_record(f"builds/{job.payload['build']}")
 
     def _mark_tags(self, view: View) -> None:
         for tag in view.tags():
-            kept: set[str] = set()
-            for entry in view.select(named("tag", tag)):
-                if entry["release"] is None and entry["time"] < self._cutoff:
-                    break  # the tag was deleted, and its history with it
-                if self._keep is not None and len(kept) > self._keep:
-                    break
+            for entry in self._history(view, tag):
                 if entry["release"]:
-                    kept.add(entry["release"])
                     self._mark_release(entry["project"], entry["release"])
         self._seen = view.end
+
+    def _history(self, view: View, tag: str) -> Iterator[Data]:
+        """The moves that are kept. Those that stood during the grace period always are."""
+        for entry in view.select(named("tag", tag)):
+            yield entry
+            deleted = entry["release"] is None  # and its history with it
+            if entry["time"] < self._cutoff and (deleted or self._keep is not None):
+                break
+        move = view.latest(named("tag", tag)) if self._keep else None
+        for _ in range(self._keep or 0):
+            if not (move and move.get("back")):
+                break
+            yield (move := view.entry(move["back"]))
 
     def _mark_release(self, project: str, name: str) -> None:
         if release_path(project, name) in self._live:
             return
-        self._live.add(release_path(project, name))
         try:
             release = self.registry.releases.get(project, name)
         except NotFoundError:
             return  # an earlier collection kept a shorter history
-        self._live.add(weights_path(project, str(release.weights)))
+        self._live.add(release_path(project, name))
+        if release.weights:
+            self._live.add(weights_path(project, release.weights))
         for manifest in release.manifests:
             self._mark_manifest(manifest)
         for build in release.builds:
-            self._live.add(f"builds/{build}")
-            with suppress(NotFoundError):
-                for key in self.registry.builds.build(build):
-                    self._mark_record(key.path)
+            self._mark_record(f"builds/{build}")
 
     def _mark_manifest(self, name: str) -> None:
         self._live.add(blob_path(name))
@@ -124,8 +133,11 @@ class Collector:
 
     def _mark_record(self, key: str) -> None:
         """Keep a key, and whatever it names."""
+        folder, *names = key.split("/")
+        if folder == "releases" and len(names) == 2:
+            self._mark_release(*names)
+            return
         self._live.add(key)
-        folder = key.partition("/")[0]
         if folder == "kernels" and (record := records.read(self.store, key, "kernel")):
             self._live.add(blob_path(record["blob"]))
         elif folder == "artifacts" and (record := records.read(self.store, key, "artifact")):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusery import signing
-from fusery.errors import ArgumentError, IntegrityError
+from fusery.errors import ArgumentError, IntegrityError, UntrustedError
 from fusery.protocol import Data
 from fusery_registry import records
 from fusery_registry.recent import Recent
@@ -61,6 +61,9 @@ class Keyring:
     def current(self) -> Keys:
         return self._recent.get("") or self._load()
 
+    def refreshed(self) -> Keys:
+        return self._load()
+
     def rotate(self) -> Keys:
         if self._given:
             raise ArgumentError(
@@ -88,12 +91,13 @@ class Keyring:
 
     def _load(self, retiring: str | None = None) -> Keys:
         """Read the keys, and add to their history if it lacks our newest, or one is to retire."""
-        signers = [signing.Signer(secret) for secret in self._given or self._stored_secrets()[0]]
-        own = [signer.public for signer in signers]
         while True:
-            stored = self.store.get(HISTORY)
-            history = (records.decode("key_history", stored) or {"changes": []})["changes"]
+            history, stored = self._stored_history()  # first: its secrets were written before it
+            signers = list(map(signing.Signer, self._given or self._stored_secrets()[0]))
+            own = [signer.public for signer in signers]
             now = signing.follow({"generation": 0, "keys": own, "retired": []}, history)
+            if history and not now["generation"]:
+                self._refuse_other_keys(f"{SETTING} holds none of them")
             listed = now["generation"] and own[0] in now["keys"] + now["retired"]
             if listed and retiring not in now["keys"]:
                 known = [each for each in signers if each.public in now["keys"] + now["retired"]]
@@ -108,6 +112,24 @@ class Keyring:
             changes = [*history, signing.sign("keys", change, signers)]
             self._replace(HISTORY, records.encode("key_history", {"changes": changes}), stored)
 
+    def _refuse_other_keys(self, reason: str) -> None:
+        """Nobody else would take what we signed, and we could read nothing of the log."""
+        if not self._disposable:
+            raise UntrustedError(
+                f"{self.store.locate(HISTORY)} lists the service's signing keys, but {reason}",
+                hint=f"set {SETTING} as the service has it, and put a new key in front of the old",
+            )
+
+    def _stored_history(self) -> tuple[list[Data], Stored | None]:
+        stored = self.store.get(HISTORY)
+        record = records.decode("key_history", stored)
+        if stored and not record and not self._disposable:
+            raise IntegrityError(
+                f"the history of keys in {self.store.locate(HISTORY)} is damaged",
+                hint="restore it from a backup, or delete it if there has only ever been one key",
+            )
+        return record["changes"] if record else [], stored
+
     def _stored_secrets(self) -> tuple[list[str], Stored | None]:
         while True:
             stored = self.store.get(SECRETS)
@@ -118,6 +140,8 @@ class Keyring:
                     f"the signing key in {self.store.locate(SECRETS)} is damaged",
                     hint="restore it from a backup",
                 )
+            if self.store.stat(HISTORY) and not self.store.stat(SECRETS):
+                self._refuse_other_keys(f"{SETTING} is not set and {SECRETS} is missing")
             self._keep_secrets([secrets.token_hex(32)], stored)
 
     def _keep_secrets(self, held: list[str], old: Stored | None) -> bool:

@@ -50,10 +50,10 @@ class ReleaseDesk:
         return keys.published()
 
     def resolve(
-        self, reference: str, seen: int = 0, at: float | None = None, patience: float | None = None
+        self, reference: str, query: Data | None = None, patience: float | None = None
     ) -> Data:
-        wanted, view = Reference.of(reference), self.audit.view()
-        return self._answer(str(wanted), self._find(view, wanted, at), view, seen)
+        wanted, view, query = Reference.of(reference), self.audit.view(), query or {}
+        return self._answer(str(wanted), self._find(view, wanted, query.get("at")), view, query)
 
     def tags(self, prefix: str = "", after: str = "", limit: int = 50) -> Data:
         view = self.audit.view()
@@ -75,12 +75,12 @@ class ReleaseDesk:
             self.releases.copy_weights(source, project_of(tag))
             release = replace(source, name=model_of(tag))
         entry, view = self.registry.tags.move(tag, release, request, self.actor.name)
-        return self._answer(tag, entry, view, request.get("seen", 0))
+        return self._answer(tag, entry, view, request)
 
     def roll_back(self, request: Data) -> Data:
         tag = self._own(request["tag"])
         entry, view = self.registry.tags.roll_back(tag, request, self.actor.name)
-        return self._answer(tag, entry, view, request.get("seen", 0))
+        return self._answer(tag, entry, view, request)
 
     def delete_tag(self, tag: str, request: Data) -> Data:
         return self.registry.tags.delete(self._own(tag), request, self.actor.name)[0]
@@ -129,7 +129,7 @@ class ReleaseDesk:
 
     def verify(self, request: Data) -> Data:
         self.actor.check(None)
-        return Verifier(self.registry).run(request.get("after"), request.get("seen", 0))
+        return Verifier(self.registry, self.actor.name, bool(request.get("repair"))).run(request)
 
     def collect(self, request: Data) -> Data:
         self.actor.check(None)
@@ -180,15 +180,14 @@ class ReleaseDesk:
     def _release(self, entry: Data) -> Release:
         return self.releases.get(entry["project"], entry["release"])
 
-    def _answer(self, reference: str, entry: Data, view: View, seen: int) -> Data:
+    def _answer(self, reference: str, entry: Data, view: View, request: Data) -> Data:
         release = self._release(entry)
-        status = {
+        status = view.attest(request) | {
             "reference": reference,
+            "at": request.get("at"),
             "release": release.digest,
             "number": entry["number"],
             "revocations": revocations(view, release.manifests),
-            "checkpoint": view.checkpoint(),
-            "seen": view.digest_at(seen),
         }
         return {
             "release": release.to_data(),

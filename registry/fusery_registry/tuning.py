@@ -11,7 +11,7 @@ from fusery_registry.records import digest_of
 from fusery_registry.stores import Store
 
 BUILT_IN = "built-in"
-_GENERATION = "tuning/generation"
+GENERATION = "tuning/generation"
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Tuning:
     def set_best(self, key: TuningKey, toolchain: str, best: Data | None) -> None:
         """None says that nothing beats the default."""
         self._update(key, toolchain, lambda record: record | {"best": best, "settled": time.time()})
-        self.store.put(_GENERATION, secrets.token_hex(16).encode())
+        self.store.put(GENERATION, secrets.token_hex(16).encode())
 
     def best(self, key: TuningKey) -> Data | None:
         """For this processor, or if it was never tuned for, for the one that was tuned last."""
@@ -63,7 +63,7 @@ class Tuning:
 
     def generation(self) -> str:
         """Changes whenever any `best` may have."""
-        stored = self.store.get(_GENERATION)
+        stored = self.store.get(GENERATION)
         return stored.data.decode(errors="replace") if stored else ""
 
     def _update(self, key: TuningKey, toolchain: str, change: Callable[[Data], Data]) -> None:

@@ -12,7 +12,8 @@ import fusery as fy
 from fusery.cli import main
 from fusery.errors import IntegrityError
 from fusery_registry import records
-from fusery_registry.audit.view import entry_key
+from fusery_registry.audit.view import CHECKPOINT, entry_key
+from fusery_registry.builds import KernelKey
 from fusery_workers.kinds import building
 from tests.networks import branches
 from tests.private_service import flip_a_byte, model
@@ -120,12 +121,33 @@ def test_a_rebuild_reproduces_a_build_and_exposes_a_poisoned_kernel(fusery, site
     record = records.read(site.store, kernel.key, "kernel")
     client.compile(branches([3], ["neg"]), options={"vectorize": False})
     (other,) = (item for item in site.store.list("kernels") if item.key != kernel.key)
+    key, builds = KernelKey(**record["key"]), site.registry.builds
     record["blob"] = records.read(site.store, other.key, "kernel")["blob"]
     site.store.put(kernel.key, records.encode("kernel", record))
+    assert builds.kernel(key) is None and site.problems() == [
+        "its code was made for another kernel"
+    ]
+    builds.put_kernel(key, site.registry.blobs.find(record["blob"]))  # as a faulty worker might
     poisoned = client.compile(branches([3, 4], ["neg", "neg"]))
     assert poisoned.kernels_compiled == 1
     assert "differs" in fusery(f"verify --rebuild {poisoned.id}", 1)
     assert "there is no build" in fusery(f"verify --rebuild {'0' * 64}", 1)
+
+
+def test_damage_to_any_stored_file_is_found_and_can_be_repaired(fusery, site, tmp_path):
+    fusery("compile v2.onnx --dim n=2 --tag m:prod")
+    folders = "artifacts", "blobs", "builds", "graphs", "kernels", "releases", "weights"
+    damaged = [CHECKPOINT, *(item.key for name in folders for item in site.store.list(name))]
+    for key in damaged:
+        flip_a_byte(site.folder / key, 3)
+    assert {each["key"] for each in fusery("verify --json", 1)["problems"]} >= set(damaged)
+    (left,) = fusery("verify --repair --json", 1)["problems"]
+    assert left["key"] == "index/tags/_/m:prod"
+    assert all(site.store.stat(f"damaged/{key}") for key in damaged[1:])
+    fusery("compile v2.onnx --dim n=2 --tag m:prod")
+    assert site.client(tmp_path / "fresh").load("m:prod")(np.ones((2, 4), "f4"))[0, 0] == 2
+    assert "all is well" in fusery("verify")
+    assert len(site.entries(action="delete")) == len(damaged) - 1
 
 
 def test_a_client_notices_a_log_that_was_put_back_to_an_earlier_state(fusery, site, tmp_path):

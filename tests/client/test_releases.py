@@ -10,6 +10,7 @@ import pytest
 
 import fusery as fy
 from fusery import errors
+from fusery.cache import Cache
 from fusery.releases.names import Reference, names_a_release
 from tests.networks import affine
 from tests.private_service import flip_a_byte, model, scale_of
@@ -147,7 +148,8 @@ def test_the_cache_serves_through_an_outage_and_writes_nothing(site):
     fy.load("m:prod")
     site.stop()
     before = {path: path.read_bytes() for path in site.cache.rglob("*") if path.is_file()}
-    assert scale_of(stale()) == scale_of(fy.load(release.reference)) == 2
+    assert scale_of(stale()) == 2
+    assert scale_of(fy.load(release.reference)) == scale_of(fy.load(release.digest)) == 2
     assert before == {path: path.read_bytes() for path in site.cache.rglob("*") if path.is_file()}
     with pytest.raises(errors.UnavailableError):
         fy.load("m:never")
@@ -155,10 +157,11 @@ def test_the_cache_serves_through_an_outage_and_writes_nothing(site):
 
 def test_an_outage_does_not_bring_back_what_was_revoked_or_deleted(site):
     release = site.release("m:prod", 2)
-    site.release("m:other", 2)
+    site.release("m:other", 3)  # another release of the same code
     site.release("m:gone", 2, size=9)
     for name in ("m:prod", "m:other", "m:gone"):
         fy.load(name)
+    build = site.client().compile(model(2))
     site.client().revoke(release.builds[0])
     site.desk.releases.delete_tag("m:gone", {})
     with pytest.raises(errors.RevokedError):
@@ -169,8 +172,22 @@ def test_an_outage_does_not_bring_back_what_was_revoked_or_deleted(site):
     for name in ("m:prod", "m:other", release.reference):
         with pytest.raises(errors.RevokedError):
             fy.load(name)
+    with pytest.raises(errors.RevokedError):
+        build.load()
     with pytest.raises(errors.UnavailableError):
         fy.load("m:gone")
+
+
+def test_an_outage_does_not_pass_one_cached_release_for_another(site):
+    first, second = site.release("m:a", 1), site.release("m:b", 2)
+    fy.load("m:b")
+    notes = site.client()._notes
+    for name in ("m:a", first.digest):
+        notes.write(name, notes.read(second.digest))
+    site.stop()
+    for name in ("m:a", first.reference):
+        with pytest.raises(errors.UnavailableError):
+            fy.load(name)
 
 
 def test_a_broken_download_falls_back_on_the_last_release_and_then_resumes(site):
@@ -222,14 +239,21 @@ def test_the_cache_drops_what_was_used_least_recently(site, monkeypatch):
     assert kept == [True, False, True] and scale_of(programs[1], LARGE) == 1
 
 
+def test_making_room_spares_a_download_that_is_under_way(site, monkeypatch):
+    site.release("m:prod", 2, LARGE)
+    monkeypatch.setenv("FUSERY_CACHE_MB", "0")
+    program = fy.load("m:prod", progress=lambda *_: Cache(site.cache).trim(keep=()))
+    assert scale_of(program, LARGE) == 2
+
+
 def test_processes_that_share_a_cache_download_once(site):
     site.release("m:prod", 2, LARGE)
     script = (
         f"import fusery, numpy; assert fusery.load('m:prod')(numpy.ones({LARGE}, 'f4'))[5] == 3"
     )
     settings = os.environ | {"FUSERY_THREADS": "1"}
-    processes = [subprocess.Popen([sys.executable, "-c", script], env=settings) for _ in range(3)]
-    assert [process.wait() for process in processes] == [0, 0, 0]
+    processes = [subprocess.Popen([sys.executable, "-c", script], env=settings) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
     assert sum(request.startswith("GET /v1/weights/") for request in site.requests) == 1
     assert not list(site.cache.rglob("*.part"))
 

@@ -1,7 +1,8 @@
 """No code is loaded unless a trusted key has signed it, and it is what was asked for."""
 
 import dataclasses
-import shutil
+import time
+from functools import partial
 
 import pytest
 
@@ -10,18 +11,22 @@ from fusery import errors, signing
 from fusery.bundle import Bundle, Variant
 from fusery.releases.fetching import Fetch
 from fusery_registry import records
+from fusery_registry.audit.view import CHECKPOINT, entry_key
+from fusery_registry.keyring import Keyring
+from fusery_registry.stores import DirectoryStore
 from tests.private_service import PrivateService, flip_a_byte, model, scale_of
+from tests.scheduling import MATCH, script
 
 STRANGER = signing.Signer("ab" * 32)
-IDLE_SCRIPT = """module attributes {transform.with_named_sequence} {
-  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
-    transform.yield
-  }
-}"""
+SCRIPT = script(MATCH)
 
 
 def key_of(site):
     return site.desk.releases.keys()["keys"][0]
+
+
+def mixed(foreign, answer):
+    return answer | foreign
 
 
 def test_a_statement_holds_only_unchanged_and_as_its_own_kind():
@@ -76,20 +81,21 @@ def test_a_manifest_that_was_swapped_on_the_way_is_refused(site, fields):
         client.compile(model(2)).load()
 
 
-@pytest.mark.parametrize("parts", [("artifacts",), ("artifacts", "schedule")])
-def test_a_build_under_another_schedule_is_refused(site, parts):
+@pytest.mark.filterwarnings("ignore:the schedule matches no kernel")
+def test_a_build_under_another_schedule_is_refused(site):
     client, reports = site.client(), []
     site.rewrite_answers("/v1/builds?", lambda report: reports.append(report) or report)
-    for schedule in (IDLE_SCRIPT, "tuned", "tuned"):
+    for schedule in (SCRIPT, "tuned", "tuned"):
         assert scale_of(client.compile(model(2), schedule=schedule).load()) == 2
-    site.rewrite_answers("/v1/builds?", lambda r: r | {part: reports[-1][part] for part in parts})
-    with pytest.raises(errors.IntegrityError, match="schedule"):
-        client.compile(model(2), schedule=IDLE_SCRIPT).load()
+    for parts in (["artifacts"], ["artifacts", "schedule"]):
+        site.rewrite_answers("/v1/builds?", partial(mixed, {p: reports[-1][p] for p in parts}))
+        with pytest.raises(errors.IntegrityError, match="schedule"):
+            client.compile(model(2), schedule=SCRIPT).load()
 
 
-def test_a_release_that_was_swapped_edited_or_replayed_is_refused(site):
+def test_a_release_that_was_swapped_edited_or_replayed_is_refused(site, tmp_path):
     site.release("m:prod", 1)
-    old = site.desk.releases.resolve("m:prod")
+    old, then = site.desk.releases.resolve("m:prod"), time.time()
     site.release("m:prod", 2)
     site.release("m:staging", 3)
     fy.load("m:prod")
@@ -104,6 +110,27 @@ def test_a_release_that_was_swapped_edited_or_replayed_is_refused(site):
         site.rewrite_answers("/v1/releases/", change)
         with pytest.raises(errors.IntegrityError):
             fy.load("m:prod")
+
+    # A client that has seen nothing yet takes neither an old answer nor a fresh one about the past.
+    resolve = site.desk.releases.resolve
+    for change in (lambda _: old, lambda new: resolve("m:prod", nonce_of(new) | {"at": then})):
+        site.rewrite_answers("/v1/releases/", change)
+        with pytest.raises(errors.IntegrityError):
+            site.client(tmp_path / "fresh").load("m:prod")
+
+
+def nonce_of(answer):
+    return {"nonce": answer["status"]["statement"]["nonce"]}
+
+
+def test_a_gap_in_the_log_does_not_hide_a_revocation(site):
+    release = site.release("m:prod", 1)
+    site.client().revoke(release.builds[0])
+    site.release("m:other", 1, size=9)
+    site.store.delete(CHECKPOINT)
+    site.store.delete(entry_key(3))
+    with pytest.raises(errors.IntegrityError, match="entry 5, which this client has seen, is gone"):
+        fy.load("m:prod")
 
 
 def test_pinned_keys_decide_even_for_what_is_cached(site, monkeypatch):
@@ -142,7 +169,8 @@ def test_clients_follow_a_rotation_and_a_retirement(site, monkeypatch):
     new = desk.change_keys({})["keys"][0]
     for pinned in (old, new):
         monkeypatch.setenv("FUSERY_TRUSTED_KEYS", pinned)
-        assert scale_of(fy.load("m:prod")) == 2
+        build = site.client().compile(model(2))
+        assert build.cached and scale_of(build.load()) == scale_of(fy.load("m:prod")) == 2
     with pytest.raises(errors.ArgumentError):
         desk.change_keys({"retire": new})
     assert desk.change_keys({"retire": old})["keys"] == [new]
@@ -151,7 +179,9 @@ def test_clients_follow_a_rotation_and_a_retirement(site, monkeypatch):
         fy.load("m:prod")
     monkeypatch.delenv("FUSERY_TRUSTED_KEYS")
     build = site.client().compile(model(2))
-    assert not build.cached and scale_of(build.load()) == scale_of(fy.load("m:prod")) == 2
+    assert (
+        build.kernels_compiled == 1 and scale_of(build.load()) == scale_of(fy.load("m:prod")) == 2
+    )
     assert site.client()._notes.read("keys")["keys"] == [new] and not site.problems()
 
 
@@ -170,13 +200,27 @@ def test_a_key_from_the_environment_stays_out_of_the_store(tmp_path, monkeypatch
     assert not (tmp_path / "store/secrets").exists()
 
 
-def test_a_generated_key_is_private_and_is_not_replaced_when_damaged(site, tmp_path):
-    key_of(site)
-    secret = site.folder / "secrets/signing"
-    assert secret.stat().st_mode & 0o077 == 0
-    flip_a_byte(secret)
+def test_a_process_without_the_service_s_key_changes_nothing(tmp_path, monkeypatch):
+    store = DirectoryStore(tmp_path, durable=False)
+    monkeypatch.setenv("FUSERY_SIGNING_KEY", "01" * 32)
+    Keyring(store).current()
+    before = store.get("keys/history")
+    for setting in ("02" * 32, ""):
+        monkeypatch.setenv("FUSERY_SIGNING_KEY", setting)
+        with pytest.raises(errors.UntrustedError, match="FUSERY_SIGNING_KEY"):
+            Keyring(store).current()
+    assert store.get("keys/history") == before and not store.stat("secrets/signing")
+
+
+@pytest.mark.parametrize("name", ["secrets/signing", "keys/history"])
+def test_generated_keys_are_private_and_only_a_cache_replaces_damaged_ones(tmp_path, name):
+    store = DirectoryStore(tmp_path, durable=False)
+    Keyring(store).current()
+    assert (tmp_path / "secrets/signing").stat().st_mode & 0o077 == 0
+    flip_a_byte(tmp_path / name)
     with pytest.raises(errors.IntegrityError, match="restore it"):
-        key_of(PrivateService(shutil.copytree(site.folder, tmp_path / "copy"), tmp_path))
+        Keyring(store).current()
+    assert Keyring(store, disposable=True).current() and Keyring(store).current()
 
 
 def test_a_file_is_held_to_the_pinned_keys(site, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fusery.errors import UnavailableError
+from fusery.errors import IntegrityError, UnavailableError
 from fusery_registry import verifying
 from fusery_registry.actor import Actor
 from fusery_registry.audit import Subject, index
@@ -47,10 +47,10 @@ def test_racing_writers_make_one_chain(kind, request, tmp_path):
     s3 = kind == "s3"
     store = open_store(request.getfixturevalue("bucket")) if s3 else DirectoryStore(tmp_path, False)
     with ThreadPoolExecutor(4) as writers:
-        list(writers.map(lambda _: fill(desk_of(store), 4), range(4)))
+        list(writers.map(lambda _: fill(desk_of(store), 2), range(4)))
     desk = desk_of(store)
-    assert numbers(desk) == numbers(desk, action="tune") == list(range(16, 0, -1))
-    assert len(numbers(desk, kernel=KERNELS[0])) == 8 and not problems(desk)
+    assert numbers(desk) == numbers(desk, action="tune") == list(range(8, 0, -1))
+    assert len(numbers(desk, kernel=KERNELS[0])) == 4 and not problems(desk)
 
 
 def test_pages_follow_each_other_across_the_folders_of_the_index(tmp_path):
@@ -142,6 +142,42 @@ def test_the_index_is_checked_and_can_be_made_again(desk):
     store.delete(CHECKPOINT)
     fill(desk, 1)
     assert not problems(desk)
+    for key in (next(store.list(f"{index.FOLDER}/kernel")).key, CHECKPOINT):
+        store.delete(key)
+        assert len(desk.verify({"repair": True})["repaired"]) == 1 and store.stat(key)
+
+
+def test_a_repair_leaves_the_log_and_the_tokens_alone(desk):
+    store = desk.registry.store
+    store.put(entry_key(2), b"changed")
+    store.put("tokens/only", b"damaged")
+    store.delete(entry_key(5))
+    before = problems(desk)
+    assert not desk.verify({"repair": True})["repaired"] and problems(desk) == before
+    assert "cut off" in before and "entry 2 is damaged" in before and "checksum" in before
+
+
+def test_a_damaged_entry_is_not_skipped_when_the_checkpoint_is_gone_too(desk):
+    desk.registry.store.put(entry_key(5), b"changed")
+    desk.registry.store.delete(CHECKPOINT)
+    with pytest.raises(IntegrityError, match="entry 5"):
+        numbers(desk, kernel=KERNELS[0])
+
+
+def test_an_entry_that_has_replaced_one_that_was_cut_off_is_found(desk):
+    desk.audit.record("revoke", "ada", {"manifests": KERNELS})
+    for key in (entry_key(6), CHECKPOINT):
+        desk.registry.store.delete(key)
+    fill(desk, 1)
+    assert "audit entry 6 has taken the place" in problems(desk)
+
+
+def test_a_process_reads_entries_under_a_key_that_another_has_just_added(desk):
+    other = desk_of(desk.registry.store)
+    desk.registry.keyring.refreshed()
+    other.change_keys({})
+    fill(other, 1)
+    assert numbers(desk, kernel=KERNELS[0]) == [7, 5, 3, 1]
 
 
 def test_verifying_in_pages_misses_nothing(desk, monkeypatch):

@@ -1,6 +1,8 @@
 """Garbage collection, alone and beside builds and moves."""
 
+import os
 import threading
+import time
 
 import pytest
 
@@ -37,10 +39,14 @@ def test_it_frees_what_nothing_reaches_and_logs_that(site, tmp_path):
     assert "deleted" in site.desk.releases.why(again.id)["artifacts"][0]["cause"]
 
 
-def test_a_tag_can_keep_a_shorter_history(site):
-    for scale in (1, 2, 3):
-        site.release("m:prod", scale)
-    assert collect(site, keep=1)["folders"] == {"releases": 1, "weights": 1}
+def test_a_shorter_history_is_what_rollbacks_reach_and_what_was_current_lately(site):
+    releases = [site.release("m:prod", scale) for scale in (1, 2, 3, 4)]
+    site.client().rollback("m:prod")
+    for path in site.folder.rglob("*"):
+        os.utime(path, (0, 0))
+    assert collect(site, keep=0, grace_s=3600)["count"] == 0
+    gone = {key for key in collect(site, keep=1)["keys"] if key.startswith("releases/")}
+    assert gone == {f"releases/_/{releases[number].digest}" for number in (0, 3)}
     site.client().rollback("m:prod")
     with pytest.raises(errors.NotFoundError, match="has been deleted"):
         site.client().rollback("m:prod")
@@ -58,16 +64,18 @@ def test_a_running_job_keeps_what_it_names_and_all_that_is_newer(site):
     assert collect(site)["folders"] == {"graphs": 1, "blobs": 1}
 
 
-def test_what_is_tagged_after_it_was_marked_is_spared(site, monkeypatch):
+@pytest.mark.parametrize("step", ["_garbage", "_sweep"])
+def test_what_is_tagged_after_it_was_marked_is_spared(site, monkeypatch, step):
     release = site.release("m:gone", 1)
     site.desk.releases.delete_tag("m:gone", {})
-    sweep = collecting.Collector._sweep
+    plain = getattr(collecting.Collector, step)
 
     def tag_first(*arguments):
+        time.sleep(0.02)  # the clock of a file system is coarse
         site.client().tag("m:prod", release)
-        return sweep(*arguments)
+        return plain(*arguments)
 
-    monkeypatch.setattr(collecting.Collector, "_sweep", tag_first)
+    monkeypatch.setattr(collecting.Collector, step, tag_first)
     collect(site)
     assert scale_of(fy.load("m:prod")) == 1 and not site.problems()
 

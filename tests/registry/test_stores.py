@@ -56,6 +56,12 @@ def test_listing_is_in_key_order_and_can_resume(store):
     assert list(store.list("nothing")) == []
 
 
+def test_a_listing_goes_on_over_several_pages(store):
+    keys = [f"f/{number:02}" for number in range(25)]
+    store.mark(keys)
+    assert [item.key for item in store.list("f", after=keys[0])] == keys[1:]
+
+
 @pytest.mark.parametrize("key", ["../out", "/root", "a//b", ".drafts/x", "a\0"])
 def test_a_key_stays_in_its_directory(tmp_path, key):
     with pytest.raises(ArgumentError, match="is not a key"):

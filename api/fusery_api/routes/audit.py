@@ -39,7 +39,10 @@ def get_miss(build_id: str) -> Data:
 @routes.doc(responses=[400])
 def verify(json_data: schemas.VerifyRequest) -> Data:
     """Check a part of the store. Repeat with `after` until `next` is null."""
-    return release_desk().verify(dict(json_data))
+    report = release_desk().verify(dict(json_data))
+    if report["repaired"]:
+        desk().forget_hits()
+    return report
 
 
 @routes.post("/gc")

@@ -21,7 +21,7 @@ BYTES = "application/octet-stream"
 @routes.output(schemas.ReleaseReport)
 def get_release(reference: str, query_data: schemas.ResolveQuery) -> Data:
     """Find the release that a tag or a digest means, now or at an earlier time."""
-    return release_desk().resolve(reference, query_data.seen, query_data.at)
+    return release_desk().resolve(reference, dict(query_data))
 
 
 @routes.get("/tags")

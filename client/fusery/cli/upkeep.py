@@ -4,7 +4,7 @@ import re
 import secrets
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from fusery import placement
 from fusery.cli.command import (
@@ -23,6 +23,7 @@ from fusery.releases.names import Reference
 from fusery.signing import Signer
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_AFTER_REPAIR = "compile and tag again what a tag lacks, and restore the rest from a backup"
 
 
 def _verify_options(parser: ArgumentParser) -> None:
@@ -32,60 +33,75 @@ def _verify_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--rebuild", action="store_true", help="also compile again, and compare byte for byte"
     )
+    parser.add_argument(
+        "--repair",
+        action="store_true",
+        help="mend the index, and set aside what is damaged, so that it can be made again",
+    )
     add_store_options(parser)
 
 
 def _verify(arguments: Namespace) -> None:
     service, rebuilt = service_of(arguments), []
+    named = [build for name in arguments.builds for build in _builds_of(service, name)]
     with progress() as show:
-        checked, problems = _check_store(arguments, service, show)
+        checked, problems, repaired = _check_store(arguments, service, show)
+        if repaired:  # a record may name a blob that was set aside after the record was checked
+            checked, problems, later = _check_store(arguments, service, show)
+            repaired += later
         if arguments.rebuild and not problems:
-            for entry in _to_rebuild(service, arguments.builds):
+            for entry in _to_rebuild(service, named):
                 show(f"rebuilding {entry['build'][:12]} for {entry['key']['target']}")
                 rebuilt.append(_rebuild(service, entry))
     # What cannot be built again is no fault, unless it was asked for by name.
-    excused = ("reproduced",) if arguments.builds else ("reproduced", "deleted", "other toolchain")
+    excused = ("reproduced",) if named else ("reproduced", "deleted", "other toolchain")
     faults = len(problems) + sum(each["outcome"] not in excused for each in rebuilt)
-    lines = [f"{each['key']}: {each['problem']}" for each in problems]
+    lines = [f"{each['key']}: {each['problem']} (dealt with)" for each in repaired]
+    lines += [f"{each['key']}: {each['problem']}" for each in problems]
     lines += [f"build {each['build']} for {each['target']}: {each['outcome']}" for each in rebuilt]
     lines.append(
         f"checked {checked['audit/entries']:,} audit entries, {checked['blobs']:,} blobs, "
         f"{checked['artifacts']:,} artifacts and {checked['releases']:,} releases"
         + ("" if faults else ": all is well")
     )
-    data = {"ok": not faults, "checked": checked, "problems": problems, "rebuilt": rebuilt}
-    report(arguments, data, "\n".join(lines))
+    data = {"checked": checked, "problems": problems, "repaired": repaired, "rebuilt": rebuilt}
+    report(arguments, {"ok": not faults} | data, "\n".join(lines))
     if faults:
-        raise IntegrityError(f"found {faults} {'problem' if faults == 1 else 'problems'}")
+        hint = _AFTER_REPAIR if arguments.repair else "`--repair` deals with most kinds of damage"
+        raise IntegrityError(
+            f"found {faults} {'problem' if faults == 1 else 'problems'}",
+            hint=hint if problems else None,
+        )
 
 
 def _check_store(
     arguments: Namespace, service: Service, show: Callable[[str], None]
-) -> tuple[Counter[str], list[Data]]:
+) -> tuple[Counter[str], list[Data], list[Data]]:
+    """How many keys of each folder were checked, what is wrong, and what was repaired."""
     trust = None if opens_store(arguments) else client_of(arguments)._trust
-    seen = trust.checkpoint() if trust else None
-    request: Data = {"seen": seen["number"] if seen else 0}
+    challenge = trust.challenge() if trust else None
+    request = {"repair": arguments.repair} | (challenge.to_data() if challenge else {})
     checked: Counter[str] = Counter()
-    problems = []
+    problems, repaired = [], []
     while True:
         page = service.releases.verify(request)
         checked.update(page["checked"])
         problems += page["problems"]
+        repaired += page["repaired"]
         show(f"checked {checked.total():,} keys")
         if page["next"] is None:
             break
         request["after"] = page["next"]
-    if trust:
+    if trust and challenge:
         try:
-            trust.advance(seen, trust.verify("log", page["status"], "the log's checkpoint"))
+            trust.advance(challenge, trust.verify("log", page["status"], "the log's checkpoint"))
         except IntegrityError as error:
             problems.append({"key": "audit", "problem": f"{error.message}; {error.hint}"})
-    return checked, problems
+    return checked, problems, repaired
 
 
-def _to_rebuild(service: Service, names: list[str]) -> Iterator[Data]:
-    """The latest entry of each artifact of the named builds and releases, or else of all."""
-    builds: list[str | None] = [build for name in names for build in _builds_of(service, name)]
+def _to_rebuild(service: Service, builds: Sequence[str | None]) -> Iterator[Data]:
+    """The latest entry of each artifact of the builds, or with none of all."""
     done = set()
     for build in builds or [None]:
         page = service.releases.history({"action": "build", "build": build})
@@ -138,7 +154,10 @@ def _gc_options(parser: ArgumentParser) -> None:
         "--grace", type=_duration, default="7d", help="keep all that is newer (default: 7d)"
     )
     parser.add_argument(
-        "--keep", type=_count, metavar="N", help="past releases to keep of each tag (default: all)"
+        "--keep",
+        type=_count,
+        metavar="N",
+        help="rollbacks to keep possible for each tag (default: all)",
     )
     add_store_options(parser)
 

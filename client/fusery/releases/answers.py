@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fusery.errors import IntegrityError, RevokedError
+from fusery.errors import IntegrityError
 from fusery.graph.serialize import reading
 from fusery.protocol import Data
 from fusery.releases.document import Release
@@ -22,37 +22,33 @@ class Answer:
     data: Data  # as it came, signatures and all
 
     @staticmethod
-    def ask(question: Callable[[int], Data], wanted: Reference, trust: Trust) -> "Answer":
-        """`question` takes the number of the latest audit entry that this client has seen."""
-        seen = trust.checkpoint()
-        data = question(seen["number"] if seen else 0)
+    def ask(
+        question: Callable[[Data], Data], wanted: Reference, trust: Trust, at: float | None = None
+    ) -> "Answer":
+        """`question` sends a request, to which it adds the fields that it is given."""
+        challenge = trust.challenge()
+        data = question(challenge.to_data())
         with reading("the service's answer"):
             trust.learn(data["keys"])
-        answer = Answer.of(data, wanted, trust)
-        trust.advance(seen, answer.status)
+        answer = Answer.of(data, wanted, trust, at)
+        trust.advance(challenge, answer.status)
+        trust.note_revocations(answer.release.manifests, answer.status["revocations"])
         return answer
 
     @staticmethod
-    def of(data: Data, wanted: Reference, trust: Trust) -> "Answer":
+    def of(data: Data, wanted: Reference, trust: Trust, at: float | None = None) -> "Answer":
         with reading("the service's answer"):
             status = trust.verify("status", data["status"], f"the answer about {wanted}")
             signed = trust.verify("release", data["signature"], f"the release of {wanted}")
             release = Release.from_data(data["release"])
-            if not (
-                signed == release.statement()
-                and (status["reference"], status["release"]) == (str(wanted), release.digest)
-                and wanted.name in (None, release.name)
-                and wanted.digest in (None, release.digest, *release.builds)
-            ):
+            asked = {"reference": str(wanted), "at": at, "release": release.digest}
+            fits = asked.items() <= status.items() and release.fits(wanted)
+            if signed != release.statement() or not fits:
                 raise IntegrityError(
                     f"the service answered with another release than {wanted}",
                     hint="nothing was loaded; run `fusery verify`",
                 )
         return Answer(release, status, data)
-
-    def refuse_if_revoked(self) -> None:
-        for entry in self.status["revocations"]:
-            raise RevokedError.of(entry, hint="roll the tag back, or point it at another release")
 
 
 def look_up(
@@ -60,7 +56,8 @@ def look_up(
 ) -> Answer:
     wanted = Reference.of(name)
     return Answer.ask(
-        lambda seen: client._releases.resolve(str(wanted), seen, at, patience),
+        lambda challenge: client._releases.resolve(str(wanted), challenge | {"at": at}, patience),
         wanted,
         client._trust,
+        at,
     )

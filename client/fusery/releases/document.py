@@ -59,6 +59,11 @@ class Release:
     def manifests(self) -> list[str]:
         return [name for variant in self.variants for name in variant.manifests.values()]
 
+    def fits(self, wanted: Reference) -> bool:
+        """As far as a release can tell: only the service knows where a tag points."""
+        digests = None, self.digest, *self.builds
+        return wanted.name in (None, self.name) and wanted.digest in digests
+
     def statement(self) -> Data:
         """What the service signs."""
         return {"release": self.digest, "name": self.name, "weights": self.weights}

@@ -95,7 +95,7 @@ class Downloads:
             while chunk := file.read(1 << 20):
                 total.update(chunk)
             resumed = file.tell()
-            for chunk in self._chunks(digest, project, resumed):
+            for chunk in self._chunks(digest, project, resumed, size):
                 total.update(chunk)
                 file.write(chunk)
                 if size:
@@ -107,14 +107,16 @@ class Downloads:
             if not resumed:
                 raise mismatch(digest)
 
-    def _chunks(self, digest: str, project: str | None, start: int) -> Iterator[bytes]:
+    def _chunks(self, digest: str, project: str | None, start: int, size: int) -> Iterator[bytes]:
         stalls = 0
         while True:
+            asked_from = start
             try:
                 for chunk in self._client._releases.download(digest, start, project):
                     start, stalls = start + len(chunk), 0
                     yield chunk
-                return
+                if start >= size or start == asked_from:  # else a proxy has ended it early
+                    return
             except UnavailableError:
                 stalls += 1
                 if stalls == _STALLS:

@@ -14,6 +14,7 @@ from fusery.errors import (
     FuseryError,
     IntegrityError,
     NotFoundError,
+    RevokedError,
     StaleTagWarning,
     UnavailableError,
 )
@@ -49,55 +50,52 @@ class Fetch:
 
     def bundle(self, name: str) -> Bundle:
         reference = Reference.of(name)
-        note = self._notes.read(str(reference))
-        self._start_checking(note)
+        note = self._recall(reference)
         try:
-            answer = self._ask(reference, BRIEF_WAIT_S if note else None)
+            answer = self._ask(reference, note)
         except FuseryError as error:
+            if note and _is_outage(error):
+                return self._from_note(reference, note, error)
             if note and isinstance(error, NotFoundError):
-                self._notes.remove(str(reference))
-            if not (note and _is_outage(error)):
-                raise
-            return self._from_note(reference, note, error)
-        if note and reference.label and answer.status["number"] < note["number"]:
-            raise IntegrityError(
-                f"the service gave an older state of {reference} than this client has seen",
-                hint="run `fusery verify`; if it was restored, run `fusery keys --forget`",
-            )
+                self._notes.remove(_note_name(reference))
+            raise
         try:
             bundle = self._assemble(answer)
         except FuseryError as error:
             if not (note and _is_outage(error)):
                 raise
-            # The bucket is away, but the service can say whether the last release still stands.
-            with suppress(UnavailableError):
-                self._ask(Reference.of(note["release"]), BRIEF_WAIT_S)
+            # The bucket is away, but the service can say whether the last release is revoked.
+            with suppress(UnavailableError, NotFoundError):
+                look_up(self._client, note["release"], patience=BRIEF_WAIT_S)
             return self._from_note(reference, note, error)
-        self._remember(answer, reference, Reference.of(answer.release.reference))
+        self._remember(answer, reference)
         self._downloads.make_room()
         return bundle
 
-    def _start_checking(self, note: Data | None) -> None:
-        """Hash the weights that the reference last meant, while the service is being asked."""
-        if note:
-            release = Release.from_data(note["answer"]["release"])
-            pool = ThreadPoolExecutor(1)
-            self._early[release.weights] = pool.submit(self._downloads.cached_weights, release)
-            pool.shutdown(wait=False)
+    def _recall(self, reference: Reference) -> Data | None:
+        """What the reference last meant. Its weights are hashed while the service is asked."""
+        note = self._notes.read(_note_name(reference))
+        if note is None or (reference.label and note["asked"] != str(reference)):
+            return None
+        release = Release.from_data(note["answer"]["release"])
+        if not release.fits(reference):
+            return None
+        pool = ThreadPoolExecutor(1)
+        self._early[release.weights] = pool.submit(self._downloads.cached_weights, release)
+        pool.shutdown(wait=False)
+        return note
 
-    def _ask(self, reference: Reference, patience: float | None) -> Answer:
-        answer = look_up(self._client, str(reference), patience=patience)
-        # Known by the release, so that no other reference to it loads it during an outage.
-        name = f"revoked {answer.release.digest}"
-        if answer.status["revocations"]:
-            self._notes.write(name, answer.status)
-            self._remember(answer, reference)
-        else:
-            self._notes.remove(name)
-        answer.refuse_if_revoked()
+    def _ask(self, reference: Reference, note: Data | None) -> Answer:
+        answer = look_up(self._client, str(reference), patience=BRIEF_WAIT_S if note else None)
+        if note and reference.label and answer.status["number"] < note["number"]:
+            raise IntegrityError(
+                f"the service gave an older state of {reference} than this client has seen",
+                hint="run `fusery verify`; if it was restored, run `fusery keys --forget`",
+            )
+        _refuse(answer.status["revocations"])
         return answer
 
-    def _remember(self, answer: Answer, reference: Reference, *others: Reference) -> None:
+    def _remember(self, answer: Answer, reference: Reference) -> None:
         note = {
             "answer": answer.data,
             "asked": str(reference),
@@ -105,15 +103,12 @@ class Fetch:
             "number": answer.status["number"],
             "time": time.time(),
         }
-        for name in (reference, *others):
-            self._notes.write(str(name), note)
+        for name in {_note_name(reference), answer.release.digest}:
+            self._notes.write(name, note)
 
     def _from_note(self, reference: Reference, note: Data, outage: FuseryError) -> Bundle:
         answer = Answer.of(note["answer"], Reference.of(note["asked"]), self._trust)
-        if reference.label and note["asked"] != str(reference):
-            raise outage
-        revoked = self._notes.read(f"revoked {answer.release.digest}")
-        Answer(answer.release, revoked or answer.status, answer.data).refuse_if_revoked()
+        _refuse(self._trust.noted_revocations(answer.release.manifests))
         bundle = self._assemble(answer)
         if reference.label:
             since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(note["time"]))
@@ -149,6 +144,15 @@ class Fetch:
         weights = view(self._downloads.fetch_weights(release) if content is None else content)
         with reading("the release"):
             return weights | {name: weights[first] for name, first in release.tied.items()}
+
+
+def _note_name(reference: Reference) -> str:
+    return reference.digest or str(reference)
+
+
+def _refuse(revocations: Iterable[Data]) -> None:
+    for entry in revocations:
+        raise RevokedError.of(entry, hint="roll the tag back, or point it at another release")
 
 
 def _is_outage(error: FuseryError) -> bool:

@@ -27,9 +27,9 @@ class HttpReleases:
         return self._ask("POST", "/v1/keys", request)
 
     def resolve(
-        self, reference: str, seen: int = 0, at: float | None = None, patience: float | None = None
+        self, reference: str, query: Data | None = None, patience: float | None = None
     ) -> Data:
-        return self._ask("GET", f"/v1/releases/{reference}", seen=seen, at=at, patience=patience)
+        return self._ask("GET", f"/v1/releases/{reference}", patience=patience, **query or {})
 
     def tags(self, prefix: str = "", after: str = "", limit: int = 50) -> Data:
         return self._ask("GET", "/v1/tags", prefix=prefix, after=after, limit=limit)

@@ -51,7 +51,7 @@ def tag(client: "Client", name: str, source: Any, weights: Any, expect: Any) -> 
 def roll_back(client: "Client", name: str, expect: Any) -> Answer:
     request = {"tag": checked_tag(name), **conditions(expect)}
     return Answer.ask(
-        lambda seen: client._releases.roll_back(request | {"seen": seen}),
+        lambda challenge: client._releases.roll_back(request | challenge),
         Reference.of(name),
         client._trust,
     )
@@ -74,7 +74,7 @@ def conditions(expect: Any) -> Data:
 
 def _move(client: "Client", name: str, request: Data) -> Answer:
     return Answer.ask(
-        lambda seen: client._releases.move_tag(name, request | {"seen": seen}),
+        lambda challenge: client._releases.move_tag(name, request | challenge),
         Reference.of(name),
         client._trust,
     )

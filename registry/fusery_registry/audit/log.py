@@ -25,10 +25,13 @@ class Audit:
         self._appending = threading.Lock()  # threads that raced would only repeat their work
 
     def view(self) -> View:
-        return View(self.store, self.keyring.current())
+        return View(self.store, self.keyring)
 
     def record(self, action: str, who: str | None, fields: Data) -> None:
         self.append(action, who, lambda _: fields)
+
+    def bring_index_up_to_date(self) -> None:
+        self._index(self.view())
 
     def append(self, action: str, who: str | None, decide: Callable[[View], Data | None]) -> View:
         """Add the fields that `decide` gives, if any, and return the log as it then stands.

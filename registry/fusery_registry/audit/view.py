@@ -12,7 +12,7 @@ from fusery.graph.serialize import parse_json
 from fusery.protocol import Data
 from fusery_registry.audit import index
 from fusery_registry.audit.index import Subject
-from fusery_registry.keyring import Keys
+from fusery_registry.keyring import Keyring, Keys
 from fusery_registry.stores import Store
 
 ENTRIES, CHECKPOINT = "audit/entries", "audit/checkpoint"
@@ -24,8 +24,7 @@ def entry_key(number: int) -> str:
     return f"{ENTRIES}/{digits[:-3]}/{digits[-3:]}"
 
 
-def unseal(keys: Keys, kind: str, data: bytes, what: str) -> Data:
-    """The fields of a signed document, of which not one byte has changed."""
+def _unseal(keys: Keys, kind: str, data: bytes, what: str) -> Data:
     try:
         signed = parse_json(data, what)
         fields = keys.verify_past(kind, signed, what)
@@ -46,12 +45,12 @@ def unseal(keys: Keys, kind: str, data: bytes, what: str) -> Data:
 class View:
     """Entries count from 1. Those up to the stored checkpoint are indexed, and few come after."""
 
-    def __init__(self, store: Store, keys: Keys) -> None:
-        self.store, self.keys = store, keys
+    def __init__(self, store: Store, keyring: Keyring) -> None:
+        self.store, self.keys, self._keyring = store, keyring.current(), keyring
         head: Data = {"number": 0, "digest": None, "time": 0}
         if stored := store.get(CHECKPOINT):
             with suppress(IntegrityError):  # it follows from the entries, and is made again
-                head = unseal(keys, "checkpoint", stored.data, "the audit log's checkpoint")
+                head = self.unseal("checkpoint", stored.data, "the audit log's checkpoint")
         self.indexed: int = head["number"]
         self.end: int = head["number"]
         self.digest: str | None = head["digest"]  # of the last entry
@@ -73,6 +72,14 @@ class View:
     def checkpoint(self) -> Data | None:
         return {"number": self.end, "digest": self.digest} if self.end else None
 
+    def attest(self, challenge: Data) -> Data:
+        """What a signed answer says of the log, to a client that sent `seen` and a `nonce`."""
+        return {
+            "checkpoint": self.checkpoint(),
+            "seen": self.digest_at(challenge.get("seen", 0)),
+            "nonce": challenge.get("nonce"),
+        }
+
     def digest_at(self, number: int) -> str | None:
         stored = self.store.get(entry_key(number)) if number else None
         return digest(stored.data) if stored else None
@@ -93,10 +100,11 @@ class View:
         if not subjects:
             yield from map(self.entry, range(before - 1, 0, -1))
             return
-        recent = [entry for entry in reversed(self.tail) if entry["number"] < before]
-        listings = [each.numbers(self.store, min(before, self.indexed + 1)) for each in subjects]
-        numbers = (number for number, _ in itertools.groupby(heapq.merge(*listings, reverse=True)))
-        for entry in itertools.chain(recent, map(self.entry, numbers)):
+        recent = {entry["number"]: entry for entry in self.tail if entry["number"] < before}
+        # The index is read past the checkpoint too, so that a damaged entry there is not skipped.
+        listings = [each.numbers(self.store, before) for each in subjects]
+        for number, _ in itertools.groupby(heapq.merge(reversed(recent), *listings, reverse=True)):
+            entry = recent.get(number) or self.entry(number)
             if any(subject.concerns(entry) for subject in subjects):
                 yield entry
 
@@ -113,8 +121,15 @@ class View:
             if key > start and key.startswith(f"{folder}/"):
                 yield index.tag_of(key)
 
+    def unseal(self, kind: str, data: bytes, what: str) -> Data:
+        """The fields of a signed document, of which not one byte has changed."""
+        with suppress(IntegrityError):
+            return _unseal(self.keys, kind, data, what)
+        self.keys = self._keyring.refreshed()  # another process may just have added a key
+        return _unseal(self.keys, kind, data, what)
+
     def _open(self, number: int, data: bytes) -> Data:
-        entry = unseal(self.keys, "audit", data, f"audit entry {number}")
+        entry = self.unseal("audit", data, f"audit entry {number}")
         if entry["number"] != number:
             raise IntegrityError(f"audit entry {number} is a copy of another", hint=_RESTORE)
         return entry | {"digest": digest(data)}

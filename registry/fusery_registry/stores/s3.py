@@ -16,6 +16,7 @@ from fusery_registry.stores.base import CHUNK, Listed, Store, Stored
 
 _ABSENT = ("NoSuchKey", "404")
 _CONFLICT_RETRIES = 8
+_FIRST_PAGE, _LONGEST_PAGE = 20, 1000
 _PART_BYTES = 16 << 20  # an upload has at most 10,000 parts
 _WRITERS = 16
 _CONFIG = Config(
@@ -58,15 +59,19 @@ class S3Store(Store):
         return self.stat(key) is not None and self._write(key, data, IfMatch=version)
 
     def list(self, folder: str, after: str = "") -> Iterator[Listed]:
-        start = {"StartAfter": self.prefix + after} if after else {}
-        pages = self.client.get_paginator("list_objects_v2").paginate(
-            Bucket=self.bucket, Prefix=f"{self.prefix}{folder}/", **start
-        )
-        with self._guard():
-            for page in pages:
-                for item in page.get("Contents", []):
-                    key = item["Key"].removeprefix(self.prefix)
-                    yield Listed(key, item["Size"], item["LastModified"].timestamp())
+        """Most readers want only the first few keys, so pages start short."""
+        where = {"Bucket": self.bucket, "Prefix": f"{self.prefix}{folder}/"}
+        start, size = {"StartAfter": self.prefix + after} if after else {}, _FIRST_PAGE
+        while True:
+            with self._guard():
+                page = self.client.list_objects_v2(**where, **start, MaxKeys=size)
+            for item in page.get("Contents", []):
+                key = item["Key"].removeprefix(self.prefix)
+                yield Listed(key, item["Size"], item["LastModified"].timestamp())
+            if not page.get("IsTruncated"):
+                return
+            start = {"ContinuationToken": page["NextContinuationToken"]}
+            size = min(4 * size, _LONGEST_PAGE)
 
     def delete(self, key: str) -> None:
         with self._guard():
