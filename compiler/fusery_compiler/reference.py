@@ -18,18 +18,30 @@ Memory = dict[Buffer, Array]
 
 _CHUNK = 1 << 21  # elements of a stage that are evaluated at once
 _WOBBLE = 8  # in ulp: twice what a compiled function may be off by
+_MIXED, _POSITIVE, _NEGATIVE = range(-31, 32), range(1, 32), range(-31, 0)
 _STEPS = ("floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod", "copysign", "atan2")
 _EXACT = ("neg", "abs", "sqrt", "add", "sub", "mul", "div", "max", "min", *_STEPS[:-1])
 
 
 def sample_of(kernel: Kernel) -> Sample:
     """Operands of both signs, or positive ones where those would give mostly NaN."""
-    for signed in (True, False):
-        start = _operands(kernel, signed)
-        results = evaluate(kernel, start)
-        written = [buffer for buffer in kernel.operands if buffer in kernel.written]
-        if all(np.isfinite(results[b].astype(float)).mean() > 0.75 for b in written):
-            break
+    mixed = _sample(kernel, _MIXED)
+    if all(np.isfinite(x.astype(float)).mean() > 0.75 for x in mixed.expected.values()):
+        return mixed
+    return _sample(kernel, _POSITIVE)
+
+
+def one_sided_samples(kernel: Kernel) -> Iterator[Sample]:
+    """Operands of one sign: among mixed ones, a maximum does not notice padding with zeros."""
+    if any(stage.kind == "reduce" and stage.fn in ("max", "min") for stage in kernel.stages):
+        yield _sample(kernel, _NEGATIVE)
+        yield _sample(kernel, _POSITIVE)
+
+
+def _sample(kernel: Kernel, span: range) -> Sample:
+    start = _operands(kernel, span)
+    results = evaluate(kernel, start)
+    written = [buffer for buffer in kernel.operands if buffer in kernel.written]
     slack = {buffer: _tolerance(kernel, results[buffer]) for buffer in written}
     if _is_sensitive(kernel):
         # A result that moves when the rounding does is not held to the one rounding that we chose.
@@ -58,7 +70,7 @@ def evaluate(kernel: Kernel, operands: Memory, wobble: int = 0) -> Memory:
     return memory
 
 
-def _operands(kernel: Kernel, signed: bool) -> Memory:
+def _operands(kernel: Kernel, span: range) -> Memory:
     """Floats are sixteenths, so that their sums and products are exact in any order."""
     random = np.random.default_rng(0)
     depths = {
@@ -69,8 +81,8 @@ def _operands(kernel: Kernel, signed: bool) -> Memory:
     memory = {}
     for buffer in kernel.operands:
         kind = kind_of(buffer.dtype)
-        lowest = -31 if signed and kind != "u" else 1
-        values: Array = random.integers(lowest, 32, buffer.size, np.int8)
+        drawn = _POSITIVE if kind == "u" else span
+        values: Array = random.integers(drawn.start, drawn.stop, buffer.size, np.int8)
         if kind == "f":  # a product stays near 1, where what follows it has not saturated
             scale = 2.0 ** -(4 + depths.get(buffer, 1).bit_length() // 2)
             values = np.where(values == 0, np.int8(32), values) * np.float32(scale)

@@ -88,6 +88,8 @@ def check(source: str, target: str, compiled: CompiledKernel) -> CompiledKernel:
         kernel = dialect.read(source)
         code = jit.Jitted(jit.plan_of(kernel, source), compiled, target)
         Bench(reference.sample_of(kernel)).check(code)
+        for sample in reference.one_sided_samples(kernel) if compiled.notes.get("script") else ():
+            Bench(sample).check(code)
     return replace(compiled, notes=compiled.notes | {"checked": runnable})
 
 

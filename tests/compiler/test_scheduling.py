@@ -232,11 +232,36 @@ def test_naming_an_absent_kernel_lists_those_there_are():
             "data race",
         ),
         ("transform.structured.vectorize %m : !op", ScheduleError, "lanes"),
+        (
+            f"{TILE}\ntransform.structured.vectorize %t vector_sizes [4, [8], 4] : !op",
+            ScheduleError,
+            "scalable",
+        ),
+        (
+            f"{TILE.replace('8', '5')}\ntransform.structured.vectorize %t : !op",
+            SilenceableError,
+            r"structured.vectorize failed(.|\n)*give vector_sizes",
+        ),
     ],
 )
 def test_a_script_that_goes_wrong_on_a_kernel_says_so(line, error, message):
     with pytest.raises(error, match=message):
         built(fy.trace(np.matmul, normal(512, 512), normal(512, 512)), script(MATCH, line))
+
+
+@pytest.mark.parametrize(("reduction", "neutral"), [(np.max, "0xFF800000"), (np.min, "0x7F800000")])
+def test_the_check_catches_an_extreme_padded_with_zeros(reduction, neutral):
+    def padding_with(value):
+        return script(
+            MATCH.replace("matmul", "generic"),
+            f"""transform.structured.pad %m pad_to_multiple_of [16] {{padding_dimensions = [1],
+                padding_values = [{value} : f32, 0.0 : f32]}} : (!op) -> (!op, !op, !op)""",
+        )
+
+    arguments = (-abs(normal(3, 77)),)
+    assert assert_right(lambda x: reduction(x, 1), padding_with(neutral), *arguments)
+    with pytest.raises(WrongResultError):
+        built(fy.trace(lambda x: reduction(x, 1), *arguments), padding_with("0.0"))
 
 
 def test_the_check_catches_another_kernels_code():

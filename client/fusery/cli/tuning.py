@@ -108,7 +108,7 @@ def _tune(arguments: Namespace) -> None:
     advice = (
         f"build with --schedule {use}" if use else "run again with -o FILE to save the schedule"
     )
-    report(arguments, result.to_data(), f"{result}\n{advice}")
+    report(arguments, result.to_data(), str(result) if result.cancelled else f"{result}\n{advice}")
     if result.cancelled:
         raise CancelledError("the search was interrupted", hint="run the same command to resume it")
 

@@ -70,8 +70,9 @@ def failure(
 ) -> ScheduleError:
     """An error that leads with the first thing MLIR complained of, and carries the rest."""
     first = next((d for d in diagnostics if d["severity"] == "error"), None)
+    reason = first and first["message"].partition("\n")[0].removesuffix(" -> ")  # IR may follow
     return kind(
-        f"{what}: {first['message']}" if first else what,
+        f"{what}: {reason}" if reason else what,
         where=first["location"] if first else None,
         details={"diagnostics": list(diagnostics)},
     )

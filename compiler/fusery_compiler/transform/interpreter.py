@@ -15,6 +15,13 @@ from fusery_compiler.transform.script import Script, Source
 
 _TRACED = "fusery.traced "
 _UNTRACEABLE = ("transform.yield", "transform.named_sequence")
+# For the ops whose own diagnostics give no reason.
+_HINTS = {
+    "transform.structured.vectorize": "if a tile size does not divide its dimension, give"
+    " vector_sizes no smaller than the tile, or peel or pad first",
+    "transform.structured.promote": "it takes a tiled op on buffers; on tensors, use"
+    " transform.structured.promote_tensor",
+}
 
 
 def apply(
@@ -96,11 +103,14 @@ def _diagnose(
     heard: list[Diagnostic] = []
     with listening(payload.context, heard.append):
         suppressed = _interpret(payload, guard, script.module, expensive_checks=True)
-    error = failure(
-        SilenceableError if suppressed else DefiniteError, "the schedule failed", diagnostics
-    )
-    started = [each["location"] for each in heard if each["message"].startswith(_TRACED)]
-    error.where = started[-1] if started else error.where  # MLIR may blame the payload instead
+    kind = SilenceableError if suppressed else DefiniteError
+    started = [each for each in heard if each["message"].startswith(_TRACED)]
+    if not started:
+        return failure(kind, "the schedule failed", diagnostics)
+    name = started[-1]["message"].split()[1]
+    error = failure(kind, f"{name} failed", diagnostics)
+    error.where = started[-1]["location"]  # MLIR may blame the payload instead
+    error.hint = _HINTS.get(name)
     return error
 
 

@@ -104,8 +104,13 @@ def check_operations(payload: ir.Operation) -> None:
 def check_vectors(payload: ir.Operation) -> None:
     """Likewise, once its products are contractions rather than sums over broadcasts."""
     types = [result.type for op in operations(payload) for result in op.results]
-    for type in types:
-        if isinstance(type, ir.VectorType) and math.prod(type.shape) > MAX_LANES:
+    for type in (each for each in types if isinstance(each, ir.VectorType)):
+        if type.scalable:
+            raise ScheduleError(
+                f"the schedule makes a {type}, and no target has scalable vectors",
+                hint="write the size without its brackets",
+            )
+        if math.prod(type.shape) > MAX_LANES:
             raise ScheduleError(
                 f"the schedule makes a {type}; a vector may have {MAX_LANES} lanes",
                 hint="tile every large dimension, reductions included, before vectorising",

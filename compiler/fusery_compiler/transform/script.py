@@ -238,5 +238,7 @@ def _entry(root: ir.Operation, sequence: str) -> ir.Operation:
         root = _parent(root)
     raise ScheduleError(
         f"the schedule defines no transform.named_sequence @{sequence}",
-        hint=f"name one of {sorted(set(names))} with sequence=..." if names else None,
+        hint=f"name one of {sorted(set(names))} with sequence=..."
+        if names
+        else "put its ops in one, within `module attributes {transform.with_named_sequence}`",
     )
