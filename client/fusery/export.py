@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fusery import files
-from fusery.artifact import Artifact
+from fusery.artifact import Artifact, Manifest
 from fusery.graph import Binding, Spec
 from fusery.runtime.loading import check_binding, checked_weights
 from fusery.weights import WeightsFile
@@ -54,7 +54,7 @@ def export(
         f"libfusery_runtime.{suffix}": [artifact.blob("runtime")],
         "fusery-run": [artifact.blob("runner")],
         "fusery.h": [artifact.blob("header")],
-        "model.h": [_header(tensors, len(manifest.inputs), manifest.target).encode()],
+        "model.h": [_header(tensors, manifest).encode()],
         "model.txt": [_listing(tensors, len(manifest.inputs)).encode()],
         "weights.safetensors": stored.chunks(),
     }
@@ -64,14 +64,15 @@ def export(
     return [Path(folder, name) for name in contents]
 
 
-def _header(tensors: Mapping[str, Sequence[_Tensor]], slots: int, target: str) -> str:
+def _header(tensors: Mapping[str, Sequence[_Tensor]], manifest: Manifest) -> str:
     lines = [
         "/* The inputs, weights and outputs of libmodel. Written by `fusery export`. */",
         "#ifndef FUSERY_MODEL_H",
         "#define FUSERY_MODEL_H\n",
         '#include "fusery.h"\n',
-        f"#define MODEL_TARGET {_c_string(target)}",
-        f"#define MODEL_SLOTS {slots} /* the length of a call's inputs */",
+        f"#define MODEL_TARGET {_c_string(manifest.target)}",
+        f"#define MODEL_USES_GPU {int(bool(manifest.gpu))} /* and so needs fusery_release_gpu */",
+        f"#define MODEL_SLOTS {len(manifest.inputs)} /* the length of a call's inputs */",
     ]
     for role, group in tensors.items():
         lines.append(f"\n#define MODEL_{role.upper()}S {len(group)}")

@@ -79,5 +79,6 @@ int main(int count, char **arguments) {
       printf(" %g", ((const float *)outputs[i])[j]);
     printf("\n");
   }
+  if (MODEL_USES_GPU) fusery_release_gpu(call.prepared);
   return 0;
 }
