@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fusery_compiler.gpu.hardware import BUSY_BLOCKS, THREADS
+from fusery_compiler.gpu.hardware import BUSY_BLOCKS, MOST_OPERANDS, THREADS
 from fusery_compiler.planner.grids import Member
 from fusery_compiler.planner.program import extent
 
@@ -12,9 +12,11 @@ WARP = 32
 
 
 def refusal(old: Sequence[Member], alone: Member, joined: Sequence[Member]) -> str | None:
-    if joined[0].stage.kind == "matmul":
+    stages = [member.stage for member in joined]
+    if len({access.buffer for s in stages for access in (s.target, *s.reads)}) > MOST_OPERANDS:
+        return "the kernel would have more operands than a GPU's launch takes"
+    if stages[0].kind == "matmul":
         points = math.prod(digit.size for digit in joined[0].digits)
-        stages = [member.stage for member in joined]
         if any(s.kind != "map" for s in stages[1:]) or any(
             extent(s.sizes, s.parallel_axes) != points for s in stages
         ):

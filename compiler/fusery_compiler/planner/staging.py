@@ -167,10 +167,16 @@ class _Stager:
         graph, program = self.graph, self.program
         donors = {self.inputs[node] for node in graph.donated.values()}
         pending = []
+
+        def turn_to(node: Node) -> None:
+            """An input has no device, so one that is returned is copied on the default one."""
+            program.source = node
+            program.policy = policy.on(node.device or policy.placement.default)
+
         for index, node in enumerate(graph.outputs):
             if not node.spec.size:
                 continue
-            program.source, program.policy = node, policy.on(node.device)
+            turn_to(node)
             value, output = self.values[node], Buffer(node.spec.size, node.dtype, "output", index)
             if index in graph.donated:
                 program.donated[output] = donor = self.inputs[graph.donated[index]]
@@ -182,7 +188,7 @@ class _Stager:
             pending.append((node, value, output))
         # Donated inputs are overwritten last, when nothing is left to read them.
         for node, value, output in sorted(pending, key=lambda each: each[2] in program.donated):
-            program.source, program.policy = node, policy.on(node.device)
+            turn_to(node)
             program.write(value, Formula.stored(output, node.shape))
         self._drop_unread()
 

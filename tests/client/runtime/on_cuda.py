@@ -106,6 +106,14 @@ def test_a_donated_array_is_updated_in_place_unless_an_index_is_bad(where):
     assert_close(x, X + X[good])
 
 
+def test_an_argument_that_is_returned_is_copied_on_the_gpu():
+    x = uploaded(X)
+    same, negated = load(lambda x: (x, -x), X)(x)
+    assert same.address != x.address
+    assert_close(same, X)
+    assert_close(negated, -X)
+
+
 def test_a_donated_device_array_must_be_writeable_and_apart():
     run, x = load(lambda x, y: x + y.T, X, X, donated=True), uploaded(X)
     with pytest.raises(ArgumentError, match="shares memory"):

@@ -66,6 +66,17 @@ def test_a_value_crosses_once_however_many_read_it():
     assert outline(plan.run) == "cpu up opencl opencl down down"
 
 
+def test_an_input_or_a_weight_that_is_returned_needs_no_cpu():
+    plan = plan_of(fy.trace(lambda x: (x + 1, x, fy.asarray(W)), X), target="opencl")
+    assert set(outline(plan.run).split()) == {"up", "opencl", "down"}
+
+
+def test_a_launch_has_no_more_operands_than_every_driver_takes():
+    graph = fy.trace(lambda *terms: sum(terms[1:], terms[0]), *[X] * 550)
+    launches = [s for s in plan_of(graph, target="cuda:sm_80").run if isinstance(s, Launch)]
+    assert max(len(launch.operands) for launch in launches) * 8 <= 4096
+
+
 def test_indices_are_checked_last_unless_an_argument_is_overwritten():
     ids = fy.Spec((8,), "int64")
     plan = plan_of(fy.trace(lambda x, i: x[i] @ W, X, ids), target="opencl")
