@@ -119,6 +119,8 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
     if products:
         _fit_product(kernel, machine, products, block)
     for stage in kernel.stages:
+        if stage.work * 64 < kernel.work:  # such as a square root for each row
+            continue
         nest = nest_of(stage, stage.sizes)
         wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 512}.get(nest.form, 0)
         if products:
