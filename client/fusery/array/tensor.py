@@ -136,7 +136,8 @@ class Tensor(Operators):
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None or self.weak or recording.active.get() is None:
-            return round(self.item(), digits)  # Python's own rounding is decimal
+            # Python's own rounding is decimal, and gives an int.
+            return round(self._number("round()", f"use np.round; {_STATIC}"), digits)
         return self.round(digits)
 
     def __hash__(self) -> int:

@@ -41,9 +41,12 @@ class Failure:
 
     def _out_of_range(self, step: StepInfo, index: int) -> OutOfRangeError:
         names = [f"'{port.name}'" for port in self.binding.inputs if port.slot in step.sources]
+        hint = f"use indices from {-step.size} to {step.size - 1}" if step.size else None
+        if step.size == 1:  # which is also how a traced function checks a Python int
+            hint = f"{hint}; an int argument must fit the dtype beside it, and 2 ** n needs n >= 0"
         return OutOfRangeError(
             f"index {index} is out of range for an axis of size {step.size}",
             where=f"input {listed(names)}" if names else None,
-            hint=f"use indices from {-step.size} to {step.size - 1}" if step.size else None,
+            hint=hint,
             details={"index": index, "size": step.size},
         )

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ from fusery.tracing.rebinding import Rebinder
 from fusery.tracing.session import Entry, Session, current
 
 _PASSED_THROUGH = (bool, int, float, str, bytes, type, np.generic, np.dtype, enum.Enum, slice)
+_SHOWN_TENSOR = re.compile(r"Tensor\(\w+\[[\d,]*\]\)")
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def record(
         inside = [stand_in(value, names[i], "args", i) for i, value in enumerate(args)]
         named = {name: stand_in(value, name, "kwargs", name) for name, value in kwargs.items()}
         leaves, tree = trees.flatten(function(*inside, **named))
-        rebinder.functions.report_writes()
+        rebinder.report_writes()
         results = [_result(leaf, rebinder) for leaf in leaves]
         outputs = [result for result in results if isinstance(result, Node)]
         paths = [path for path, x in zip(tree.paths(), results) if isinstance(x, Node)]
@@ -121,6 +123,11 @@ def _result(leaf: Any, rebinder: Rebinder) -> Any:
         raise TraceError(
             f"a traced function cannot return a {type(leaf).__name__}",
             hint="return arrays, in tuples, lists, dicts or dataclasses",
+        )
+    if isinstance(leaf, str) and _SHOWN_TENSOR.search(leaf):
+        raise TraceError(
+            f"the function returns {leaf!r:.60}, text made of a value that is not yet known",
+            hint="return the array, and format it outside",
         )
     return leaf
 
@@ -147,7 +154,7 @@ def inline(traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any])
         session.rebinder, session.names_weights = Rebinder(session), False
         with session.running():
             result = inline(traceable, args, kwargs)
-            session.rebinder.functions.report_writes()
+            session.rebinder.report_writes()
         leaves, tree = trees.flatten(result)
         return session.rebinder.original_tree(tree).unflatten(map(_detached, leaves))
     was_assumed = session.assume_pure
@@ -155,7 +162,7 @@ def inline(traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any])
     try:
         result = session.rebinder.entry_point(traceable.function)(*args, **kwargs)
         if traceable.assume_pure:
-            session.rebinder.functions.report_writes()
+            session.rebinder.report_writes()
     finally:
         session.assume_pure = was_assumed
     return trees.map_leaves(_detached, result)

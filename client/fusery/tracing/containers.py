@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable
+from operator import is_not
 from typing import TYPE_CHECKING, Any
 
 from fusery.tracing.reader import Source
@@ -18,9 +19,10 @@ _MUTATORS = """__delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__ 
 
 
 class Outside:
-    """The base of the copies. Each has a `_before_change(key, value)`."""
+    """The base of the copies."""
 
     __slots__ = ()
+    _before_change: Callable[[Any, Any], None]  # given the key and the value
 
 
 def _base_of(container: Any) -> Any:
@@ -38,6 +40,11 @@ def _fill(copy: Any, like: Any, items: Any) -> Any:
     if isinstance(like, collections.defaultdict):
         copy.default_factory = like.default_factory
     return copy
+
+
+def _contents(container: Any) -> list[Any]:
+    values = dict.values(container) if isinstance(container, dict) else ()
+    return [*_base_of(container).__iter__(container), *values]
 
 
 def _unreported(copy: Any) -> Any:
@@ -87,17 +94,31 @@ def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
     reader, base = rebinder.reader, _base_of(real)
     items: dict[Any, Any] = {}
 
+    announced = False
+
     def before_change(key: Any, value: Any) -> None:
+        nonlocal announced
+        announced = True
         if type(key) is int and key < 0 and not isinstance(real, dict):
             key += len(real)
         old = None if isinstance(key, slice) else items.get(key)
         rebinder.session.replace(source if old is None else source.part("", key), old, value)
 
+    def filled(contents: Any) -> Any:
+        before = _contents(_fill(copy, real, contents))
+
+        def has_changed() -> bool:
+            now = _contents(copy)
+            return not announced and (len(now) != len(before) or any(map(is_not, now, before)))
+
+        rebinder.watch(source, has_changed)
+        return copy
+
     copy = empty_like(real, before_change)
     rebinder.remember(real, source, copy)  # before its items, which may hold it
     if base in (set, bytearray):
         reader.require_same(source, real.copy())
-        return _fill(copy, real, real)
+        return filled(real)
     if isinstance(real, dict):
         reader.require("type({0}) is {1} and [*{0}] == {2}", source, type(real), [*real])
     else:
@@ -111,4 +132,4 @@ def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
     if getattr(real, "__dict__", None):
         state = rebinder.rebind(vars(real), reader.attribute(source, "__dict__"))
         object.__setattr__(copy, "__dict__", state)
-    return _fill(copy, real, items if isinstance(real, dict) else items.values())
+    return filled(items if isinstance(real, dict) else items.values())

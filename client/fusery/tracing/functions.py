@@ -27,12 +27,25 @@ class Namespace(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if name not in self.read:
             rebinder = self.rebinder
-            if name in self.real:
+            if self._is_global(name):
                 found = rebinder.rebind(self.real[name], rebinder.reader.item(self.source, name))
             else:
                 found = rebinder.from_library(vars(builtins)[name], name)
             self.read[name] = found
         return self.read[name]
+
+    def __contains__(self, name: object) -> bool:
+        if name in self.real:
+            self.rebinder.reader.require("{1} in {0}", self.source, name)
+        return super().__contains__(name) or self._is_global(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _is_global(self, name: object) -> bool:
+        if name not in self.real:
+            self.rebinder.reader.require("{1} not in {0}", self.source, name)
+        return name in self.real
 
     def _import(self, name: str, _: Any = None, *rest: Any, **named: Any) -> Any:
         module = builtins.__import__(name, self.real, *rest, **named)

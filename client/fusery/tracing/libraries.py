@@ -1,12 +1,14 @@
 """Stand-ins for NumPy, math and a few builtins, which catch what NumPy's dispatch lets past."""
 
 import functools
+import heapq
 import operator
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, MappingView, Sequence
 from pathlib import Path
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from fusery.array.memory import Memory
 from fusery.array.recording import UnknownValueError
 from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph.spec import FLOAT64, INT64, SHORT_NAMES
+from fusery.tracing.containers import Outside
 from fusery.tracing.effects import Wrapper, module_of, unwrapped
 
 OURS = (str(Path(__file__).parents[1]) + os.sep, str(Path(np.__file__).parent) + os.sep)
@@ -25,6 +28,7 @@ _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _SCALAR_TYPES = {dtype.type for dtype in SHORT_NAMES}
 _JOINERS = {id(np.r_): np.hstack, id(np.c_): np.column_stack}
 _GRIDS = (np.mgrid, np.ogrid, np.r_, np.c_)
+_HEAP_WRITERS = (heapq.heappush, heapq.heappop, heapq.heappushpop, heapq.heapreplace, heapq.heapify)
 
 
 def installed_package(file: str) -> str | None:
@@ -48,14 +52,25 @@ def is_users_module(name: str, own_packages: set[str]) -> bool:
     return is_users_file(file, own_packages)
 
 
+def has_state(value: Any) -> bool:
+    """Whether a library's value holds others that its user may replace, as a fitted model does."""
+    if isinstance(value, MappingProxyType | MappingView):
+        return True
+    if isinstance(value, type | ModuleType) or type(value).__module__.split(".")[0] == "fusery":
+        return False
+    return isinstance(getattr(value, "__dict__", None), dict) and not hasattr(value, "__name__")
+
+
 def stand_in(value: Any) -> Any:
     """What a traced function is given in place of a library's function or object."""
     if value is type:
         return _Type(type)
     if isinstance(value, type):
         return NumPyFunction(value) if value in _SCALAR_TYPES or value is np.vectorize else value
-    if isinstance(value, np.ufunc) and value.__name__ == "erf":  # SciPy's
-        return erf
+    if isinstance(value, np.ufunc) and value.__name__ in _SCIPY:
+        return _SCIPY[value.__name__]
+    if any(value is writer for writer in _HEAP_WRITERS):
+        return _HeapWriter(value)
     if isinstance(value, np.ufunc) or any(value is grid for grid in _GRIDS):
         return NumPyFunction(value)
     module = module_of(value) if callable(value) else ""
@@ -69,7 +84,27 @@ def stand_in(value: Any) -> Any:
         return lambda x: x.scalar if isinstance(x, Tensor) else np.isscalar(x)
     if _is_math(value):
         return _MathFunction(value)
-    return NumPyFunction(value) if module.partition(".")[0] == "numpy" else value
+    is_function = module.partition(".")[0] == "numpy" and isinstance(value, Hashable)
+    return NumPyFunction(value) if is_function else value  # a polynomial is callable, too
+
+
+def _expit(x: Any) -> Any:
+    x = asarray(x)
+    x = x if x.dtype in (np.float32, np.float64) else x.astype(FLOAT64)
+    small = np.exp(np.where(x > 0, -x, x))  # never overflows, so that the gradient is finite
+    return np.where(x > 0, 1, small) / (1 + small)
+
+
+_SCIPY = {"erf": erf, "expit": _expit}
+
+
+class _HeapWriter(Wrapper):
+    """These change a list without calling any of its methods."""
+
+    def __call__(self, heap: Any, *rest: Any) -> Any:
+        if isinstance(heap, Outside):
+            heap._before_change(None, None)
+        return self.__wrapped__(heap, *rest)
 
 
 class NumPyFunction(Wrapper):

@@ -32,14 +32,22 @@ class Twin(abc.ABCMeta):
     """The class of twins, which report writes to their own attributes."""
 
     def __setattr__(cls, name: str, value: Any) -> None:
-        if session := vars(cls).get("_reports_to"):
-            session.report(effects.write(f"{cls.__name__}.{name}"))
+        _report_write(cls, name)
         super().__setattr__(name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        _report_write(cls, name)
+        super().__delattr__(name)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, vars(cls).get("_real", ())) or super().__instancecheck__(
             instance
         )
+
+
+def _report_write(kind: Twin, name: str) -> None:
+    if session := vars(kind).get("_reports_to"):
+        session.report(effects.write(f"{kind.__name__}.{name}"))
 
 
 def is_made_here(value: Any) -> bool:
@@ -148,6 +156,8 @@ class _Attributes:
         is_own = getattr(real, "__dict__", {}).get(name, self) is found
         if found is _MISSING and not hasattr(type(real), "__getattr__"):
             reader.require("not hasattr({0}, {1})", self.source, name)
+        if isinstance(found, types.FunctionType) and not is_own:
+            reader.require("getattr({0}, {1}).__func__ is {2}", self.source, name, found)
         if found is _MISSING or not (is_slot or is_own or not hasattr(type(found), "__get__")):
             return _MISSING
         return self.rebinder.rebind(getattr(real, name), reader.attribute(self.source, name))
@@ -189,4 +199,7 @@ def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
     hooks = {"__getattribute__": get, "__setattr__": put, "__delattr__": put}
     outside: Any = Twin(kind.__name__, (kind,), {**hooks, "__reduce_ex__": reduce})
     is_namespace = issubclass(kind, types.SimpleNamespace)
-    return (types.SimpleNamespace if is_namespace else object).__new__(outside)
+    result = (types.SimpleNamespace if is_namespace else object).__new__(outside)
+    # `object.__setattr__`, which frozen dataclasses use, goes past the hooks.
+    rebinder.watch(source, lambda: bool(object.__getattribute__(result, "__dict__")))
+    return result

@@ -6,9 +6,9 @@ checks as code makes that call cost a microsecond or two, however deep its argum
 
 import enum
 import keyword
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
 from dataclasses import dataclass, replace
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,23 @@ def _same_code(a: Any, b: FunctionType) -> bool:
     return type(a) is FunctionType and a.__code__ is b.__code__ and a.__globals__ is b.__globals__
 
 
+def _state_of(value: Any) -> list[Any]:
+    """What an object or a view of a dict holds, one level deep."""
+    if isinstance(value, KeysView | ValuesView):
+        return list(value)
+    if isinstance(value, ItemsView):
+        return [part for item in value for part in item]
+    held = value if isinstance(value, MappingProxyType) else vars(value)
+    return [*held.keys(), *held.values()]
+
+
+def _same_state(value: Any, state: list[Any]) -> bool:
+    now = _state_of(value)
+    return len(now) == len(state) and all(
+        a is b or (isinstance(a, int | float | str) and _same(a, b)) for a, b in zip(now, state)
+    )
+
+
 def _fits(array: Any, spec: Spec) -> bool:
     if type(array) is not np.ndarray or array.shape != spec.shape:
         return False
@@ -105,6 +122,9 @@ class Reader:
 
     def require_same(self, source: Source, value: Any) -> None:
         self.require("{0} is {1} or same({0}, {1})", source, value)
+
+    def require_same_state(self, source: Source, value: Any) -> None:
+        self.require("{1}({0}, {2})", source, _same_state, _state_of(value))
 
     def require_type(self, source: Source, value: Any) -> None:
         self.require("type({0}) is {1}", source, type(value))

@@ -8,6 +8,7 @@ anything that could be changed reports it. The reader keeps what a later call ha
 import contextvars
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -38,6 +39,7 @@ class Rebinder:
         self._seen: dict[tuple[int, Role], tuple[Source, Any]] = {}
         self._library: dict[int, tuple[Any, Any]] = {}
         self._alive: list[Any] = []  # so that no id is used twice
+        self._watched: list[tuple[Source, Callable[[], bool]]] = []
 
     def entry_point(self, function: Any) -> Any:
         """The function to trace. If it is in an installed package, so may its helpers be."""
@@ -67,6 +69,17 @@ class Rebinder:
         if source.role is not Role.ARGUMENT:
             self._seen[id(value), source.role] = source, stand_in
 
+    def watch(self, source: Source, has_changed: Callable[[], bool]) -> None:
+        """For a stand-in that C code can write to without its knowing, as `list.append` does."""
+        self._watched.append((source, has_changed))
+
+    def report_writes(self) -> None:
+        """Report the writes that did not announce themselves, since this was last asked."""
+        self.functions.report_writes()
+        for watched in [each for each in self._watched if each[1]()]:
+            self._watched.remove(watched)
+            self.session.replace(watched[0], None, None)
+
     def _stand_in(self, value: Any, source: Source) -> Any:
         reader, kind = self.reader, type(value)
         if isinstance(value, Spec) and source.role is not Role.CAPTURED:
@@ -95,6 +108,8 @@ class Rebinder:
         reader.require("{0} is {1}", source, value)
         if isinstance(value, type) and objects.has_twin(value, self):
             return objects.twin(value, self)
+        if not effects.effect_of(value, source.name) and libraries.has_state(value):
+            reader.require_same_state(source, value)
         return self.from_library(value, source.name)
 
     def from_library(self, value: Any, name: str) -> Any:
@@ -170,8 +185,10 @@ class Rebinder:
             if source.role is not Role.CAPTURED:
                 error.where = f"argument '{source.name}'"
                 raise
-            self.reader.require_same(source, array.copy())  # such as a list of names
-            return array
+            before, copy = array.copy(), array.copy()  # such as a list of names
+            self.reader.require_same(source, before)
+            self.watch(source, lambda: copy.tobytes() != before.tobytes())
+            return copy
         return self.session.add_input(source, spec, array)
 
     def _tensor(self, tensor: Tensor, source: Source) -> Any:
@@ -196,7 +213,9 @@ class Rebinder:
         if isinstance(function.__globals__, Namespace):  # a copy, or made by one
             return function
         if self._is_users(function):
-            self.reader.require("{0} is {1} or same_code({0}, {1})", source, function)
+            # Reloading a module, as IPython does, gives its functions new code in place.
+            same = "{0}.__code__ is {2} and ({0} is {1} or same_code({0}, {1}))"
+            self.reader.require(same, source, function, function.__code__)
             return self.functions.copy(function, source)
         self.reader.require("{0} is {1}", source, function)
         if hasattr(function, "dispatch") and hasattr(function, "registry"):

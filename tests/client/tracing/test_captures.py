@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import functools
+import threading
 import types
 import typing
 
@@ -224,6 +225,45 @@ def test_captured_integers_and_masks_may_decide_shapes():
 def test_a_captured_float_array_is_never_frozen():
     with pytest.raises(fy.FuseryError, match="a branch"):
         fy.jit(lambda x: x if W[0] > 0 else -x)(X)
+
+
+def test_what_a_librarys_object_holds(traces):
+    settings, local = {"scale": 2}, threading.local()
+    frozen, values, local.w = types.MappingProxyType(settings), settings.values(), X
+    polynomial = np.poly1d([1.0, 2.0])
+
+    def plain(x):
+        return x * frozen["scale"] * local.w + sum(values), polynomial(x)
+
+    f = fy.jit(plain)
+    for change in (lambda: None, lambda: settings.update(scale=3), lambda: setattr(local, "w", W)):
+        change()
+        assert_same([f(X), f(X)], [plain(X)] * 2)
+    assert len(traces) == 3
+
+
+def test_code_that_is_replaced(monkeypatch):
+    class Model:
+        def scale(self):
+            return 2
+
+    def shift():
+        return 1
+
+    def plain(x):
+        return x * model.scale() + shift() + abs(-1) + globals().get("EXTRA", 0)
+
+    model, f = Model(), fy.jit(plain)
+    for change in (
+        lambda: None,
+        lambda: setattr(Model, "scale", lambda self: 3),
+        lambda: setattr(model, "scale", lambda: 4),
+        lambda: setattr(shift, "__code__", (lambda: 5).__code__),
+        lambda: monkeypatch.setitem(globals(), "abs", lambda number: 6),
+        lambda: monkeypatch.setitem(globals(), "EXTRA", 7),
+    ):
+        change()
+        assert_same(f(X), plain(X))
 
 
 def test_tied_arrays_may_come_apart():

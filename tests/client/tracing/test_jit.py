@@ -233,3 +233,11 @@ def test_a_jit_function_can_be_sent_to_another_process():
     assert pickle.loads(pickle.dumps(doubled)) is doubled
     total = fy.jit(np.sum, static_argnums=1)
     assert total(X, 0) == pickle.loads(pickle.dumps(total))(X, 0) == 6
+
+
+def test_scipys_sigmoid_is_traced():
+    from scipy.special import expit
+
+    x = np.array([-np.inf, -200, -1, 0, 3, 200, np.nan], "f4")
+    check(lambda x, n: (expit(x), expit(n)), x, np.arange(3))
+    assert fy.grad(lambda x: expit(x).sum())(x[[1, 3, 5]]).tolist() == [0, 0.25, 0]

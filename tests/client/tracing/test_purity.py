@@ -1,6 +1,7 @@
 """Functions with effects are refused at the line that has the effect, and nothing happens."""
 
 import collections
+import heapq
 import inspect
 import itertools
 import logging
@@ -22,7 +23,7 @@ BUFFER = np.zeros(3, "f4")
 LOG, TABLE, SEEN, RECENT = [], {}, set(), collections.deque()
 COUNT = 0
 RNG, TICKETS, LOGGER = np.random.default_rng(0), itertools.count(), logging.getLogger("test")
-APPEND = LOG.append
+APPEND, NAMES = LOG.append, np.array(["a", "b"])
 
 
 class Counter:
@@ -107,6 +108,8 @@ MUTATIONS = [
     lambda x: np.add.at(BUFFER, [0], x[0]),  # here
     lambda x: x.sort(),  # here
     lambda x: LOG.append(1),  # here
+    lambda x: heapq.heappush(LOG, 1),  # here
+    lambda x: delattr(Counter, "made"),  # here
     lambda x: APPEND(1),  # here
     lambda x: vars(STATE).update(count=1),  # here
     lambda x: setattr(STATE, "other", x),  # here
@@ -147,6 +150,26 @@ def test_refused_at_the_line(transform, function, capsys):
     assert_array_equal(x, X)
     assert not (BUFFER.any() or LOG or TABLE or SEEN or RECENT or COUNT or Counter.made)
     assert RNG.bit_generator.state == state and not capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("LOG", lambda x: list.append(LOG, 1)),
+        ("TABLE", lambda x: dict.update(TABLE, a=1)),
+        ("STATE", lambda x: object.__setattr__(STATE, "count", 1)),
+        ("NAMES", lambda x: NAMES.fill("c")),
+    ],
+)
+def test_a_write_that_goes_past_the_stand_in_is_found_afterwards(name, function):
+    with pytest.raises(fy.FuseryError, match=f"writes to '{name}'"):
+        fy.jit(function)(X)
+    assert not (LOG or TABLE or STATE.count or "c" in NAMES)
+
+
+def test_text_made_of_a_traced_value_is_not_returned():
+    with pytest.raises(fy.FuseryError, match="format it outside"):
+        fy.jit(lambda x: (x, f"loss {x.sum():.3f}"))(X)
 
 
 def test_classification(capsys):
