@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+from fusery_compiler.gpu import nvrtc
 from tests import servers
 from tests.private_service import PrivateService
 
@@ -23,6 +24,7 @@ _NOT_INHERITED = (
 
 def pytest_configure(config):
     """One cache for the whole run, which xdist's workers inherit: a kernel compiles once."""
+    nvrtc.library()  # before a test imports PyTorch, whose CUDA build loads another
     if hasattr(config, "workerinput"):
         return
     for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:

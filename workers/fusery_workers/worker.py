@@ -31,7 +31,8 @@ def compiler_sandbox() -> Sandbox:
 
 def advertise(backends: Sequence[str] | None = None) -> Advert:
     """What this installation serves: the back ends asked for, or all that it can."""
-    has_nvrtc = find_spec("cuda") is not None and find_spec("cuda.bindings") is not None
+    # PyTorch brings the bindings too, but not our NVRTC. A parent must be found before its child.
+    has_nvrtc = all(map(find_spec, ("cuda", "cuda.bindings", "nvidia", "nvidia.cuda_nvrtc")))
     if backends and "cuda" in backends and not has_nvrtc:
         raise missing_extra("the cuda back end", "cuda")
     served = backends or [backend for backend in BACKENDS if backend != "cuda" or has_nvrtc]

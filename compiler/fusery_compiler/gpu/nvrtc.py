@@ -1,12 +1,16 @@
 """CUDA C++ to a CUBIN and to PTX, with no driver, toolkit or GPU."""
 
+import ctypes
 import re
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 from typing import Any
 
 from fusery.errors import CompileError, missing_extra
 
 VERSION = (12, 9)
+_PACKAGE, _FILE = "nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 _OPTIONS = (
     "--std=c++17",
     "--fmad=false",  # a user's multiply and add round twice; products ask for fma themselves
@@ -38,22 +42,30 @@ def compile_source(source: str, architecture: str) -> Binary:
     return binary
 
 
-def _library() -> Any:
+@cache
+def library() -> Any:
+    """cuda-python's bindings, bound to our own NVRTC.
+
+    They take the one that is loaded already. Otherwise those of CUDA 13, which PyTorch requires,
+    would find its NVRTC, whose code no earlier driver runs.
+    """
     try:
         from cuda.bindings import nvrtc
+
+        ctypes.CDLL(str(metadata.distribution(_PACKAGE).locate_file(_FILE)))
     except ImportError:
         raise missing_extra("the cuda back end", "cuda") from None
     _, *version = nvrtc.nvrtcVersion()
     if tuple(version) != VERSION:
         raise CompileError(
             f"NVRTC {version[0]}.{version[1]} was loaded in place of {VERSION[0]}.{VERSION[1]}",
-            hint="pip install 'fusery[cuda]' installs the right one",
+            hint="pip install 'fusery[cuda]', and compile in a process that has loaded no other",
         )
     return nvrtc
 
 
 def _compile(source: str, architecture: str, resident_blocks: int) -> Binary:
-    nvrtc = _library()
+    nvrtc = library()
     options = [*_OPTIONS, f"--gpu-architecture={architecture}"]
     options.append(f"-DRESIDENT_BLOCKS={resident_blocks}")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
