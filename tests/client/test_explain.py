@@ -128,6 +128,7 @@ def test_schedules_are_explained_too():
 
 def test_devices_and_transfers(graph):
     mixed = fy.Client().explain(graph, place={"matmul": "opencl"})
+    assert {"opencl", "assembly"} <= set(mixed.stages)
     assert {kernel.device for kernel in mixed.kernels if "matmul" in kernel.label} == {"opencl"}
     assert kernel_with(mixed, "sin").device == "cpu"
     assert re.search(r"^\+.* = matmul .* on opencl", mixed.diff("place"), re.MULTILINE)

@@ -35,8 +35,8 @@ def _describe(run: Run, key: ArtifactKey, schedule: Data | None, wanted: list[st
         planned = run.isolated(f"{STEPS}:describe", arguments | settings)
 
     explanation, kernels = planned["explanation"], planned["kernels"]
-    if wanted is None:  # one kernel, from which the client learns the names of the stages
-        wanted = [kernel["hash"] for kernel in explanation["kernels"][-1:]]
+    if wanted is None:  # one for each device, from which the client learns the stages' names
+        wanted = list({each["device"]: each["hash"] for each in explanation["kernels"]}.values())
     explanation["listings"] = {
         name: _listings(run, kernel | settings)
         for name, kernel in kernels.items()
