@@ -122,8 +122,13 @@ def test_the_programs_hold_every_primitive():
     )
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("target", RUNNERS)
+def comparison(target, name):
+    """Each target runs every program. Its variations run only those with products by default."""
+    is_quick = target in targets.KNOWN or name in ("fused", "training step")
+    return pytest.param(target, name, marks=[] if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("target", "name"), [comparison(t, n) for t in RUNNERS for n in PROGRAMS])
 def test_matches_the_reference(target, name):
     graph, arguments = PROGRAMS[name]
     check_results(RUNNERS[target](graph, arguments), reference(graph, arguments))

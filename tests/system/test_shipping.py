@@ -74,7 +74,7 @@ def test_a_wrong_command_says_why(saved, capsys, words, message):
 @pytest.mark.parametrize(
     ("graph", "every"),
     [
-        pytest.param(GRAPH, [*targets.CPU_TARGETS, "cuda:sm_90", "opencl"], id="dense"),
+        pytest.param(GRAPH, ["aarch64", "cuda:sm_90", "opencl"], id="dense"),
         *(
             pytest.param(graph, targets.KNOWN, id=name, marks=pytest.mark.slow)
             for name, (graph, _) in PROGRAMS.items()

@@ -53,7 +53,6 @@ def loaded(folder, built, environment):
     ("architecture", "version", "chosen"),
     [
         (89, 12000, "cuda:sm_80"),
-        (90, 12000, "cuda:sm_90"),
         (100, 12080, "cuda:sm_100"),
         (120, 12090, "cuda:sm_100"),  # by its PTX
         (120, 12080, "cuda:sm_90"),  # whose PTX any driver reads

@@ -55,7 +55,7 @@ FORMS = {
     "scatter of rows": (scatters, (5, 9), (21, 9), (21,)),
     "scatter of elements": (scatters, (5,), (270,), (270,)),
     "product": (product_in("float32"), (40, 36), (36, 44), (44,)),
-    "odd product": (product_in("float32", True, True), (37, 33), (19, 37), (19,)),
+    "odd product": (product_in("float32", True, True), (67, 17), (19, 67), (19,)),
     "integer product": (product_in("int8"), (20, 40), (40, 24), (24,)),
 }
 LARGER_FORMS = {

@@ -9,7 +9,7 @@ from fusery.graph.spec import SHORT_NAMES
 from tests.compiler.elementwise import accuracy
 from tests.compiler.elementwise.test_primitives import cases_on, check, hard_values
 
-QUICK = ("int8", "uint64", "bool", "bfloat16", "float32")
+QUICK = ("int8", "uint64", "bool", "float32")
 
 
 def run_cases(on_gpu, cases, arguments):

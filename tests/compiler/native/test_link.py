@@ -79,7 +79,10 @@ def test_thousands_of_steps_run_in_order_with_their_constants():
     assert runtime.load(*build(plan, "x"))(X).tolist() == (5001 * X).tolist()
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "aarch64", "arm64-macos"])
+@pytest.mark.parametrize(
+    "target",
+    ["x86-64-v3", *(pytest.param(t, marks=pytest.mark.slow) for t in ("aarch64", "arm64-macos"))],
+)
 def test_rebuilding_from_nothing_in_another_place_gives_the_same_bytes(
     target, tmp_path, monkeypatch
 ):
