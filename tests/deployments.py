@@ -1,5 +1,6 @@
 """Whole services whose compiler a test can hold or crash, embedded or on Redis and MinIO."""
 
+import itertools
 import uuid
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,14 @@ from tests.servers import Fusery, Minio, Redis, python_path, wait_until
 EMBEDDED, APART = "embedded", "redis and minio"
 FAULTY = str(Path(__file__).parent / "system" / "faulty")
 CRASHES, HELD = 1237, 1249  # the sizes that it reacts to
+SLOTS = 2
+
+_sizes = itertools.count(400)
+
+
+def unused(count):
+    """Sizes that no service of this process has built."""
+    return list(itertools.islice(_sizes, count))
 
 
 def faults(folder):
@@ -31,12 +40,12 @@ class Site:
     def gate(self):
         return Path(self.worker.settings["GATE"])
 
-    def hold(self, other_size):
+    def hold(self):
         """Start a build, and return it with its graph while a kernel of it is being compiled."""
         reached = self.gate.with_suffix(".reached")
         reached.unlink(missing_ok=True)
         self.gate.touch()
-        graph = affine(HELD * 1000 + other_size)
+        graph = affine(HELD * 1000 + unused(1)[0] % 1000)
         job = fy.Client(self.api.url, self.token).submit(graph)
         wait_until(reached.exists)
         return job, graph
@@ -48,10 +57,12 @@ class Site:
 @contextmanager
 def running(kind, folder, disk=None):
     """The store's files go to `disk`, if there is one."""
-    settings, disk = faults(folder), disk or folder
+    settings, disk, slots = faults(folder), disk or folder, f"--slots={SLOTS}"
     with ExitStack() as stack:
         if kind == EMBEDDED:
-            whole = stack.enter_context(Fusery("serve", folder, settings=settings, disk=disk))
+            whole = stack.enter_context(
+                Fusery("serve", folder, slots, settings=settings, disk=disk)
+            )
             yield Site(whole, whole)
             return
         redis = stack.enter_context(Redis(folder))
@@ -59,5 +70,6 @@ def running(kind, folder, disk=None):
         store = f"s3://{minio.BUCKET}/{uuid.uuid4().hex}"
         settings |= minio.settings | {"FUSERY_BROKER": redis.url, "FUSERY_STORE": store}
         api = stack.enter_context(Fusery("api", folder, settings=settings))
-        worker = stack.enter_context(Fusery("worker", folder, "--backend=cpu", settings=settings))
+        worker = Fusery("worker", folder, "--backend=cpu", slots, settings=settings)
+        stack.enter_context(worker)
         yield Site(api, worker, redis, minio)

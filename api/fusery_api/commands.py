@@ -23,6 +23,11 @@ def _options(parser: ArgumentParser) -> None:
     add_data_option(parser)
 
 
+def _serve_options(parser: ArgumentParser) -> None:
+    _options(parser)
+    parser.add_argument("--slots", type=positive, help="jobs at once (default: one per core)")
+
+
 def _run(arguments: Namespace, with_worker: bool) -> None:
     with ExitStack() as cleanup:
         if arguments.processes > 1:  # prometheus_client looks for this as it is imported
@@ -39,14 +44,14 @@ def _run(arguments: Namespace, with_worker: bool) -> None:
         locked = Tokens(registry.store).exist()
         host, port = server.claim_address(arguments.host, arguments.port, locked)
         if with_worker:
-            supervisor = Supervisor(settings)
+            supervisor = Supervisor(settings, arguments.slots)
             cleanup.callback(supervisor.stop)
             supervisor.await_ready(registry.roster)
         server.serve(settings, host, port, arguments.processes)
 
 
 SERVE = Command(
-    _options,
+    _serve_options,
     lambda arguments: _run(arguments, with_worker=True),
     example="fusery serve --port 8000 --data ./fusery-data",
 )

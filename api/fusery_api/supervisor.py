@@ -17,7 +17,8 @@ log = logging.getLogger("fusery.serve")
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, slots: int | None) -> None:
+        self._options = ["--stop-with-stdin", *([f"--slots={slots}"] if slots else [])]
         self._environment = os.environ | settings.environment()
         self._started = time.time()
         self._stopping = threading.Event()
@@ -38,7 +39,7 @@ class Supervisor:
         self._worker.wait()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-P", "-m", "fusery", "worker", "--stop-with-stdin"]
+        command = [sys.executable, "-P", "-m", "fusery", "worker", *self._options]
         return subprocess.Popen(command, stdin=subprocess.PIPE, env=self._environment)
 
     def _keep(self) -> None:

@@ -67,7 +67,7 @@ class Reaper:
             elif job.state == "waiting":
                 self.jobs.settle(job.id, [child for child in job.pending if child not in active])
             elif now - job.updated > LEASE_S and now - self._steady_since > LEASE_S / 2:
-                self.jobs.interrupt(job, "its worker stopped answering")
+                self.jobs.interrupt(job, "its worker died, or lost the store")
 
         adverts = self.roster.workers()
         self.roster.forget_departed(adverts)

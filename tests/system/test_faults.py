@@ -8,7 +8,8 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -16,39 +17,50 @@ import redis
 import urllib3
 
 from fusery.cli import main
-from fusery.errors import UnavailableError
+from fusery.errors import TargetError, UnavailableError
+from fusery_registry.jobs import LEASE_S
 from tests import deployments
-from tests.deployments import APART, EMBEDDED
+from tests.deployments import APART, EMBEDDED, unused
 from tests.networks import affine, check_affine
 from tests.servers import wait_until
 
-pytestmark = pytest.mark.slow
-
-RECOVERY_S = 20
+PROMISED_S, PATIENT_S = 20, 180
 
 
-@pytest.fixture(scope="module", params=[EMBEDDED, APART])
-def shared_site(request, tmp_path_factory):
-    with deployments.running(request.param, tmp_path_factory.mktemp("site")) as site:
-        yield site
+def on(*kinds, always=()):
+    """Timed on each of the kinds, as a slow test. The default suite runs some, with patience."""
+    timed = [pytest.param(kind, PROMISED_S, marks=pytest.mark.slow) for kind in kinds]
+    patient = [(kind, PATIENT_S) for kind in always]
+    return pytest.mark.parametrize(("site", "seconds"), timed + patient, indirect=["site"])
+
+
+@pytest.fixture(scope="module")
+def site_of(tmp_path_factory):
+    with ExitStack() as sites:
+        yield cache(
+            lambda kind: sites.enter_context(
+                deployments.running(kind, tmp_path_factory.mktemp("site"))
+            )
+        )
 
 
 @pytest.fixture
-def site(shared_site):
-    yield shared_site
-    check_store(shared_site)
-
-
-def only(kind):
-    return pytest.mark.parametrize("shared_site", [kind], indirect=True)
+def site(site_of, request):
+    yield site_of(request.param)
+    check_store(site_of(request.param))
 
 
 def check_store(site):
     assert main(["verify", "--url", site.api.url]) == 0
 
 
-def check_recovery(site, job, graph):
-    check_affine(job.wait(RECOVERY_S), graph)
+def check_recovery(site, job, graph, seconds):
+    try:
+        build = job.wait(seconds)
+    except TargetError as error:  # on a busy machine, a worker can be given up on as it starts
+        assert seconds == PATIENT_S and "no worker serves" in error.message
+        build = site.api.client().compile(graph)
+    check_affine(build, graph)
     assert site.api.client().compile(graph).cached
 
 
@@ -62,18 +74,20 @@ def restart(*parts, meanwhile=lambda: None):
             list(starters.map(lambda part: part.start(), batch))
 
 
-def test_kill_9_of_the_worker(site):
-    job, graph = site.hold(1)
+@on(EMBEDDED, APART, always=[EMBEDDED])
+def test_kill_9_of_the_worker(site, seconds):
+    job, graph = site.hold()
     if site.worker is site.api:  # `serve` replaces it
         os.kill(find_child(site, worker=True), signal.SIGKILL)
         site.release()
     else:
         restart(site.worker, meanwhile=site.release)
-    check_recovery(site, job, graph)
+    check_recovery(site, job, graph, seconds)
 
 
-def test_kill_9_of_the_api_under_a_waiting_client(site):
-    job, graph = site.hold(2)
+@on(EMBEDDED, APART, always=[EMBEDDED])
+def test_kill_9_of_the_api_under_a_waiting_client(site, seconds):
+    job, graph = site.hold()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(job.wait)
         if site.worker is site.api:
@@ -81,30 +95,33 @@ def test_kill_9_of_the_api_under_a_waiting_client(site):
             site.release()
         else:
             restart(site.api, meanwhile=site.release)
-        check_affine(waiting.result(RECOVERY_S), graph)
+        check_affine(waiting.result(seconds), graph)
 
 
-def test_kill_9_of_everything(site):
-    job, graph = site.hold(3)
+@on(EMBEDDED, APART, always=[APART])
+def test_kill_9_of_everything(site, seconds):
+    job, graph = site.hold()
     restart(site.minio, site.redis, site.api, site.worker, meanwhile=site.release)
-    check_recovery(site, job, graph)
+    check_recovery(site, job, graph, seconds)
 
 
-def test_kill_9_in_the_middle_of_many_builds(site, tmp_path):
+@on(EMBEDDED, APART)
+def test_kill_9_in_the_middle_of_many_builds(site, seconds, tmp_path):
     rng = random.Random(0)
     for first in (100, 200, 300):
         graphs = [affine(size) for size in range(first, first + 8)]
         jobs = [site.api.client(tmp_path).submit(graph) for graph in graphs]
         time.sleep(rng.uniform(0, 0.4))
         restart(site.api, site.worker)
-        deadline = time.monotonic() + RECOVERY_S
+        deadline = time.monotonic() + seconds
         for job, graph in zip(jobs, graphs):
             check_affine(job.wait(max(0.1, deadline - time.monotonic())), graph)
 
 
-def test_a_wiped_broker(site):
-    held = [site.hold(10 + slot) for slot in range(len(os.sched_getaffinity(0)))]
-    queued = [(site.api.client().submit(affine(size)), affine(size)) for size in (41, 42, 43)]
+@on(EMBEDDED, APART, always=[APART])
+def test_a_wiped_broker(site, seconds):
+    held = [site.hold() for _ in range(deployments.SLOTS)]
+    queued = [(site.api.client().submit(graph), graph) for graph in map(affine, unused(3))]
     if site.redis:
         broker = redis.Redis.from_url(site.redis.url)
         assert any(map(broker.llen, broker.keys("cpu-*")))
@@ -116,67 +133,81 @@ def test_a_wiped_broker(site):
             message.unlink()
     site.release()
     for job, graph in held + queued:
-        check_recovery(site, job, graph)
+        check_recovery(site, job, graph, seconds)
 
 
-@only(APART)
-def test_a_job_accepted_without_redis_runs_when_it_is_back(site):
+@on(APART)
+def test_a_job_accepted_without_redis_runs_when_it_is_back(site, seconds):
     site.redis.kill()
     job = site.api.client().submit(affine(29))
     assert urllib3.request("GET", f"{site.api.url}/readyz").json()["broker"] is False
     site.redis.start()
-    check_recovery(site, job, affine(29))
+    check_recovery(site, job, affine(29), seconds)
 
 
-@only(APART)
-def test_a_bucket_that_is_away(site):
-    job, graph = site.hold(4)
+@on(APART, always=[APART])
+def test_a_bucket_that_is_away(site, seconds):
+    job, graph = site.hold()
     site.minio.kill()
     site.release()
-    wait_until(lambda: "left to its lease" in site.worker.log)
+    await_interruption(site, job)
     wait_until(lambda: status(site, "readyz") == 503)
     assert status(site, "healthz") == 200
     with pytest.raises(UnavailableError, match="cannot use the store"):
         site.api.client().submit(affine(31))
-    time.sleep(10)  # longer than a lease
+    outlast_a_lease(seconds)
     site.minio.start()
-    check_recovery(site, job, graph)
+    check_recovery(site, job, graph, seconds)
     assert status(site, "readyz") == 200
 
 
-@only(APART)
-def test_a_bucket_that_hangs(site):
-    job, graph = site.hold(5)
+@on(APART)
+def test_a_bucket_that_hangs(site, seconds):
+    job, graph = site.hold()
     site.minio.process.send_signal(signal.SIGSTOP)
     site.release()
     time.sleep(25)  # until requests have timed out, and may yet arrive
     site.minio.process.send_signal(signal.SIGCONT)
-    check_recovery(site, job, graph)
+    check_recovery(site, job, graph, seconds)
+
+
+def await_interruption(site, job):
+    (artifact,) = job._report["artifacts"]
+    wait_until(lambda: f"{artifact['job']} was interrupted" in site.worker.log)
+
+
+def outlast_a_lease(seconds):
+    time.sleep(LEASE_S + 2 if seconds == PROMISED_S else 1)
 
 
 def status(site, path):
     return urllib3.request("GET", f"{site.api.url}/{path}", retries=False, timeout=60).status
 
 
-@only(EMBEDDED)
-def test_serve_leaves_no_orphans(site):
+@on(EMBEDDED)
+def test_serve_leaves_no_orphans(site, seconds):
     family = descendants(site.api.process.pid)
     assert len(family) == 3  # the API's process, the worker and its fork server
     site.api.process.kill()
-    wait_until(lambda: not any(map(command_line, family)))
+    wait_until(lambda: not any(map(command_line, family)), seconds)
     site.api.start()
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    """A file system of its own, or None where we may not mount one."""
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk]).returncode:
-        yield None
-        return
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+@contextmanager
+def files_limited(server, size):
+    """What comes nearest to a full disk without one: longer writes are cut off, and fail."""
+    pids = [server.process.pid, *descendants(server.process.pid)]
+
+    def limit(size):
+        for pid in reversed(pids):  # so no compiler inherits a limit that its worker is rid of
+            with suppress(ProcessLookupError):
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    limit(size)
+    try:
+        yield
+    finally:
+        limit(resource.RLIM_INFINITY)
 
 
 @contextmanager
@@ -191,43 +222,47 @@ def filled(disk, spare):
     filler.unlink()
 
 
-@contextmanager
-def files_limited(server, size):
-    """What comes nearest to a full disk without one: longer writes are cut off, and fail."""
-    pids = [server.process.pid, *descendants(server.process.pid)]
-    for limit in (size, resource.RLIM_INFINITY):
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                resource.prlimit(pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
-        if limit == size:
-            yield
+def check_full_disk(site, seconds, cache_dir, full):
+    built = affine(7)
+    site.api.client().compile(built)
+    # With no room at all, and with room for records but not for a library.
+    for spare in (0, 16_000) if seconds == PROMISED_S else (0,):
+        job, graph = site.hold()
+        with full(spare):
+            site.release()
+            outlast_a_lease(seconds)
+            check_affine(site.api.client(cache_dir / str(spare)).compile(built), built)
+            if not spare:
+                with pytest.raises(UnavailableError, match="cannot use the store"):
+                    site.api.client().submit(affine(31))
+        try:
+            check_recovery(site, job, graph, seconds)
+        except UnavailableError as error:
+            assert "interrupted 3 times" in error.message
+            check_affine(site.api.client().compile(graph), graph)  # which was not cached
+        check_store(site)
 
 
-@pytest.mark.parametrize("how", ["tmpfs", "file size"])
-@pytest.mark.parametrize("kind", [EMBEDDED, APART])
-def test_a_full_disk(kind, how, tmp_path, request):
-    disk = request.getfixturevalue("small_disk") if how == "tmpfs" else None
-    if how == "tmpfs" and disk is None:
+@on(EMBEDDED, APART, always=[EMBEDDED])
+def test_writes_that_are_cut_off(site, seconds, tmp_path):
+    check_full_disk(site, seconds, tmp_path, partial(files_limited, site.minio or site.api))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk]).returncode:
         pytest.skip("mounting is not permitted here")
-    with deployments.running(kind, tmp_path, disk) as site:
-        built = affine(7)
-        site.api.client().compile(built)
-        # With no room at all, and with room for records but not for a library.
-        for number, spare in enumerate([0, 16_000]):
-            job, graph = site.hold(number)
-            with filled(disk, spare) if disk else files_limited(site.minio or site.api, spare):
-                site.release()
-                time.sleep(10)  # longer than a lease
-                check_affine(site.api.client(tmp_path / f"cache{number}").compile(built), built)
-                if not spare:
-                    with pytest.raises(UnavailableError, match="cannot use the store"):
-                        site.api.client().submit(affine(31))
-            try:
-                check_recovery(site, job, graph)
-            except UnavailableError as error:
-                assert "interrupted" in error.message and "cannot use the store" in error.message
-                check_affine(site.api.client().compile(graph), graph)  # which was not cached
-            check_store(site)
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [EMBEDDED, APART])
+def test_a_full_disk(kind, small_disk, tmp_path):
+    with deployments.running(kind, tmp_path, small_disk) as site:
+        check_full_disk(site, PROMISED_S, tmp_path, partial(filled, small_disk))
 
 
 def find_child(site, worker):

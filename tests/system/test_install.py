@@ -13,6 +13,7 @@ from tests.networks import branches
 from tests.servers import Fusery
 
 ROOT = Path(__file__).parents[2]
+ALONE = {"PYTHONPATH": ""}  # nothing of the checkout
 JIT = """
 import numpy as np, fusery as fy
 x = np.linspace(-2, 2, 50, dtype=np.float32)
@@ -27,11 +28,13 @@ class Environment:
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
         pip = [sys.executable, "-m", "pip", "--python", self.python, "install", "--quiet"]
         pins = ["--constraint", ROOT / "constraints.txt"]
-        subprocess.run([*pip, "--no-compile", *pins, requirement], check=True)
+        subprocess.run(
+            [*pip, "--no-compile", *pins, requirement], env=os.environ | ALONE, check=True
+        )
 
     def run(self, program, *words, **settings):
         command = [self.python.with_name(program), *words]
-        settings = os.environ | {"FUSERY_CACHE": str(self.folder / "cache")} | settings
+        settings = os.environ | {"FUSERY_CACHE": str(self.folder / "cache")} | ALONE | settings
         return subprocess.run(
             command, cwd=self.folder, env=settings, capture_output=True, text=True
         )
@@ -113,5 +116,5 @@ def test_the_thin_client_runs_minilm(wheel, service, tmp_path):
 def test_an_install_from_git_serves_and_compiles(tmp_path):
     whole = Environment(tmp_path, f"fusery[server,onnx] @ git+file://localhost{ROOT}")
     whole.succeed("python", "-c", JIT)
-    with Fusery("serve", tmp_path, python=whole.python) as service:
+    with Fusery("serve", tmp_path, settings=ALONE, python=whole.python) as service:
         check_minilm(whole, service.url, 1, 128)

@@ -161,7 +161,7 @@ def test_from_a_tag_s_history_to_the_code_of_a_kernel(page, contents):
 def test_jobs_appear_and_can_be_cancelled_without_a_reload(page, contents):
     page.goto("/jobs")
     expect(page.locator("#active")).to_contain_text("Nothing is running")
-    job, _ = contents.site.hold(1)
+    job, _ = contents.site.hold()
     expect(page.locator("#active .state")).to_have_text("running")
     shows(page, "jobs")
     page.locator("#active a").click()

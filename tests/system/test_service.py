@@ -56,7 +56,7 @@ def test_a_crash_fails_one_target_and_the_worker_lives_on(site):
 
 
 def test_a_cancelled_job_ends_and_can_be_submitted_again(site):
-    job, graph = site.hold(1)
+    job, graph = site.hold()
     job.cancel()
     with pytest.raises(CancelledError):
         job.wait()
@@ -72,7 +72,7 @@ def measure(service, name, **labels):
 
 def test_metrics_readiness_and_logs_follow_a_job(site):
     hits = measure(site.api, "fusery_build_requests_total", outcome="hit")
-    job, graph = site.hold(2)
+    job, graph = site.hold()
     assert measure(site.api, "fusery_jobs", state="running") == 1
     site.release()
     job.wait()
@@ -103,7 +103,7 @@ def test_the_counts_of_several_processes_add_up(site):
 
 @pytest.mark.slow
 def test_a_shutdown_answers_long_polls_and_hands_its_jobs_back(site):
-    job, graph = site.hold(3)
+    job, graph = site.hold()
     poll = f"{site.api.url}/v1/builds/{job.id}?wait=20"
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(urllib3.request, "GET", poll, retries=False, timeout=60)
@@ -119,7 +119,18 @@ def test_a_shutdown_answers_long_polls_and_hands_its_jobs_back(site):
     assert site.api.client()._service.job(artifact["job"])["interruptions"] == 0
 
 
+@pytest.mark.slow
+def test_a_job_fails_soon_if_no_worker_is_left(site):
+    assert site.worker.stop() == 0
+    with Fusery("api", site.api.folder, settings=site.api.settings) as api:
+        job = api.client().submit(affine(23))
+        with pytest.raises(TargetError, match="no worker serves the cpu back end"):
+            job.wait(20)
+    site.worker.start()
+
+
 def test_after_a_restart_a_hit_needs_no_worker(site, tmp_path):
+    """This one stays last, as it leaves the site without its worker."""
     graph = affine(19)
     first = site.api.client().compile(graph)
     assert site.worker.stop() == 0
@@ -127,6 +138,3 @@ def test_after_a_restart_a_hit_needs_no_worker(site, tmp_path):
         second = api.client(tmp_path).compile(graph)
         assert (second.id, second.cached) == (first.id, True)
         check_affine(second, graph)
-        with pytest.raises(TargetError, match="no worker serves the cpu back end"):
-            api.client().submit(affine(23)).wait(20)
-    site.worker.start()

@@ -51,3 +51,8 @@ def die():
 def lose_server():
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(600)
+
+
+def overflow():
+    with open("/dev/full", "wb", buffering=0) as file:
+        file.write(b"!")

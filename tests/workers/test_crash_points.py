@@ -10,7 +10,7 @@ import pytest
 from fusery.errors import UnavailableError
 from fusery_registry.actor import Actor
 from fusery_registry.desk import Desk
-from fusery_registry.jobs import LEASE_S
+from fusery_registry.jobs import ATTEMPTS, LEASE_S
 from fusery_registry.reaper import Reaper
 from fusery_registry.registry import Registry
 from fusery_registry.release_desk import ReleaseDesk
@@ -69,8 +69,10 @@ def compiler():
     made.sandbox.close()
 
 
-def work(registry, compiler):
+def work(registry, compiler, dies=False):
     worker = Worker(registry, compiler, slots=1)  # so `take` returns when the job has been run
+    if dies:
+        worker._hand_back = lambda run, reason: None
     while registry.jobs.broker:
         worker.take(registry.jobs.broker.pop(0))
 
@@ -84,7 +86,7 @@ def test_a_build_survives_a_death_at_any_write(compiler, last_lands):
         before = Registry(mortal := Mortal(store, writes, last_lands), ListBroker())
         with suppress(UnavailableError):
             accepted = Desk(before).submit_build(REQUEST)
-        work(before, compiler)
+        work(before, compiler, dies=True)
 
         desk, reaper = Desk(after, remember_s=0), Reaper(after, depth=lambda queue: 0)
         auditor = ReleaseDesk(after, Actor())
@@ -101,3 +103,46 @@ def test_a_build_survives_a_death_at_any_write(compiler, last_lands):
         if not mortal.died:
             break
     assert writes > 30
+
+
+def test_a_worker_outlasts_a_store_that_is_full_and_gives_the_true_reason(compiler, monkeypatch):
+    def full_of_blobs(key, data):
+        if key.startswith("blobs/"):
+            store.refusals = 3  # of what the worker tries next
+            raise UnavailableError("no space is left")
+        put(key, data)
+
+    def swap_unless_refused(*arguments):
+        store.refusals -= 1
+        if store.refusals >= 0:
+            raise UnavailableError("no space is left")
+        return swap(*arguments)
+
+    monkeypatch.setattr("fusery_workers.worker.PAUSE_S", 0)
+    registry = Registry(store := MemoryStore(), ListBroker())
+    registry.roster.announce(advertise(["cpu"]))
+    put, swap, store.refusals = store.put, store.swap, 0
+    desk = Desk(registry)
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "put", full_of_blobs)
+        patch.setattr(store, "swap", swap_unless_refused)
+        build = desk.submit_build(REQUEST)["id"]
+        work(registry, compiler)
+    error = desk.build(build)["artifacts"][0]["error"]
+    assert error["detail"] == "the job was interrupted 3 times, last because no space is left"
+    assert not desk.submit_build(REQUEST)["cached"]
+    work(registry, compiler)
+    assert desk.build(build)["state"] == "done"
+
+
+def test_a_build_compiles_what_a_part_of_it_was_kept_from(compiler):
+    registry = Registry(MemoryStore(), ListBroker())
+    registry.roster.announce(advertise(["cpu"]))
+    desk, jobs = Desk(registry), registry.jobs
+    build = desk.submit_build(REQUEST)["id"]
+    Worker(registry, compiler, slots=1).take(jobs.broker.pop())
+    for _ in range(ATTEMPTS):
+        jobs.interrupt(jobs.claim(jobs.broker.pop()), "its worker died")
+    work(registry, compiler)
+    (artifact,) = desk.build(build)["artifacts"]
+    assert (artifact["state"], artifact["kernels_compiled"]) == ("done", 2)

@@ -65,6 +65,11 @@ def test_a_kill_from_outside_is_an_interruption(sandbox, name):
     assert call(sandbox, "echo", value=1) == 1
 
 
+def test_a_full_disk_is_an_interruption_and_no_fault_of_the_compiler(sandbox):
+    with pytest.raises(UnavailableError, match="No space left"):
+        call(sandbox, "overflow")
+
+
 def test_a_call_that_takes_too_long_is_ended(sandbox):
     with pytest.raises(Crash, match=r"took more than 0\.2 s") as caught:
         sandbox.call(Call("misbehaving:hang", {}, True), Limits(seconds=0.2))

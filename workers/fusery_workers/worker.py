@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 
 from fusery.errors import CompileError, FuseryError, UnavailableError, missing_extra
@@ -17,6 +18,7 @@ from fusery_workers.run import Run, Suspend
 from fusery_workers.sandbox import Limits, Sandbox
 
 BACKENDS = ("cpu", "cuda", "opencl")
+PAUSE_S = 1.0
 
 log = logging.getLogger("fusery.worker")
 
@@ -96,7 +98,9 @@ class Worker:
         try:
             outcome = self._conclude(run)
         except UnavailableError as error:
-            log.warning("job %s is left to its lease: %s", job.id, error.message, extra=job.labels)
+            self._hand_back(run, error.message)
+        except OSError as error:  # a full disk, or too many processes
+            self._hand_back(run, f"the worker met an error: {error}")
         finally:
             with self._changed:
                 count, seconds = self._totals.get((job.kind, outcome), (0, 0.0))
@@ -114,16 +118,20 @@ class Worker:
             else:
                 self.jobs.succeed(job, outcome)
             return "ok"
-        except UnavailableError as error:
-            self.jobs.interrupt(job, error.message)
+        except (UnavailableError, OSError):
+            raise
         except FuseryError as error:
             self.jobs.fail(job, error)
             return "interrupted" if run.stopped.is_set() else "failed"
-        except OSError as error:  # a full disk, or too many processes
-            self.jobs.interrupt(job, f"the worker met an error: {error}")
         except Exception as error:
             log.exception("job %s broke its worker's code", job.id, extra=job.labels)
             message = f"the worker failed with {type(error).__name__}: {error}"
             self.jobs.fail(job, CompileError(message, hint="this is a fault in Fusery"))
             return "failed"
-        return "interrupted"
+
+    def _hand_back(self, run: Run, reason: str) -> None:
+        """Queue a job again once the store takes it. A pause keeps a blip to one attempt."""
+        log.warning("job %s was interrupted: %s", run.job.id, reason, extra=run.job.labels)
+        while not run.stopped.wait(PAUSE_S):
+            with suppress(UnavailableError):
+                return self.jobs.interrupt(run.job, reason)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from fusery.artifact import Artifact, Manifest
-from fusery.errors import ArgumentError, FuseryError, IntegrityError
+from fusery.errors import ArgumentError, FuseryError, IntegrityError, UnavailableError
 from fusery.protocol import Data
 from fusery_compiler import toolchain
 from fusery_compiler.plan_format import decode_plan
@@ -31,7 +31,8 @@ def build(run: Run) -> Data | Suspend:
     key = ArtifactKey(**run.payload["key"])
     children = run.children()
     for child in children:
-        if child.error:
+        # What a child was only kept from compiling is compiled below.
+        if child.error and child.error["code"] != UnavailableError.code:
             raise FuseryError.from_problem(child.error)
 
     plan, recipes = _plan(run, key, run.payload["schedule"])
@@ -45,7 +46,7 @@ def build(run: Run) -> Data | Suspend:
     kernels |= {order.name: _compile_and_keep(run, key, order) for order in missing}
 
     run.registry.builds.put_artifact(key, _link(run, key, plan, kernels), run.job)
-    return {"kernels_compiled": len(missing) + sum(child.result for child in children)}
+    return {"kernels_compiled": len(missing) + sum(child.result or 0 for child in children)}
 
 
 def rebuild(run: Run) -> Data:

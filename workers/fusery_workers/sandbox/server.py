@@ -5,6 +5,7 @@ output. The child's exit status comes back on the lifeline, and closing it kills
 """
 
 import ctypes
+import errno
 import faulthandler
 import gc
 import os
@@ -19,11 +20,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from fusery.errors import CompileError, FuseryError
+from fusery.errors import CompileError, FuseryError, UnavailableError
 from fusery.protocol import Data
 from fusery_workers.sandbox.messages import Call, dumps, loads
 
 _PR_SET_PDEATHSIG = 1
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENFILE, errno.EAGAIN)  # the machine's
 
 
 class Server:
@@ -120,6 +122,9 @@ def _answer(call: Call, channel: Connection) -> bytes:
     except Exception as error:
         if isinstance(error, FuseryError) and not isinstance(error, CompileError):
             return dumps({"error": error.to_problem()})
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            shortage = UnavailableError(f"the compiler could not go on: {error.strerror}")
+            return dumps({"error": shortage.to_problem()})
         traceback.print_exc()
         sys.stderr.flush()
         if isinstance(error, CompileError):
