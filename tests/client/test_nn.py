@@ -223,3 +223,35 @@ def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
 def test_a_mistake_gets_a_clear_error(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+class Centred(nn.Module):
+    buffers = ("mean",)
+
+    def __init__(self, in_place):
+        self.weight, self.mean, self.in_place = np.ones(3, "f4"), np.zeros(3, "f4"), in_place
+
+    def forward(self, x):
+        if self.in_place:
+            self.mean[...] = x.mean(0)
+        else:
+            self.mean = x.mean(0)
+        return (x * self.weight).sum()
+
+
+def test_a_step_updates_a_buffer_in_place_and_never_drops_a_new_one():
+    def train(model):
+        step = nn.training_step(model, nn.SGD(model, lr=1), lambda model, x: model(x))
+        step(x=np.ones((2, 3), "f4"))
+        return model.weight.tolist(), model.mean.tolist()
+
+    assert train(Centred(in_place=True)) == ([-1] * 3, [1] * 3)
+    with pytest.raises(fy.FuseryError, match=r"writes to its argument 'model\.mean'"):
+        train(Centred(in_place=False))
+
+
+def test_a_loss_that_captures_the_model_would_train_nothing():
+    model = nn.Linear(3, 1)
+    step = nn.training_step(model, nn.SGD(model), lambda _, x: model(x).sum())
+    with pytest.raises(fy.FuseryError, match="nothing would be trained"):
+        step(np.ones((2, 3), "f4"))

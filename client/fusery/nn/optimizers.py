@@ -8,7 +8,8 @@ import numpy as np
 from fusery import jit, value_and_grad
 from fusery.array import Tensor
 from fusery.errors import ArgumentError, ShapeError
-from fusery.graph import Node, ops
+from fusery.graph import Node, ops, topological
+from fusery.graph.primitives import Watch
 from fusery.graph.spec import FLOAT64, Array, accumulator
 from fusery.nn.module import Stateful, parameter_places
 from fusery.nn.operands import Value, as_type, node_of, result, wide
@@ -150,10 +151,15 @@ def training_step(
     Forward, backward and update are one compiled artifact, which changes the model in place.
     """
 
-    def step(model: Any, optimizer: Optimizer, *batch: Value) -> Value:
-        value, gradients = value_and_grad(loss)(model, *batch)
+    def step(model: Any, optimizer: Optimizer, /, *batch: Value, **named: Value) -> Value:
+        value, gradients = value_and_grad(loss)(model, *batch, **named)
+        if not any(isinstance(node.op, Watch) for node in topological([node_of(value)])):
+            raise ArgumentError(
+                "the loss does not use the model that it is given, so nothing would be trained",
+                hint="write loss(model, *batch), and call that model, not one that it captures",
+            )
         optimizer.step(model, gradients)
         return value
 
     compiled = jit(step, donate_argnums=(0, 1))
-    return lambda *batch: compiled(model, optimizer, *batch)
+    return lambda *batch, **named: compiled(model, optimizer, *batch, **named)

@@ -1,7 +1,7 @@
 """Gradients, as in JAX. These only ask for them: the compiler works them out."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +50,18 @@ class _Watched:
                 tensors[index] = Tensor.over(_read_only(Watch()(x.node), name), x.scalar, x.weak)
             self.nodes.append(tensors[index].node)
         self._is_watched = [new is not old for new, old in zip(tensors, leaves)]
-        self.argument = self.tree.unflatten(tensors)
+        self.name, self.argument = name, self.tree.unflatten(tensors)
+        self._given = _by_path(self.argument, name)
+
+    def report_changes(self) -> None:
+        """The function is given a copy of the nesting, so what it puts there would be lost."""
+        now, before = _by_path(self.argument, self.name), self._given
+        changed = [path for path in (*before, *now) if now.get(path) is not before.get(path)]
+        trace = session.current()
+        if trace and (changed or trees.flatten(self.argument)[1] != self.tree):
+            advice = "under a gradient, update a buffer in place, as in self.mean[...] = value"
+            effect = effects.write([*changed, self.name][0], is_argument=True)
+            trace.report(effect._replace(advice=f"{advice}, and change nothing else"))
 
     def gradient(self, results: Sequence[Node], cotangents: Sequence[Node]) -> Any:
         return self.tree.unflatten(
@@ -61,6 +72,11 @@ class _Watched:
             )
             for node, is_watched in zip(self.nodes, self._is_watched)
         )
+
+
+def _by_path(argument: Any, name: str) -> dict[str, Any]:
+    leaves, tree = trees.flatten(argument)
+    return dict(zip(tree.paths(name), leaves))
 
 
 def _as_input(leaf: Any) -> Tensor:
@@ -74,6 +90,15 @@ def _read_only(node: Node, name: str) -> Memory:
         effect = effects.write(name, is_argument=True)._replace(advice="work on a .copy() of it")
         memory.before_write = lambda: trace.report(effect)
     return memory
+
+
+def _call_watched(
+    traceable: Traceable, args: Sequence[Any], kwargs: dict[str, Any], watched: Iterable[_Watched]
+) -> Any:
+    result = calls.inline(traceable, args, kwargs)
+    for argument in () if traceable.assume_pure else watched:
+        argument.report_changes()
+    return result
 
 
 def _with_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -116,7 +141,7 @@ def _differentiated(
         names, places = calls.parameter_names(fn, len(args)), [i % len(args) for i in chosen]
         watched = {i: _Watched(args[i], names[i]) for i in places}
         inside = [watched[i].argument if i in watched else x for i, x in enumerate(args)]
-        result = calls.inline(traceable, inside, kwargs)
+        result = _call_watched(traceable, inside, kwargs, watched.values())
         value, aux = _with_aux(result, has_aux)
         loss = _scalar(value)
         seed = ops.full_like(loss, 1)
@@ -160,7 +185,7 @@ def _traced_vjp(
 ) -> tuple[Any, Callable[[Any], Any], Any]:
     names = calls.parameter_names(fn, len(args))
     watched = [_Watched(argument, name) for argument, name in zip(args, names)]
-    result = calls.inline(traceable_of(fn), [x.argument for x in watched], {})
+    result = _call_watched(traceable_of(fn), [x.argument for x in watched], {}, watched)
     value, aux = _with_aux(result, has_aux)
     leaves, tree = trees.flatten(value)
     results = dict(zip(tree.paths(), (asarray(leaf).node for leaf in leaves)))
