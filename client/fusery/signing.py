@@ -5,8 +5,12 @@ Keys are Ed25519, in hexadecimal. A statement names its kind, so one cannot pass
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
+from fusery import ed25519
 from fusery.artifact import canonical_json
 from fusery.errors import ArgumentError, FormatError, IntegrityError, UntrustedError
 from fusery.graph.serialize import check_version
@@ -16,6 +20,8 @@ VERSION = 1
 
 
 class Signer:
+    """Needs the `server` extra."""
+
     def __init__(self, secret: str) -> None:
         from nacl.signing import SigningKey
 
@@ -34,18 +40,17 @@ def sign(kind: str, fields: Data, signers: Iterable[Signer]) -> Data:
 
 def verify(kind: str, signed: Any, trusted: Collection[str], what: str) -> Data:
     """The fields of a statement, if a trusted key has signed it. `what` names it in errors."""
-    from nacl.exceptions import BadSignatureError
-    from nacl.signing import VerifyKey
-
     try:
         statement, signatures = signed["statement"], signed["signatures"]
         known = [key for key in signatures if key in trusted]
-        for key in known:
-            VerifyKey(bytes.fromhex(key)).verify(canonical_json(statement), _unhex(signatures[key]))
-    except (BadSignatureError, KeyError, TypeError, ValueError, RecursionError):
+        message = canonical_json(statement)
+        intact = all(is_valid(_unhex(key), message, _unhex(signatures[key])) for key in known)
+    except (KeyError, TypeError, ValueError, RecursionError):
+        intact = False
+    if not intact:
         raise IntegrityError(
             f"{what} does not match its signature", hint="it was changed after it was signed"
-        ) from None
+        )
     if not known:
         raise UntrustedError(
             f"no trusted key has signed {what}",
@@ -58,15 +63,26 @@ def verify(kind: str, signed: Any, trusted: Collection[str], what: str) -> Data:
     return {name: value for name, value in statement.items() if name not in ("format", "version")}
 
 
+def is_valid(key: bytes, message: bytes, signature: bytes) -> bool:
+    """By libsodium where that is installed, as on a service: it is thirty times as quick."""
+    if not _has_libsodium():
+        return ed25519.is_valid(key, message, signature)
+    from nacl.exceptions import BadSignatureError
+    from nacl.signing import VerifyKey
+
+    try:
+        VerifyKey(key).verify(message, signature)
+    except (BadSignatureError, ValueError):
+        return False
+    return True
+
+
 def follow(pinned: Data, history: Sequence[Any]) -> Data:
     """Bring `{"generation", "keys"}` up to date, by the changes that trusted keys have signed."""
     for signed in history:
-        try:
-            change = verify("keys", signed, pinned["keys"], "a change of keys")
-        except (IntegrityError, FormatError):
-            continue
-        if change["generation"] > pinned["generation"]:
-            pinned = change
+        if signed["statement"]["generation"] > pinned["generation"]:
+            with suppress(IntegrityError, FormatError):
+                pinned = verify("keys", signed, pinned["keys"], "a change of keys")
     return pinned
 
 
@@ -79,6 +95,11 @@ def parse_keys(text: str, setting: str) -> list[str]:
             hint="give keys of 64 hex digits, between commas; see `fusery keys --help`",
         )
     return keys
+
+
+@cache
+def _has_libsodium() -> bool:
+    return find_spec("nacl") is not None
 
 
 def _unhex(text: str) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any
 from fusery import signing
 from fusery.cache import Notes
 from fusery.errors import IntegrityError, UntrustedError
+from fusery.graph.serialize import reading
 from fusery.protocol import Data
 
 _FORGET = "if the service was set up anew or restored, run `fusery keys --forget`"
@@ -44,8 +45,9 @@ class Trust:
                 return signing.verify(kind, signed, known["keys"], what)
             except UntrustedError:
                 pass  # they may have been rotated
+        keys = self.learn(self._ask_keys())
         try:
-            return signing.verify(kind, signed, self.learn(self._ask_keys()), what)
+            return signing.verify(kind, signed, keys, what)
         except UntrustedError as error:
             error.message, error.hint = f"{error.message}: the service's key has changed", _FORGET
             raise
@@ -53,8 +55,9 @@ class Trust:
     def learn(self, published: Data) -> list[str]:
         """Take note of the keys that the service gives, as far as they follow from ours."""
         known = self._notes.read("keys")
-        first = {name: published[name] for name in ("generation", "keys", "retired")}
-        current = signing.follow(known, published["history"]) if known else first
+        with reading("the service's keys"):
+            first = {name: published[name] for name in ("generation", "keys", "retired")}
+            current = signing.follow(known, published["history"]) if known else first
         if current != known:
             self._notes.write("keys", current)
         return list(current["keys"])

@@ -85,6 +85,13 @@ def test_a_build_is_tagged_with_the_weights_that_it_was_compiled_with(fusery):
     assert "neither names nor weights" in fusery(f"tag m:prod {'0' * 64}", 1)
 
 
+def test_a_release_can_take_its_weights_from_a_file(fusery):
+    np.savez("w.npz", w=np.full(4, 7, "f4"))
+    fusery("compile v1.onnx --dim n=2 --weights w.npz --tag m:prod")
+    assert scale_of("m:prod") == 7
+    assert "pass --tag too" in fusery("compile v1.onnx --dim n=2 --weights w.npz", 1)
+
+
 def test_why_and_diff_name_what_changed(fusery):
     client = fy.Client()
     first = client.compile(branches([3, 4]))

@@ -67,8 +67,9 @@ def bare(wheel, tmp_path_factory):
 def test_the_bare_install_is_at_most_15_mb_beyond_numpy(bare):
     (packages,) = bare.folder.glob("venv/lib/*/site-packages")
     ours = [path for path in packages.iterdir() if not path.name.startswith("numpy")]
+    bare.succeed("python", "-m", "compileall", "-q", *filter(Path.is_dir, ours))  # as pip does
     files = [file for path in ours for file in (path, *path.rglob("*")) if file.is_file()]
-    assert 1e6 < sum(file.stat().st_size for file in files if file.suffix != ".pyc") <= 15e6
+    assert 1e6 < sum(file.stat().st_size for file in files) <= 15e6
 
 
 def test_the_bare_install_compiles_through_a_service(bare, service):

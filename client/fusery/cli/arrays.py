@@ -10,6 +10,13 @@ from fusery.errors import ArgumentError, FormatError
 from fusery.graph.spec import Array
 
 
+def read_weights(path: Path | None) -> dict[str, Array] | None:
+    weights = read(path) if path else None
+    if weights is not None and not isinstance(weights, dict):
+        raise ArgumentError("weights need names", where=str(path), hint="pass a .npz file")
+    return weights
+
+
 def read_inputs(sources: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
     """Arrays by name. A .npy file comes as NAME=FILE, is named for its input, or goes in order."""
     named: dict[str, Array] = {}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fusery.build import Build
+from fusery.cli import arrays
 from fusery.cli.command import (
     Command,
     add_client_options,
@@ -26,7 +27,7 @@ from fusery.schedule.choices import MAIN
 from fusery.schedule.source import TUNED
 
 _REDRAW_S = 0.5
-_NOT_NOTED = ("command", "url", "token", "json", "tag", "expect")
+_NOT_NOTED = ("command", "url", "token", "json", "tag", "weights", "expect")
 
 
 def add_model_options(parser: ArgumentParser) -> None:
@@ -99,6 +100,7 @@ def add_expect_option(parser: ArgumentParser) -> None:
 def _compile_options(parser: ArgumentParser) -> None:
     add_model_options(parser)
     parser.add_argument("--tag", metavar="NAME", help="release it, with its weights, as model:tag")
+    parser.add_argument("--weights", type=Path, help="a .npz file of weights to release, by name")
     add_expect_option(parser)
 
 
@@ -202,8 +204,9 @@ def recall(arguments: Namespace, build_id: str) -> Build | None:
 
 def _compile(arguments: Namespace) -> None:
     tag = checked_tag(arguments.tag) if arguments.tag is not None else None
-    if arguments.expect and not tag:
-        raise ArgumentError("--expect is about a tag", hint="pass --tag too")
+    if (arguments.expect or arguments.weights) and not tag:
+        raise ArgumentError("--expect and --weights are about a release", hint="pass --tag too")
+    weights = arrays.read_weights(arguments.weights)
     start = time.perf_counter()
     build = build_model(arguments)
     seconds = time.perf_counter() - start
@@ -219,7 +222,7 @@ def _compile(arguments: Namespace) -> None:
     text = f"build {build.id}\n{', '.join(build.targets)}: {work}, {seconds:.2f} s"
     _remember(arguments, build)
     if tag and not build.errors:
-        release = client_of(arguments).tag(tag, build, expect=arguments.expect)
+        release = client_of(arguments).tag(tag, build, weights, arguments.expect)
         data |= {"tag": tag, "release": release.digest, "reference": release.reference}
         text += f"\n{tag} is {release.reference}"
     report(arguments, data, text)

@@ -5,14 +5,12 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from fusery import trees
 from fusery.cli import arrays
 from fusery.cli.command import Command, report
 from fusery.cli.compiling import add_model_options
 from fusery.cli.shipping import read_bundle
-from fusery.errors import ArgumentError
 from fusery.graph import Spec
 
 _BENCH_S, _BENCH_CALLS = 1.0, 5
@@ -30,15 +28,8 @@ def _options(parser: ArgumentParser) -> None:
     parser.add_argument("--bench", action="store_true", help="also time repeated calls")
 
 
-def _read_weights(path: Path | None) -> dict[str, Any] | None:
-    weights = arrays.read(path) if path else None
-    if weights is not None and not isinstance(weights, dict):
-        raise ArgumentError("weights need names", where=str(path), hint="pass a .npz file")
-    return weights
-
-
 def _run(arguments: Namespace) -> None:
-    weights = _read_weights(arguments.weights)
+    weights = arrays.read_weights(arguments.weights)
     program = read_bundle(arguments, to_run=True).load(weights=weights)
     names = [port.name for port in program.binding.inputs if not port.weight]
     inputs = arrays.read_inputs([*arguments.files, *arguments.input], names)

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from fusery import placement
+from fusery import placement, plugins
 from fusery.cli.command import (
     Command,
     add_store_options,
@@ -191,7 +191,8 @@ def _keys_options(parser: ArgumentParser) -> None:
 def _keys(arguments: Namespace) -> None:
     if arguments.generate:
         secret = secrets.token_hex(32)
-        pair = {"FUSERY_SIGNING_KEY": secret, "FUSERY_TRUSTED_KEYS": Signer(secret).public}
+        with plugins.needing_server("making a key"):
+            pair = {"FUSERY_SIGNING_KEY": secret, "FUSERY_TRUSTED_KEYS": Signer(secret).public}
         report(arguments, pair, "\n".join(f"{name}={key}" for name, key in pair.items()))
     elif arguments.forget:
         if arguments.data:

@@ -106,7 +106,7 @@ def _compose(name: str, builds: Sequence[Build], given: Any) -> tuple[Release, W
             try:
                 checked = checked_weights(binding, weights)
             except ArgumentError as error:
-                error.hint = "pass weights={name: array}, or weights=False to release code alone"
+                error.hint = "pass weights= or --weights, or weights=False to release code alone"
                 raise
             weights |= {p.name: a for p, a in checked.items() if p.name in (given or {})}
     stored, tied = untie(bindings, weights)
