@@ -6,6 +6,7 @@ Each query is then timed on the two in turn. The status is 1 if any takes over t
 """
 
 import argparse
+import os
 import random
 import statistics
 import sys
@@ -21,12 +22,13 @@ import fusery as fy
 from fusery.artifact import Artifact, digest
 from fusery.releases.document import Release, Shape
 from fusery_registry.actor import Actor
+from fusery_registry.audit.view import CHECKPOINT
 from fusery_registry.builds import ArtifactKey, build_id
 from fusery_registry.desk import Desk
 from fusery_registry.jobs import Job
 from fusery_registry.registry import Registry
 from fusery_registry.release_desk import ReleaseDesk
-from fusery_registry.stores import DirectoryStore, Store, open_store
+from fusery_registry.stores import DirectoryStore, Store, Stored, open_store
 
 TAG, MOVE_EVERY = "model:prod", 100
 COMMON_KERNEL = digest(b"in every build")
@@ -38,14 +40,56 @@ class NoBroker:
         raise AssertionError("nothing here starts a job")
 
 
+class Loader(DirectoryStore):
+    """Fills a directory in half the time: with one writer and no readers, it needs no drafts."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.checkpoint: Stored | None = None
+
+    def get(self, key: str) -> Stored | None:
+        return self.checkpoint if key == CHECKPOINT else super().get(key)
+
+    def put(self, key: str, data: bytes) -> None:
+        if key == CHECKPOINT:
+            self.checkpoint = Stored(data, "")
+            return
+        path, flags = f"{self.root}/{key}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        try:
+            file = os.open(path, flags, 0o600)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path))
+            file = os.open(path, flags, 0o600)
+        os.write(file, data)
+        os.close(file)
+
+    def create(self, key: str, data: bytes) -> bool:
+        self.put(key, data)
+        return True
+
+    mark = Store.mark
+
+    def finished(self) -> DirectoryStore:
+        store = DirectoryStore(self.root)
+        if self.checkpoint:
+            store.put(CHECKPOINT, self.checkpoint.data)
+        return store
+
+
 class Filled:
     def __init__(self, store: Store, size: int) -> None:
-        self.size, self.registry = size, Registry(store, NoBroker())
-        self.builds = Desk(self.registry, remember_s=0)
-        self.desk = ReleaseDesk(self.registry, Actor("benchmark"))
+        self.size = size
+        self._open(store)
         self.variant = fy.Client().compile(fy.trace(np.negative, fy.Spec(1))).variants[0]
         self.manifest = self.variant.artifact().manifest
         self.times = [self._add(number) for number in range(size)]
+        if isinstance(store, Loader):
+            self._open(store.finished())
+
+    def _open(self, store: Store) -> None:
+        self.registry = Registry(store, NoBroker())
+        self.builds = Desk(self.registry, remember_s=0)
+        self.desk = ReleaseDesk(self.registry, Actor("benchmark"))
 
     def key(self, number: int) -> ArtifactKey:
         graph, manifest = digest(f"graph {number}".encode()), self.manifest
@@ -112,7 +156,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         both = []
         for size in arguments.sizes:
-            store: Store = DirectoryStore(Path(folder, str(size)), durable=False)
+            store: Store = Loader(Path(folder, str(size)))
             if arguments.store:
                 store = open_store(f"{arguments.store}/{size}")
             both.append(Filled(store, size))

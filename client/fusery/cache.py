@@ -4,8 +4,6 @@ import fcntl
 import json
 import math
 import os
-import shutil
-import uuid
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -127,15 +125,15 @@ class Notes:
             self._path(name).unlink()
 
     def forget(self) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.folder)
+        for path in self.folder.glob("*"):
+            path.unlink(missing_ok=True)
 
     def _path(self, name: str) -> Path:
         return self.folder / artifact.digest(name.encode())[:32]
 
 
 def _write(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}")
+    draft = path.with_name(f".{os.urandom(16).hex()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(data)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from fusery.client import Client
 from fusery.errors import ArgumentError
-from fusery.releases.names import names_a_release
 
 if TYPE_CHECKING:
     from fusery.releases.downloads import Progress
@@ -25,6 +24,7 @@ def load(
     `progress(done, total)` follows a download of weights. The rest is as for `Build.load`.
     """
     from fusery.bundle import Bundle
+    from fusery.releases.names import names_a_release
 
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(

@@ -62,6 +62,8 @@ def test_ship_promote_roll_back_and_answer_for_it(fusery):
 
     then = fusery(f"tag m:prod --at {between} --json")
     assert (then["release"], then["who"]) == (first["release"], "anonymous")
+    shown = fusery("history m:prod --limit 1").split()[1]
+    assert fusery(f"tag m:prod --at {shown} --json")["action"] == "rollback"
     assert "no tag m:prod at that time" in fusery("tag m:prod --at 2001-01-01T00:00Z", 1)
     moves = fusery("history m:prod --json")["entries"]
     assert [move["action"] for move in moves] == ["rollback", "tag", "tag"]
@@ -139,6 +141,8 @@ def test_a_rebuild_reproduces_a_build_and_exposes_a_poisoned_kernel(fusery, site
     assert poisoned.kernels_compiled == 1
     assert "differs" in fusery(f"verify --rebuild {poisoned.id}", 1)
     assert "there is no build" in fusery(f"verify --rebuild {'0' * 64}", 1)
+    fusery("keys --retire " + fusery("keys --rotate").split()[1])
+    assert "reproduced" in fusery("verify m:prod --rebuild")
 
 
 def test_damage_to_any_stored_file_is_found_and_can_be_repaired(fusery, site, tmp_path):

@@ -1,5 +1,6 @@
 """Publishing, moving and loading releases, and what the cache does for them."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -212,6 +213,20 @@ def test_a_cache_that_cannot_be_written_is_done_without(site, tmp_path):
     site.release("m:prod", 2)
     (tmp_path / "file").touch()
     assert scale_of(site.client(tmp_path / "file/cache").load("m:prod")) == 2
+
+
+def test_a_full_disk_keeps_no_part_of_a_download_and_keeps_the_last_release(site):
+    site.release("m:prod", 1, LARGE)
+    fy.load("m:prod")
+    site.release("m:prod", 2, LARGE)
+
+    def fill_the_disk(*_):
+        if list(site.cache.rglob("*.part")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert scale_of(fy.load("m:prod", progress=fill_the_disk), LARGE) == 2
+    site.stop()
+    assert scale_of(stale(), LARGE) == 1
 
 
 def test_a_changed_byte_in_any_cached_file_is_found_and_healed(site):

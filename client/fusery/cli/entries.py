@@ -4,7 +4,7 @@ import json
 import math
 from argparse import ArgumentTypeError
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from fusery.protocol import Data
 
@@ -25,7 +25,9 @@ def moment(text: str) -> float:
 
 def describe(entry: Data) -> str:
     """One line. Whatever a user wrote is shown without its control characters."""
-    when = datetime.fromtimestamp(entry["time"], UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    # Rounded up, so that `--at` with the time that is shown takes in the entry.
+    time = datetime.fromtimestamp(entry["time"], UTC) + timedelta(microseconds=999)
+    when = time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
     line = f"#{entry['number']}  {when}  {entry['who']}  {entry['action']}  {_what(entry)}"
     return "".join(each if each.isprintable() else " " for each in line)
 
@@ -49,5 +51,7 @@ def _what(entry: Data) -> str:
             choices = json.dumps(entry["best"]["choices"]) if entry["best"] else "the default"
             return f"kernel {entry['kernel'][:_SHORT]} for {entry['target']}: {choices}"
         case "delete":
+            if "reason" in entry:  # a repair
+                return f"{entry['keys'][0]}: {entry['reason']}"
             return f"{len(entry['keys'])} keys, {entry['bytes']:,} bytes"
     return json.dumps({name: value for name, value in entry.items() if name not in _COMMON})

@@ -71,7 +71,7 @@ def _show(arguments: Namespace, answer: Answer) -> None:
     }
     shapes = f"{len(release.variants)} shapes" if release.variants[1:] else "1 shape"
     lines = [
-        f"{entry['tag']} is {release.reference}",
+        f"{entry['tag']} {'is' if answer.status['at'] is None else 'was'} {release.reference}",
         f"{', '.join(release.targets)}; {shapes}; {release.weights_bytes:,} bytes of weights",
         *map(describe, [entry, *revocations]),
     ]

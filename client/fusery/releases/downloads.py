@@ -1,5 +1,6 @@
 """The parts of a release, through the cache: streamed, resumed, and checked at every use."""
 
+import errno
 import fcntl
 import hashlib
 import io
@@ -45,6 +46,7 @@ class Downloads:
         self._progress = progress or on_terminal("fetching")
         self._used: set[str] = set()
         self._grown = False
+        self.all_cached = True  # until something has to be fetched into memory
 
     def blob(self, digest: str) -> bytes:
         self._used.add(digest)
@@ -83,6 +85,7 @@ class Downloads:
         except FuseryError:
             raise
         except OSError:  # the cache is read-only or full
+            self.all_cached = False
             memory = io.BytesIO()
             self._fill(memory, digest, project, size)
             return np.frombuffer(memory.getvalue(), np.uint8)
@@ -134,7 +137,7 @@ def _intact(path: Path, digest: str) -> Array | None:
 
 @contextmanager
 def _partial(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """The file in which a download grows, for one process at a time. It outlives a failure."""
+    """The file in which a download grows, for one process at a time. It outlives an outage."""
     part = path.with_suffix(".part")
     part.parent.mkdir(parents=True, exist_ok=True)
     while True:
@@ -144,6 +147,10 @@ def _partial(path: Path) -> Iterator[tuple[Path, BinaryIO]]:
                 if _is_still(part, file):
                     yield part, file
                     return
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):  # do not leave the disk full
+                    part.unlink(missing_ok=True)
+                raise
             finally:
                 if _is_still(part, file) and not os.fstat(file.fileno()).st_size:
                     part.unlink()

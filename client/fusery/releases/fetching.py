@@ -68,7 +68,8 @@ class Fetch:
             with suppress(UnavailableError, NotFoundError):
                 look_up(self._client, note["release"], patience=BRIEF_WAIT_S)
             return self._from_note(reference, note, error)
-        self._remember(answer, reference)
+        if self._downloads.all_cached:  # else an outage is better served by the last release
+            self._remember(answer, reference)
         self._downloads.make_room()
         return bundle
 

@@ -10,6 +10,7 @@ from fusery.errors import ArgumentError, FuseryError, IntegrityError, Unavailabl
 from fusery.protocol import Data
 from fusery_compiler import toolchain
 from fusery_compiler.plan_format import decode_plan
+from fusery_registry import records
 from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, KernelKey
 from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, check_notes
 from fusery_workers.run import Run, Suspend
@@ -63,7 +64,7 @@ def rebuild(run: Run) -> Data:
     key = ArtifactKey(**entry["key"])
     if key.toolchain != toolchain.digest():
         return {"outcome": "other toolchain"}
-    record = run.registry.builds.artifact(key)
+    record = records.read(run.registry.store, key.path, "artifact")  # even under a retired key
     if record is None or run.registry.builds.graph(key.graph) is None:
         return {"outcome": "deleted"}
     plan, recipes = _plan(run, key, record["schedule"])
