@@ -2,6 +2,9 @@
 
 It starts a service that needs tokens. Several connections ask for built graphs as fast as they are
 answered, while other clients keep every slot of the worker compiling. All share this machine.
+
+The API replays its answer to a request that it has just had. The last row, which has no goal, shows
+a hit without that: its requests differ in their trailing spaces.
 """
 
 import argparse
@@ -13,7 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from multiprocessing import Value, get_context
 from pathlib import Path
@@ -28,6 +31,7 @@ from tests.servers import Fusery, Minio, Redis
 
 GRAPHS, CONNECTIONS, COMPILERS = 20, 8, 2
 LEAST_RATE, MOST_P99_MS = 1000, 50
+TARGET = fy.targets.host()
 
 
 def layer(width: int) -> fy.Graph:
@@ -44,10 +48,9 @@ def keep_compiling(url: str, token: str, first: int, done: Any) -> None:
                 done.value += 1
 
 
-def hits(url: str, requests: Sequence[bytes], seconds: float) -> Iterator[float]:
+def hits(url: str, turns: Iterator[bytes], seconds: float) -> Iterator[float]:
     """The time that each takes. An HTTP library would cost as much as the service does."""
-    address, turns = urlsplit(url), itertools.cycle(requests)
-    end = time.perf_counter() + seconds
+    address, end = urlsplit(url), time.perf_counter() + seconds
     with selectors.DefaultSelector() as selector, ExitStack() as connections:
         for _ in range(CONNECTIONS):
             connection = socket.create_connection((address.hostname, address.port or 80))
@@ -64,8 +67,8 @@ def hits(url: str, requests: Sequence[bytes], seconds: float) -> Iterator[float]
                     key.fileobj.sendall(next(turns))
 
 
-def request(token: str, graph: Any) -> bytes:
-    body = json.dumps({"graph": graph, "targets": [fy.targets.host()]})
+def request(token: str, graph: Any, spaces: int = 0) -> bytes:
+    body = json.dumps({"graph": graph, "targets": [TARGET]}) + " " * spaces
     headers = "Host: localhost", f"Authorization: Bearer {token}", "Content-Type: application/json"
     lines = "POST /v1/builds HTTP/1.1", *headers, f"Content-Length: {len(body)}", "", body
     return "\r\n".join(lines).encode()
@@ -100,18 +103,25 @@ def main() -> int:
             compiler.start()
             running.callback(compiler.kill)
 
-        print(
-            "| Request | Hits a second | Median | p99 | Builds meanwhile |\n|---|---|---|---|---|"
-        )
-        for name, form in [("by hash", lambda g: g.hash), ("with the graph", fy.Graph.to_data)]:
-            requests = [request(token, form(graph)) for graph in graphs]
+        kinds = {
+            "by hash": [request(token, graph.hash) for graph in graphs],
+            "with the graph": [request(token, graph.to_data()) for graph in graphs],
+            "by hash, never replayed": [
+                request(token, graph.hash, spaces) for spaces in range(1, 500) for graph in graphs
+            ],
+        }
+        print("| Request | Hits a second | Median | p99 | Builds meanwhile |")
+        print("|---|---|---|---|---|")
+        for name, spellings in kinds.items():
+            requests = itertools.cycle(spellings)
             list(hits(url, requests, 1))
             before = done.value
             times = [1000 * each for each in hits(url, requests, arguments.seconds)]
             rate, p99 = len(times) / arguments.seconds, statistics.quantiles(times, n=100)[-1]
             median, built = statistics.median(times), done.value - before
             print(f"| {name} | {rate:,.0f} | {median:.1f} ms | {p99:.1f} ms | {built} |")
-            met = met and rate >= LEAST_RATE and p99 < MOST_P99_MS and built > 0
+            if len(spellings) == GRAPHS:
+                met = met and rate >= LEAST_RATE and p99 < MOST_P99_MS and built > 0
     return 0 if met else 1
 
 

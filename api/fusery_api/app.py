@@ -9,6 +9,7 @@ from fusery_api.bodies import Json, JsonRequest
 from fusery_api.gate import Gate
 from fusery_api.metrics import Metrics
 from fusery_api.pages import session, views
+from fusery_api.replay import Replay
 from fusery_api.routes import BLUEPRINTS
 from fusery_registry.desk import Desk
 from fusery_registry.tokens import Tokens
@@ -28,7 +29,9 @@ def create_app(desk: Desk, exposed: bool = False) -> APIFlask:
     app.config["MAX_CONTENT_LENGTH"] = desk.limits.body_mb * 2**20
     gate = Gate(Tokens(desk.registry.store), desk.limits, exposed)
     app.extensions["fusery.desk"], app.extensions["fusery.gate"] = desk, gate
-    app.extensions["fusery.metrics"] = Metrics(app, desk.registry)  # first, to count refusals too
+    metrics = Metrics(app, desk.registry)  # first, to count refusals too
+    app.extensions["fusery.metrics"] = metrics
+    Replay(app, desk, gate, metrics)
     app.before_request(gate.admit)
     problems.install(app)
     openapi.install(app)

@@ -5,7 +5,8 @@ import math
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from flask import g, request
+import flask
+from werkzeug import Request
 
 from fusery.errors import BusyError, ForbiddenError, UnauthorizedError, UnavailableError
 from fusery_api import roles
@@ -36,21 +37,15 @@ class Gate:
         self._monitors = Recent[Token | None](math.inf)  # as each was found at its last scrape
 
     def admit(self) -> None:
-        """Set `g.token`, or raise."""
-        if request.endpoint in _PROBES:  # they tell nothing, and must not depend on the store
-            return
-        role = roles.needed(request.endpoint) if request.endpoint else "read"
-        monitoring = request.endpoint == "health.get_metrics"
-        token = (self._identify_monitor if monitoring else self.identify)(_offered())
-        if not self._throttle.allows((token and token.id) or request.remote_addr or ""):
-            raise self._limits.refusal("rate", "too many requests a second", BusyError)
-        if token is _ANYONE:
-            _check_host()
-        if token is _ANYONE or request.blueprint in PAGES:
-            _check_origin()
-        g.token = token
-        if role != roles.PUBLIC:
-            _check_role(token, role)
+        """Set `g.token` for Flask's request, or raise."""
+        request, endpoint = flask.request, flask.request.endpoint or ""
+        if endpoint not in _PROBES:  # they tell nothing, and must not depend on the store
+            flask.g.token = self._caller(request, endpoint)
+            _check_role(request, endpoint, flask.g.token)
+
+    def check(self, request: Request, endpoint: str) -> None:
+        """The same, for a request that Flask has not seen."""
+        _check_role(request, endpoint, self._caller(request, endpoint))
 
     def identify(self, secret: str) -> Token | None:
         token = self._found.get(secret)
@@ -65,6 +60,17 @@ class Gate:
         """Make a change of tokens take effect at once in this process."""
         self._found.clear()
 
+    def _caller(self, request: Request, endpoint: str) -> Token | None:
+        identify = self._identify_monitor if endpoint == "health.get_metrics" else self.identify
+        token = identify(_offered(request, endpoint))
+        if not self._throttle.allows((token and token.id) or request.remote_addr or ""):
+            raise self._limits.refusal("rate", "too many requests a second", BusyError)
+        if token is _ANYONE:
+            _check_host(request)
+        if token is _ANYONE or _is_page(endpoint):
+            _check_origin(request)
+        return token
+
     def _identify_monitor(self, secret: str) -> Token | None:
         """The metrics matter most while the store, which holds the tokens, is away."""
         try:
@@ -78,18 +84,26 @@ class Gate:
         return token
 
 
-def _offered() -> str:
+def _is_page(endpoint: str) -> bool:
+    return endpoint.partition(".")[0] in PAGES
+
+
+def _offered(request: Request, endpoint: str) -> str:
     """A cookie opens the pages only, so no other site can make a browser call the API."""
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return secret.strip()
-    return request.cookies.get(COOKIE, "") if request.blueprint in PAGES else ""
+    return request.cookies.get(COOKIE, "") if _is_page(endpoint) else ""
 
 
-def _check_role(token: Token | None, role: str) -> None:
+def _check_role(request: Request, endpoint: str, token: Token | None) -> None:
+    role = roles.needed(endpoint) if endpoint else "read"
+    if role == roles.PUBLIC:
+        return
     if token is None:
+        offered = _offered(request, endpoint)
         raise UnauthorizedError(
-            "the token is unknown or revoked" if _offered() else "this service needs a token",
+            "the token is unknown or revoked" if offered else "this service needs a token",
             hint="set FUSERY_TOKEN to one from `fusery token create`",
         )
     if not token.has(role):
@@ -99,7 +113,7 @@ def _check_role(token: Token | None, role: str) -> None:
         )
 
 
-def _check_host() -> None:
+def _check_host(request: Request) -> None:
     """A site that points its own name at 127.0.0.1 would otherwise count as our origin."""
     with suppress(ValueError):
         name = urlsplit(f"//{request.host}").hostname or ""
@@ -111,7 +125,7 @@ def _check_host() -> None:
     )
 
 
-def _check_origin() -> None:
+def _check_origin(request: Request) -> None:
     """Another site may link to a page, and do nothing else."""
     header = request.headers.get
     if site := header("Sec-Fetch-Site"):

@@ -46,6 +46,10 @@ class Metrics:
     def count_build(self, hit: bool) -> None:
         self._builds.labels("hit" if hit else "miss").inc()
 
+    def count_request(self, route: str, status: int, began: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(time.perf_counter() - began)
+
     def text(self) -> bytes:
         return generate_latest(self._shown)
 
@@ -54,8 +58,7 @@ class Metrics:
 
     def _end(self, response: Response) -> Response:
         route = request.endpoint or "none"  # never the path, of which there is no end
-        self._requests.labels(route, response.status_code).inc()
-        self._seconds.labels(route).observe(time.perf_counter() - g.began)
+        self.count_request(route, response.status_code, g.began)
         return response
 
 

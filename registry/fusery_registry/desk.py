@@ -48,6 +48,7 @@ class Desk:
         self._hashes = Recent[str](seconds=3600)  # of graph documents that were found valid
         self._manifests = Recent[Data](remember_s)
         self._filed = Recent[bool](remember_s)
+        self.answers = Recent[Any](remember_s / 2, capacity=1000)  # whole ones, kept by the API
 
     def submit_build(self, request: Data, wait: float = 0) -> Data:
         uploads = {upload.hash: upload for upload in map(self._upload, request["graphs"])}
@@ -120,13 +121,14 @@ class Desk:
         try:
             return self.registry.blobs.stream(digest, start)
         except NotFoundError:
-            self._manifests.clear()  # one of them may name it, and is a miss from now on
+            self.forget_hits()  # one of them may name it, and is a miss from now on
             raise
 
     def forget_hits(self) -> None:
         """Make deletions and changes of keys take effect at once in this process."""
         self._manifests.clear()
         self._filed.clear()
+        self.answers.clear()
 
     def _upload(self, given: Any) -> _Upload:
         if isinstance(given, str):

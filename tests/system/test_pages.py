@@ -183,9 +183,10 @@ def test_a_tuning_run_is_plotted(page, contents):
     page.locator("#tunings a").first.click()
     expect(page.locator(".plot circle")).to_have_count(3)
     expect(page.locator(".plot .miss")).to_have_count(1)
-    heights = [float(dot.get_attribute("cy")) for dot in page.locator(".plot circle").all()]
-    scores = [trial.score for trial in result.trials if trial.status == "ok"]
-    assert np.argmax(heights) == np.argmin(scores)
+    dots = page.locator(".plot circle").all()
+    lowest = max(dots, key=lambda dot: float(dot.get_attribute("cy")))
+    best = min(trial.score for trial in result.trials if trial.status == "ok")
+    assert f": {best:.3f}" in lowest.locator("..").text_content()
     shows(page, "tuning")
 
 

@@ -4,6 +4,7 @@ from apiflask import APIBlueprint
 from flask import Response
 
 from fusery.protocol import Data
+from fusery_api import replay
 from fusery_api.context import actor, desk, metrics, release_desk
 from fusery_api.release_schemas import DownloadQuery
 from fusery_api.schemas import BuildReport, BuildRequest, Wait
@@ -22,7 +23,10 @@ def submit_build(json_data: BuildRequest, query_data: Wait) -> tuple[Data, int]:
     202 means that work is under way. A compile that fails is reported in its artifact's `error`.
     """
     report = desk().submit_build(dict(json_data, who=actor().name), query_data.wait)
-    metrics().count_build(hit=report["cached"] and report["state"] == "done")
+    hit = report["cached"] and report["state"] == "done"
+    metrics().count_build(hit)
+    if hit and json_data.schedule is None:  # what "tuned" means can change at any moment
+        replay.allow()
     return report, 202 if report["state"] == "running" else 200
 
 
