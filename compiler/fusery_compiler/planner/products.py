@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from fusery.graph import ops
-from fusery.graph.primitives import Binary
-from fusery.graph.spec import Shape, accumulator
+from fusery.graph import Node, ops
+from fusery.graph.primitives import Binary, Cast
+from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, Shape, accumulator
 from fusery.placement import CPU
 from fusery_compiler.cpu import tiles
 from fusery_compiler.kernel import Access, Stage, load, loads, row_major, runs, spelling
@@ -75,6 +75,8 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
         product = other if faster else wanted
         a, b, panel = _operands(program, machine, product)
     else:
+        if program.policy.device != CPU:
+            a, b = (before_widening(x) or x for x in (a, b))
         sides = (a, product.rows), (b, product.columns)
         a, b = (_view(program, product, x, _suits_no_gpu(program, product, x, s)) for x, s in sides)
         panel = 0
@@ -87,6 +89,17 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
     reductions.add_reduction(program, stage)
     result = Formula(shape, tuple(product.sizes[i] for i in kept), load(target.along(kept)))
     return result.coalesced().cast(dtype)
+
+
+def before_widening(x: Formula) -> Formula | None:
+    """What x was cast from, if it is half floats as float32, which a GPU reads as they are.
+
+    NumPy's product of bfloat16 arrays is such, and would otherwise miss the tensor cores.
+    """
+    match x.body:
+        case Node(Cast(), [half]) if x.dtype == FLOAT32 and half.dtype in (FLOAT16, BFLOAT16):
+            return replace(x, body=half)
+    return None
 
 
 def _with_batches_as_rows(product: Product) -> Product:

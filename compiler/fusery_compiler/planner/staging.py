@@ -6,6 +6,7 @@ from fusery.errors import CompileError
 from fusery.graph import Graph, Node, origin
 from fusery.graph import primitives as p
 from fusery.graph.graph import input_of
+from fusery.placement import CPU
 from fusery_compiler.kernel import COUNTING, Buffer, cost, gathered
 from fusery_compiler.planner import assembly, formulas, indexing, products, reductions
 from fusery_compiler.planner.formulas import Formula
@@ -53,7 +54,7 @@ class _Stager:
         if node not in self.shared or isinstance(node.op, p.Broadcast | p.Windows):
             return False
         work = cost([value.body])
-        if not work:
+        if not work or (work == 1 and node.device != CPU and products.before_widening(value)):
             return False
         whole = [a.buffer for a in value.reads if a.footprint(value.axes) == value.size]
         users = [user.op for user in self.graph.users[node]]

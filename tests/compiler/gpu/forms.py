@@ -16,6 +16,16 @@ def product_in(dtype, flip_a=False, flip_b=False):
     return product
 
 
+def widened_products(a, b):
+    """Half floats that are cast up first: on both sides, and on one."""
+
+    def widened(x, dtype):
+        return ops.cast(ops.cast(x, dtype), "float32")
+
+    both = ops.matmul(widened(a, "bfloat16"), swap(widened(b, "bfloat16")))
+    return [both, ops.matmul(b, swap(widened(a, "float16")))]
+
+
 def half_convolution(x, w):
     return conv(*(ops.cast(ops.unary("rint", each * 2), "float16") for each in (x, w)))
 
@@ -63,6 +73,7 @@ LARGER_FORMS = {
     "tensor cores, transposed": (product_in("bfloat16", True, True), (68, 36), (34, 68), (34,)),
     "tensor cores, odd": (product_in("float16", False, True), (33, 35), (37, 35), (37,)),
     "tensor cores, convolution": (half_convolution, (1, 8, 7, 6), (16, 8, 3, 3)),
+    "widened products": (widened_products, (20, 72), (24, 72)),
     "double product": (product_in("float64"), (20, 40), (40, 24), (24,)),
     "split product": (product_in("float32"), (9, 1200), (1200, 12), (12,)),
     "split scan": (lambda x: p.Scan("add", 0)(ops.unary("rint", x)), (17_001, 2)),

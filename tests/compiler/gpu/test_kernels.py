@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import fusery as fy
 from fusery.errors import ScheduleError
 from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
@@ -127,13 +128,14 @@ def test_a_large_product_has_large_tiles_and_its_epilogue(dtype):
     assert on_tensor_cores == (dtype != "float32")
 
 
-def check_old_drivers_read(graph, folder):
-    """The PTX for sm_80 on a later GPU, and for the last architecture that is labelled as old."""
-    for target in ("cuda:sm_80", "cuda:sm_90"):
-        for source in plan_of(graph, target=target).kernels.values():
-            (folder / "kernel.ptx").write_text(compile_kernel(source, target, Options()).ptx)
-            command = [gpus.oldest_assembler(), "--gpu-name=sm_90", "-O0", "kernel.ptx"]
-            subprocess.run(command, cwd=folder, check=True)
+def test_numpy_s_products_of_bfloat16_take_the_tensor_cores():
+    """They give float32, so they are traced with casts, which two products share here."""
+    spec = Spec((64, 64), "bfloat16")
+    plan = plan_of(
+        fy.trace(lambda x, u, v: (x @ u, x @ v.T), spec, spec, spec), target="cuda:sm_80"
+    )
+    kernels = [compile_kernel(text, "cuda:sm_80", Options()) for text in plan.kernels.values()]
+    assert ["mma.sync" in kernel.ptx for kernel in kernels] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,11 @@ def check_old_drivers_read(graph, folder):
     ],
 )
 def test_the_oldest_driver_reads_the_ptx(tmp_path, name):
-    check_old_drivers_read(form(name)[0], tmp_path)
+    for target in ("cuda:sm_80", "cuda:sm_90"):  # the first and the last that are labelled as old
+        for source in plan_of(form(name)[0], target=target).kernels.values():
+            (tmp_path / "kernel.ptx").write_text(compile_kernel(source, target, Options()).ptx)
+            command = [gpus.oldest_assembler(), "--gpu-name=sm_90", "-O0", "kernel.ptx"]
+            subprocess.run(command, cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize(("size", "index"), [(2**29, "int"), (2**32, "long")])
