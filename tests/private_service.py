@@ -1,5 +1,6 @@
 """A whole service in the test's own process: quick to make, and free to be damaged."""
 
+import copy
 import json
 import threading
 from functools import cache
@@ -30,11 +31,29 @@ def scale_of(program, size=8):
     return value
 
 
-@cache
-def _sandbox():
-    from fusery_workers.worker import compiler_sandbox
+class _RememberingSandbox:
+    """Every service starts empty, and most tests have it compile the same few models."""
 
-    return compiler_sandbox()
+    _STEPS = tuple(f"fusery_workers.steps:{s}" for s in ("plan", "compile_kernel", "link_plan"))
+
+    def __init__(self):
+        from fusery_workers.worker import compiler_sandbox
+
+        self._real, self.results = compiler_sandbox(), {}
+
+    def call(self, call, *rest):
+        if call.function not in self._STEPS:
+            return self._real.call(call, *rest)
+        key = call.function, repr(call.arguments)
+        if key not in self.results:
+            self.results[key] = self._real.call(call, *rest)
+        return copy.deepcopy(self.results[key])
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+
+sandbox = cache(_RememberingSandbox)
 
 
 class PrivateService:
@@ -47,7 +66,7 @@ class PrivateService:
 
         self.folder, self.cache, self.store = store, cache_dir, open_store(str(store))
         self.store.durable = False
-        self.desk = LocalService(self.store, _sandbox(), cache=False)
+        self.desk = LocalService(self.store, sandbox(), cache=False)
         self.registry = self.desk.registry
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"

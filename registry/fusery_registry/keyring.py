@@ -92,12 +92,15 @@ class Keyring:
     def _load(self, retiring: str | None = None) -> Keys:
         """Read the keys, and add to their history if it lacks our newest, or one is to retire."""
         while True:
-            history, stored = self._stored_history()  # first: its secrets were written before it
+            history, stored = self._stored_history()
             signers = list(map(signing.Signer, self._given or self._stored_secrets()[0]))
             own = [signer.public for signer in signers]
-            now = signing.follow({"generation": 0, "keys": own, "retired": []}, history)
+            if history and self._disposable:  # what a cache's lost key has signed stays good
+                now = history[-1]["statement"]
+            else:
+                now = signing.follow({"generation": 0, "keys": own, "retired": []}, history)
             if history and not now["generation"]:
-                self._refuse_other_keys(f"{SETTING} holds none of them")
+                raise self._other_keys(f"{SETTING if self._given else SECRETS} holds none of them")
             listed = now["generation"] and own[0] in now["keys"] + now["retired"]
             if listed and retiring not in now["keys"]:
                 known = [each for each in signers if each.public in now["keys"] + now["retired"]]
@@ -112,13 +115,12 @@ class Keyring:
             changes = [*history, signing.sign("keys", change, signers)]
             self._replace(HISTORY, records.encode("key_history", {"changes": changes}), stored)
 
-    def _refuse_other_keys(self, reason: str) -> None:
+    def _other_keys(self, reason: str) -> UntrustedError:
         """Nobody else would take what we signed, and we could read nothing of the log."""
-        if not self._disposable:
-            raise UntrustedError(
-                f"{self.store.locate(HISTORY)} lists the service's signing keys, but {reason}",
-                hint=f"set {SETTING} as the service has it, and put a new key in front of the old",
-            )
+        return UntrustedError(
+            f"{self.store.locate(HISTORY)} lists the service's signing keys, but {reason}",
+            hint=f"set {SETTING} as the service has it, and put any new key in front of the old",
+        )
 
     def _stored_history(self) -> tuple[list[Data], Stored | None]:
         stored = self.store.get(HISTORY)
@@ -140,8 +142,8 @@ class Keyring:
                     f"the signing key in {self.store.locate(SECRETS)} is damaged",
                     hint="restore it from a backup",
                 )
-            if self.store.stat(HISTORY) and not self.store.stat(SECRETS):
-                self._refuse_other_keys(f"{SETTING} is not set and {SECRETS} is missing")
+            if not self._disposable and self.store.stat(HISTORY) and not self.store.stat(SECRETS):
+                raise self._other_keys(f"{SETTING} is not set and {SECRETS} is missing")
             self._keep_secrets([secrets.token_hex(32)], stored)
 
     def _keep_secrets(self, held: list[str], old: Stored | None) -> bool:

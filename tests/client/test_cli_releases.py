@@ -16,7 +16,7 @@ from fusery_registry.audit.view import CHECKPOINT, entry_key
 from fusery_registry.builds import KernelKey
 from fusery_workers.kinds import building
 from tests.networks import branches
-from tests.private_service import flip_a_byte, model
+from tests.private_service import flip_a_byte, model, sandbox
 
 
 def write_model(path, scale):
@@ -123,6 +123,7 @@ def test_a_failure_is_logged_and_explains_the_next_miss(fusery, monkeypatch):
 def test_a_rebuild_reproduces_a_build_and_exposes_a_poisoned_kernel(fusery, site):
     client = fy.Client()
     client.tag("m:prod", client.compile(branches([3], ["neg"])))
+    sandbox().results.clear()
     assert [e["outcome"] for e in fusery("verify m:prod --rebuild --json")["rebuilt"]] == [
         "reproduced"
     ]

@@ -215,12 +215,13 @@ def test_a_process_without_the_service_s_key_changes_nothing(tmp_path, monkeypat
 @pytest.mark.parametrize("name", ["secrets/signing", "keys/history"])
 def test_generated_keys_are_private_and_only_a_cache_replaces_damaged_ones(tmp_path, name):
     store = DirectoryStore(tmp_path, durable=False)
-    Keyring(store).current()
+    (first,) = Keyring(store).current().trusted
     assert (tmp_path / "secrets/signing").stat().st_mode & 0o077 == 0
     flip_a_byte(tmp_path / name)
     with pytest.raises(errors.IntegrityError, match="restore it"):
         Keyring(store).current()
-    assert Keyring(store, disposable=True).current() and Keyring(store).current()
+    healed = Keyring(store, disposable=True).current()
+    assert first in healed.trusted and healed.signers[0].public in healed.trusted
 
 
 def test_a_file_is_held_to_the_pinned_keys(site, tmp_path, monkeypatch):
