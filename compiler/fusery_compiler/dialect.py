@@ -32,7 +32,7 @@ _ATTRIBUTE_TYPES = {int: "#builtin.integer", Shape: "#builtin.dense_array"}
 def _signatures() -> dict[str, tuple[list[str], dict[str, Any], str | None]]:
     """For each op: the kinds of its operands, the types of its attributes, and its result."""
     address = {"offset": int, "strides": Shape}
-    stage = address | {"serial": int, "fn": str, "panel": int}
+    stage = address | {"serial": int, "fn": str, "panel": int, "packs": int}
     table: dict[str, tuple[list[str], dict[str, Any], str | None]] = {
         "local": ([], {}, "memref"),
         "constant": ([], {"bits": str}, "tensor"),
@@ -127,6 +127,7 @@ def write(kernel: Kernel) -> str:
                 values[node] = made[key]
             operands = [buffers[stage.target.buffer], *(values[x] for x in stage.bodies)]
             how = {"serial": stage.serial, "fn": stage.fn, "panel": stage.panel}
+            how["packs"] = int(stage.packs)
             op(stage.kind, operands, None, **address(stage.target), **how)
         emit.line("return")
     return str(emit)
@@ -162,6 +163,7 @@ def read(source: str) -> Kernel:
                 buffer, body, *shift = operands
                 target = Access(buffer, attributes.pop("offset"), attributes.pop("strides"))
                 sizes = tuple(op.operands[1].type.shape)
+                attributes["packs"] = bool(attributes["packs"])
                 attributes |= {"shift": next(iter(shift), None), "device": device}
                 stages.append(Stage(name, sizes, body, target, **attributes))
         return Kernel(_value(function.attributes["grid"]), tuple(stages), frozenset(private))

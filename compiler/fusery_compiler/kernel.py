@@ -155,7 +155,8 @@ class Stage:
     scatter  target[shift] = `fn` of itself and body, in order of the serial axes
 
     A matmul with a `panel` reads b that many columns at a time: a panel starts where the strides
-    say, and its columns are adjacent, filled up to a whole vector.
+    say, and its columns are adjacent, filled up to a whole vector. One that `packs` makes those
+    panels itself, from a b that is strided as it seems.
     """
 
     kind: Kind
@@ -166,6 +167,7 @@ class Stage:
     fn: str = ""
     shift: Node | None = None
     panel: int = 0
+    packs: bool = False
     device: str = CPU  # or a GPU target
     source: Node | None = field(default=None, compare=False)  # in the graph, for explanations
 
@@ -220,7 +222,7 @@ class Stage:
     @property
     def is_packed(self) -> bool:
         """Whether it is a matmul whose b was copied into panels, and so is not where it seems."""
-        column = self.column_axis if self.panel else None
+        column = self.column_axis if self.panel and not self.packs else None
         return column is not None and self.factors[1].strides[column] != 1
 
     def reindexed(self, sizes: Sequence[int], change: Callable[[Access], Access]) -> "Stage":

@@ -1,4 +1,4 @@
-"""LLVM IR to object code. The schedules have vectorised and unrolled, so LLVM does neither."""
+"""LLVM IR to object code. The schedules have vectorised, and LLVM unrolls only where they ask."""
 
 import re
 from collections.abc import Callable

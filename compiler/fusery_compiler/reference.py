@@ -191,7 +191,7 @@ def _multiply(stage: Stage, memory: Memory, wobble: int) -> None:
         return widened(values).reshape([sizes[axis] for axis in used]), used
 
     column = stage.column_axis
-    if stage.panel and column is not None:
+    if stage.is_packed and column is not None:
         stage, memory = _unpacked(stage, memory, column)
     a, b = (factor(*each, memory, stage.sizes) for each in zip(stage.body.operands, stage.factors))
     kept = [axis for axis in stage.parallel_axes if axis in a[1] + b[1]]

@@ -5,7 +5,7 @@ import pytest
 
 from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
-from tests.compiling import check_compiled
+from tests.compiling import check_compiled, plan_of
 
 
 def softmax(x, axis=-1):
@@ -91,6 +91,18 @@ CASES = {
         (9, 21),
     ),
     "streamed": (ops.matmul, (5, 300), (300, 512)),
+    "packed in bands": (
+        lambda x, w, b: relu(ops.matmul(x, w) + b),
+        (37, 701),
+        (701, 203),
+        (203,),
+    ),
+    "turned in bands": (lambda a, b: ops.matmul(a, swap(b)), (2, 401, 600), (2, 251, 600)),
+    "bands of windows": (
+        lambda x, w: conv(x, w, stride=2, pad=0),
+        (2, 600, 9, 9),
+        (251, 600, 1, 1),
+    ),
     "padding": (lambda x: ops.pad(x, (1, 2), (3, -1), 7), (9, 40)),
     "scans": (
         lambda x: [p.Scan("add", 0)(x), p.Scan("add", 1)(x * x), p.Scan("max", 1)(x)],
@@ -127,6 +139,12 @@ def test_matches_the_reference(name):
 def test_with_weights(name):
     graph, arguments = build(*CASES[name], weights=[1])
     check_compiled(graph, *arguments)
+
+
+@pytest.mark.parametrize("name", ["packed in bands", "turned in bands"])
+def test_a_large_operand_is_packed_by_the_product_itself(name):
+    kernels = plan_of(build(*CASES[name])[0]).kernels.values()
+    assert ["packs = 1" in kernel for kernel in kernels] == [True]
 
 
 @pytest.mark.parametrize("option", ["fuse", "vectorize"])

@@ -16,6 +16,7 @@ from fusery_compiler.planner.program import extent
 
 TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thread
 MOST_TASKS = 256
+BAND = 256  # deep enough that loading and storing a tile's sums costs little
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Blocking:
 
     kernel: Kernel
     block: Shape
+    bands: dict[int, int]  # by the number of a product that packs b: the rows that it takes at once
     order: Shape  # the grid's axes, from the one that changes least often
     stages: tuple[Stage, ...]
     scratch: dict[Buffer, int]
@@ -48,7 +50,7 @@ class Blocking:
         return itertools.product(*[(b, n % b) if n % b else (b,) for n, b in sizes])
 
 
-def blocking(kernel: Kernel, block: Shape) -> Blocking:
+def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
     sizes: dict[Buffer, int] = {}
 
     def shrunk(access: Access) -> Access:
@@ -74,7 +76,7 @@ def blocking(kernel: Kernel, block: Shape) -> Blocking:
         return not selects and memory.stage_can_replace(stages[step], new, old)
 
     scratch, size = memory.lay_out(touched, sizes, can_replace)
-    return Blocking(kernel, block, _order(kernel), stages, scratch, size)
+    return Blocking(kernel, block, bands, _order(kernel), stages, scratch, size)
 
 
 def _products(kernel: Kernel) -> list[Stage]:
@@ -110,6 +112,11 @@ def _near(size: int, wanted: int, step: int) -> int:
         return divisor
     count = -(-size // (steps * step))
     return min(-(-size // (count * step)) * step, size)
+
+
+def default_bands(kernel: Kernel) -> dict[int, int]:
+    packing = {i: stage for i, stage in enumerate(_products(kernel)) if stage.packs}
+    return {i: _near(stage.sizes[-1], BAND, 8) for i, stage in packing.items()}
 
 
 def default_block(kernel: Kernel, machine: Machine) -> Shape:
@@ -195,7 +202,11 @@ def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block:
         spills = 0.02 * (result > machine.l1_bytes) + 0.1 * max(
             result * 4 / machine.l2_bytes - 1, 0
         )
-        spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
+        if stage.packs:  # once for each block, and only a band of a is needed at a time
+            traffic += 24 / rows + 6 / columns
+            spills += 0.1 * (columns * BAND * itemsize > machine.l2_bytes // 4)
+        else:
+            spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
         if len(products) > 1:  # the passes between two products should stay in the first level
             spills += 0.1 * (result > machine.l1_bytes // 2)
         count = math.prod(-(-n // size) for n, size in zip(grid, sizes))
@@ -206,7 +217,6 @@ def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block:
     widths = [stage.sizes[column]]
     if column < len(grid):
         widths = [_near(grid[column], 16 << n, multiples(kernel)[column]) for n in range(7)]
-    options = [
-        shaped(rows, columns) for rows in (12, 24, 48, 72, 96, 144, 240) for columns in widths
-    ]
+    heights = [12, 24, 48, 72, 96, 144, 240] + [504] * stage.packs
+    options = [shaped(rows, columns) for rows in heights for columns in widths]
     block[:] = min(options, key=time)[: len(grid)]

@@ -41,6 +41,7 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
     rewrites.loop_over_strided_copies(module)
     run_passes(TO_LOOPS, module)
     prefetching.insert(module)
+    rewrites.unroll_products(module)
     rewrites.split_accumulators(module)
     elementwise.expand(module, fma=machine.fma, features=machine.features)
     show("vector math")

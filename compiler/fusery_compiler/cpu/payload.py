@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,13 +16,15 @@ from fusery_compiler.cpu.nests import UNIT, Loop, Nest
 from fusery_compiler.emitter import Emitter, Value, declared, typed
 from fusery_compiler.kernel import COUNTING, Access, Buffer, Load, Stage, loads
 
+Starts: TypeAlias = dict[Access, Value]  # the element at which each access starts
+
 
 @dataclass(frozen=True)
 class Operands:
     """Within a nest's function: each buffer as a flat memref, and where each access starts."""
 
     memory: dict[Buffer, Value]
-    starts: dict[Access, Value]
+    starts: Starts
 
 
 def _dimensions(sizes: Sequence[int]) -> str:
@@ -65,8 +68,8 @@ def _filled(emit: Emitter, tensor: Value, stage: Stage) -> Value:
     return emit.value(text, tensor.type)
 
 
-def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int) -> None:
-    """The product on whole panels, each `width` columns wide."""
+def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int, adds: bool) -> None:
+    """The product on whole panels, each `width` columns wide, perhaps added to its target."""
     stage = nest.stage
     rows, columns, *depth = nest.inner
     panels, lanes = Loop(columns.size // width, columns.axis, width), Loop(width, None)
@@ -82,10 +85,12 @@ def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int) -> N
     used = [[0, 1, 4, 2], [3, 0, 1, 2, 5], [3, 4, 5]]
     a, b, out = (view(*each) for each in zip((*stage.factors, stage.target), used))
     inputs = [_tensor(emit, a), _tensor(emit, b)]
-    zeros = _filled(emit, _tensor(emit, out, writable=True), stage)
+    sums = _tensor(emit, out, writable=True)
+    if not adds:
+        sums = _filled(emit, sums, stage)
     maps = ", ".join(_map(len(loops), each) for each in used)
     text = f"linalg.contract indexing_maps = [{maps}] ins({typed(inputs)})"
-    _store(emit, emit.value(f"{text} outs({typed([zeros])}) -> {zeros.type}", zeros.type), out)
+    _store(emit, emit.value(f"{text} outs({typed([sums])}) -> {sums.type}", sums.type), out)
 
 
 class _Generic:

@@ -1,5 +1,6 @@
 """Small rewrites of scheduled code, where upstream MLIR and LLVM would make it slow."""
 
+import math
 from typing import Any
 
 from mlir import ir
@@ -26,6 +27,20 @@ def loop_over_strided_copies(module: Any) -> None:
             with ir.InsertionPoint(copy):
                 linalg.copy(source, outs=[target])
             copy.erase()
+
+
+def unroll_products(module: Any) -> None:
+    """Pass a function's `unroll` on to LLVM, which copies a loop far sooner than MLIR would.
+
+    A step's counting and branching look free, but not on a core that another thread shares.
+    """
+    for function in find(module, "func.func"):
+        count = function.attributes["unroll"].value if "unroll" in function.attributes else 1
+        steps = find(function, "vector.contract") if count > 1 else []
+        main = max(steps, key=lambda step: math.prod(step.acc.type.shape), default=None)
+        if main and main.operation.parent.name == "scf.for":
+            hint = f"#llvm.loop_annotation<unroll = <count = {count} : i32>>"
+            main.operation.parent.attributes["loop_annotation"] = ir.Attribute.parse(hint)
 
 
 def split_accumulators(module: Any) -> None:

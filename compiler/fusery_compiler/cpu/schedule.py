@@ -11,6 +11,8 @@ from fusery_compiler.emitter import Emitter, Value, names, types
 from fusery_compiler.kernel import Kernel
 from fusery_compiler.machines import Machine
 
+WORTH_UNROLLING = 500_000  # multiply-adds; a smaller product would only compile more slowly
+
 _HEADER = """!op = !transform.any_op
 !loop = !transform.op<"scf.for">
 !size = !transform.param<i64>
@@ -37,11 +39,13 @@ class Step:
 @dataclass(frozen=True)
 class Space:
     blocks: tuple[Knob, ...]  # one for each axis of the grid; they shape the payload itself
+    bands: dict[int, Knob]  # so do these, one for each product that packs its b
     steps: tuple[Step, ...]
 
     @property
     def defaults(self) -> dict[str, int]:
-        knobs = [*self.blocks, *(knob for step in self.steps for knob in step.knobs)]
+        knobs = [*self.blocks, *self.bands.values()]
+        knobs += [knob for step in self.steps for knob in step.knobs]
         return {knob.name: knob.default for knob in knobs}
 
     @property
@@ -56,7 +60,7 @@ class Space:
             with emit.region(
                 "transform.named_sequence @__transform_main(%root: !op {transform.readonly})"
             ):
-                for knob in self.blocks:
+                for knob in (*self.blocks, *self.bands.values()):
                     choose(knob)
                 for step in self.steps:
                     sizes = [choose(knob) for knob in step.knobs]
@@ -97,7 +101,11 @@ def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
     for axis, (size, default, step) in enumerate(zip(kernel.grid, block, blocks.multiples(kernel))):
         scaled = [max(round(default * factor / step), 1) * step for factor in (0.25, 0.5, 2, 4)]
         sizes.append(_knob(f"block_{axis}", default, [min(n, size) for n in scaled]))
-    return Space(tuple(sizes), tuple(_steps(kernel, machine, block)) if vectorize else ())
+    bands = {
+        index: _knob(f"band_{index}", band, [64, 128, 256, 512])
+        for index, band in blocks.default_bands(kernel).items()
+    }
+    return Space(tuple(sizes), bands, tuple(_steps(kernel, machine, block)) if vectorize else ())
 
 
 def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable[Step]:
@@ -113,15 +121,22 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
 
     for index, nest in enumerate(nest for nest in nests if nest.form == "product"):
         vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
-        rows, _ = tiles.best_rows(machine, nest.inner[0].size, vectors)
+        a, tall = nest.stage.factors[0], nest.inner[0]
+        apart = tall.stride(a) * a.buffer.dtype.itemsize
+        rows, _ = tiles.best_rows(machine, tall.size, vectors, apart)
         most = tiles.most_rows(machine, vectors)
-        knob = _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), 13))
+        steps = 4 if nest.stage.work > WORTH_UNROLLING else 1
+        knobs = (
+            _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), 13)),
+            _knob(f"unroll_{index}", steps, [1, 2, 4, 8]),
+        )
         facts = vectors, machine.vector_registers - tiles.spare_registers(machine)
         if streams_b(nest.stage):
-            band = _knob(f"band_{index}", 32, [8, 16, 64])
-            yield Step(f"product{index}", "banded_product", (knob, band), facts)
+            band = _knob(f"band_{index}", 16, [8, 32, 64])
+            yield Step(f"product{index}", "banded_product", (*knobs, band), facts)
         else:
-            yield Step(f"product{index}", "product", (knob,), facts)
+            script = "row_by_row_product" if nest.stage.packs else "product"
+            yield Step(f"product{index}", script, knobs, facts)
     if kinds & {"map", "matmul"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
         width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)

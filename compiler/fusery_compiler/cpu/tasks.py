@@ -1,16 +1,16 @@
 """A kernel's module: the entry point, which walks the blocks, and a function for each nest."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from fusery.graph.spec import Shape
 from fusery_compiler import bodies, elementwise
-from fusery_compiler.cpu import payload, prefetching, sequences, tiles
+from fusery_compiler.cpu import packing, payload, prefetching, sequences, tiles
 from fusery_compiler.cpu.blocks import Blocking
-from fusery_compiler.cpu.nests import Loop, Nest, nest_of
-from fusery_compiler.cpu.payload import Operands
+from fusery_compiler.cpu.nests import UNIT, Loop, Nest, nest_of
+from fusery_compiler.cpu.payload import Operands, Starts
 from fusery_compiler.emitter import Emitter, Value, declared, names, types
 from fusery_compiler.kernel import COUNTING, Access, Buffer, Stage, load
 from fusery_compiler.machines import Machine
@@ -55,7 +55,7 @@ class KernelModule:
 
     def __init__(self, blocking: Blocking, machine: Machine, symbol: str) -> None:
         self.blocking, self.machine = blocking, machine
-        self.scratch_bytes = blocking.scratch_bytes
+        self.scratch_bytes = self.reserved = blocking.scratch_bytes
         self.emit = emit = Emitter()
         self.functions: dict[str, str] = {}  # the name of each, by the rest of its text
         self.paces: dict[Access, float] = {}  # what the nest being written prefetches
@@ -111,17 +111,21 @@ class KernelModule:
 
     def _stage(self, stage: Stage, corner: list[Value], sizes: Shape) -> None:
         emit, nest = self.emit, nest_of(stage, sizes)
-        with ExitStack() as stack:
-            indices = [stack.enter_context(emit.loop(0, loop.size)) for loop in nest.outer]
-            starts = {}
-            self.paces = prefetching.streams(self.blocking, nest)
-            for access in (stage.target, *stage.loads, *self.paces):
-                terms = [(index, loop.stride(access)) for index, loop in zip(indices, nest.outer)]
-                if access.buffer not in self.blocking.scratch:
-                    terms += zip(corner, access.strides)
-                starts[access] = bodies.affine(emit, emit.constant(access.offset), terms)
+        self.paces = prefetching.streams(self.blocking, nest)
+        self.reserved = self.blocking.scratch_bytes
+        starts = {}
+        for access in (stage.target, *stage.loads, *self.paces):
+            terms = [] if access.buffer in self.blocking.scratch else zip(corner, access.strides)
+            starts[access] = bodies.affine(emit, emit.constant(access.offset), list(terms))
+        if stage.packs:
+            self._product_in_bands(nest, starts)
+        else:
+            self._nest(nest, starts)
+
+    def _nest(self, nest: Nest, starts: Starts) -> None:
+        with self._over(nest.outer, starts) as starts:
             if nest.form == "product":
-                self._product(nest, starts)
+                self._product(nest, starts, f"product{self.products.index(nest.stage)}")
             elif nest.form == "sequence":
                 space = sequences.workspace(nest)
                 extra = [self._reserve(space)] if space else []
@@ -132,68 +136,98 @@ class KernelModule:
                     extra,
                 )
             else:
-                self._generic(nest, starts)
+                contiguous = nest.form != "line" or nest.inner[0].stride(nest.stage.target) <= 1
+                form = nest.form if contiguous else "sequence"
+                self._call(form, starts, lambda e, o: payload.emit_generic(e, nest, o))
 
-    def _generic(self, nest: Nest, starts: dict[Access, Value]) -> None:
-        contiguous = nest.form != "line" or nest.inner[0].stride(nest.stage.target) <= 1
-        form = nest.form if contiguous else "sequence"
-        self._call(form, starts, lambda emit, operands: payload.emit_generic(emit, nest, operands))
+    @contextmanager
+    def _over(self, loops: Sequence[Loop], starts: Starts) -> Iterator[Starts]:
+        """Open these loops, and give where each access starts within them."""
+        with ExitStack() as stack:
+            for loop in loops:
+                starts = self._moved(
+                    starts, loop, stack.enter_context(self.emit.loop(0, loop.size))
+                )
+            yield starts
 
-    def _product(self, nest: Nest, starts: dict[Access, Value]) -> None:
+    def _moved(self, starts: Starts, loop: Loop, by: Value) -> Starts:
+        return {a: bodies.affine(self.emit, x, [(by, loop.stride(a))]) for a, x in starts.items()}
+
+    def _product_in_bands(self, nest: Nest, starts: Starts) -> None:
+        """Pack a band of b's rows into the scratch, multiply by it, and go on to the next."""
+        emit, stage = self.emit, nest.stage
+        a, b = stage.factors
+        rows, columns, *_, depth = nest.inner
+        index = self.products.index(stage)
+        band = self.blocking.bands[index]
+        panels = packing.Panels(b, depth, columns, band, stage.panel)
+        self._reserve(panels.buffer)
+        packed = panels.factor(len(stage.sizes))
+        part = replace(stage, body=load(a) * load(packed), packs=False)
+
+        def multiply(starts: Starts, steps: int, adds: bool) -> None:
+            for copy in panels.copies(steps):
+                at = {x: emit.constant(x.offset) for x in (copy.stage.target, *copy.stage.reads)}
+                at |= {x: emit.op("arith.addi", at[x], starts[b]) for x in copy.stage.reads}
+                self._nest(copy, at)
+            inner = (rows, columns, UNIT, UNIT, Loop(steps, depth.axis))
+            at = {stage.target: starts[stage.target], a: starts[a], packed: emit.constant(0)}
+            with self._over([loop for loop in nest.outer if not loop.stride(b)], at) as at:
+                self._product(Nest(part, "product", (), inner), at, f"product{index}", adds)
+
+        with self._over([loop for loop in nest.outer if loop.stride(b)], starts) as starts:
+            first = depth.size % band or band
+            multiply(starts, first, adds=False)
+            if first < depth.size:
+                with emit.loop(first, depth.size, band) as done:
+                    multiply(self._moved(starts, depth, done), band, adds=True)
+
+    def _product(self, nest: Nest, starts: Starts, form: str, adds: bool = False) -> None:
         """Whole panels, then a narrower one, which goes by way of the scratch unless it is whole
         vectors too."""
         emit, stage = self.emit, nest.stage
         rows, columns, *depth = nest.inner
-        form = f"product{self.products.index(stage)}"
 
-        def multiply(part: Stage, count: int, width: int, at: dict[Access, Value]) -> None:
+        def multiply(part: Stage, count: int, width: int, at: Starts, adds: bool) -> None:
             piece = replace(nest, stage=part, inner=(rows, Loop(count, columns.axis), *depth))
-            self._call(
-                form, at, lambda e, operands: payload.emit_product(e, piece, operands, width)
-            )
+            self._call(form, at, lambda e, o: payload.emit_product(e, piece, o, width, adds))
 
         whole, rest = divmod(columns.size, stage.panel)
         if whole:
-            multiply(stage, whole * stage.panel, stage.panel, starts)
+            multiply(stage, whole * stage.panel, stage.panel, starts, adds)
         if not rest:
             return
-        done = emit.constant(whole * stage.panel)
-        starts = {a: bodies.affine(emit, x, [(done, columns.stride(a))]) for a, x in starts.items()}
+        starts = self._moved(starts, columns, emit.constant(whole * stage.panel))
         dtype = stage.target.buffer.dtype
         lanes = tiles.lanes(self.machine, dtype)
         width = -(-rest // lanes) * lanes
         if width == rest:
-            multiply(stage, rest, rest, starts)
+            multiply(stage, rest, rest, starts, adds)
             return
         strides = {rows.axis: width, columns.axis: 1}
         wide = self._reserve(Buffer(rows.size * width, dtype))
         tile = Access(wide, 0, tuple(strides.get(axis, 0) for axis in range(len(stage.sizes))))
-        factors = {access: starts[access] for access in stage.factors}
-        multiply(replace(stage, target=tile), width, width, factors | {tile: emit.constant(0)})
-        copy = Nest(
-            Stage("map", stage.sizes, load(tile), stage.target),
-            "line",
-            (),
-            (Loop(rest, columns.axis),),
+        at = {access: starts[access] for access in stage.factors} | {tile: emit.constant(0)}
+        multiply(replace(stage, target=tile), width, width, at, adds=False)
+        result = load(stage.target) + load(tile) if adds else load(tile)
+        copy = Stage("map", stage.sizes, result, stage.target)
+        self._nest(
+            Nest(copy, "line", (rows,), (Loop(rest, columns.axis),)),
+            {tile: at[tile], stage.target: starts[stage.target]},
         )
-        with emit.loop(0, rows.size) as row:
-            firsts = {tile: emit.constant(0), stage.target: starts[stage.target]}
-            self._generic(
-                copy,
-                {a: bodies.affine(emit, x, [(row, rows.stride(a))]) for a, x in firsts.items()},
-            )
 
     def _reserve(self, buffer: Buffer) -> Buffer:
-        """Place a buffer that lives for one nest, after the locals."""
-        start = self.blocking.scratch_bytes
-        self.scratch_bytes = max(self.scratch_bytes, start + aligned(buffer.nbytes))
-        self.memory[buffer] = memref_at(self.emit, advanced(self.emit, self.scratch, start), buffer)
+        """Place a buffer that lives for one stage, after the locals."""
+        start = advanced(self.emit, self.scratch, self.reserved)
+        self.memory[buffer] = memref_at(self.emit, start, buffer)
+        self.reserved += aligned(buffer.nbytes)
+        self.scratch_bytes = max(self.scratch_bytes, self.reserved)
         return buffer
 
     def _call(
         self,
         form: str,
-        starts: dict[Access, Value],
+        starts: Starts,
         body: Callable[[Emitter, Operands], None],
         extra: Sequence[Buffer] = (),
     ) -> None:

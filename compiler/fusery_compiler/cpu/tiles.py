@@ -28,13 +28,17 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, (rows + vectors) / 2, LATENCY) + 0.08 * (rows + 2 * vectors)
 
 
-def best_rows(machine: Machine, rows: int, vectors: int) -> tuple[int, float]:
-    """The rows of a tile, and the cycles that a step then takes for all `rows` of a panel."""
+def best_rows(machine: Machine, rows: int, vectors: int, apart: int = 1) -> tuple[int, float]:
+    """The rows of a tile, and the cycles that a step then takes for all `rows` of a panel.
+
+    Rows that lie whole pages `apart` compete for one set of the cache, which has eight ways.
+    """
+    most = min(most_rows(machine, vectors), 12 if apart % 4096 else 7)
 
     def cycles(tile: int) -> float:
         return rows // tile * _step_cycles(tile, vectors) + _step_cycles(rows % tile, vectors)
 
-    best = min(range(most_rows(machine, vectors), 0, -1), key=cycles)
+    best = min(range(most, 0, -1), key=cycles)
     return best, cycles(best)
 
 

@@ -12,7 +12,11 @@ from fusery_compiler.kernel import Access, Stage, load, loads, row_major, runs, 
 from fusery_compiler.machines import Machine
 from fusery_compiler.planner import formulas, reductions
 from fusery_compiler.planner.formulas import Formula
+from fusery_compiler.planner.fusion import CACHED_BYTES
 from fusery_compiler.planner.program import Program, extent, strides_in_order
+
+MANY_ROWS = 512  # beyond these, several blocks would each pack the same columns
+DEEP = 2048  # beyond this, the cache holds too few whole rows of a
 
 
 @dataclass(frozen=True)
@@ -73,20 +77,25 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
         turning = math.prod(shape)  # the cycles to transpose the result
         faster = _time(program, machine, other) + turning < _time(program, machine, wanted)
         product = other if faster else wanted
-        a, b, panel = _operands(program, machine, product)
+        panel = _shape_of_tile(machine, product)[0]
+        a = _view(program, product, product.a, copy=_copies_a(product))
+        b, needs_panels = product.b, _packs_b(program, machine, product)
+        packs = needs_panels and _packs_as_it_goes(program, replace(product, a=a))
+        if needs_panels and not packs:
+            b = _packed(program, product, panel)
     else:
         if program.policy.device != CPU:
             a, b = (before_widening(x) or x for x in (a, b))
         sides = (a, product.rows), (b, product.columns)
         a, b = (_view(program, product, x, _suits_no_gpu(program, product, x, s)) for x, s in sides)
-        panel = 0
+        panel, packs = 0, False
     kept = sorted(product.batch + product.rows + product.columns)
     order = product.batch + product.rows + product.columns if program.policy.relayout else kept
     buffer = program.buffer(extent(product.sizes, kept), wide, a, b)
     target = Access(buffer, 0, strides_in_order(product.sizes, order))
     body = ops.cast(a.body, wide) * ops.cast(b.body, wide)
-    stage = Stage("matmul", product.sizes, body, target, len(product.depth), "add", panel=panel)
-    reductions.add_reduction(program, stage)
+    stage = Stage("matmul", product.sizes, body, target, len(product.depth), "add")
+    reductions.add_reduction(program, replace(stage, panel=panel, packs=packs))
     result = Formula(shape, tuple(product.sizes[i] for i in kept), load(target.along(kept)))
     return result.coalesced().cast(dtype)
 
@@ -142,6 +151,13 @@ def _suits_no_gpu(program: Program, product: Product, x: Formula, side: list[int
     return program.policy.device != CPU and scattered and program.is_fixed(x)
 
 
+def _jumps(product: Product) -> bool:
+    """Whether every step along a's depth leads to a part of memory that nothing has fetched."""
+    access, itemsize = product.a.access, product.a.dtype.itemsize
+    far = access is not None and access.strides[product.depth[-1]] * itemsize >= 1024
+    return far and product.size_of(product.a) * itemsize > CACHED_BYTES
+
+
 def _copies_a(product: Product) -> bool:
     """Whether a's depth strides so far that the cache would hold little of it."""
     access, columns = product.a.access, extent(product.sizes, product.columns)
@@ -188,15 +204,22 @@ def _time(program: Program, machine: Machine, product: Product) -> float:
         time += copying(product.b, product.columns[-1])
     if product.a.access is None or _copies_a(product):
         time += copying(product.a, product.depth[-1])
+    elif _jumps(product):
+        time += product.size_of(product.a) * 1.5
     return time
 
 
-def _operands(program: Program, machine: Machine, product: Product) -> tuple[Formula, Formula, int]:
-    panel = _shape_of_tile(machine, product)[0]
-    a = _view(program, product, product.a, copy=_copies_a(product))
-    if not _packs_b(program, machine, product):
-        return a, product.b, panel
-    return a, _packed(program, product, panel), panel
+def _packs_as_it_goes(program: Program, product: Product) -> bool:
+    """Whether b changes with each call, and is too large for a packed copy to stay in the cache."""
+    b, column = product.b.access, product.columns[-1]
+    if b is None or min(b.strides) < 0 or program.is_fixed(product.b):
+        return False
+    if len(runs(product.sizes, [b, *product.a.reads], product.depth)) > 1:
+        return False
+    rows, depth = extent(product.sizes, product.rows), extent(product.sizes, product.depth)
+    if rows > MANY_ROWS and depth <= DEEP:
+        return False
+    return depth * product.sizes[column] * b.buffer.dtype.itemsize > CACHED_BYTES
 
 
 def _packed(program: Program, product: Product, panel: int) -> Formula:

@@ -1,7 +1,7 @@
 // A product: panel by panel, `rows` rows at a time, with the whole sum in registers.
 // Its loops are three of depth, then panels, rows and the columns of a panel.
 transform.named_sequence @product(%function: !op {transform.readonly},
-    %rows: !size {transform.readonly},
+    %rows: !size {transform.readonly}, %unroll: !size {transform.readonly},
     %vectors: !size {transform.readonly}, %registers: !size {transform.readonly}) {
   transform.include @fits failures(propagate) (%rows, %vectors, %registers)
       : (!size, !size, !size) -> ()
@@ -9,8 +9,30 @@ transform.named_sequence @product(%function: !op {transform.readonly},
   %tile, %panels, %down = transform.structured.fuse %product tile_sizes [0, 0, 0, 1, %rows]
       : (!op, !size) -> (!op, !op, !op)
   transform.include @peel failures(propagate) (%down) : (!op) -> ()
-  transform.include @tidy failures(propagate) (%function) : (!op) -> ()
+  transform.include @in_registers failures(propagate) (%function, %unroll) : (!op, !size) -> ()
+  transform.yield
+}
 
+// The other way round, for a shallow b: a tile's rows stay in the first-level cache, while all the
+// panels pass by.
+transform.named_sequence @row_by_row_product(%function: !op {transform.readonly},
+    %rows: !size {transform.readonly}, %unroll: !size {transform.readonly},
+    %vectors: !size {transform.readonly}, %registers: !size {transform.readonly}) {
+  transform.include @fits failures(propagate) (%rows, %vectors, %registers)
+      : (!size, !size, !size) -> ()
+  %product = transform.structured.match ops{["linalg.contract"]} in %function : (!op) -> !op
+  %tile, %down, %panels = transform.structured.fuse %product tile_sizes [0, 0, 0, 1, %rows]
+      interchange [0, 1, 2, 4, 3] : (!op, !size) -> (!op, !op, !op)
+  transform.include @peel failures(propagate) (%down) : (!op) -> ()
+  transform.include @in_registers failures(propagate) (%function, %unroll) : (!op, !size) -> ()
+  transform.yield
+}
+
+// Run each tile along the depth, `unroll` steps at a time.
+transform.named_sequence @in_registers(%function: !op {transform.readonly},
+    %unroll: !size {transform.readonly}) {
+  transform.annotate %function "unroll" = %unroll : !op, !size
+  transform.include @tidy failures(propagate) (%function) : (!op) -> ()
   // Only a contraction with one loop of depth becomes outer products, so peel off the other two.
   %tiles = transform.structured.match ops{["linalg.contract"]} in %function : (!op) -> !op
   %slab, %outer:2 = transform.structured.tile_using_for %tiles tile_sizes [1, 1]
@@ -32,7 +54,8 @@ transform.named_sequence @product(%function: !op {transform.readonly},
 
 // The same, `band` steps of depth at a time, so that a large b is read along its rows.
 transform.named_sequence @banded_product(%function: !op {transform.readonly},
-    %rows: !size {transform.readonly}, %band: !size {transform.readonly},
+    %rows: !size {transform.readonly}, %unroll: !size {transform.readonly},
+    %band: !size {transform.readonly},
     %vectors: !size {transform.readonly}, %registers: !size {transform.readonly}) {
   %fill = transform.structured.match ops{["linalg.fill"]} in %function : (!op) -> !op
   %filled, %filling:2 = transform.structured.tile_using_for %fill tile_sizes [1, 1]
@@ -42,8 +65,8 @@ transform.named_sequence @banded_product(%function: !op {transform.readonly},
       : (!op, !size) -> (!op, !op)
   transform.include @peel failures(propagate) (%bands) : (!op) -> ()
   transform.include @tidy failures(propagate) (%function) : (!op) -> ()
-  transform.include @product failures(propagate) (%function, %rows, %vectors, %registers)
-      : (!op, !size, !size, !size) -> ()
+  transform.include @product failures(propagate) (%function, %rows, %unroll, %vectors, %registers)
+      : (!op, !size, !size, !size, !size) -> ()
   transform.yield
 }
 
