@@ -16,7 +16,7 @@ from fusery_registry.recent import Recent
 from fusery_registry.tokens import Token, Tokens
 
 COOKIE = "fusery_token"
-PAGES = ("pages", "session")  # the blueprints that a browser uses
+_PAGES = ("pages", "session")  # the blueprints that a browser uses
 
 _ANYONE = Token("", "anonymous", "admin")  # the caller of a service without tokens
 _PROBES = ("health.get_health", "health.get_readiness")
@@ -67,7 +67,7 @@ class Gate:
             raise self._limits.refusal("rate", "too many requests a second", BusyError)
         if token is _ANYONE:
             _check_host(request)
-        if token is _ANYONE or _is_page(endpoint):
+        if token is _ANYONE or is_page(request, endpoint):
             _check_origin(request)
         return token
 
@@ -84,8 +84,11 @@ class Gate:
         return token
 
 
-def _is_page(endpoint: str) -> bool:
-    return endpoint.partition(".")[0] in PAGES
+def is_page(request: Request, endpoint: str | None) -> bool:
+    """A path that leads nowhere is a page if a browser asks for it."""
+    if not endpoint:
+        return "text/html" in request.headers.get("Accept", "")
+    return endpoint.partition(".")[0] in _PAGES
 
 
 def _offered(request: Request, endpoint: str) -> str:
@@ -93,7 +96,7 @@ def _offered(request: Request, endpoint: str) -> str:
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return secret.strip()
-    return request.cookies.get(COOKIE, "") if _is_page(endpoint) else ""
+    return request.cookies.get(COOKIE, "") if is_page(request, endpoint) else ""
 
 
 def _check_role(request: Request, endpoint: str, token: Token | None) -> None:

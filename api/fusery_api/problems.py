@@ -9,7 +9,7 @@ from flask import Response, g, jsonify, make_response, request
 
 from fusery.errors import FormatError, FuseryError, NotFoundError, TooLargeError
 from fusery_api.context import desk
-from fusery_api.gate import PAGES
+from fusery_api.gate import is_page
 from fusery_api.pages.session import failure_page
 
 CONTENT_TYPE = "application/problem+json"
@@ -30,7 +30,7 @@ def respond(error: FuseryError, status: int | None = None) -> Response:
     status = status or error.status
     if status in _LOGGED:
         log.warning("%s", error.message, extra=_labels() | {"status": status})
-    if request.blueprint in PAGES:
+    if is_page(request, request.endpoint):
         response = make_response(failure_page(error))
     else:
         response = jsonify(error.to_problem() | {"status": status})

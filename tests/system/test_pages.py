@@ -111,6 +111,8 @@ def test_signing_in_returns_to_the_page_and_shows_only_one_s_project(page, conte
     expect(page.locator("#releases")).to_contain_text("No tag matches")
     assert page.goto(f"/tags/{TAG}").status == 403
     shows(page, "forbidden")
+    assert page.goto("/nowhere").status == 404
+    expect(page.locator("h1")).to_have_text("Not found")
 
 
 def test_search_by_name_target_and_digest(page, contents):
@@ -144,6 +146,8 @@ def test_from_a_tag_s_history_to_the_code_of_a_kernel(page, contents):
     expect(page.locator("#signature")).to_have_text(f"valid Ed25519 key {key}")
     expect(page.locator("#graph svg")).to_contain_text("matmul")
     expect(page.locator("#kernels tbody tr")).to_have_count(len(manifest.kernels))
+    page.get_by_label("Show all of it").check()
+    assert page.locator(".picture").evaluate("box => box.scrollHeight <= box.clientHeight")
     shows(page, "build")
     page.locator("#kernels a").first.click()
     expect(page.locator("#listing")).to_contain_text("fusery.")

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from fusery.artifact import KernelInfo, Manifest, StepInfo
@@ -40,6 +40,12 @@ def launches(manifest: Manifest) -> list[Launches]:
     return [Launches(kernels[name], step, counts[name]) for name, step in steps.items()]
 
 
+@lru_cache(maxsize=8)
+def _drawing(document: bytes) -> str:
+    """It is slow, and the page of a running build is asked for every second."""
+    return graph_svg(Graph.from_json(document))
+
+
 class Shown:
     def __init__(self, desk: Desk, build_id: str, artifact: str | None) -> None:
         self._desk, self._registry = desk, desk.registry
@@ -64,7 +70,7 @@ class Shown:
         document = self._desk.builds.graph(self.key.graph)
         if document is None or len(document) > _LARGEST_DRAWN:
             return None
-        return graph_svg(Graph.from_json(document))
+        return _drawing(document)
 
     @property
     def outdated(self) -> bool:
