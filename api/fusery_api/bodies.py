@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from flask import Flask, Request
 from flask.json.provider import DefaultJSONProvider
+from werkzeug.exceptions import RequestEntityTooLarge
 
 from fusery.errors import FormatError
 from fusery.graph.serialize import parse_json
@@ -30,6 +31,12 @@ class Json(DefaultJSONProvider):
 
 
 class JsonRequest(Request):
+    def get_json(self, force: bool = False, silent: bool = False, cache: bool = True) -> Any:
+        """A body that comes in chunks, of no stated length, would only be cut off at the limit."""
+        if self.content_length is None and len(self.get_data()) == self.max_content_length:
+            raise RequestEntityTooLarge
+        return super().get_json(force, silent, cache)
+
     def on_json_loading_failed(self, error: ValueError | None) -> NoReturn:
         raise error or FormatError(
             "the request is not JSON", hint="send it with Content-Type: application/json"

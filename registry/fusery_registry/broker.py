@@ -1,8 +1,10 @@
 """Celery, which carries job ids from whoever queues a job to the workers, and nothing else."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from celery import Celery
 
@@ -44,6 +46,7 @@ class CeleryBroker:
 
 def _transport(location: str) -> dict[str, Any]:
     if location.startswith(("redis://", "rediss://")):
+        _check_redis(location)
         return {"broker_url": location, "broker_transport_options": _REDIS}
     if "://" in location:
         raise ArgumentError(
@@ -55,6 +58,17 @@ def _transport(location: str) -> dict[str, Any]:
         "broker_url": "localhost",
         "broker_transport_options": {"folder": location},
     }
+
+
+def _check_redis(location: str) -> None:
+    """Celery would find the fault only as it connects. The URL may hold a password."""
+    with suppress(ValueError):
+        url = urlsplit(location)
+        if url.port != 0 and re.fullmatch(r"/?\d*", url.path):
+            return
+    raise ArgumentError(
+        "FUSERY_BROKER is not a Redis URL", hint="write it like redis://127.0.0.1:6379/0"
+    )
 
 
 @contextmanager

@@ -42,6 +42,12 @@ def test_a_large_body_is_refused_unread(start):
     check_refused(submit(start(body_mb=1), {"padding": "x" * 2**20}), 413, "body_mb")
 
 
+def test_a_large_body_of_no_stated_length_is_refused_too(start):
+    chunked = {"wsgi.input_terminated": True, "HTTP_TRANSFER_ENCODING": "chunked"}
+    answer = start(body_mb=1).post("/v1/builds", json=["x" * 2**20], environ_overrides=chunked)
+    check_refused(answer, 413, "body_mb")
+
+
 def test_nesting(http):
     deep = http.post("/v1/builds", data=b"[" * 100_000, content_type="application/json")
     check_refused(deep, 422, "nesting")

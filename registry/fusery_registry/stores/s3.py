@@ -11,7 +11,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from fusery.errors import UnavailableError
+from fusery.errors import ArgumentError, UnavailableError
 from fusery_registry.stores.base import CHUNK, Listed, Store, Stored
 
 _ABSENT = ("NoSuchKey", "404")
@@ -33,8 +33,13 @@ class S3Store(Store):
 
     def __init__(self, bucket: str, prefix: str = "") -> None:
         self.bucket, self.prefix = bucket, f"{prefix}/" if prefix else ""
-        with self._guard():
+        try:
             self.client = boto3.session.Session().client("s3", config=_CONFIG)
+        except (BotoCoreError, ValueError) as error:
+            raise ArgumentError(
+                f"the AWS_* settings are wrong: {error}",
+                hint="an endpoint is written like http://127.0.0.1:9000",
+            ) from None
 
     def get(self, key: str) -> Stored | None:
         with self._guard():
