@@ -13,8 +13,9 @@ from pathlib import Path
 
 from fusery import targets
 from fusery.gpus import best_cuda
+from fusery.options import Options
 from tests import cuda_double, tools
-from tests.compiling import artifact_of
+from tests.compiling import artifact_of, compile_kernel, plan_of
 from tests.emulation import run_exported
 
 
@@ -70,6 +71,15 @@ def cuda(architecture=90, version=12090):
 def oldest_assembler():
     """The `ptxas` of CUDA 12.0, which is what the oldest driver that we support has inside."""
     return tools.installed("cuda-nvcc-tools 12.0.*", "cuda-12.0") / "bin" / "ptxas"
+
+
+def check_oldest_driver_reads(graph):
+    for target in ("cuda:sm_80", "cuda:sm_90"):  # the first and the last that are labelled as old
+        for source in plan_of(graph, target=target).kernels.values():
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "kernel.ptx").write_text(compile_kernel(source, target, Options()).ptx)
+                command = [oldest_assembler(), "--gpu-name=sm_90", "-O0", "kernel.ptx"]
+                subprocess.run(command, cwd=folder, check=True)
 
 
 def real_cuda():

@@ -6,10 +6,19 @@ import pytest
 from fusery.graph import Graph, Spec
 from fusery.graph.primitives import Input
 from fusery.graph.spec import SHORT_NAMES
+from tests import gpus
 from tests.compiler.elementwise import accuracy
 from tests.compiler.elementwise.test_primitives import cases_on, check, hard_values
 
 QUICK = ("int8", "uint64", "bool", "float32")
+
+
+def grid_for(cases, dtype):
+    """The arguments of each case: every hard value, or every pair of them."""
+    values = hard_values(dtype)
+    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
+    by_arity = {1: [values], 2: [x, y], 3: [np.arange(x.size) % 3 == 0, x, y]}
+    return [by_arity[len(case.inputs)] for case in cases]
 
 
 def run_cases(on_gpu, cases, arguments):
@@ -29,12 +38,17 @@ def run_cases(on_gpu, cases, arguments):
     ids=str,
 )
 def test_agrees_with_the_reference(on_gpu, dtype):
-    cases, values = cases_on(dtype), hard_values(dtype)
-    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
-    by_arity = {1: [values], 2: [x, y], 3: [np.arange(x.size) % 3 == 0, x, y]}
-    arguments = [by_arity[len(case.inputs)] for case in cases]
+    cases = cases_on(dtype)
+    arguments = grid_for(cases, dtype)
     for case, given, result in zip(cases, arguments, run_cases(on_gpu, cases, arguments)):
         check(case, lambda *_, result=result: result, given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", SHORT_NAMES, ids=str)
+def test_the_oldest_driver_reads_the_ptx(dtype):
+    cases = cases_on(dtype)
+    run_cases(lambda graph, _: gpus.check_oldest_driver_reads(graph), cases, grid_for(cases, dtype))
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Each form of GPU kernel against the reference, with no races, and made of what it should be."""
 
 import re
-import subprocess
 from unittest import mock
 
 import numpy as np
@@ -145,12 +144,8 @@ def test_numpy_s_products_of_bfloat16_take_the_tensor_cores():
         for name in FORMS | LARGER_FORMS
     ],
 )
-def test_the_oldest_driver_reads_the_ptx(tmp_path, name):
-    for target in ("cuda:sm_80", "cuda:sm_90"):  # the first and the last that are labelled as old
-        for source in plan_of(form(name)[0], target=target).kernels.values():
-            (tmp_path / "kernel.ptx").write_text(compile_kernel(source, target, Options()).ptx)
-            command = [gpus.oldest_assembler(), "--gpu-name=sm_90", "-O0", "kernel.ptx"]
-            subprocess.run(command, cwd=tmp_path, check=True)
+def test_the_oldest_driver_reads_the_ptx(name):
+    gpus.check_oldest_driver_reads(form(name)[0])
 
 
 @pytest.mark.parametrize(("size", "index"), [(2**29, "int"), (2**32, "long")])
