@@ -6,6 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusery.errors import UnsupportedError
+from fusery.graph.node import current_origin
+
 Method: TypeAlias = Callable[..., Any]
 
 
@@ -19,7 +22,18 @@ def _operate(ufunc: np.ufunc, *operands: Any) -> Any:
     for x in operands:
         if x is None or isinstance(x, str) or getattr(x, "__array_ufunc__", True) is None:
             return NotImplemented
+    if any(isinstance(x, list | tuple) for x in operands) and _is_pythons(ufunc, operands):
+        return NotImplemented
+    if len(operands) > ufunc.nin:
+        raise UnsupportedError("pow() of a traced number takes no modulus", where=current_origin())
     return dispatch(operator.call, ufunc, *operands)
+
+
+def _is_pythons(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
+    """Whether a list meets a number that does not make an array of it, as in `[x] * n`."""
+    number: Any = next(x for x in operands if isinstance(x, Operators))
+    repeats = ufunc is np.multiply and number.scalar and number.dtype.kind in "iu"
+    return bool(number.weak or repeats)
 
 
 def _forward(ufunc: np.ufunc) -> Method:

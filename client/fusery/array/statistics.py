@@ -156,9 +156,10 @@ def quantile(
         raise ValueError("a quantile must be between 0 and 1")
     rows, shape = _sorted_rows(x, axis, keepdims)
     position = _POSITIONS[method](asarray(q, FLOAT64) * (rows.shape[-1] - 1))
+    position = np.where((q >= 0) & (q <= 1), position, rows.shape[-1])  # or else out of range
     ranked = np.moveaxis(rows, -1, 0)
     result = low = ranked[np.floor(position).astype(INT64)]
-    if method == "linear":
+    if method == "linear" and asarray(q).dtype.kind == "f":  # NumPy takes 0 and 1 as positions
         dtype = result_type(x, 1.0 if weak_type(q) else q, 1.0)
         ranked = asarray(ranked, result_type(x, 1.0))
         low, high = (ranked[side(position).astype(INT64)] for side in (np.floor, np.ceil))

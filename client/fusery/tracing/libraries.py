@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Callable, Hashable, MappingView, Sequence
 from pathlib import Path
 from types import MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -74,14 +74,12 @@ def stand_in(value: Any) -> Any:
     if isinstance(value, np.ufunc) or any(value is grid for grid in _GRIDS):
         return NumPyFunction(value)
     module = module_of(value) if callable(value) else ""
-    if value is isinstance:
-        return _isinstance
+    if question := _QUESTIONS.get(id(value)):
+        return question
     if value is max or value is min:
         return _Extreme(value)
     if isinstance(value, np.vectorize) and _is_math(value.pyfunc) and not value.otypes:
         return _Vectorized(value)
-    if value is np.isscalar:
-        return lambda x: x.scalar if isinstance(x, Tensor) else np.isscalar(x)
     if _is_math(value):
         return _MathFunction(value)
     is_function = module.partition(".")[0] == "numpy" and isinstance(value, Hashable)
@@ -175,8 +173,29 @@ class _Type(Wrapper):
 def _isinstance(value: Any, classes: Any) -> bool:
     classes = trees.map_leaves(unwrapped, classes)
     if isinstance(value, Tensor):
-        return issubclass(class_of(value), classes) or issubclass(Tensor, classes)
+        named = [kind for x in trees.flatten(classes)[0] for kind in get_args(x) or [x]]
+        return issubclass(class_of(value), classes) or Tensor in named
     return isinstance(unwrapped(value), classes)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    return hasattr(class_of(value) if isinstance(value, Tensor) else value, name)
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    if default and isinstance(value, Tensor):
+        return getattr(value, name) if _hasattr(value, name) else default[0]
+    return getattr(value, name, *default)
+
+
+# What code asks to tell a number from an array, answered for the value that a tensor stands for.
+_QUESTIONS: dict[int, Callable[..., Any]] = {
+    id(isinstance): _isinstance,
+    id(hasattr): _hasattr,
+    id(getattr): _getattr,
+    id(np.isscalar): lambda x: x.scalar if isinstance(x, Tensor) else np.isscalar(x),
+    id(np.iterable): lambda x: bool(x.ndim) if isinstance(x, Tensor) else np.iterable(x),
+}
 
 
 def _is_wide_number(x: Any) -> bool:

@@ -1,6 +1,6 @@
 """Calls of jit functions: arguments, results, and when they are traced again."""
 
-import collections
+import collections.abc
 import dataclasses
 import functools
 import math
@@ -241,3 +241,28 @@ def test_scipys_sigmoid_is_traced():
     x = np.array([-np.inf, -200, -1, 0, 3, 200, np.nan], "f4")
     check(lambda x, n: (expit(x), expit(n)), x, np.arange(3))
     assert fy.grad(lambda x: expit(x).sum())(x[[1, 3, 5]]).tolist() == [0, 0.25, 0]
+
+
+def test_a_number_answers_questions_as_a_number():
+    def asks(x, n):
+        return [
+            x * answer
+            for value in (x, n, x.sum())
+            for answer in (
+                hasattr(value, "__len__"),
+                hasattr(value, "numpy"),
+                getattr(value, "ndim", 5),
+                np.iterable(value),
+                isinstance(value, collections.abc.Iterable),
+                n == (3, 3),
+            )
+        ]
+
+    check(asks, np.ones(2, "f4"), 3)
+
+
+def test_a_quantile_outside_0_to_1_is_an_error():
+    quantile = fy.jit(lambda x, q: np.quantile(x, q))
+    assert quantile(np.arange(5.0), np.array([0.25])) == 1
+    with pytest.raises(IndexError):
+        quantile(np.arange(5.0), np.array([-0.25]))
