@@ -48,7 +48,7 @@ class Verifier:
             index.TAGS: self._tag,
             "jobs": partial(self._record, "job"),
             "kernels": self._kernel,
-            "releases": self._content,
+            "releases": self._release,
             "tokens": partial(self._record, "token"),
             "tuning": lambda key: key == tuning.GENERATION or self._record("tuning", key),
             "weights": self._content,
@@ -143,8 +143,17 @@ class Verifier:
     def _tag(self, key: str) -> None:
         entry = self.view.latest(named("tag", index.tag_of(key)))
         if entry and entry["release"]:
-            releases = self.registry.releases
-            releases.check_whole(releases.get(entry["project"], entry["release"]))
+            self.registry.releases.get(entry["project"], entry["release"])
+
+    def _release(self, key: str) -> None:
+        """Past ones too, since a rollback needs them."""
+        self._content(key)
+        release = self.registry.releases.get(*key.split("/")[-2:])
+        try:
+            self.registry.releases.check_whole(release)
+        except NotFoundError as error:  # no reason to set it aside: what it lacks may come back
+            if self.store.stat(key):
+                self._problems.append({"key": key, "problem": error.message})
 
     def _content(self, key: str) -> None:
         total = hashlib.sha256()

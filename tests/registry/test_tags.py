@@ -52,6 +52,15 @@ def test_a_rollback_that_is_sent_twice_goes_back_once(site):
     assert answers[0] == answers[1] and site.client().release("m:prod") == releases[1]
 
 
+def test_verify_finds_that_a_rollback_would_lack_its_weights(site):
+    old, _ = (site.release("m:prod", scale) for scale in (1, 2))
+    site.store.delete(f"weights/_/{old.weights}")
+    assert not site.desk.releases.verify({"repair": True})["repaired"]
+    assert site.problems() == [f"the service lacks the weights {old.weights[:12]}"]
+    site.release("m:again", 1)
+    assert not site.problems() and site.client().rollback("m:prod") == old
+
+
 def test_tags_are_listed_in_pages_and_a_deleted_one_starts_afresh(site):
     desk = site.desk.releases
     site.release("m:a", 1)

@@ -66,7 +66,7 @@ class Fetch:
                 raise
             # The bucket is away, but the service can say whether the last release is revoked.
             with suppress(UnavailableError, NotFoundError):
-                look_up(self._client, note["release"], patience=BRIEF_WAIT_S)
+                self._ask(Reference.of(note["release"]), note)
             return self._from_note(reference, note, error)
         if self._downloads.all_cached:  # else an outage is better served by the last release
             self._remember(answer, reference)

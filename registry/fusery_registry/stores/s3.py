@@ -91,7 +91,7 @@ class S3Store(Store):
         part = {"Range": f"bytes={start}-"} if start else {}
         with self._guard():
             answer = self._find("get_object", key, **part)
-        return None if answer is None else answer["Body"].iter_chunks(CHUNK)
+        return None if answer is None else self._chunks(answer["Body"])
 
     def put_stream(self, key: str, chunks: Iterable[bytes | memoryview]) -> None:
         parts, where = _parts(chunks), {"Bucket": self.bucket, "Key": self.prefix + key}
@@ -128,6 +128,10 @@ class S3Store(Store):
                     if upload["Initiated"].timestamp() < before:
                         where = {name: upload[name] for name in ("Key", "UploadId")}
                         self.client.abort_multipart_upload(Bucket=self.bucket, **where)
+
+    def _chunks(self, body: Any) -> Iterator[bytes]:
+        with self._guard():
+            yield from body.iter_chunks(CHUNK)
 
     def _find(self, operation: str, key: str, **arguments: Any) -> Any:
         """What S3 answers about a key, or None if there is no such key."""
