@@ -82,6 +82,11 @@ def streams_b(product: Stage) -> bool:
     return not (product.is_packed or product.packs) and span > 256 * 1024 and rows <= FEW_ROWS
 
 
+def goes_by_rows(product: Stage) -> bool:
+    """Whether b's panels are so short that the cache holds them all, and writing matters more."""
+    return product.packs or extent(product.sizes, product.serial_axes) <= 128
+
+
 def _padded(loops: list[Loop], count: int) -> list[Loop]:
     return [UNIT] * (count - len(loops)) + loops
 

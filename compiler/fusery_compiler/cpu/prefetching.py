@@ -14,7 +14,7 @@ from mlir.dialects import llvm
 
 from fusery_compiler import bodies
 from fusery_compiler.cpu.blocks import Blocking
-from fusery_compiler.cpu.nests import Nest
+from fusery_compiler.cpu.nests import Nest, goes_by_rows
 from fusery_compiler.cpu.payload import Operands
 from fusery_compiler.cpu.rewrites import find
 from fusery_compiler.emitter import Emitter, typed
@@ -24,6 +24,7 @@ CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache alrea
 BUSY_COST = 12
 MOST_STREAMS = 4
 LINE_BYTES = 64
+SQUARE_SIDE = 8
 
 
 def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
@@ -31,10 +32,13 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     stage = nest.stage
     if nest.form == "product":
         b, (rows, columns, *_) = stage.factors[1], nest.inner
-        if not stage.is_packed or b.buffer.nbytes <= CACHED_BYTES:
+        if not stage.is_packed or goes_by_rows(stage) or b.buffer.nbytes <= CACHED_BYTES:
             return {}
         next_panel = b.moved(stage.panel * columns.stride(b))
         return {next_panel: stage.panel * b.buffer.dtype.itemsize / rows.size}
+
+    if nest.form == "transpose":
+        return _next_squares(blocking, nest)
 
     stages = blocking.stages
     busiest = max(stages, key=lambda each: each.work)
@@ -56,6 +60,18 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
         if access and buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES
     ]
     return {access: access.buffer.dtype.itemsize for access in found[:MOST_STREAMS]}
+
+
+def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:
+    """A transpose jumps about in its pieces, so hardware misses that they follow each other."""
+    first, second = nest.inner
+    found: dict[Access, float] = {}
+    for access in (*nest.stage.reads, nest.stage.target):
+        buffer, strides = access.buffer, (first.stride(access), second.stride(access))
+        dense = strides in ((1, first.size), (second.size, 1))
+        if dense and buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES:
+            found[access.moved(first.size * second.size)] = buffer.dtype.itemsize * SQUARE_SIDE
+    return found
 
 
 def emit_cursors(emit: Emitter, paces: dict[Access, float], operands: Operands) -> None:

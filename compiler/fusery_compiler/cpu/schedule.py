@@ -6,7 +6,7 @@ from functools import cache
 from importlib import resources
 
 from fusery_compiler.cpu import blocks, tiles
-from fusery_compiler.cpu.nests import nest_of, streams_b
+from fusery_compiler.cpu.nests import goes_by_rows, nest_of, streams_b
 from fusery_compiler.emitter import Emitter, Value, names, types
 from fusery_compiler.kernel import Kernel
 from fusery_compiler.machines import Machine
@@ -135,7 +135,7 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
             band = _knob(f"band_{index}", 16, [8, 32, 64])
             yield Step(f"product{index}", "banded_product", (*knobs, band), facts)
         else:
-            script = "row_by_row_product" if nest.stage.packs else "product"
+            script = "row_by_row_product" if goes_by_rows(nest.stage) else "product"
             yield Step(f"product{index}", script, knobs, facts)
     if kinds & {"map", "matmul"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
