@@ -18,6 +18,7 @@ from tests.system.test_every_target import PROGRAMS
 
 GRAPH, (X,) = build(CASES["dense"][0], (5, 7), (7, 9), (9,), weights=[1, 2])
 (EXPECTED,) = interpret(GRAPH, X)
+EVERY = [*targets.CPU_TARGETS, "cuda:sm_80", "cuda:sm_90", "cuda:sm_120", "opencl"]
 LOAD_AND_RUN = """
 import sys, numpy as np, fusery as fy
 run = fy.load("model.fsy")
@@ -76,7 +77,7 @@ def test_a_wrong_command_says_why(saved, capsys, words, message):
     [
         pytest.param(GRAPH, ["aarch64", "cuda:sm_90", "opencl"], id="dense"),
         *(
-            pytest.param(graph, targets.KNOWN, id=name, marks=pytest.mark.slow)
+            pytest.param(graph, EVERY, id=name, marks=pytest.mark.slow)
             for name, (graph, _) in PROGRAMS.items()
         ),
     ],
