@@ -142,7 +142,7 @@ def device_of(source: str) -> str:
 
 def read(source: str) -> Kernel:
     """Parse and verify a kernel."""
-    with mlir_context(), origin(""):
+    with mlir_context([]), origin(""):
         irdl.load_dialects(ir.Module.parse(definition()))
         module = ir.Module.parse(source)
         function = module.body.operations[0]

@@ -29,7 +29,7 @@ def compile_kernel(
 ) -> CompiledKernel:
     show = observe or (lambda name, thing: None)
     show("fusery", source)
-    with mlir_context():
+    with mlir_context(["arith", "func", "linalg", "llvm", "ub", "vector"]):
         kernel = dialect.read(source)
         space = space_of(kernel, machine, options.vectorize)
         chosen = space.defaults | dict(choices or {})

@@ -13,9 +13,13 @@ _LONGEST_MESSAGE = 2000  # a note may quote a whole function
 
 
 @contextmanager
-def mlir_context() -> Iterator[ir.Context]:
-    """A fresh current context. It starts no threads, so that the process can still fork."""
-    with ir.Context() as context, ir.Location.unknown():
+def mlir_context(dialects: Sequence[str] | None = None) -> Iterator[ir.Context]:
+    """A fresh current context. It starts no threads, so that the process can still fork.
+
+    Loading every dialect takes 10 ms. Text and passes load their own, so a caller that knows
+    which `dialects` it builds ops of can name just those.
+    """
+    with ir.Context(load_on_create_dialects=dialects) as context, ir.Location.unknown():
         context.enable_multithreading(False)
         yield context
 
