@@ -46,6 +46,16 @@ CASES = {
     "outer": (lambda x, y: x * y, (37, 1), (1, 45)),
     "transpose": (lambda x, y: swap(x) + y, (3, 67, 45), (45, 67)),
     "flip and step": (lambda x: ops.sliced(x, [slice(None, None, -1), slice(1, None, 3)]), (9, 70)),
+    "strides": (
+        lambda x: [ops.sliced(x, [slice(1, 4), slice(None, None, n)]) * 2 for n in (-4, -1, 2, 7)],
+        (5, 301),
+    ),
+    "sums of strides": (
+        lambda x: [
+            ops.reduce("add", ops.sliced(x, [slice(None, None, -2)] * 2), [axis]) for axis in (0, 1)
+        ],
+        (75, 91),
+    ),
     "tangled reshape": (lambda x: swap(ops.reshape(swap(x), (6, 10))) + 1, (4, 15)),
     "softmax": (softmax, (301, 333)),
     "softmax of columns": (lambda x: softmax(x, 0), (130, 77)),

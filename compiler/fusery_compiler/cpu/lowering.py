@@ -8,7 +8,7 @@ from mlir.dialects.llvm import translate_module_to_llvmir
 
 from fusery.errors import CompileError
 from fusery_compiler import elementwise, llvm
-from fusery_compiler.cpu import prefetching, rewrites
+from fusery_compiler.cpu import prefetching, rewrites, strided
 from fusery_compiler.machines import Machine
 from fusery_compiler.tracing import run_passes
 
@@ -39,6 +39,7 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
     run_passes(BUFFERIZE, module)
     show("bufferize")
     rewrites.loop_over_strided_copies(module)
+    strided.lower_reads(module)
     run_passes(TO_LOOPS, module)
     prefetching.insert(module)
     rewrites.unroll_products(module)

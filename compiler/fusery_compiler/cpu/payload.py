@@ -96,8 +96,8 @@ def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int, adds
 class _Generic:
     """A map or a reduction as a `linalg.generic`.
 
-    What is the same in all its iterations is computed before it. An operand that can be read in
-    whole vectors is one of its inputs; any other is gathered in its body.
+    What is the same in all its iterations is computed before it. An operand with strided
+    addresses is one of its inputs; any other is gathered in its body.
     """
 
     def __init__(self, emit: Emitter, nest: Nest, operands: Operands) -> None:
@@ -118,14 +118,14 @@ class _Generic:
                 self.values[node] = bodies.emit_node(emit, node, known, self._read_once)
             elif access is None or access.buffer is COUNTING:
                 continue
-            elif steady and self._is_vectorizable(access):
+            elif steady:
                 start = self.operands.starts[access]
                 for shift in known:
                     start = emit.op(
                         "arith.addi", start, emit.convert("arith.index_cast", shift, "index")
                     )
                 used = [i for i, loop in enumerate(loops) if i in used or loop is UNIT]
-                used.sort(key=lambda i: loops[i].stride(access) == 1)
+                used.sort(key=lambda i: self._runs_along_vectors(loops[i], access))
                 self.inputs[node] = _tensor(emit, self.view(access, start, used)), used
             else:
                 self._prepare_gather(access, node.operands)
@@ -137,10 +137,10 @@ class _Generic:
         if along.stride(access) != 1 or any(along.stride(each) for each in loads(shifts)):
             self.scattered.add(access)
 
-    def _is_vectorizable(self, access: Access) -> bool:
-        nest = self.nest
-        forwards = all(loop.stride(access) >= 0 for loop in nest.inner)
-        return forwards and (nest.form == "transpose" or nest.along.stride(access) in (0, 1))
+    def _runs_along_vectors(self, loop: Loop, access: Access) -> bool:
+        return (
+            loop.stride(access) == 1 if self.nest.form == "transpose" else loop is self.nest.along
+        )
 
     def view(self, access: Access, start: Value, used: list[int]) -> Value:
         loops = [self.nest.inner[i] for i in used]
