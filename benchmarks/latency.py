@@ -28,6 +28,7 @@ from benchmarks.workloads import WORKLOADS, Function, Model
 
 COLD = ["relu_sin", "minilm", "resnet50"]
 STARTS = 7
+ORT = "ONNX Runtime"
 Line = tuple[str, str, float, str, float]  # what, in which unit, ours, the peer, and theirs
 
 
@@ -82,24 +83,32 @@ def new_process(realtime: bool) -> Iterator[Line]:
     import fusery as fy
 
     example = models.minilm()
-    with tempfile.TemporaryDirectory() as folder:
+    with _service() as url, tempfile.TemporaryDirectory() as folder:
         inputs, saved = Path(folder, "inputs.npz"), Path(folder, "minilm.fsy")
         np.savez(inputs, **example.inputs)
-        fy.Client().compile(fy.from_onnx(example.path, example.dims)).save(saved)
-        files = {FUSERY: saved, "onnxruntime": example.path}
+        settings = {"FUSERY_URL": url, "FUSERY_CACHE": str(Path(folder, "cache"))}
+        client = fy.Client(url, cache_dir=settings["FUSERY_CACHE"])
+        build = client.compile(fy.from_onnx(example.path, example.dims))
+        client.tag("minilm:prod", build)
+        build.save(saved)
+        ways = [(FUSERY, "minilm:prod"), (FUSERY, saved), ("onnxruntime", example.path)]
         with priority(realtime):
-            turns = [[_start(*each, inputs) for each in files.items()] for _ in range(STARTS + 1)]
-    ours, theirs = ([*map(statistics.median, zip(*runs))] for runs in zip(*turns[1:]))
-    np.testing.assert_allclose(ours[2], theirs[2], atol=1e-4)
-    yield "A new process's first MiniLM result", "s", ours[0], "ONNX Runtime", theirs[0]
-    yield "Its peak memory", "MiB", ours[1], "ONNX Runtime", theirs[1]
+            turns = [[_start(*way, inputs, settings) for way in ways] for _ in range(STARTS + 1)]
+    *sources, theirs = ([*map(statistics.median, zip(*runs))] for runs in zip(*turns[1:]))
+    for source, ours in zip(("a tag", "a file"), sources):
+        np.testing.assert_allclose(ours[2], theirs[2], atol=1e-4)
+        yield f"A new process's first MiniLM result, from {source}", "s", ours[0], ORT, theirs[0]
+        yield "Its peak memory", "MiB", ours[1], ORT, theirs[1]
 
 
-def _start(engine: str, model: Path, inputs: Path) -> tuple[float, float, float]:
+def _start(
+    engine: str, model: str | Path, inputs: Path, settings: dict[str, str]
+) -> tuple[float, float, float]:
     """Seconds from launch to result, MiB at the peak, and a value of the result."""
     command = [sys.executable, "-m", "benchmarks.first_result", engine, model, inputs]
     launched = time.time()
-    done, peak, value = map(float, subprocess.check_output(command).split())
+    printed = subprocess.check_output(command, env=os.environ | settings)
+    done, peak, value = map(float, printed.split())
     return done - launched, peak / 1024, value
 
 
