@@ -24,6 +24,13 @@ def site(request, tmp_path_factory):
         yield site
 
 
+slow_when_apart = pytest.mark.parametrize(
+    "site",
+    [deployments.EMBEDDED, pytest.param(deployments.APART, marks=pytest.mark.slow)],
+    indirect=True,
+)
+
+
 def builds_done(site):
     return site.worker.log.count("(build) done")
 
@@ -37,6 +44,7 @@ def test_fifty_equal_requests_cause_one_compile(site):
     assert wait_until(lambda: builds_done(site) - before) == 1
 
 
+@slow_when_apart
 def test_a_crash_fails_one_target_and_the_worker_lives_on(site):
     client = site.api.client()
     with pytest.warns(RuntimeWarning, match="x86-64-v2 was not built"):
@@ -55,6 +63,7 @@ def test_a_crash_fails_one_target_and_the_worker_lives_on(site):
         assert subprocess.run(replay, env=deployments.faults(site.api.folder)).returncode == -6
 
 
+@slow_when_apart
 def test_a_cancelled_job_ends_and_can_be_submitted_again(site):
     job, graph = site.hold()
     job.cancel()
@@ -129,6 +138,7 @@ def test_a_job_fails_soon_if_no_worker_is_left(site):
     site.worker.start()
 
 
+@slow_when_apart
 def test_after_a_restart_a_hit_needs_no_worker(site, tmp_path):
     """This one stays last, as it leaves the site without its worker."""
     graph = affine(19)
