@@ -4,7 +4,9 @@ The API puts it behind HTTP, and the no-server mode calls it directly.
 """
 
 import secrets
+import threading
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +25,7 @@ from fusery_registry.registry import Registry
 from fusery_registry.roster import Advert, queue_name
 
 _FIRST_WORKER_S = 6.0  # how long a request waits if it has come before the very first worker
+_TURN_S = 5.0
 
 
 class _Upload:
@@ -34,6 +37,13 @@ class _Upload:
     @cached_property
     def graph(self) -> Graph:
         return self._limits.read_graph(self.data)
+
+    def require(self) -> None:
+        """Sent by its hash alone, it is good for hits only."""
+        if self.data is None:
+            raise NotFoundError(
+                f"graph {self.hash} is not built for this request", hint="send the graph itself"
+            )
 
 
 class Desk:
@@ -48,6 +58,7 @@ class Desk:
         self._hashes = Recent[str](seconds=3600)  # of graph documents that were found valid
         self._manifests = Recent[Data](remember_s)
         self._filed = Recent[bool](remember_s)
+        self._turns = [threading.Lock() for _ in range(256)]
         self.answers = Recent[Any](remember_s / 2, capacity=1000)  # whole ones, kept by the API
 
     def submit_build(self, request: Data, wait: float = 0) -> Data:
@@ -55,14 +66,19 @@ class Desk:
         keys, schedules = self._settle(self._keys(list(uploads), request), uploads, request)
         hits = {key.id: _done(key, found) for key in keys if (found := self._manifest(key))}
         missing = [key for key in keys if key.toolchain and key.id not in hits]
-        for graph_hash in {key.graph for key in missing}:
-            self._keep(uploads[graph_hash])
-        self.backlog.make_room([key.id for key in missing])
-        if missing or not self._filed.get(build_id(keys)):
-            self.builds.put_build(keys)
-            self._filed.put(build_id(keys), True)
         request = request | {"build": build_id(keys)}
-        started = {key.id for key in missing if self._start(key, schedules[key.id], request)}
+        started = set()
+        if missing or not self._filed.get(request["build"]):
+            for key in missing:
+                uploads[key.graph].require()
+            with self._turn(request["build"]):
+                new = [key for key in missing if not self._under_way(key)]
+                self.backlog.make_room([key.id for key in missing])
+                for graph_hash in {key.graph for key in new}:
+                    self._keep(uploads[graph_hash])
+                self.builds.put_build(keys)
+                started = {key.id for key in new if self._start(key, schedules[key.id], request)}
+            self._filed.put(request["build"], True)
         report = self._await_build(keys, wait, hits)
         for artifact in report["artifacts"]:
             artifact["started"] = artifact["job"] in started
@@ -141,12 +157,27 @@ class Desk:
         return upload
 
     def _keep(self, upload: _Upload) -> None:
-        """Store a graph for the workers. Sent by its hash alone, it is good for hits only."""
-        if upload.data is None:
-            raise NotFoundError(
-                f"graph {upload.hash} is not built for this request", hint="send the graph itself"
-            )
+        """Store a graph for the workers."""
+        upload.require()
         self.builds.put_graph(upload.graph)
+
+    @contextmanager
+    def _turn(self, build: str) -> Iterator[None]:
+        """Let the first of many equal requests do the writing: a bucket is slow to settle a race.
+
+        It only saves work, so nobody waits long for it.
+        """
+        lock = self._turns[hash(build) % len(self._turns)]
+        held = lock.acquire(timeout=_TURN_S)
+        try:
+            yield
+        finally:
+            if held:
+                lock.release()
+
+    def _under_way(self, key: ArtifactKey) -> bool:
+        job = self.jobs.find(key.id)
+        return job is not None and not job.ended
 
     def _keys(self, graphs: Sequence[str], request: Data) -> list[ArtifactKey]:
         place = placement.checked(request.get("place"))

@@ -237,9 +237,9 @@ class Jobs:
                 return seen
             with self._changed:
                 if changes == self._changes:
+                    pause = min(0.005 + elapsed / 25, 0.25) + 0.015 * self._watchers
                     self._watchers += 1
-                    pause = 0.005 * self._watchers + elapsed / 25
-                    self._changed.wait(min(pause, 0.25, seconds - elapsed))
+                    self._changed.wait(min(pause, seconds - elapsed))
                     self._watchers -= 1
 
     def stop_watching(self) -> None:
