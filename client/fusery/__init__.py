@@ -1,25 +1,29 @@
 """Fusery's thin client: build a graph, have it compiled, and run the result."""
 
-from fusery.array import Tensor, asarray, erf
-from fusery.build import Build
-from fusery.client import Client
-from fusery.errors import FuseryError
-from fusery.graph import Graph, Spec
-from fusery.job import Job
-from fusery.loading import load
-from fusery.onnx import from_onnx, from_torch
-from fusery.schedule import Schedule
-from fusery.tracing import (
-    Purity,
-    grad,
-    jit,
-    parameter,
-    purity,
-    stop_gradient,
-    trace,
-    value_and_grad,
-    vjp,
-)
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fusery.array import Tensor, asarray, erf
+    from fusery.build import Build
+    from fusery.client import Client
+    from fusery.errors import FuseryError
+    from fusery.graph import Graph, Spec
+    from fusery.job import Job
+    from fusery.loading import load
+    from fusery.onnx import from_onnx, from_torch
+    from fusery.schedule import Schedule
+    from fusery.tracing import (
+        Purity,
+        grad,
+        jit,
+        parameter,
+        purity,
+        stop_gradient,
+        trace,
+        value_and_grad,
+        vjp,
+    )
 
 __all__ = [
     "Build",
@@ -45,3 +49,34 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+# A name is imported on first use, so that a process which only loads a model starts sooner.
+_HOMES = {
+    "array": ("Tensor", "asarray", "erf"),
+    "build": ("Build",),
+    "client": ("Client",),
+    "errors": ("FuseryError",),
+    "graph": ("Graph", "Spec"),
+    "job": ("Job",),
+    "loading": ("load",),
+    "nn": (),
+    "onnx": ("from_onnx", "from_torch"),
+    "schedule": ("Schedule",),
+    "tracing": (
+        *("Purity", "purity", "jit", "trace", "parameter"),
+        *("grad", "value_and_grad", "vjp", "stop_gradient"),
+    ),
+}
+
+if not TYPE_CHECKING:  # or a misspelt name would pass for one of these
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name == home or name in names:
+                module = import_module(f"fusery.{home}")
+                globals()[name] = module if name == home else getattr(module, name)
+                return globals()[name]
+        raise AttributeError(f"module 'fusery' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -11,8 +11,6 @@ from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.options import Options
 from fusery.protocol import Data, Service
-from fusery.schedule.script import as_schedule
-from fusery.schedule.source import TUNED
 
 
 @dataclass(frozen=True)
@@ -71,6 +69,9 @@ def _schedule_data(schedule: Any) -> Data | None:
     """A schedule, a script in any form, the path of one, or "tuned", as a request carries it."""
     if schedule is None:
         return None
+    from fusery.schedule.script import as_schedule
+    from fusery.schedule.source import TUNED
+
     if isinstance(schedule, str) and schedule == TUNED:
         from fusery.tuning.processors import cpu_model
 

@@ -32,7 +32,7 @@ def as_array(value: Any) -> Array:
 def checked(value: Any, port: Port) -> Array:
     """The value as an array of the port's type, in whatever layout and byte order it came."""
     where = f"{'weight' if port.weight else 'input'} '{port.name}'"
-    if isinstance(value, np.ma.MaskedArray):
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):  # slow to import
         raise ArgumentError("a mask would be ignored", where=where, hint="pass x.filled(...)")
     try:
         array = as_array(value)

@@ -1,0 +1,37 @@
+"""The package's names, which are imported on first use."""
+
+import subprocess
+import sys
+
+import pytest
+
+import fusery as fy
+
+
+def run(program):
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+
+def test_every_public_name_is_there():
+    assert all(callable(getattr(fy, name)) for name in fy.__all__)
+    assert set(fy.__all__) <= set(dir(fy))
+    with pytest.raises(AttributeError, match="jitt"):
+        _ = fy.jitt
+
+
+def test_any_module_can_be_the_first_to_be_imported():
+    program = """
+import importlib, pkgutil, sys, fusery
+for name in [each.name for each in pkgutil.iter_modules(fusery.__path__)]:
+    for loaded in [each for each in sys.modules if each.split(".")[0] == "fusery"]:
+        del sys.modules[loaded]
+    if name != "__main__":
+        importlib.import_module(f"fusery.{name}")
+"""
+    assert run(program).stderr == ""
+
+
+def test_loading_needs_no_tracer():
+    done = run("import sys, fusery; fusery.load; print(*sys.modules)")
+    assert "fusery.loading" in done.stdout.split()
+    assert "fusery.tracing" not in done.stdout.split()
