@@ -123,8 +123,8 @@ def test_the_programs_hold_every_primitive():
 
 
 def comparison(target, name):
-    """Each target runs every program. Its variations run only those with products by default."""
-    is_quick = target in targets.KNOWN or name in ("fused", "training step")
+    """Each target runs every program. Its variations run only the fused one by default."""
+    is_quick = target in targets.KNOWN or name == "fused"
     return pytest.param(target, name, marks=[] if is_quick else pytest.mark.slow)
 
 

@@ -75,7 +75,7 @@ def test_a_wrong_command_says_why(saved, capsys, words, message):
 @pytest.mark.parametrize(
     ("graph", "every"),
     [
-        pytest.param(GRAPH, ["aarch64", "cuda:sm_90", "opencl"], id="dense"),
+        pytest.param(GRAPH, ["cuda:sm_90", "opencl"], id="dense"),
         *(
             pytest.param(graph, EVERY, id=name, marks=pytest.mark.slow)
             for name, (graph, _) in PROGRAMS.items()

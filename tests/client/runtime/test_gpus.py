@@ -53,12 +53,12 @@ def loaded(folder, built, environment):
     ("architecture", "version", "chosen"),
     [
         (89, 12000, "cuda:sm_80"),
-        (100, 12080, "cuda:sm_100"),
+        pytest.param(100, 12080, "cuda:sm_100", marks=pytest.mark.slow),
         (120, 12090, "cuda:sm_100"),  # by its PTX
         (120, 12080, "cuda:sm_90"),  # whose PTX any driver reads
         (75, 12090, "x86-64-v2"),
-        (90, 11080, "x86-64-v2"),
-        (0, 12090, "x86-64-v2"),
+        pytest.param(90, 11080, "x86-64-v2", marks=pytest.mark.slow),
+        pytest.param(0, 12090, "x86-64-v2", marks=pytest.mark.slow),
     ],
 )
 def test_loading_prefers_the_best_cuda_build_that_can_run(tmp_path, architecture, version, chosen):
@@ -104,6 +104,7 @@ def test_opencl_with_no_device_says_so(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_request_for_a_mixed_build_is_compiled_saved_and_called_by_threads(tmp_path, service):
     w = np.arange(16, dtype="float32").reshape(4, 4)
     graph = fy.trace(lambda x: np.maximum(x @ w, 0).sum(), fy.Spec((2, 4)))
