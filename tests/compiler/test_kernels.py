@@ -87,6 +87,8 @@ CASES = {
     "depthwise": (lambda x, w: conv(x, w, groups=19), (2, 19, 11, 9), (19, 1, 3, 3)),
     "grouped": (lambda x, w: conv(x, w, groups=2, dilation=2), (2, 6, 11, 9), (10, 3, 3, 2)),
     "transposed convolution": (lambda x, w: conv(x, w, spacing=2), (2, 6, 11), (10, 6, 3)),
+    "phases": (lambda x, w: conv(x, w, pad=2, spacing=2), (2, 40, 15, 11), (37, 40, 3, 4)),
+    "empty phases": (lambda x, w: conv(x, w, pad=-2, spacing=3), (2, 90, 99), (90, 90, 2)),
     "concatenation": (lambda x, y: ops.concat([relu(x), swap(y)], 1), (9, 1), (40, 9)),
     "stack": (lambda x, y: ops.concat([x, y], 1), (40, 1), (40, 1)),
     "strided windows": (p.Pool("add", (3,), (2,), (1,), (0,), (1,)), (5, 67)),

@@ -5,14 +5,18 @@ transpose undoes it, and everything between them follows the order in which its 
 """
 
 import math
+from dataclasses import replace
 
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.node import on_device
 from fusery.graph.primitives import Conv, Input, Pool, Windows, identity
-from fusery.graph.spec import accumulator
+from fusery.graph.spec import Shape, accumulator
 from fusery_compiler.planner import winograd
 from fusery_compiler.planner.internal import RowMajor
 from fusery_compiler.planner.policy import Policy
+
+MOST_PHASES = 16
+WORTH_PHASES = 2_000_000  # multiply-adds; each phase is one more kernel to compile
 
 
 def expand_windows(graph: Graph, policy: Policy) -> Graph:
@@ -28,7 +32,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
         free = policy.on(node.device).machine and not policy.plain_nodes and w not in varying
         tile = free and winograd.best_tile(node.op, x, w, node)
         if not tile:
-            return _convolution(node.op, x, w)
+            return _by_phases(node.op, x, w)
         result = winograd.convolve(node.op, ops.move_axis(x, 1, -1), w, node.shape[2:], tile)
         return ops.move_axis(result, -1, 1)
 
@@ -48,6 +52,46 @@ def _pool(op: Pool, x: Node) -> Node:
     padded = ops.pad(x, op.before, op.after, ops.constant(identity(op.fn, x.dtype)))
     windows = op.windows(padded)
     return ops.reduce(op.fn, windows, range(x.ndim, windows.ndim))
+
+
+def _by_phases(op: Conv, x: Node, w: Node) -> Node:
+    """A transposed convolution, without multiplying by the zeros between x's elements.
+
+    With those `s` apart, every s-th output meets x under the same taps. So each such phase of the
+    outputs is a plain convolution with those taps, and the phases are then interleaved.
+    """
+    result = op.infer(x.spec, w.spec)
+    spread = [i for i, s in enumerate(op.spacing) if s > 1 == op.strides[i] == op.dilations[i]]
+    work = result.size * math.prod(w.shape[1:])
+    if not spread or math.prod(op.spacing) > MOST_PHASES or work < WORTH_PHASES:
+        return _convolution(op, x, w)
+    axis = spread[0]
+    spacing, size = op.spacing[axis], result.shape[2 + axis]
+    count = -(-size // spacing)
+    shape = _with((result.shape[0], *result.shape[2:], result.shape[1]), 1 + axis, count)
+
+    def phase(number: int) -> Node:
+        before, first = divmod(op.before[axis] - number, spacing)
+        taps = ops.sliced(w, [slice(None)] * (2 + axis) + [slice(first, None, spacing)])
+        if not taps.spec.size:
+            return ops.full(shape, 0, x.dtype)
+        after = count + taps.shape[2 + axis] - 1 - before - x.shape[2 + axis]
+        plain = replace(
+            op,
+            before=_with(op.before, axis, before),
+            after=_with(op.after, axis, after),
+            spacing=_with(op.spacing, axis, 1),
+        )
+        return ops.move_axis(_by_phases(plain, x, taps), 1, -1)
+
+    apart = (*shape[: 2 + axis], 1, *shape[2 + axis :])
+    stack = ops.concat([ops.reshape(phase(n), apart) for n in range(spacing)], 2 + axis)
+    joined = ops.reshape(RowMajor()(stack), _with(shape, 1 + axis, count * spacing))
+    return ops.move_axis(ops.sliced(joined, [slice(None)] * (1 + axis) + [slice(size)]), -1, 1)
+
+
+def _with(sizes: Shape, axis: int, size: int) -> Shape:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
 def _convolution(op: Conv, x: Node, w: Node) -> Node:
