@@ -68,7 +68,7 @@ class Desk:
         missing = [key for key in keys if key.toolchain and key.id not in hits]
         request = request | {"build": build_id(keys)}
         started = set()
-        if missing or not self._filed.get(request["build"]):
+        if missing or not self._filed.get_or_renew(request["build"]):
             for key in missing:
                 uploads[key.graph].require()
             with self._turn(request["build"]):
@@ -217,10 +217,15 @@ class Desk:
 
     def _manifest(self, key: ArtifactKey) -> Data | None:
         """The digest of an artifact's manifest, and its signature."""
-        found = self._manifests.get(key.id)
-        if found is None and (record := self.builds.artifact(key)):
-            found = {name: record[name] for name in ("manifest", "signature")}
-            self._manifests.put(key.id, found)
+        if found := self._manifests.get_or_renew(key.id):
+            return found
+        try:
+            if record := self.builds.artifact(key):
+                found = {name: record[name] for name in ("manifest", "signature")}
+                self._manifests.put(key.id, found)
+        finally:
+            if found is None:
+                self._manifests.drop(key.id)
         return found
 
     def _start(self, key: ArtifactKey, schedule: Data | None, request: Data) -> bool:

@@ -1,0 +1,14 @@
+from types import SimpleNamespace
+
+from fusery_registry.recent import Recent
+
+
+def test_one_caller_renews_a_value_while_the_others_use_the_old_one(monkeypatch):
+    now = 0
+    monkeypatch.setattr("fusery_registry.recent.time", SimpleNamespace(monotonic=lambda: now))
+    recent = Recent(seconds=2)
+    recent.put("key", "value")
+    now = 3
+    assert [recent.get_or_renew("key") for _ in range(3)] == [None, "value", "value"]
+    now = 8  # too long ago for anyone
+    assert [recent.get_or_renew("key") for _ in range(2)] == [None, None]
