@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fusery import jit, value_and_grad
 from fusery.array import Tensor
 from fusery.errors import ArgumentError, ShapeError
 from fusery.graph import Node, ops, topological
@@ -13,6 +12,7 @@ from fusery.graph.primitives import Watch
 from fusery.graph.spec import FLOAT64, Array, accumulator
 from fusery.nn.module import Stateful, parameter_places
 from fusery.nn.operands import Value, as_type, node_of, result, wide
+from fusery.tracing import jit, value_and_grad
 from fusery.trees import flatten
 
 

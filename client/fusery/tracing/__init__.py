@@ -3,7 +3,7 @@
 from fusery.tracing.effects import Purity
 from fusery.tracing.gradients import grad, stop_gradient, value_and_grad, vjp
 from fusery.tracing.graphs import parameter, purity, trace
-from fusery.tracing.jit import jit
+from fusery.tracing.jitting import jit
 
 __all__ = [
     "Purity",

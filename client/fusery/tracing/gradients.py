@@ -17,7 +17,7 @@ from fusery.graph.node import current_origin
 from fusery.graph.primitives import Gradient, StopGradient, Watch
 from fusery.tracing import calls, effects, session
 from fusery.tracing.calls import Traceable
-from fusery.tracing.jit import Jitted, traceable_of
+from fusery.tracing.jitting import Jitted, traceable_of
 
 
 def stop_gradient(x: Any) -> Any:

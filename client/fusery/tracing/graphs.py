@@ -15,7 +15,7 @@ from fusery.graph.graph import input_of
 from fusery.graph.primitives import Input
 from fusery.tracing import calls
 from fusery.tracing.effects import ImpureError, Purity
-from fusery.tracing.jit import traceable_of
+from fusery.tracing.jitting import traceable_of
 from fusery.tracing.session import Session
 
 

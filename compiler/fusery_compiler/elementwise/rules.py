@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fusery.errors import CompileError
 from fusery.graph.primitives.elementwise import (
     Binary,
     Bitcast,
@@ -54,7 +55,7 @@ def apply(
             return _cast(numbers[0], dtype).value
         case Bitcast(dtype=dtype):
             return numbers[0].astype(dtypes[0]).view(dtype).astype(accumulator(dtype)).value
-    raise NotImplementedError(f"no elementwise rule for {op}")
+    raise CompileError(f"no elementwise rule for {op}")
 
 
 def _function(name: str, operands: Sequence[Number]) -> Number:
