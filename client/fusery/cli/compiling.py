@@ -30,10 +30,9 @@ _REDRAW_S = 0.5
 _NOT_NOTED = ("command", "url", "token", "json", "tag", "weights", "expect")
 
 
-def add_model_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="an ONNX file, a graph as .json, a .fsy or a tag"
-    )
+def add_model_options(parser: ArgumentParser, or_compiled: bool = False) -> None:
+    rest = ", a graph as .json, a .fsy or a tag" if or_compiled else ", or a graph as .json"
+    parser.add_argument("model", metavar="MODEL", help=f"an ONNX file{rest}")
     parser.add_argument(
         "--dim",
         action="append",

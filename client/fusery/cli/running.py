@@ -17,7 +17,7 @@ _BENCH_S, _BENCH_CALLS = 1.0, 5
 
 
 def _options(parser: ArgumentParser) -> None:
-    add_model_options(parser)
+    add_model_options(parser, or_compiled=True)
     what = "a .npz file, a .npy file, or NAME=FILE.npy"
     parser.add_argument("files", nargs="*", metavar="INPUT", help=what)
     parser.add_argument(

@@ -32,7 +32,7 @@ def read_bundle(arguments: Namespace, to_run: bool = False) -> Bundle:
 
 
 def _pull_options(parser: ArgumentParser) -> None:
-    add_model_options(parser)
+    add_model_options(parser, or_compiled=True)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the .fsy file to write")
     parser.add_argument(
         "--weights", action=BooleanOptionalAction, default=True, help="include the weights"
@@ -48,7 +48,7 @@ def _pull(arguments: Namespace) -> None:
 
 
 def _export_options(parser: ArgumentParser) -> None:
-    add_model_options(parser)
+    add_model_options(parser, or_compiled=True)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
 
 
