@@ -16,7 +16,7 @@ def lower_reads(module: Any) -> None:
         if not _is_window(window) or not _is_one_line(read):
             continue
         strides = list(window.static_strides)
-        if (stride := strides[read.permutation_map.value.results[-1].position]) == 1:
+        if (stride := strides[read.permutation_map.value.results[-1].position]) in (0, 1):
             continue
         with ir.InsertionPoint(read):
             first = window.offsets[0]
