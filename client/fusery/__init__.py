@@ -1,6 +1,7 @@
 """Fusery's thin client: build a graph, have it compiled, and run the result."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -59,7 +60,6 @@ _HOMES = {
     "graph": ("Graph", "Spec"),
     "job": ("Job",),
     "loading": ("load",),
-    "nn": (),
     "onnx": ("from_onnx", "from_torch"),
     "schedule": ("Schedule",),
     "tracing": (
@@ -72,10 +72,11 @@ if not TYPE_CHECKING:  # or a misspelt name would pass for one of these
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
-            if name == home or name in names:
-                module = import_module(f"fusery.{home}")
-                globals()[name] = module if name == home else getattr(module, name)
+            if name in names:
+                globals()[name] = getattr(import_module(f"fusery.{home}"), name)
                 return globals()[name]
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"fusery.{name}"):
+            return import_module(f"fusery.{name}")
         raise AttributeError(f"module 'fusery' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -31,6 +31,10 @@ for name in [each.name for each in pkgutil.iter_modules(fusery.__path__)]:
     assert run(program).stderr == ""
 
 
+def test_a_module_needs_no_import_of_its_own():
+    assert run("import fusery as fy; fy.errors.ShapeError, fy.nn.Linear").stderr == ""
+
+
 def test_loading_needs_no_tracer():
     done = run("import sys, fusery; fusery.load; print(*sys.modules)")
     assert "fusery.loading" in done.stdout.split()
