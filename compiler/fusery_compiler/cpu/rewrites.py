@@ -38,9 +38,15 @@ def unroll_products(module: Any) -> None:
         count = function.attributes["unroll"].value if "unroll" in function.attributes else 1
         steps = find(function, "vector.contract") if count > 1 else []
         main = max(steps, key=lambda step: math.prod(step.acc.type.shape), default=None)
-        if main and main.operation.parent.name == "scf.for":
-            hint = f"#llvm.loop_annotation<unroll = <count = {count} : i32>>"
-            main.operation.parent.attributes["loop_annotation"] = ir.Attribute.parse(hint)
+        if not main or (loop := main.operation.parent).name != "scf.for":
+            continue
+        end = loop.opview.upperBound.owner
+        depth = end.value.value if isinstance(end, arith.ConstantOp) else 1
+        # LLVM would leave exits between the copies for a remainder, and spill around them.
+        divisors = [n for n in range(1, 2 * count) if depth % n == 0]
+        count = min(divisors, key=lambda n: abs(math.log(n / count)))
+        hint = f"#llvm.loop_annotation<unroll = <count = {count} : i32>>"
+        loop.attributes["loop_annotation"] = ir.Attribute.parse(hint)
 
 
 def split_accumulators(module: Any) -> None:
