@@ -21,10 +21,12 @@ from fusery_compiler.emitter import Emitter, typed
 from fusery_compiler.kernel import Access, Buffer, row_major
 
 CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache already
+LAST_CACHE_BYTES = 32 * 1024 * 1024
 BUSY_COST = 12
 MOST_STREAMS = 4
 LINE_BYTES = 64
 SQUARE_SIDE = 8
+ROW_AHEAD = 2048  # bytes
 
 
 def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
@@ -40,6 +42,15 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     if nest.form == "transpose":
         return _next_squares(blocking, nest)
 
+    if nest.form == "row" and stage.work * 2 > blocking.kernel.work:
+        # One stream keeps too few lines of the last cache in flight. From memory, this is a loss.
+        return {
+            access.moved(ROW_AHEAD // access.buffer.dtype.itemsize): access.buffer.dtype.itemsize
+            for access in stage.reads[:MOST_STREAMS]
+            if access.strides == row_major(stage.sizes) and _is_far(blocking, access.buffer)
+            if access.buffer.nbytes < LAST_CACHE_BYTES
+        }
+
     stages = blocking.stages
     busiest = max(stages, key=lambda each: each.work)
     if nest.form != "line" or stage is not busiest or stage.cost < BUSY_COST or not blocking.order:
@@ -54,12 +65,12 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
             # What an earlier stage uses is fetched for the next block.
             ahead = 0 if passed else blocking.block[axis] * access.strides[axis]
             first_use.setdefault(access.buffer, access.moved(ahead) if streamed else None)
-    found = [
-        access
-        for buffer, access in first_use.items()
-        if access and buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES
-    ]
+    found = [access for buffer, access in first_use.items() if access and _is_far(blocking, buffer)]
     return {access: access.buffer.dtype.itemsize for access in found[:MOST_STREAMS]}
+
+
+def _is_far(blocking: Blocking, buffer: Buffer) -> bool:
+    return buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES
 
 
 def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:
@@ -69,7 +80,7 @@ def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     for access in (*nest.stage.reads, nest.stage.target):
         buffer, strides = access.buffer, (first.stride(access), second.stride(access))
         dense = strides in ((1, first.size), (second.size, 1))
-        if dense and buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES:
+        if dense and _is_far(blocking, buffer):
             found[access.moved(first.size * second.size)] = buffer.dtype.itemsize * SQUARE_SIDE
     return found
 
@@ -92,15 +103,9 @@ def insert(module: Any) -> None:
     for cursor in find(module, "llvm.alloca"):
         if "pace" not in cursor.attributes:
             continue
-        function = cursor.operation.parent
-        steps = [(op, op.result.type) for op in find(function, "vector.contract")]
-        level = 2 if steps else 3  # a panel may not fit in the first-level cache, but a row should
-        steps = steps or [
-            (op, op.valueToStore.type) for op in find(function, "vector.transfer_write")
-        ]
+        steps, level = _steps(cursor.operation.parent)
         pointer, byte = cursor.result.type, ir.IntegerType.get_signless(8)
-        for step, type in steps:
-            count = type.shape[0] if isinstance(type, ir.VectorType) and type.rank else 1
+        for step, count in steps:
             distance = math.ceil(count * cursor.attributes["pace"].value)
             with ir.InsertionPoint(step):
                 address = llvm.load(pointer, cursor)
@@ -109,3 +114,21 @@ def insert(module: Any) -> None:
                     by = min(distance - done, LINE_BYTES)
                     address = llvm.getelementptr(pointer, address, [], [by], byte, None)
                 llvm.store(address, cursor)
+
+
+def _steps(function: Any) -> tuple[list[tuple[Any, int]], int]:
+    """An op in each step, with the rows or lanes that it takes, and how near to fetch to.
+
+    A panel may not fit in the first-level cache, but a row should.
+    """
+
+    def shape(value: Any) -> list[int]:
+        return list(value.type.shape) or [1] if isinstance(value.type, ir.VectorType) else [1]
+
+    if function.attributes["form"].value == "row":
+        reads = find(function, "vector.transfer_read")
+        looping = [op for op in reads if op.operation.parent.name == "scf.for"]
+        return [(op, shape(op.result)[-1]) for op in looping[:1]], 2
+    if products := find(function, "vector.contract"):
+        return [(op, shape(op.result)[0]) for op in products], 2
+    return [(op, shape(op.valueToStore)[0]) for op in find(function, "vector.transfer_write")], 3
