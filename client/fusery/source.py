@@ -8,7 +8,7 @@ from fusery.artifact import Manifest, canonical_json, digest
 from fusery.cache import Cache
 from fusery.errors import IntegrityError, NotFoundError, RevokedError, UnavailableError
 from fusery.options import Options
-from fusery.protocol import BRIEF_WAIT_S, Data, Service
+from fusery.protocol import BRIEF_WAIT_S, DEFAULT_SCHEDULE, Data, Service
 from fusery.request import Request
 from fusery.trust import Trust
 
@@ -65,7 +65,7 @@ class Source:
 
     def _schedule_digest(self, graph: str, target: str, request: Request) -> str | None:
         if request.schedule is None:
-            return "default"
+            return DEFAULT_SCHEDULE
         signed = self.trust.verify("schedule", self.schedule, "the schedule's digest")
         ours = signed["given"] == digest(canonical_json(request.schedule))
         return signed["digests"].get(f"{graph} {target}") if ours else None

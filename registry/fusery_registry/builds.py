@@ -22,8 +22,6 @@ from fusery_registry.keyring import Keyring
 from fusery_registry.records import digest_of
 from fusery_registry.stores import Store
 
-DEFAULT_SCHEDULE = "default"
-
 log = logging.getLogger("fusery.builds")
 
 

@@ -14,8 +14,8 @@ from fusery import placement, targets
 from fusery.errors import ArgumentError, GoneError, NotFoundError, VersionError
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery.protocol import ENDED, Data
-from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, build_id
+from fusery.protocol import DEFAULT_SCHEDULE, ENDED, Data
+from fusery_registry.builds import ArtifactKey, build_id
 from fusery_registry.jobs import Job
 from fusery_registry.limits import Backlog, Limits
 from fusery_registry.reaper import unserved

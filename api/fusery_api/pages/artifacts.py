@@ -11,8 +11,7 @@ from fusery.explain import Explanation
 from fusery.explain.pictures import graph_svg
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery.protocol import Data
-from fusery_registry.builds import DEFAULT_SCHEDULE
+from fusery.protocol import DEFAULT_SCHEDULE, Data
 from fusery_registry.desk import Desk
 from fusery_registry.jobs import Job
 from fusery_registry.reaper import unserved

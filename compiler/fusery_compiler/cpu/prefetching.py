@@ -17,6 +17,7 @@ from fusery_compiler.cpu.blocks import Blocking
 from fusery_compiler.cpu.nests import Nest, goes_by_rows
 from fusery_compiler.cpu.payload import Operands
 from fusery_compiler.cpu.rewrites import find
+from fusery_compiler.cpu.tiles import SQUARE_SIDE
 from fusery_compiler.emitter import Emitter, typed
 from fusery_compiler.kernel import Access, Buffer, row_major
 
@@ -25,7 +26,6 @@ LAST_CACHE_BYTES = 32 * 1024 * 1024
 BUSY_COST = 12
 MOST_STREAMS = 4
 LINE_BYTES = 64
-SQUARE_SIDE = 8
 ROW_AHEAD = 2048  # bytes
 
 

@@ -19,6 +19,10 @@ def find(module: Any, name: str) -> list[Any]:
     return found
 
 
+def moved(index: Any, by: int) -> Any:
+    return arith.addi(index, arith.constant(index.type, by))
+
+
 def loop_over_strided_copies(module: Any) -> None:
     """MLIR copies anything but contiguous memory by calling a library that we do not link."""
     for copy in find(module, "memref.copy"):
@@ -90,7 +94,7 @@ def _write_in_pieces(write: Any, pieces: Any) -> None:
         for index in range(count):
             corner, steps = [0] * len(rows) + [index, 0], [1] * one.rank
             piece = vector.extract_strided_slice(one, pieces, corner, one.shape, steps)
-            at = [*outer, arith.addi(column, arith.constant(column.type, index * length))]
+            at = [*outer, moved(column, index * length)]
             value = vector.shape_cast(flat, piece)
             vector.transfer_write(
                 None, value, write.base, at, write.permutation_map, write.in_bounds

@@ -141,7 +141,8 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         # Several vectors at once hide latency, until they no longer fit in the registers.
         width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)
         yield Step("line", "line", (_knob("line_width", width, offered("line", widths)),))
-        yield Step("transpose", "transpose", (_knob("transpose_side", min(lanes, 8), []),))
+        side = _knob("transpose_side", min(lanes, tiles.SQUARE_SIDE), [])
+        yield Step("transpose", "transpose", (side,))
     if "reduce" in kinds:
         yield Step("row", "row", ())
         across = _knob("columns_width", 4 * lanes, offered("columns", [*widths, 8 * lanes]))

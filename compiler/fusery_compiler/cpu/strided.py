@@ -5,7 +5,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, memref, vector
 
-from fusery_compiler.cpu.rewrites import find
+from fusery_compiler.cpu.rewrites import find, moved
 
 NEAR = 4  # up to this stride, it pays to load what lies between the lanes too
 
@@ -43,12 +43,8 @@ def _is_one_line(read: Any) -> bool:
     )
 
 
-def _moved(index: Any, by: int) -> Any:
-    return arith.addi(index, arith.constant(index.type, by))
-
-
 def _lane_by_lane(memory: Any, first: Any, stride: int, type: Any) -> Any:
-    lanes = [memref.load(memory, [_moved(first, i * stride)]) for i in range(type.shape[0])]
+    lanes = [memref.load(memory, [moved(first, i * stride)]) for i in range(type.shape[0])]
     return vector.from_elements(type, lanes)
 
 
@@ -59,7 +55,7 @@ def _shuffled(memory: Any, first: Any, stride: int, type: Any) -> Any:
     result = None
     for start in range(min(wanted), max(wanted) + 1, lanes):
         start = min(start, max(wanted) + 1 - lanes)
-        piece = vector.load(type, memory, [_moved(first, start)])
+        piece = vector.load(type, memory, [moved(first, start)])
         mask = [lanes + at - start if 0 <= at - start < lanes else i for i, at in enumerate(wanted)]
         result = vector.shuffle(piece if result is None else result, piece, mask)
     return result

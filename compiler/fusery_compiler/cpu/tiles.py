@@ -4,6 +4,7 @@ from fusery.graph.spec import DType
 from fusery_compiler.machines import Machine
 
 LATENCY = 4.8  # cycles until an accumulator can be added to again: 4, and some slack
+SQUARE_SIDE = 8  # of the largest tile that a transpose turns in registers
 FEW_ROWS = 16  # with no more than these, a product reads b so few times that packing cannot pay
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from fusery.artifact import Artifact, Manifest
 from fusery.errors import ArgumentError, FuseryError, IntegrityError, UnavailableError
-from fusery.protocol import Data
+from fusery.protocol import DEFAULT_SCHEDULE, Data
 from fusery_compiler import toolchain
 from fusery_compiler.plan_format import decode_plan
 from fusery_registry import records
-from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey, KernelKey
+from fusery_registry.builds import ArtifactKey, KernelKey
 from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, check_notes
 from fusery_workers.run import Run, Suspend
 

@@ -4,8 +4,8 @@ import json
 
 from fusery.errors import ArgumentError
 from fusery.options import Options
-from fusery.protocol import Data
-from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey
+from fusery.protocol import DEFAULT_SCHEDULE, Data
+from fusery_registry.builds import ArtifactKey
 from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, settle
 from fusery_workers.run import Run
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from fusery.artifact import Manifest
 from fusery.errors import CompileError, ScheduleError
-from fusery.protocol import Data
+from fusery.protocol import DEFAULT_SCHEDULE, Data
 from fusery_compiler.plan_format import decode_plan
-from fusery_registry.builds import DEFAULT_SCHEDULE, ArtifactKey
+from fusery_registry.builds import ArtifactKey
 from fusery_registry.tuning import BUILT_IN, TuningKey
 from fusery_workers.run import Run
 
