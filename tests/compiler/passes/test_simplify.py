@@ -59,7 +59,6 @@ CASES = {
     "division by a power of two": (x / -8, "mul"),
     "division by another number": (x / 3, "div"),
     "a reciprocal that overflows": (x / 2.0**-149, "div"),
-    "square": (ops.binary("pow", x, 2), "mul"),
     "integer power": (ops.binary("pow", n, 5), "mul mul mul"),
     "power of zero": (ops.binary("pow", x, 0), ""),
     "large power": (ops.binary("pow", x, 9), "pow"),
@@ -114,6 +113,14 @@ def test_rule(name):
     before, after = evaluate([node, *graph.outputs], VALUES)
     assert np.all(distance(after, before) <= np.where(np.isnan(before), SIGN, 0))
     assert optimize(graph) is graph
+
+
+def test_a_square_is_one_product():
+    """Not compared with `np.power`, whose last bit depends on the processor."""
+    graph = optimize(Graph([ops.binary("pow", x, 2)]))
+    assert steps(graph) == "mul"
+    square, product = evaluate([*graph.outputs, x * x], VALUES)
+    assert square.tobytes() == product.tobytes()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32])
