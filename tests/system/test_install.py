@@ -1,19 +1,15 @@
 """Fusery as its users install it: into a new environment, and used outside the checkout."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks import models
+from tests.environments import ALONE, ROOT, Environment, build_wheel
 from tests.networks import branches
 from tests.servers import Fusery
 
-ROOT = Path(__file__).parents[2]
-ALONE = {"PYTHONPATH": ""}  # nothing of the checkout
 JIT = """
 import numpy as np, fusery as fy
 x = np.linspace(-2, 2, 50, dtype=np.float32)
@@ -22,41 +18,9 @@ np.testing.assert_array_equal(fy.jit(f)(x), f(x))
 """
 
 
-class Environment:
-    def __init__(self, folder, requirement):
-        self.folder, self.python = folder, folder / "venv" / "bin" / "python"
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-        pip = [sys.executable, "-m", "pip", "--python", self.python, "install", "--quiet"]
-        pins = ["--constraint", ROOT / "constraints.txt"]
-        subprocess.run(
-            [*pip, "--no-compile", *pins, requirement], env=os.environ | ALONE, check=True
-        )
-
-    def run(self, program, *words, **settings):
-        command = [self.python.with_name(program), *words]
-        settings = os.environ | {"FUSERY_CACHE": str(self.folder / "cache")} | ALONE | settings
-        return subprocess.run(
-            command, cwd=self.folder, env=settings, capture_output=True, text=True
-        )
-
-    def succeed(self, program, *words, **settings):
-        done = self.run(program, *words, **settings)
-        assert done.returncode == 0, done.stderr
-
-
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    command = [
-        sys.executable,
-        "-m",
-        "hatchling",
-        "build",
-        "--target=wheel",
-        f"--directory={folder}",
-    ]
-    subprocess.run(command, cwd=ROOT, check=True)
-    return next(folder.glob("*.whl"))
+    return build_wheel(ROOT, tmp_path_factory.mktemp("wheel"))
 
 
 @pytest.fixture(scope="module")
