@@ -19,15 +19,16 @@ from pathlib import Path
 import numpy as np
 
 import fusery as fy
-from fusery.artifact import Artifact, digest
-from fusery.releases.document import Release, Shape
-from fusery_registry.actor import Actor
+from fusery.documents import digest
+from fusery.formats.artifact import Artifact
+from fusery.formats.release import Release, Shape
+from fusery_registry.access.actor import Actor
 from fusery_registry.audit.view import CHECKPOINT
-from fusery_registry.builds import ArtifactKey, build_id
-from fusery_registry.desk import Desk
-from fusery_registry.jobs import Job
+from fusery_registry.builds.catalog import ArtifactKey, build_id
+from fusery_registry.jobs.table import Job
 from fusery_registry.registry import Registry
-from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.service.builds import Desk
+from fusery_registry.service.releases import ReleaseDesk
 from fusery_registry.stores import DirectoryStore, Store, Stored, open_store
 
 TAG, MOVE_EVERY = "model:prod", 100

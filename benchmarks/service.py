@@ -26,7 +26,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 import fusery as fy
-from fusery.http import HttpService
+from fusery.service.http import HttpService
 from tests.servers import Fusery, Minio, Redis
 
 GRAPHS, CONNECTIONS, COMPILERS = 20, 8, 2

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from fusery_compiler.gpu import nvrtc
+from fusery_compiler.backends.gpu import nvrtc
 from tests import servers
 from tests.private_service import PrivateService
 

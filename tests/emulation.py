@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fusery.export import export
+from fusery.runtime.export import export
 from tests import tools
 
 # Processors that have all that each target needs, and nothing from the next level.

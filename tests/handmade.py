@@ -5,10 +5,10 @@ from functools import cache
 
 from fusery import runtime
 from fusery.graph import Binding, Port, Spec
-from fusery_compiler.link import link
+from fusery_compiler.ir.plan import Check, CompiledKernel, Launch, Location, Plan
+from fusery_compiler.link.linker import link
 from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
-from fusery_compiler.plan import Check, CompiledKernel, Launch, Location, Plan
 
 # What each kernel does in task %i. Its operands are %a, %b and %c.
 BODIES = {

@@ -2,7 +2,7 @@
 
     python tools/fit_polynomials.py
 
-rewrites compiler/fusery_compiler/elementwise/vector_math/coefficients.py.
+rewrites compiler/fusery_compiler/backends/elementwise/vector_math/coefficients.py.
 """
 
 import itertools
@@ -18,7 +18,9 @@ GRID = 800
 OUTPUT = (
     Path(__file__)
     .parents[1]
-    .joinpath("compiler", "fusery_compiler", "elementwise", "vector_math", "coefficients.py")
+    .joinpath(
+        "compiler", "fusery_compiler", "backends", "elementwise", "vector_math", "coefficients.py"
+    )
 )
 HEADER = '''"""Minimax polynomials, lowest power first. Written by tools/fit_polynomials.py.
 

@@ -11,8 +11,8 @@ from fusery_api.metrics import Metrics
 from fusery_api.pages import session, views
 from fusery_api.replay import Replay
 from fusery_api.routes import BLUEPRINTS
-from fusery_registry.desk import Desk
-from fusery_registry.tokens import Tokens
+from fusery_registry.access.tokens import Tokens
+from fusery_registry.service.builds import Desk
 
 
 def create_app(desk: Desk, exposed: bool = False) -> APIFlask:

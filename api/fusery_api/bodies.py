@@ -8,9 +8,9 @@ from flask import Flask, Request
 from flask.json.provider import DefaultJSONProvider
 from werkzeug.exceptions import RequestEntityTooLarge
 
+from fusery.documents import parse_json
 from fusery.errors import FormatError
-from fusery.graph.serialize import parse_json
-from fusery_registry.limits import Limits
+from fusery_registry.access.limits import Limits
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # in and out, as signed bytes
 _THE_REST = bytes(set(range(256)) - set(b'[{]}"'))

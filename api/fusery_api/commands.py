@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 
 from fusery.cli import Command, positive
-from fusery.plugins import needing_server
+from fusery.service.plugins import needing_server
 from fusery_api.supervisor import Supervisor
-from fusery_registry.limits import Limits
+from fusery_registry.access.limits import Limits
+from fusery_registry.access.tokens import Tokens
 from fusery_registry.logs import start_logging
 from fusery_registry.settings import METRICS_FOLDER, Settings, add_data_option
-from fusery_registry.tokens import Tokens
 
 
 def _options(parser: ArgumentParser) -> None:

@@ -6,10 +6,10 @@ from flask import current_app, g
 
 from fusery_api.gate import Gate
 from fusery_api.metrics import Metrics
-from fusery_registry.actor import Actor
-from fusery_registry.desk import Desk
-from fusery_registry.release_desk import ReleaseDesk
-from fusery_registry.tokens import TokenDesk
+from fusery_registry.access.actor import Actor
+from fusery_registry.access.tokens import TokenDesk
+from fusery_registry.service.builds import Desk
+from fusery_registry.service.releases import ReleaseDesk
 
 
 def desk() -> Desk:

@@ -11,9 +11,9 @@ from werkzeug import Request
 from fusery.errors import BusyError, ForbiddenError, UnauthorizedError, UnavailableError
 from fusery_api import roles
 from fusery_api.throttle import Throttle
-from fusery_registry.limits import Limits
-from fusery_registry.recent import Recent
-from fusery_registry.tokens import Token, Tokens
+from fusery_registry.access.limits import Limits
+from fusery_registry.access.tokens import Token, Tokens
+from fusery_registry.stores.recent import Recent
 
 COOKIE = "fusery_token"
 _PAGES = ("pages", "session")  # the blueprints that a browser uses

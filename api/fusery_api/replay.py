@@ -12,11 +12,11 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from flask import Flask, Response, g, request
 from werkzeug import Request
 
-from fusery.artifact import digest
+from fusery.documents import digest
 from fusery.errors import FuseryError
 from fusery_api.gate import Gate
 from fusery_api.metrics import Metrics
-from fusery_registry.desk import Desk
+from fusery_registry.service.builds import Desk
 
 _ROUTE, _ENDPOINT = ("POST", "/v1/builds"), "builds.submit_build"
 _LARGEST = 1 << 16  # bytes of a request or an answer; a client asks by hash first

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fusery.protocol import LONGEST_WAIT_S, ROLES
+from fusery.service.protocol import LONGEST_WAIT_S, ROLES
 
 GraphOrHash = dict[str, Any] | str
 

@@ -17,9 +17,9 @@ from granian.server.mp import MPServer
 from fusery.errors import ArgumentError
 from fusery_api.app import create_app
 from fusery_registry.deployment import Deployment
-from fusery_registry.desk import Desk
-from fusery_registry.jobs import Jobs
+from fusery_registry.jobs.table import Jobs
 from fusery_registry.logs import start_logging
+from fusery_registry.service.builds import Desk
 from fusery_registry.settings import Settings
 
 _THREADS = 256  # each long poll holds one

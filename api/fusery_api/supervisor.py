@@ -8,7 +8,7 @@ import threading
 import time
 
 from fusery.errors import UnavailableError
-from fusery_registry.roster import Roster
+from fusery_registry.jobs.workers import Roster
 from fusery_registry.settings import Settings
 
 _PAUSE_S = 1.0

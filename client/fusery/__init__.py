@@ -1,19 +1,22 @@
 """Fusery's thin client: build a graph, have it compiled, and run the result."""
 
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from fusery import moved
+
 if TYPE_CHECKING:
     from fusery.array import Tensor, asarray, erf
-    from fusery.build import Build
     from fusery.client import Client
     from fusery.errors import FuseryError
     from fusery.graph import Graph, Spec
-    from fusery.job import Job
     from fusery.loading import load
     from fusery.onnx import from_onnx, from_torch
     from fusery.schedule import Schedule
+    from fusery.service.build import Build
+    from fusery.service.job import Job
     from fusery.tracing import (
         Purity,
         grad,
@@ -51,14 +54,16 @@ __all__ = [
     "vjp",
 ]
 
+sys.meta_path.append(moved.Importer())
+
 # A name is imported on first use, so that a process which only loads a model starts sooner.
 _HOMES = {
     "array": ("Tensor", "asarray", "erf"),
-    "build": ("Build",),
+    "service.build": ("Build",),
     "client": ("Client",),
     "errors": ("FuseryError",),
     "graph": ("Graph", "Spec"),
-    "job": ("Job",),
+    "service.job": ("Job",),
     "loading": ("load",),
     "onnx": ("from_onnx", "from_torch"),
     "schedule": ("Schedule",),

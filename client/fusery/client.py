@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fusery import targets as known_targets
-from fusery.build import Build
-from fusery.cache import Cache, LocalCache, Notes, default_folder
+from fusery.documents import Data
 from fusery.errors import MissingExtraError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
-from fusery.job import Job, Task
 from fusery.options import Options
-from fusery.protocol import Data, ReleaseService, Service
-from fusery.request import Request
-from fusery.trust import LocalTrust, Trust
+from fusery.service.build import Build
+from fusery.service.cache import Cache, LocalCache, default_folder
+from fusery.service.job import Job, Task
+from fusery.service.protocol import ReleaseService, Service
+from fusery.service.request import Request
+from fusery.trust.notes import Notes
+from fusery.trust.store import LocalTrust, Trust
 
 if TYPE_CHECKING:
     from fusery.explain import Explanation, Explanations
-    from fusery.releases.document import Release
+    from fusery.formats.release import Release
     from fusery.releases.downloads import Progress
     from fusery.runtime import Program, ProgramSet
     from fusery.tuning.results import TuneResult
@@ -163,13 +165,13 @@ class Client:
 
 @cache
 def _remote(url: str, token: str | None) -> Service:
-    from fusery.http import HttpService
+    from fusery.service.http import HttpService
 
     return HttpService(url, token)
 
 
 def _local(folder: Path) -> Service:
-    from fusery import plugins
+    from fusery.service import plugins
 
     try:
         service: Service = plugins.load("fusery.services", "local")(folder)

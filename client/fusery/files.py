@@ -40,3 +40,15 @@ def mapped(path: PathLike) -> mmap.mmap:
         raise ArgumentError(f"cannot read it: {error.strerror}", where=str(path)) from None
     except ValueError:
         raise FormatError("the file is empty", where=str(path)) from None
+
+
+def write_if_possible(path: Path, data: bytes) -> None:
+    """For caches, which are done without if they cannot be written."""
+    draft = path.with_name(f".{os.urandom(16).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -24,7 +24,7 @@ def load(
     `progress(done, total)` follows a download of weights. The rest is as for `Build.load`.
     """
     from fusery.bundle import Bundle
-    from fusery.releases.names import names_a_release
+    from fusery.formats.names import names_a_release
 
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(

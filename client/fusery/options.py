@@ -1,9 +1,10 @@
 """Build options. Every one of them is part of a build's key."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from fusery.documents import since, written
 from fusery.errors import ArgumentError
 
 _CHOICES: dict[str, tuple[object, ...]] = {
@@ -16,10 +17,10 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
-    fuse: bool = True
-    vectorize: bool = True
-    float_type: str | None = None  # compute floats in this type; inputs and outputs keep theirs
-    check: bool = False  # run each kernel against the reference before the build is published
+    fuse: bool = since(1, True)
+    vectorize: bool = since(1, True)
+    float_type: str | None = since(1, None)  # inputs and outputs keep theirs
+    check: bool = since(1, False)  # against the reference, before the build is published
 
     @staticmethod
     def of(given: "Options | Mapping[str, Any] | None") -> "Options":
@@ -33,4 +34,4 @@ class Options:
         return Options(**(given or {}))
 
     def to_data(self) -> dict[str, Any]:
-        return asdict(self)
+        return written(self)

@@ -5,19 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from fusery import targets
-from fusery.artifact import Artifact
+from fusery.formats.artifact import Artifact
 from fusery.graph import Graph, origin
 from fusery.options import Options
 from fusery.placement import CPU
-from fusery_compiler import dialect
-from fusery_compiler.cpu import backend
-from fusery_compiler.cpu.schedule import space_of
-from fusery_compiler.gpu import backend as gpu_backend
-from fusery_compiler.link import link
+from fusery_compiler.backends.cpu import backend
+from fusery_compiler.backends.cpu.schedule import space_of
+from fusery_compiler.backends.gpu import backend as gpu_backend
+from fusery_compiler.ir import dialect
+from fusery_compiler.ir.plan import CompiledKernel, Plan
+from fusery_compiler.link.linker import link
 from fusery_compiler.machines import host_machine
 from fusery_compiler.passes import optimize
-from fusery_compiler.placement import Placement
-from fusery_compiler.plan import CompiledKernel, Plan
+from fusery_compiler.passes.placement import Placement
 from fusery_compiler.planner.planning import make_plan
 from fusery_compiler.planner.policy import Policy
 

@@ -9,17 +9,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fusery import targets
-from fusery.artifact import canonical_json
+from fusery.documents import canonical_json
 from fusery.errors import ScheduleError
 from fusery.graph import Graph, origin
 from fusery.options import Options
 from fusery.placement import CPU, gpu_of
 from fusery.schedule.choices import OTHERS, Selection
 from fusery.tuning.bench import Bench
-from fusery_compiler import dialect, driver, jit, reference
-from fusery_compiler.cpu.plain import backend as plain
+from fusery_compiler import driver
+from fusery_compiler.backends.cpu.plain import backend as plain
+from fusery_compiler.ir import dialect, reference
+from fusery_compiler.ir.plan import CompiledKernel, Launch, Location, Plan
+from fusery_compiler.link import jit
 from fusery_compiler.machines import host_machine, machine
-from fusery_compiler.plan import CompiledKernel, Launch, Location, Plan
 from fusery_compiler.planner.planning import Fusion
 from fusery_compiler.transform import Script, mlir_context, policy, queries, scope
 from fusery_compiler.transform.matching import matches

@@ -11,8 +11,9 @@ from fusery.errors import ScheduleError
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.schedule.choices import OTHERS, Selection
-from fusery_compiler import dialect, driver
-from fusery_compiler.plan import Launch
+from fusery_compiler import driver
+from fusery_compiler.ir import dialect
+from fusery_compiler.ir.plan import Launch
 from fusery_compiler.scheduling import Recipe, plan_scheduled
 from fusery_compiler.transform import Script, mlir_context, queries, scope
 

@@ -1,10 +1,10 @@
 """What the API's and the workers' processes both start from."""
 
-from fusery_registry.broker import CeleryBroker
-from fusery_registry.reaper import Reaper
+from fusery_registry.jobs.broker import CeleryBroker
 from fusery_registry.registry import Registry
 from fusery_registry.settings import Settings
 from fusery_registry.stores import open_store
+from fusery_registry.upkeep.reaper import Reaper
 
 
 class Deployment:

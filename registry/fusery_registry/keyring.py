@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusery import signing
+from fusery.documents import Data
 from fusery.errors import ArgumentError, IntegrityError, UntrustedError
-from fusery.protocol import Data
-from fusery_registry import records
-from fusery_registry.recent import Recent
-from fusery_registry.stores import Store, Stored
+from fusery.trust import signing
+from fusery_registry.stores import Store, Stored, records
+from fusery_registry.stores.recent import Recent
 
 SETTING = "FUSERY_SIGNING_KEY"
 SECRETS, HISTORY = "secrets/signing", "keys/history"

@@ -2,17 +2,18 @@
 
 from functools import partial
 
-from fusery_registry.audit import Audit, entries
-from fusery_registry.blobs import Blobs
-from fusery_registry.builds import Builds
-from fusery_registry.jobs import Broker, Jobs
+from fusery_registry.audit import Audit
+from fusery_registry.builds.catalog import Builds
+from fusery_registry.builds.schedules import Schedules
+from fusery_registry.builds.tuning import Tuning
+from fusery_registry.jobs import entries
+from fusery_registry.jobs.table import Broker, Jobs
+from fusery_registry.jobs.workers import Roster
 from fusery_registry.keyring import Keyring
-from fusery_registry.releases import Releases
-from fusery_registry.roster import Roster
-from fusery_registry.schedules import Schedules
+from fusery_registry.releases.catalog import Releases
+from fusery_registry.releases.tags import Tags
 from fusery_registry.stores import Store
-from fusery_registry.tags import Tags
-from fusery_registry.tuning import Tuning
+from fusery_registry.stores.blobs import Blobs
 
 
 class Registry:

@@ -1,11 +1,11 @@
 import pytest
 
 from fusery_api.app import create_app
-from fusery_registry.broker import CeleryBroker
-from fusery_registry.desk import Desk
-from fusery_registry.limits import Limits
+from fusery_registry.access.limits import Limits
+from fusery_registry.jobs.broker import CeleryBroker
+from fusery_registry.jobs.workers import Advert
 from fusery_registry.registry import Registry
-from fusery_registry.roster import Advert
+from fusery_registry.service.builds import Desk
 from fusery_registry.stores import MemoryStore
 
 

@@ -5,11 +5,11 @@ import re
 import pytest
 
 from fusery.errors import ArgumentError, UnavailableError
-from fusery.protocol import ROLES
+from fusery.service.protocol import ROLES
 from fusery_api import server
 from fusery_api.gate import COOKIE
-from fusery_registry.actor import Actor
-from fusery_registry.tokens import TokenDesk
+from fusery_registry.access.actor import Actor
+from fusery_registry.access.tokens import TokenDesk
 from tests.networks import affine, branches
 from tests.servers import wait_until
 

@@ -14,7 +14,7 @@ from fusery.explain.pictures import graph_svg
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.graph.node import PRIMITIVES
-from fusery_registry.limits import Limits
+from fusery_registry.access.limits import Limits
 from tests import deployments
 from tests.compiler.properties.random_graphs import random_case
 from tests.networks import affine, check_affine

@@ -9,8 +9,8 @@ from fusery.errors import ArgumentError
 from fusery.graph import Graph, Spec, ops
 from fusery.graph.primitives import Input
 from fusery_api.bodies import nesting
-from fusery_registry.jobs import Job
-from fusery_registry.limits import Limits
+from fusery_registry.access.limits import Limits
+from fusery_registry.jobs.table import Job
 from tests.networks import affine
 from tests.servers import wait_until
 

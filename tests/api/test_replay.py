@@ -3,9 +3,9 @@
 import pytest
 
 from fusery_api.app import create_app
-from fusery_registry.actor import Actor
-from fusery_registry.desk import Desk
-from fusery_registry.tokens import TokenDesk
+from fusery_registry.access.actor import Actor
+from fusery_registry.access.tokens import TokenDesk
+from fusery_registry.service.builds import Desk
 from tests.api.test_access import ABSENT, bearer
 from tests.networks import affine
 

@@ -9,11 +9,13 @@ import pytest
 import safetensors.numpy
 
 import fusery as fy
-from fusery import bundle, targets
-from fusery import weights as weights_format
-from fusery.artifact import Artifact, Manifest, canonical_json, digest
+from fusery import targets
 from fusery.bundle import Bundle, Variant
+from fusery.documents import canonical_json, digest
 from fusery.errors import ArgumentError, FormatError, IntegrityError, TargetError, VersionError
+from fusery.formats import fsy
+from fusery.formats import weights as weights_format
+from fusery.formats.artifact import Artifact, Manifest
 from tests.handmade import adder, layer
 
 X = np.float32([1, 2, 3, 4])
@@ -138,7 +140,7 @@ def test_a_malformed_index_raises_only_our_errors(tmp_path, monkeypatch):
         index = json.loads(archive.read("index.json"))
     refused = 0
     for changed in mutations(index):
-        monkeypatch.setattr(bundle, "parse_json", lambda *_, changed=changed: changed)
+        monkeypatch.setattr(fsy, "parse_json", lambda *_, changed=changed: changed)
         try:
             fy.load(path)(X)
         except fy.FuseryError:
@@ -179,7 +181,7 @@ def test_what_is_not_a_bundle_is_named(tmp_path, monkeypatch):
     with pytest.raises(IntegrityError, match="cut short"):
         fy.load(path)
     with monkeypatch.context() as newer:
-        newer.setattr(bundle, "VERSION", 2)
+        newer.setattr(fsy, "VERSION", 2)
         tiny_bundle().save(path)
     with pytest.raises(VersionError, match="version 2"):
         fy.load(path)

@@ -11,9 +11,9 @@ from onnx import TensorProto, helper, numpy_helper, save
 import fusery as fy
 from fusery.cli import main
 from fusery.errors import IntegrityError
-from fusery_registry import records
 from fusery_registry.audit.view import CHECKPOINT, entry_key
-from fusery_registry.builds import KernelKey
+from fusery_registry.builds.catalog import KernelKey
+from fusery_registry.stores import records
 from fusery_workers.kinds import building
 from tests.networks import branches
 from tests.private_service import flip_a_byte, model, sandbox

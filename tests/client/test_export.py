@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import ziglang
 
-from fusery.export import export
+from fusery.runtime.export import export
 from tests.emulation import emulator, run_exported
 from tests.handmade import layer, picker
 

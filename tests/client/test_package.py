@@ -1,11 +1,14 @@
 """The package's names, which are imported on first use."""
 
+import importlib
+import operator
 import subprocess
 import sys
 
 import pytest
 
 import fusery as fy
+from fusery import moved
 
 
 def run(program):
@@ -39,3 +42,9 @@ def test_loading_needs_no_tracer():
     done = run("import sys, fusery; fusery.load; print(*sys.modules)")
     assert "fusery.loading" in done.stdout.split()
     assert "fusery.tracing" not in done.stdout.split()
+
+
+@pytest.mark.parametrize(("old", "new"), moved.MOVED.items())
+def test_a_module_keeps_the_name_that_a_release_gave_it(old, new):
+    assert importlib.import_module(old) is importlib.import_module(new)
+    assert operator.attrgetter(old.removeprefix("fusery."))(fy) is sys.modules[new]

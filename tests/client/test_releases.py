@@ -11,8 +11,8 @@ import pytest
 
 import fusery as fy
 from fusery import errors
-from fusery.cache import Cache
-from fusery.releases.names import Reference, names_a_release
+from fusery.formats.names import Reference, names_a_release
+from fusery.service.cache import Cache
 from tests.networks import affine
 from tests.private_service import flip_a_byte, model, scale_of
 

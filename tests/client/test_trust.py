@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 
 import fusery as fy
-from fusery import errors, signing
+from fusery import errors
 from fusery.bundle import Bundle, Variant
 from fusery.releases.fetching import Fetch
-from fusery_registry import records
+from fusery.trust import signing
 from fusery_registry.audit.view import CHECKPOINT, entry_key
 from fusery_registry.keyring import Keyring
-from fusery_registry.stores import DirectoryStore
+from fusery_registry.stores import DirectoryStore, records
 from tests.private_service import PrivateService, flip_a_byte, model, scale_of
 from tests.scheduling import MATCH, script
 

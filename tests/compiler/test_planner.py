@@ -6,8 +6,8 @@ import pytest
 from fusery.errors import OutOfRangeError
 from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
-from fusery_compiler import dialect
-from fusery_compiler.plan import Launch
+from fusery_compiler.ir import dialect
+from fusery_compiler.ir.plan import Launch
 from fusery_compiler.planner import winograd
 from fusery_compiler.planner.memory import Arena
 from tests.compiler.test_kernels import CASES, build, conv, layer_norm, relu, softmax, swap

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fusery.errors import IntegrityError, UnavailableError
-from fusery_registry import verifying
-from fusery_registry.actor import Actor
+from fusery_registry.access.actor import Actor
 from fusery_registry.audit import Subject, index
 from fusery_registry.audit.view import CHECKPOINT, entry_key
 from fusery_registry.registry import Registry
-from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.service.releases import ReleaseDesk
 from fusery_registry.stores import DirectoryStore, MemoryStore, open_store
+from fusery_registry.upkeep import verifying
 
 KERNELS = [hashlib.sha256(bytes([number])).hexdigest() for number in range(2)]
 

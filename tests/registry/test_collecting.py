@@ -8,8 +8,8 @@ import pytest
 
 import fusery as fy
 from fusery import errors
-from fusery_registry import collecting
-from fusery_registry.jobs import Job
+from fusery_registry.jobs.table import Job
+from fusery_registry.upkeep import collecting
 from tests.networks import branches
 from tests.private_service import model, scale_of
 

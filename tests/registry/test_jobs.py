@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fusery.errors import CompileError, UnavailableError
-from fusery_registry.jobs import ATTEMPTS, LEASE_S, Job
-from fusery_registry.reaper import Reaper
+from fusery_registry.jobs.table import ATTEMPTS, LEASE_S, Job
+from fusery_registry.jobs.workers import Advert, queue_name
 from fusery_registry.registry import Registry
-from fusery_registry.roster import Advert, queue_name
 from fusery_registry.stores import DirectoryStore
+from fusery_registry.upkeep.reaper import Reaper
 
 TOOLCHAIN = "t" * 64
 A, B, C = "a" * 64, "b" * 64, "c" * 64

@@ -1,8 +1,7 @@
 import pytest
 
 from fusery.errors import VersionError
-from fusery_registry import records
-from fusery_registry.stores import Stored
+from fusery_registry.stores import Stored, records
 
 FIELDS = {"name": "a,b", "sizes": [1, 2.5]}
 

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from fusery import errors
-from fusery_registry.actor import Actor
-from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.access.actor import Actor
+from fusery_registry.service.releases import ReleaseDesk
 from tests.private_service import model, scale_of
 
 

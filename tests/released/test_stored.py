@@ -9,10 +9,10 @@ import pytest
 
 import fusery as fy
 from fusery import nn
-from fusery.cache import Cache
 from fusery.cli import main
 from fusery.errors import NotFoundError, RevokedError, StaleTagWarning, UntrustedError
 from fusery.graph.primitives import Input
+from fusery.service.cache import Cache
 from tests import servers
 from tests.private_service import PrivateService
 

@@ -18,7 +18,7 @@ import urllib3
 
 from fusery.cli import main
 from fusery.errors import TargetError, UnavailableError
-from fusery_registry.jobs import LEASE_S
+from fusery_registry.jobs.table import LEASE_S
 from tests import deployments
 from tests.deployments import APART, EMBEDDED, unused
 from tests.networks import affine, check_affine

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import fusery as fy
 from fusery import schedule as fs
-from fusery_registry.tokens import open_tokens
+from fusery_registry.access.tokens import open_tokens
 from tests.deployments import Site, faults
 from tests.networks import affine
 from tests.servers import Fusery

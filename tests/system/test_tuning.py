@@ -12,8 +12,8 @@ from fusery import targets
 from fusery.cli import main
 from fusery.errors import ArgumentError, TargetError
 from fusery.tuning.processors import cpu_model
+from fusery_registry.builds.tuning import BUILT_IN, Tuning, TuningKey
 from fusery_registry.stores import DirectoryStore
-from fusery_registry.tuning import BUILT_IN, Tuning, TuningKey
 from tests import gpus
 
 FOREVER = 600

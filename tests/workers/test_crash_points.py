@@ -8,13 +8,13 @@ from contextlib import suppress
 import pytest
 
 from fusery.errors import UnavailableError
-from fusery_registry.actor import Actor
-from fusery_registry.desk import Desk
-from fusery_registry.jobs import ATTEMPTS, LEASE_S
-from fusery_registry.reaper import Reaper
+from fusery_registry.access.actor import Actor
+from fusery_registry.jobs.table import ATTEMPTS, LEASE_S
 from fusery_registry.registry import Registry
-from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.service.builds import Desk
+from fusery_registry.service.releases import ReleaseDesk
 from fusery_registry.stores import MemoryStore
+from fusery_registry.upkeep.reaper import Reaper
 from fusery_workers.sandbox.messages import dumps
 from fusery_workers.worker import Worker, advertise, compiler_sandbox
 from tests.networks import branches

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from fusery_registry.builds.tuning import BUILT_IN, Tuning, TuningKey
 from fusery_registry.stores import MemoryStore
-from fusery_registry.tuning import BUILT_IN, Tuning, TuningKey
 from fusery_workers.kinds.tuning.state import KernelSearch, State
 
 

@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
 from fusery.cli import Command, positive
-from fusery.plugins import needing_server
+from fusery.service.plugins import needing_server
 from fusery_registry.logs import start_logging
 from fusery_registry.settings import Settings, add_data_option
 from fusery_workers import reproducers

@@ -14,8 +14,8 @@ from typing import Any
 from celery.worker.consumer import Consumer
 
 from fusery.errors import UnavailableError
-from fusery_registry.broker import TASK
 from fusery_registry.deployment import Deployment
+from fusery_registry.jobs.broker import TASK
 from fusery_registry.settings import Settings
 from fusery_workers.worker import Worker, advertise, compiler_sandbox
 

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
+from fusery.documents import Data
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery.protocol import Data
 from fusery_compiler.explain import Recorder, describe_plan
 from fusery_compiler.scheduling import Recipe, compile_recipe, plan_scheduled
 

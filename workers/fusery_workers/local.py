@@ -11,13 +11,13 @@ import queue
 import threading
 from pathlib import Path
 
+from fusery.documents import Data
 from fusery.errors import NotFoundError
-from fusery.protocol import Data
-from fusery_registry.actor import Actor
-from fusery_registry.desk import Desk
-from fusery_registry.limits import NO_LIMITS
+from fusery_registry.access.actor import Actor
+from fusery_registry.access.limits import NO_LIMITS
 from fusery_registry.registry import Registry
-from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.service.builds import Desk
+from fusery_registry.service.releases import ReleaseDesk
 from fusery_registry.settings import Settings
 from fusery_registry.stores import DirectoryStore, MemoryStore, Store, open_store
 from fusery_workers.sandbox import Sandbox

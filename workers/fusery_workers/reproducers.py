@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from fusery.artifact import digest
-from fusery.graph.serialize import check_version, reading
+from fusery.documents import check_version, digest, reading
 from fusery_compiler import toolchain
 from fusery_registry.stores import Store
 from fusery_workers.sandbox import Call, Crash, messages

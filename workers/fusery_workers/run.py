@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from fusery.documents import Data
 from fusery.errors import CompileError, UnavailableError
-from fusery.protocol import Data
-from fusery_registry.jobs import Job
-from fusery_registry.records import digest_of
+from fusery_registry.jobs.table import Job
 from fusery_registry.registry import Registry
+from fusery_registry.stores.records import digest_of
 from fusery_workers import reproducers
 from fusery_workers.sandbox import Call, Crash, Limits, Sandbox
 

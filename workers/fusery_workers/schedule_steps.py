@@ -9,16 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from fusery import targets
+from fusery.documents import Data
 from fusery.errors import TargetError
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery.protocol import Data
 from fusery.schedule.source import EMPTY
 from fusery.tuning import bench
 from fusery.tuning.processors import cpu_model
-from fusery_compiler import dialect, jit, link, plan_format, reference, search
+from fusery_compiler import search
+from fusery_compiler.ir import dialect, plan_format, reference
+from fusery_compiler.ir.pass_events import tracing
+from fusery_compiler.link import jit, linker
 from fusery_compiler.scheduling import Recipe, compile_recipe
-from fusery_compiler.tracing import tracing
 from fusery_compiler.transform import Script, mlir_context, policy, queries, scope
 
 
@@ -71,7 +73,7 @@ def compile_candidate(
 def link_candidate(source: str, kernel: bytes, target: str) -> Data:
     """A program of that one kernel, for a client to time."""
     plan = jit.plan_of(dialect.read(source), source)
-    artifact = link.link(plan, {jit.NAME: plan_format.decode_kernel(kernel)}, target)
+    artifact = linker.link(plan, {jit.NAME: plan_format.decode_kernel(kernel)}, target)
     return {"manifest": artifact.manifest.to_bytes(), "blobs": dict(artifact.blobs)}
 
 

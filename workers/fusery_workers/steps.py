@@ -4,11 +4,13 @@ Only the fork server imports this module. A worker names its functions, and neve
 """
 
 from fusery import targets
+from fusery.documents import Data
 from fusery.graph import Graph, Spec, ops
 from fusery.graph.primitives import Input
 from fusery.options import Options
-from fusery.protocol import Data
-from fusery_compiler import driver, link, plan_format, scheduling
+from fusery_compiler import driver, scheduling
+from fusery_compiler.ir import plan_format
+from fusery_compiler.link import linker
 
 
 def plan(
@@ -40,14 +42,14 @@ def compile_kernel(source: str, target: str, options: Data, recipe: Data | None 
 
 def link_plan(plan: bytes, kernels: dict[str, bytes], target: str) -> Data:
     compiled = {name: plan_format.decode_kernel(data) for name, data in kernels.items()}
-    artifact = link.link(plan_format.decode_plan(plan), compiled, target)
+    artifact = linker.link(plan_format.decode_plan(plan), compiled, target)
     return {"manifest": artifact.manifest.to_bytes(), "blobs": dict(artifact.blobs)}
 
 
 def warm_up() -> None:
     """Build a trifle, so that every child inherits what the compiler sets up on first use."""
     target, x = targets.host(), Input("x", Spec((64,)))()
-    link.warm(target)
+    linker.warm(target)
     planned = driver.plan_graph(Graph([ops.unary("exp", x) + x]), target, Options())
     for source in planned.kernels.values():
         driver.compile_kernel(source, target, Options())

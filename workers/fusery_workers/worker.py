@@ -11,8 +11,8 @@ from importlib.util import find_spec
 
 from fusery.errors import CompileError, FuseryError, UnavailableError, missing_extra
 from fusery_compiler import toolchain
+from fusery_registry.jobs.workers import Advert
 from fusery_registry.registry import Registry
-from fusery_registry.roster import Advert
 from fusery_workers.kinds import KINDS
 from fusery_workers.run import Run, Suspend
 from fusery_workers.sandbox import Limits, Sandbox

@@ -5,18 +5,19 @@ from collections import Counter
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
-from fusery.artifact import KernelInfo, Manifest, StepInfo
+from fusery.documents import Data
 from fusery.errors import FuseryError, NotFoundError, UnavailableError, WaitError
 from fusery.explain import Explanation
 from fusery.explain.pictures import graph_svg
+from fusery.formats.artifact import KernelInfo, Manifest, StepInfo
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery.protocol import DEFAULT_SCHEDULE, Data
-from fusery_registry.desk import Desk
-from fusery_registry.jobs import Job
-from fusery_registry.reaper import unserved
-from fusery_registry.records import digest_of
-from fusery_registry.roster import queue_name
+from fusery.service.protocol import DEFAULT_SCHEDULE
+from fusery_registry.jobs.table import Job
+from fusery_registry.jobs.workers import queue_name
+from fusery_registry.service.builds import Desk
+from fusery_registry.stores.records import digest_of
+from fusery_registry.upkeep.reaper import unserved
 
 _PATIENCE_S = 10.0  # after which the page says that it is waiting, and reloads
 _LARGEST_DRAWN = 2 << 20  # bytes of a graph's document, which is some 20,000 nodes

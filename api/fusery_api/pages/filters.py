@@ -34,7 +34,7 @@ def settings(values: Mapping[str, Any]) -> str:
 
 
 def unusual(options: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = Options().to_data()
+    defaults = vars(Options())
     return {name: value for name, value in options.items() if value != defaults.get(name)}
 
 

@@ -4,14 +4,14 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from fusery.protocol import Data
-from fusery.releases.names import checked_tag
+from fusery.documents import Data
+from fusery.formats.names import checked_tag
 from fusery.targets import KNOWN
-from fusery_registry.actor import Actor
+from fusery_registry.access.actor import Actor
 from fusery_registry.audit import Subject, View, named
 from fusery_registry.audit.index import SHORT
-from fusery_registry.history import shown
-from fusery_registry.release_desk import ReleaseDesk
+from fusery_registry.service.history import shown
+from fusery_registry.service.releases import ReleaseDesk
 
 _DIGESTS = ("build", "artifact", "graph", "kernel", "release")
 _MOST_READ = 500  # builds that one page looks through for a target

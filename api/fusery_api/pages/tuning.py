@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from fusery.protocol import Data
+from fusery.documents import Data
 
 MOST_EVENTS = 20_000
 _TICKS = 4

@@ -7,8 +7,8 @@ from apiflask import APIBlueprint
 from flask import redirect, render_template, request, url_for
 from werkzeug import Response
 
+from fusery.documents import Data
 from fusery.errors import NotFoundError, WaitError
-from fusery.protocol import Data
 from fusery_api.context import actor, desk, release_desk
 from fusery_api.pages import filters, finding, tuning
 from fusery_api.pages.artifacts import Shown, launches

@@ -2,7 +2,7 @@
 
 from apiflask import APIBlueprint
 
-from fusery.protocol import Data
+from fusery.documents import Data
 from fusery_api import release_schemas as schemas
 from fusery_api.context import desk, release_desk
 

@@ -3,7 +3,7 @@
 from apiflask import APIBlueprint
 from flask import Response
 
-from fusery.protocol import Data
+from fusery.documents import Data
 from fusery_api import replay
 from fusery_api.context import actor, desk, metrics, release_desk
 from fusery_api.release_schemas import DownloadQuery

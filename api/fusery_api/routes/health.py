@@ -6,8 +6,8 @@ from apiflask import APIBlueprint
 from flask import Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from fusery.documents import Data
 from fusery.errors import UnavailableError
-from fusery.protocol import Data
 from fusery_api.context import desk, metrics
 from fusery_api.schemas import Health, Readiness
 

@@ -2,8 +2,9 @@
 
 from apiflask import APIBlueprint
 
+from fusery.documents import Data
 from fusery.errors import ForbiddenError
-from fusery.protocol import ENDED, Data
+from fusery.service.protocol import ENDED
 from fusery_api.context import actor, desk
 from fusery_api.schemas import (
     EventNumber,

@@ -5,7 +5,7 @@ from functools import partial
 from apiflask import APIBlueprint
 from flask import Response, request
 
-from fusery.protocol import Data
+from fusery.documents import Data
 from fusery_api import release_schemas as schemas
 from fusery_api.context import desk, release_desk
 from fusery_registry.settings import number

@@ -2,7 +2,7 @@
 
 from apiflask import APIBlueprint
 
-from fusery.protocol import Data
+from fusery.documents import Data
 from fusery_api.context import gate, token_desk
 from fusery_api.schemas import NewToken, TokenList, TokenRequest, TokenRevocation
 

@@ -97,7 +97,7 @@ def concrete(node: Node, need: str, hint: str) -> Array:
     """The value of a node, for Python's own use. Outside a trace it is compiled and run."""
     recording = active.get()
     if recording is None:
-        from fusery import lazy
+        from fusery.array import lazy
 
         return lazy.evaluate(node)
     value = folded(node)

@@ -5,10 +5,9 @@ import re
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from fusery.artifact import expect_digest
 from fusery.cli.command import Command, add_store_options, positive, report, service_of
 from fusery.cli.entries import describe, moment
-from fusery.protocol import Data
+from fusery.documents import Data, expect_digest
 
 _DIGESTS = {
     "graph": "every version of this graph, and the releases that hold it",

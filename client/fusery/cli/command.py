@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fusery import plugins
 from fusery.client import Client
-from fusery.protocol import Service
+from fusery.service import plugins
+from fusery.service.protocol import Service
 
 
 @dataclass(frozen=True)

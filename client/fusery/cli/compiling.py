@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fusery.build import Build
 from fusery.cli import arrays
 from fusery.cli.command import (
     Command,
@@ -19,12 +18,13 @@ from fusery.cli.command import (
     report,
 )
 from fusery.errors import ArgumentError, TargetError, WaitError
+from fusery.formats.names import checked_tag
 from fusery.graph import Graph
 from fusery.graph.gradients import with_gradients
-from fusery.releases.names import checked_tag
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery.schedule.source import TUNED
+from fusery.service.build import Build
 
 _REDRAW_S = 0.5
 _NOT_NOTED = ("command", "url", "token", "json", "tag", "weights", "expect")

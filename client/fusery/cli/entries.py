@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from fusery.protocol import Data
+from fusery.documents import Data
 
 _COMMON = ("number", "time", "who", "action", "previous", "digest")
 _SHORT = 12

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from fusery import plugins
 from fusery.cli.command import Command
 from fusery.cli.table import COMMANDS
 from fusery.errors import FuseryError
+from fusery.service import plugins
 
 _FAILED, _INTERRUPTED = 1, 130
 

@@ -6,9 +6,9 @@ from fusery.cli import compiling
 from fusery.cli.command import Command, add_client_options, client_of, report
 from fusery.cli.entries import describe, moment
 from fusery.errors import ArgumentError
+from fusery.formats.names import checked_tag
 from fusery.releases import publishing
 from fusery.releases.answers import Answer, look_up
-from fusery.releases.names import checked_tag
 
 _PAGE = 200
 

@@ -7,9 +7,9 @@ from fusery.bundle import Bundle
 from fusery.cli.command import Command, client_of, report
 from fusery.cli.compiling import add_model_options, build_model, build_settings
 from fusery.errors import ArgumentError
-from fusery.export import export
+from fusery.formats.names import names_a_release
 from fusery.releases.fetching import Fetch
-from fusery.releases.names import names_a_release
+from fusery.runtime.export import export
 
 
 def read_bundle(arguments: Namespace, to_run: bool = False) -> Bundle:

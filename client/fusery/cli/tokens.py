@@ -5,11 +5,12 @@ from argparse import ArgumentParser, Namespace
 from datetime import UTC, datetime
 from typing import Protocol
 
-from fusery import plugins
 from fusery.cli.command import Command, add_store_options, client_of, report
+from fusery.documents import Data
 from fusery.errors import ArgumentError
-from fusery.http import HttpService
-from fusery.protocol import ROLES, Data
+from fusery.service import plugins
+from fusery.service.http import HttpService
+from fusery.service.protocol import ROLES
 
 
 class Keeper(Protocol):

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from fusery.cli.command import Command, client_of, positive, progress, report
 from fusery.cli.compiling import add_model_options, build_settings, read_model
+from fusery.documents import Data
 from fusery.errors import ArgumentError, CancelledError
-from fusery.protocol import Data
 from fusery.tuning.settings import Settings
 
 

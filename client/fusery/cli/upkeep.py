@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from fusery import placement, plugins
+from fusery import placement
 from fusery.cli.command import (
     Command,
     add_store_options,
@@ -16,11 +16,13 @@ from fusery.cli.command import (
     report,
     service_of,
 )
+from fusery.documents import Data
 from fusery.errors import ArgumentError, IntegrityError, NotFoundError
-from fusery.job import Task
-from fusery.protocol import Data, Service
-from fusery.releases.names import Reference
-from fusery.signing import Signer
+from fusery.formats.names import Reference
+from fusery.service import plugins
+from fusery.service.job import Task
+from fusery.service.protocol import Service
+from fusery.trust.signing import Signer
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AFTER_REPAIR = "compile and tag again what a tag lacks, and restore the rest from a backup"

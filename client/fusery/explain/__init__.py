@@ -4,10 +4,10 @@ import json
 from functools import partial
 from typing import TYPE_CHECKING
 
+from fusery.documents import Data
 from fusery.explain.explanation import Explanation, Explanations
 from fusery.graph import Graph
-from fusery.protocol import Data
-from fusery.request import Request
+from fusery.service.request import Request
 
 if TYPE_CHECKING:
     from fusery.client import Client

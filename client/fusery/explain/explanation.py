@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TypeAlias
 
+from fusery.documents import Data
 from fusery.errors import ArgumentError
 from fusery.explain import pictures, texts
 from fusery.explain.facts import EACH_CALL, Facts, Kernel
 from fusery.explain.promotion import promotion_notes
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery.protocol import Data
 
 FORMAT, VERSION = "fusery.explanation", 1
 

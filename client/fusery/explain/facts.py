@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from fusery.documents import Data
 from fusery.graph import Graph, dump
 from fusery.graph.anonymous import anonymize
 from fusery.placement import CPU
-from fusery.protocol import Data
 
 AT_LOAD, EACH_CALL = "at load", "each call"
 

@@ -53,8 +53,7 @@ def anonymize(graph: Graph) -> Anonymous:
             nodes.append(item | {"origin": f"node #{len(nodes)}"})
             origins.append(node.origin)
     data = {
-        "format": serialize.FORMAT,
-        "version": serialize.VERSION,
+        **serialize.header(list(numbers)),
         "nodes": nodes,
         "inputs": [numbers[node] for node in graph.slots],
         "outputs": [numbers[node] for node in graph.outputs],

@@ -1,14 +1,11 @@
 """Graphs for people: as text, and as DOT."""
 
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from fusery.graph import serialize
 from fusery.graph.node import Node, topological
 from fusery.graph.primitives import Constant, Elementwise, Input
-
-if TYPE_CHECKING:
-    from fusery.graph.graph import Graph
 
 
 def label(node: Node) -> str:
@@ -31,19 +28,19 @@ def label(node: Node) -> str:
     )
 
 
-def numbering(graph: "Graph") -> dict[Node, int]:
+def _numbering(inputs: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, int]:
     """The number that each node has in dumps and in the JSON form."""
-    return {node: i for i, node in enumerate(topological([*graph.inputs, *graph.outputs]))}
+    return {node: i for i, node in enumerate(topological([*inputs, *outputs]))}
 
 
-def text(graph: "Graph") -> str:
-    number = numbering(graph)
+def text(inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
+    number = _numbering(inputs, outputs)
     lines = []
     for node, index in number.items():
         operands = "".join(f" %{number[x]}" for x in node.operands)
         line = f"%{index}: {node.spec} = {label(node)}{operands}"
         lines.append(f"{line}  # {node.origin}" if node.origin else line)
-    return "\n".join([*lines, "return " + ", ".join(f"%{number[x]}" for x in graph.outputs)])
+    return "\n".join([*lines, "return " + ", ".join(f"%{number[x]}" for x in outputs)])
 
 
 def quoted(*lines: str) -> str:
@@ -52,13 +49,13 @@ def quoted(*lines: str) -> str:
     return '"' + "\\n".join(line.translate(escapes) for line in lines) + '"'
 
 
-def dot(graph: "Graph") -> str:
-    number = numbering(graph)
+def dot(inputs: Sequence[Node], outputs: Sequence[Node], output_names: Sequence[str]) -> str:
+    number = _numbering(inputs, outputs)
     lines = ['node [shape=box, style=rounded, fontname="Helvetica"]']
     for node, index in number.items():
         lines.append(f"n{index} [label={quoted(label(node), str(node.spec))}]")
         lines += [f"n{number[x]} -> n{index}" for x in node.operands]
-    for index, (name, node) in enumerate(zip(graph.output_names, graph.outputs)):
+    for index, (name, node) in enumerate(zip(output_names, outputs)):
         lines += [
             f"out{index} [label={quoted(name)}, shape=plain]",
             f"n{number[node]} -> out{index}",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, cast
 
+from fusery.documents import parse_json
 from fusery.errors import GraphError
 from fusery.graph import dump, serialize
 from fusery.graph.node import Node, topological
@@ -182,7 +183,9 @@ class Graph:
 
     def to_data(self) -> dict[str, Any]:
         """The JSON form as plain Python values. It holds no weights."""
-        return serialize.encode(self)
+        return serialize.encode(
+            self.outputs, self.inputs, self.output_names, self.donated, self.arguments, self.results
+        )
 
     def to_json(self) -> str:
         return json.dumps(self.to_data(), separators=(",", ":"))
@@ -193,13 +196,13 @@ class Graph:
 
     @staticmethod
     def from_json(text: str | bytes) -> "Graph":
-        return Graph.from_data(serialize.parse_json(text, "the graph"))
+        return Graph.from_data(parse_json(text, "the graph"))
 
     def to_dot(self) -> str:
-        return dump.dot(self)
+        return dump.dot(self.inputs, self.outputs, self.output_names)
 
     def __str__(self) -> str:
-        return dump.text(self)
+        return dump.text(self.inputs, self.outputs)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes -> {[node.spec for node in self.outputs]}>"

@@ -62,9 +62,7 @@ Operand: TypeAlias = "Node | int | float | bool"
 
 def _operator(fn: str, reflected: bool = False) -> Callable[["Node", Operand], "Node"]:
     def apply(self: "Node", other: Operand) -> "Node":
-        from fusery.graph import ops
-
-        return ops.binary(fn, other, self) if reflected else ops.binary(fn, self, other)
+        return Node.binary(fn, other, self) if reflected else Node.binary(fn, self, other)
 
     return apply
 
@@ -80,6 +78,10 @@ class Node:
     device: str = ""  # what runs it, once the compiler has placed it
 
     __array_ufunc__ = None  # so that `np.float32(2) * node` comes to __rmul__
+
+    # What the operators call. `ops` sets them, since it needs the primitives, and they need us.
+    unary: ClassVar[Callable[[str, "Node"], "Node"]]
+    binary: ClassVar[Callable[[str, Operand, Operand], "Node"]]
 
     @property
     def shape(self) -> Shape:
@@ -104,14 +106,10 @@ class Node:
         return f"<{self.op.tag} {self.spec}>"
 
     def __neg__(self) -> "Node":
-        from fusery.graph import ops
-
-        return ops.unary("neg", self)
+        return Node.unary("neg", self)
 
     def __invert__(self) -> "Node":
-        from fusery.graph import ops
-
-        return ops.unary("not", self)
+        return Node.unary("not", self)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)

@@ -94,6 +94,9 @@ def binary(fn: str, a: Operand, b: Operand) -> Node:
     return p.Binary(fn)(*broadcast(a, b))
 
 
+Node.unary, Node.binary = unary, binary
+
+
 def compare(fn: str, a: Operand, b: Operand) -> Node:
     """Any of eq, ne, lt, le, gt and ge."""
     if fn in ("gt", "ge"):

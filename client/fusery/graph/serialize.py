@@ -3,68 +3,18 @@
 import base64
 import dataclasses
 import inspect
-import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from fusery.errors import FormatError, FuseryError, GraphError, VersionError
+from fusery.documents import check_version, expect, reading, version_for, written
+from fusery.errors import GraphError, VersionError
 from fusery.graph.node import PRIMITIVES, Node, Primitive, origin, topological
 from fusery.graph.spec import DType, Shape, Spec, as_dtype
 from fusery.trees import Tree
 
-if TYPE_CHECKING:
-    from fusery.graph.graph import Graph
-
 FORMAT, VERSION = "fusery.graph", 1
-
-
-def parse_json(text: str | bytes, what: str) -> Any:
-    """Parse JSON as any editor may have saved it: with a BOM, CRLF or in UTF-16."""
-    try:
-        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-    except RecursionError:
-        raise FormatError(f"{what} is nested too deeply") from None
-    except ValueError as error:
-        raise FormatError(f"{what} is not valid JSON: {error}") from None
-
-
-def check_version(data: Any, name: str, newest: int) -> None:
-    """Check that `data` is a document of the named format, in a version that we can read."""
-    if not isinstance(data, dict) or data.get("format") != name:
-        raise FormatError(f'expected a JSON object with "format": "{name}"')
-    version = data.get("version")
-    if type(version) is not int or version < 1:
-        raise FormatError(f'a {name} document needs a "version" of 1 or more')
-    if version > newest:
-        raise VersionError(
-            f"this is {name} version {version}, and this Fusery reads up to version {newest}",
-            hint="upgrade Fusery where it is read",
-        )
-
-
-@contextmanager
-def reading(where: str) -> Iterator[None]:
-    """Turn whatever goes wrong in reading a part of a document into an error that names it."""
-    try:
-        yield
-    except FuseryError as error:
-        error.where = error.where or where
-        raise
-    except KeyError as error:
-        raise FormatError(f"{error} is missing", where=where) from None
-    except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
-        raise FormatError(str(error), where=where) from None
-
-
-def expect(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise FormatError(f"expected {kind.__name__}, not {value!r:.40}")
-    if isinstance(value, str) and not value.isascii():
-        value.encode()  # JSON can hold half a surrogate pair, which nothing could print
-    return value
 
 
 def _encode_attribute(value: Any) -> Any:
@@ -92,19 +42,25 @@ _DECODERS: dict[Any, Callable[[Any], Any]] = {
 
 def attributes(op: Primitive) -> dict[str, Any]:
     """A primitive's attributes as JSON values."""
-    return {f.name: _encode_attribute(getattr(op, f.name)) for f in _fields(type(op))}
+    return {name: _encode_attribute(value) for name, value in written(op).items()}
 
 
-def _fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(kind)
+def header(nodes: Sequence[Node]) -> dict[str, Any]:
+    return {"format": FORMAT, "version": version_for(node.op for node in nodes)}
 
 
-def encode(graph: "Graph") -> dict[str, Any]:
-    nodes = topological([*graph.inputs, *graph.outputs])
+def encode(
+    outputs: Sequence[Node],
+    inputs: Sequence[Node],
+    output_names: Sequence[str],
+    donated: Mapping[int, Node],
+    arguments: Tree | None,
+    results: Tree | None,
+) -> dict[str, Any]:
+    nodes = topological([*inputs, *outputs])
     index = {node: position for position, node in enumerate(nodes)}
     return {
-        "format": FORMAT,
-        "version": VERSION,
+        **header(nodes),
         "nodes": [
             {
                 "op": node.op.tag,
@@ -114,12 +70,12 @@ def encode(graph: "Graph") -> dict[str, Any]:
             }
             for node in nodes
         ],
-        "inputs": [index[node] for node in graph.inputs],
-        "outputs": [index[node] for node in graph.outputs],
-        "output_names": list(graph.output_names),
-        "donated": [[output, index[node]] for output, node in graph.donated.items()],
-        "arguments": graph.arguments and graph.arguments.to_data(),
-        "results": graph.results and graph.results.to_data(),
+        "inputs": [index[node] for node in inputs],
+        "outputs": [index[node] for node in outputs],
+        "output_names": list(output_names),
+        "donated": [[output, index[node]] for output, node in donated.items()],
+        "arguments": arguments and arguments.to_data(),
+        "results": results and results.to_data(),
     }
 
 
@@ -129,7 +85,8 @@ def decode_primitive(tag: Any, given: Any) -> Primitive:
             f"this version of Fusery has no primitive '{tag:.40}'",
             hint="check the spelling, or upgrade Fusery where the graph is read",
         )
-    types = {field.name: field.type for field in _fields(PRIMITIVES[tag])}
+    definition: Any = PRIMITIVES[tag]
+    types = {field.name: field.type for field in dataclasses.fields(definition)}
     values = {}
     for name, value in expect(given, dict).items():
         if name not in types:

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from fusery import weights
+from fusery.documents import reading
 from fusery.errors import ArgumentError
 from fusery.files import PathLike, mapped, replacing
-from fusery.graph.serialize import reading
+from fusery.formats import weights
 from fusery.graph.spec import Array, Spec
 from fusery.trees import Record, flatten
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from fusery.errors import missing_extra
 from fusery.graph import Graph
-from fusery.shapes import GraphSet
+from fusery.graph.sets import GraphSet
 
 if TYPE_CHECKING:
     from fusery.onnx.backend import Backend

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fusery.documents import Data, reading
 from fusery.errors import IntegrityError
-from fusery.graph.serialize import reading
-from fusery.protocol import Data
-from fusery.releases.document import Release
-from fusery.releases.names import Reference
-from fusery.trust import Trust
+from fusery.formats.names import Reference
+from fusery.formats.release import Release
+from fusery.trust.store import Trust
 
 if TYPE_CHECKING:
     from fusery.client import Client

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 import numpy as np
 
 from fusery import files
-from fusery.cache import LocalCache, mismatch
 from fusery.errors import FuseryError, UnavailableError
+from fusery.formats.names import weights_path
+from fusery.formats.release import Release
+from fusery.formats.weights import mapped_digest
 from fusery.graph.spec import Array
-from fusery.releases.document import Release
-from fusery.releases.names import weights_path
-from fusery.weights import mapped_digest
+from fusery.service.cache import LocalCache, mismatch
 
 if TYPE_CHECKING:
     from fusery.client import Client

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from fusery import targets, vouching
-from fusery.artifact import Artifact, Manifest
+from fusery import targets
 from fusery.bundle import Bundle, Variant
+from fusery.documents import Data, reading
 from fusery.errors import (
     FuseryError,
     IntegrityError,
@@ -18,14 +18,15 @@ from fusery.errors import (
     StaleTagWarning,
     UnavailableError,
 )
-from fusery.graph.serialize import reading
+from fusery.formats.artifact import Artifact, Manifest
+from fusery.formats.names import Reference
+from fusery.formats.release import Release, Shape
+from fusery.formats.weights import view
 from fusery.graph.spec import Array
-from fusery.protocol import BRIEF_WAIT_S, Data
 from fusery.releases.answers import Answer, look_up
-from fusery.releases.document import Release, Shape
 from fusery.releases.downloads import Downloads, Progress
-from fusery.releases.names import Reference
-from fusery.weights import view
+from fusery.service.protocol import BRIEF_WAIT_S
+from fusery.trust import vouching
 
 if TYPE_CHECKING:
     from fusery.client import Client

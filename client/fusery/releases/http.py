@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from fusery.documents import Data
 from fusery.errors import UnavailableError
-from fusery.protocol import Data
 
 if TYPE_CHECKING:
-    from fusery.http import HttpService
+    from fusery.service.http import HttpService
 
 _UPKEEP_S = 3600.0  # how long a large store may take to be swept
 

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusery import runtime
-from fusery.build import Build
+from fusery.documents import Data
 from fusery.errors import ArgumentError, NotFoundError
+from fusery.formats.names import Reference, checked_tag, model_of
+from fusery.formats.release import Release, Shape
+from fusery.formats.weights import WeightsFile
 from fusery.graph.spec import Array
-from fusery.protocol import Data
 from fusery.releases.answers import Answer
-from fusery.releases.document import Release, Shape
 from fusery.releases.downloads import on_terminal
-from fusery.releases.names import Reference, checked_tag, model_of
 from fusery.runtime.loading import checked_weights
-from fusery.source import ATTEMPTS
-from fusery.weights import WeightsFile, untie
+from fusery.runtime.tied import untie
+from fusery.service.build import Build
+from fusery.service.source import ATTEMPTS
 
 if TYPE_CHECKING:
     from fusery.client import Client

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fusery.artifact import Manifest
 from fusery.errors import ArgumentError, FuseryError
+from fusery.formats.artifact import Manifest
 from fusery.graph import Port
 from fusery.graph.spec import Array
 from fusery.placement import CPU

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from fusery.artifact import StepInfo
 from fusery.errors import FuseryError, OutOfMemoryError, OutOfRangeError, TargetError
+from fusery.formats.artifact import StepInfo
 from fusery.graph import Binding
 from fusery.runtime.abi import Status
 from fusery.runtime.library import Runtime

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from fusery import targets
-from fusery.artifact import ABI_VERSION, Artifact, Manifest
 from fusery.errors import TargetError, VersionError
+from fusery.formats.artifact import ABI_VERSION, Artifact, Manifest
 from fusery.runtime import abi
 
 _serials = itertools.count(1)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fusery.artifact import Artifact, Manifest
-from fusery.errors import ArgumentError, FormatError
+from fusery.errors import ArgumentError
+from fusery.formats import mapping
+from fusery.formats.artifact import Artifact, Manifest, check_binding
 from fusery.graph import Binding, Port
 from fusery.graph.spec import Array
 from fusery.runtime import abi, arrays, memory
@@ -16,7 +17,6 @@ from fusery.runtime.failures import Failure
 from fusery.runtime.library import Library
 from fusery.runtime.program import Program
 from fusery.runtime.signature import Signature, listed
-from fusery.trees import Tree
 
 
 def load(
@@ -39,30 +39,6 @@ def load_all(
     """Load several shapes of one model, which share one copy of whatever they have in common."""
     loader = _Loader(weights or {}, [binding for _, binding in variants])
     return [loader.load(artifact, binding, None) for artifact, binding in variants]
-
-
-def check_binding(manifest: Manifest, binding: Binding) -> None:
-    """Kernels trust their operands, so names that belong to another program must not get by."""
-    ports = [port for port in binding.inputs if port.slot is not None]
-    names = [port.name for port in binding.inputs]
-    passed = sum(not port.weight for port in binding.inputs)
-    if not (
-        len(ports) == len(manifest.inputs)
-        and all(type(port.slot) is int for port in ports)
-        and all(type(port.weight) is bool for port in binding.inputs)
-        and all(isinstance(name, str) for name in [*names, *binding.outputs])
-        and {port.slot: port.spec for port in ports} == dict(enumerate(manifest.inputs))
-        and {port.slot for port in ports if port.weight} >= set(manifest.weights)
-        and len(set(names)) == len(names)
-        and len(binding.outputs) == len(manifest.outputs)
-        and _nests(binding.results, len(manifest.outputs))
-        and _nests(binding.arguments, passed)
-    ):
-        raise FormatError("the names of the inputs and outputs do not fit the compiled program")
-
-
-def _nests(tree: object, leaves: int) -> bool:
-    return tree is None or (isinstance(tree, Tree) and tree.size == leaves)
 
 
 def checked_weights(binding: Binding, weights: Mapping[str, Any]) -> dict[Port, Array]:
@@ -120,7 +96,7 @@ class _Loader:
 
     def _snapshot(self, port: Port, value: Array) -> Array:
         if port.name not in self._snapshots:
-            stays = arrays.is_dense(value) and memory.is_immutable(value)
+            stays = arrays.is_dense(value) and mapping.is_immutable(value)
             self._snapshots[port.name] = value if stays else _copy(port, value)
         return self._snapshots[port.name]
 
@@ -157,7 +133,7 @@ def _prepare(
             Failure(runtime, manifest.prepare, binding)(status, index, call.failed_index)
         for slot, operand in operands.items():
             inputs[slot] = None
-            memory.release_pages(operand)
+            mapping.release_pages(operand)
     prepared.flags.writeable = False
     return prepared
 
@@ -169,7 +145,7 @@ def _dense(port: Port, value: Array) -> Array:
 def _copy(port: Port, value: Array) -> Array:
     copy = memory.allocate(port.spec.nbytes).view(port.spec.dtype).reshape(port.spec.shape)
     copy[...] = value
-    memory.release_pages(value)
+    mapping.release_pages(value)
     return copy
 
 

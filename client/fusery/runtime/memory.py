@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-from typing import Any
 
 import numpy as np
 
@@ -44,35 +43,3 @@ def allocate(nbytes: int) -> Array:
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
         mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
     return padded[start:][:nbytes]
-
-
-def is_immutable(array: Array) -> bool:
-    """Whether no array in this process can write to its memory."""
-    owner = _owner(array)
-    return isinstance(owner, bytes) or _is_read_only_map(owner)
-
-
-def release_pages(array: Array) -> None:
-    """If the array is mapped from a file, stop counting it as ours. Reading it brings it back."""
-    mapping = _owner(array)
-    if _is_read_only_map(mapping) and array.nbytes:
-        base = address(np.frombuffer(mapping, np.uint8))
-        low, high = np.lib.array_utils.byte_bounds(array)
-        start = (low - base) // mmap.PAGESIZE * mmap.PAGESIZE
-        with contextlib.suppress(OSError):  # locked pages stay
-            mapping.madvise(mmap.MADV_DONTNEED, start, high - base - start)
-
-
-def _owner(array: Array) -> Any:
-    owner: Any = array
-    while True:
-        if isinstance(owner, np.ndarray) and owner.base is not None:
-            owner = owner.base
-        elif isinstance(owner, memoryview):
-            owner = owner.obj
-        else:
-            return owner
-
-
-def _is_read_only_map(owner: Any) -> bool:
-    return isinstance(owner, mmap.mmap) and memoryview(owner).readonly

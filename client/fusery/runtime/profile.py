@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from fusery.artifact import StepInfo
+from fusery.formats.artifact import StepInfo
 from fusery.graph import Spec
 from fusery.graph.spec import Array
 

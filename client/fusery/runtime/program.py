@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fusery.artifact import Manifest
 from fusery.errors import ArgumentError
+from fusery.formats.artifact import Manifest
 from fusery.graph import Binding, Spec
 from fusery.graph.spec import Array
 from fusery.runtime import abi, arrays, donation, memory, profile

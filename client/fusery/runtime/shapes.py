@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusery.artifact import Artifact
 from fusery.errors import ArgumentError
+from fusery.formats.artifact import Artifact
 from fusery.graph import Binding, Port
 from fusery.graph.spec import Array, Shape
 from fusery.runtime.arrays import as_array

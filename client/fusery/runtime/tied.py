@@ -7,6 +7,7 @@ import numpy as np
 
 from fusery.errors import ArgumentError
 from fusery.graph import Binding
+from fusery.graph.spec import Array
 from fusery.runtime.arrays import as_array
 
 
@@ -33,3 +34,15 @@ def replace_weights(
                     hint="give just one of them",
                 )
     return {**weights, **chosen}
+
+
+def untie(
+    bindings: Iterable[Binding], weights: Mapping[str, Any]
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """Each array that is read, under one name, and the other names of those that are tied."""
+    ports = [port for binding in bindings for port in binding.inputs]
+    unread = {port.name for port in ports} - {p.name for p in ports if p.slot is not None}
+    names = {id(weights[name]): name for name in sorted(weights.keys() - unread, reverse=True)}
+    stored = {name: as_array(weights[name]) for name in names.values()}
+    others = {name: array for name, array in weights.items() if name not in stored}
+    return stored, {name: names[id(array)] for name, array in others.items() if id(array) in names}

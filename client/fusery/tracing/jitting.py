@@ -7,8 +7,8 @@ from dataclasses import replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
 
-from fusery import lazy, programs, trees
-from fusery.array import Tensor, recording
+from fusery import trees
+from fusery.array import Tensor, lazy, programs, recording
 from fusery.client import Client
 from fusery.errors import ArgumentError
 from fusery.graph import Graph, Node

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from fusery import lazy, trees
-from fusery.array import Tensor
+from fusery import trees
+from fusery.array import Tensor, lazy
 from fusery.errors import DTypeError
 from fusery.graph.graph import input_of
 from fusery.graph.spec import SHORT_NAMES, Array, Spec

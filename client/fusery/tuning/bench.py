@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fusery.artifact import Artifact
+from fusery.documents import Data
 from fusery.errors import TargetError, WrongResultError
+from fusery.formats.artifact import Artifact
 from fusery.graph.spec import Array
-from fusery.protocol import Data
 from fusery.runtime import abi, memory
 from fusery.runtime.library import Library, Runtime
 from fusery.tuning.sample import Sample

@@ -12,10 +12,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from fusery.artifact import Artifact, Manifest, digest
+from fusery.documents import Data, digest
 from fusery.errors import ArgumentError, FuseryError, IntegrityError, WaitError
-from fusery.protocol import Data, Service
+from fusery.formats.artifact import Artifact, Manifest
 from fusery.schedule.choices import Selection
+from fusery.service.protocol import Service
 from fusery.tuning.bench import Bench, Loaded
 from fusery.tuning.sample import Sample
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fusery.documents import Data
 from fusery.errors import FuseryError
-from fusery.protocol import Data
 from fusery.schedule import Schedule
 from fusery.schedule.choices import Selection
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusery.documents import check_version, parse_json, reading
 from fusery.graph import Spec
-from fusery.graph.serialize import check_version, parse_json, reading
 from fusery.graph.spec import Array, kind_of
 
 FORMAT, VERSION = "fusery.sample", 1

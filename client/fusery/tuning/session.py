@@ -6,14 +6,15 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusery import targets
+from fusery.documents import Data
 from fusery.errors import ArgumentError, CancelledError, FuseryError
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery.protocol import ENDED, Data
 from fusery.schedule import Schedule
 from fusery.schedule.choices import OTHERS
 from fusery.schedule.script import as_schedule
 from fusery.schedule.source import EMPTY, TUNED
+from fusery.service.protocol import ENDED
 from fusery.tuning.measuring import Evaluator, Measurer
 from fusery.tuning.processors import processor_for
 from fusery.tuning.results import KernelResult, Trial, TuneResult

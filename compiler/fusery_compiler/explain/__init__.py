@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from fusery.documents import Data
 from fusery.graph import Graph
 from fusery.placement import CPU
-from fusery.protocol import Data
 from fusery.targets import CPU_TARGETS
 from fusery_compiler.explain.kernels import PlanReader
 from fusery_compiler.explain.values import Numbering
-from fusery_compiler.placement import refusal
-from fusery_compiler.plan import Plan
+from fusery_compiler.ir.plan import Plan
+from fusery_compiler.passes.placement import refusal
 from fusery_compiler.planner.planning import Fusion
 
 __all__ = ["Recorder", "describe_plan"]

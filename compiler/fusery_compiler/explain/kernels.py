@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from fusery.documents import Data
 from fusery.explain.facts import AT_LOAD, EACH_CALL
 from fusery.graph import Node
-from fusery.protocol import Data
 from fusery_compiler.explain.members import Members
-from fusery_compiler.kernel import Buffer, Stage
-from fusery_compiler.plan import Launch, Plan, Transfer
+from fusery_compiler.ir.kernel import Buffer, Stage
+from fusery_compiler.ir.plan import Launch, Plan, Transfer
 from fusery_compiler.planner.planning import Fusion
 from fusery_compiler.planner.transfers import with_fitting_locals
 

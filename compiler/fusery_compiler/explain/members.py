@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from fusery.graph import Graph, Node
 from fusery.graph import primitives as p
-from fusery_compiler.kernel import Buffer, Kernel, Stage
+from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
 
 _NEVER_INLINED = (p.Input, p.MatMul, p.Scatter)
 

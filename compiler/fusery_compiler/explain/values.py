@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from fusery.documents import Data
 from fusery.graph import Graph, Node, dump, topological
-from fusery.protocol import Data
 
 
 class Numbering:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fusery_compiler import toolchain, zig
+from fusery_compiler import toolchain
+from fusery_compiler.native import zig
 
 SOURCES = Path(__file__).parent
 _RUNTIME = ("execute", "pool", "system", "blocks", "python", "gpu", "cuda", "opencl")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fusery.graph.primitives import SetSlice
 from fusery.graph.spec import Shape
-from fusery_compiler.kernel import Access, load
+from fusery_compiler.ir.kernel import Access, load
 from fusery_compiler.planner.formulas import Formula, sliced
 from fusery_compiler.planner.program import Program, strides_in_order
 

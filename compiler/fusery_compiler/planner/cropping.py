@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fusery.placement import CPU
-from fusery_compiler.kernel import Access, Buffer, Kernel
+from fusery_compiler.ir.kernel import Access, Buffer, Kernel
 
 
 def cropped(kernel: Kernel) -> tuple[Kernel, list[int]]:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from fusery.graph import Node, Primitive, Spec
 from fusery.graph.primitives import Broadcast, Cast, Constant, Slice, Transpose, Windows
 from fusery.graph.spec import DType, Shape
-from fusery_compiler.kernel import (
+from fusery_compiler.ir.kernel import (
     COUNTING,
     Access,
     Buffer,

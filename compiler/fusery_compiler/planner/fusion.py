@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fusery.placement import CPU
-from fusery_compiler.gpu import fusion as gpu_fusion
-from fusery_compiler.kernel import Access, Buffer, Kernel, Stage
+from fusery_compiler.backends.gpu import fusion as gpu_fusion
+from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage
 from fusery_compiler.planner import grids
 from fusery_compiler.planner.grids import Digit, Member
 from fusery_compiler.planner.program import Program, extent

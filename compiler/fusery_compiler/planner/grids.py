@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusery.placement import CPU
-from fusery_compiler.kernel import Access, Buffer, Kernel, Stage, runs
+from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, runs
 
 
 class Digit(NamedTuple):

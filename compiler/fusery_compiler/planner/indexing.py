@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fusery.graph import Node, ops
 from fusery.graph.spec import INT64, Shape, accumulator
-from fusery_compiler.kernel import COUNTING, Access, Load, Stage, load, readdress, row_major
+from fusery_compiler.ir.kernel import COUNTING, Access, Load, Stage, load, readdress, row_major
 from fusery_compiler.planner import reductions
 from fusery_compiler.planner.formulas import Formula, TangledError, aligned
 from fusery_compiler.planner.program import Bounds, Program

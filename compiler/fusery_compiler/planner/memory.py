@@ -4,8 +4,8 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from fusery_compiler.kernel import Buffer, Kernel, Stage
-from fusery_compiler.plan import ALIGNMENT
+from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
+from fusery_compiler.ir.plan import ALIGNMENT
 from fusery_compiler.planner.grids import Digit, Member, keeps_apart
 
 

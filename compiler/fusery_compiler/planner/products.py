@@ -7,8 +7,8 @@ from fusery.graph import Node, ops
 from fusery.graph.primitives import Binary, Cast
 from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, Shape, accumulator
 from fusery.placement import CPU
-from fusery_compiler.cpu import tiles
-from fusery_compiler.kernel import Access, Stage, load, loads, row_major, runs, spelling
+from fusery_compiler.backends.cpu import tiles
+from fusery_compiler.ir.kernel import Access, Stage, load, loads, row_major, runs, spelling
 from fusery_compiler.machines import Machine
 from fusery_compiler.planner import formulas, reductions
 from fusery_compiler.planner.formulas import Formula

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from fusery.graph import Node
 from fusery.graph.spec import DType, Shape
-from fusery_compiler.kernel import Access, Buffer, Stage, load, row_major
+from fusery_compiler.ir.kernel import Access, Buffer, Stage, load, row_major
 from fusery_compiler.planner.formulas import Formula, TangledError, aligned
 from fusery_compiler.planner.policy import Policy
 

@@ -9,8 +9,8 @@ from fusery.graph import Node, ops
 from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import INT64, Shape, accumulator
 from fusery.placement import CPU
-from fusery_compiler.gpu import splitting
-from fusery_compiler.kernel import Access, Buffer, Kind, Stage, gathered, load, readdress
+from fusery_compiler.backends.gpu import splitting
+from fusery_compiler.ir.kernel import Access, Buffer, Kind, Stage, gathered, load, readdress
 from fusery_compiler.planner.formulas import Formula, TangledError
 from fusery_compiler.planner.program import Program, extent, strides_in_order
 

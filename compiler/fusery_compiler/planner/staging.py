@@ -7,7 +7,7 @@ from fusery.graph import Graph, Node, origin
 from fusery.graph import primitives as p
 from fusery.graph.graph import input_of
 from fusery.placement import CPU
-from fusery_compiler.kernel import COUNTING, Buffer, cost, gathered
+from fusery_compiler.ir.kernel import COUNTING, Buffer, cost, gathered
 from fusery_compiler.planner import assembly, formulas, indexing, products, reductions
 from fusery_compiler.planner.formulas import Formula
 from fusery_compiler.planner.internal import RowMajor

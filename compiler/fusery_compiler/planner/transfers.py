@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fusery.placement import CPU
-from fusery_compiler.gpu.hardware import LOCAL_BYTES
-from fusery_compiler.kernel import COUNTING, Access, Buffer, Kernel
-from fusery_compiler.plan import Space
+from fusery_compiler.backends.gpu.hardware import LOCAL_BYTES
+from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Kernel
+from fusery_compiler.ir.plan import Space
 from fusery_compiler.planner import memory
 from fusery_compiler.planner.program import Program
 

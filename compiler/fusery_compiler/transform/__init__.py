@@ -5,7 +5,7 @@ with mlir_context():
     apply(Script(source).resolve({"tile": 8}), payload)
 """
 
-from fusery_compiler.transform.context import mlir_context
+from fusery_compiler.ir.context import mlir_context
 from fusery_compiler.transform.interpreter import apply
 from fusery_compiler.transform.script import Script
 

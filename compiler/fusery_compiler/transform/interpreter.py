@@ -9,8 +9,8 @@ from mlir import _mlir_libs, ir
 from fusery.errors import DefiniteError, ScheduleError, SilenceableError
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
-from fusery_compiler.tracing import tracer
-from fusery_compiler.transform.context import Diagnostic, failure, listening, operations
+from fusery_compiler.ir.context import Diagnostic, failure, listening, operations
+from fusery_compiler.ir.pass_events import tracer
 from fusery_compiler.transform.script import Script, Source
 
 _TRACED = "fusery.traced "

@@ -3,8 +3,8 @@
 from mlir import ir
 
 from fusery.errors import ScheduleError
+from fusery_compiler.ir.context import operations
 from fusery_compiler.transform import policy
-from fusery_compiler.transform.context import operations
 from fusery_compiler.transform.interpreter import apply
 from fusery_compiler.transform.script import Script
 

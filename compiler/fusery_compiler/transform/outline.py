@@ -7,7 +7,7 @@ from typing import TypeAlias
 from mlir import ir
 
 from fusery.schedule.choices import Choice, Guards, Selection
-from fusery_compiler.transform.context import invalid, place
+from fusery_compiler.ir.context import invalid, place
 from fusery_compiler.transform.smt import Formula
 
 _MAX_OPERATIONS = 20_000  # once includes are expanded, which can double the count at each level

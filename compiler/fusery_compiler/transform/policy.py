@@ -14,8 +14,8 @@ from mlir import ir
 
 from fusery.errors import ScheduleError
 from fusery.schedule.choices import Selection
+from fusery_compiler.ir.context import invalid, operations
 from fusery_compiler.transform import space
-from fusery_compiler.transform.context import invalid, operations
 from fusery_compiler.transform.script import Script
 
 MAX_OPERATIONS = 2_000

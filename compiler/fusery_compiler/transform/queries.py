@@ -8,8 +8,8 @@ from mlir import ir
 
 from fusery.errors import ArgumentError, ScheduleError
 from fusery.schedule.source import Source
+from fusery_compiler.ir.context import failure, mlir_context, plain
 from fusery_compiler.transform import policy, scope
-from fusery_compiler.transform.context import failure, mlir_context, plain
 from fusery_compiler.transform.interpreter import apply
 from fusery_compiler.transform.script import Script
 

@@ -12,8 +12,8 @@ from mlir import ir
 from fusery.errors import ScheduleError
 from fusery.schedule.choices import MAIN, Choice, Constraint, Selection
 from fusery.schedule.source import clean
+from fusery_compiler.ir.context import failure, invalid, operations, place, plain
 from fusery_compiler.transform import space
-from fusery_compiler.transform.context import failure, invalid, operations, place, plain
 from fusery_compiler.transform.outline import Branch, Constrain, Knob, Step, outline, selection_of
 from fusery_compiler.transform.smt import Undecided
 

@@ -7,7 +7,7 @@ from mlir import ir
 
 from fusery.errors import ScheduleError
 from fusery.schedule.choices import Choice, Selection
-from fusery_compiler.transform.context import invalid
+from fusery_compiler.ir.context import invalid
 from fusery_compiler.transform.outline import (
     Branch,
     Constant,

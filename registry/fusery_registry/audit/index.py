@@ -7,9 +7,8 @@ backwards so that a listing starts at the newest, and cut in two so that no fold
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fusery.artifact import digest
-from fusery.protocol import Data
-from fusery.releases.names import NO_PROJECT, model_of, project_of
+from fusery.documents import Data, digest
+from fusery.formats.names import NO_PROJECT, model_of, project_of
 from fusery_registry.stores import Store
 
 FOLDER, TAGS = "index/subjects", "index/tags"

@@ -6,9 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from fusery.artifact import canonical_json
+from fusery.documents import Data, canonical_json
 from fusery.errors import UnavailableError
-from fusery.protocol import Data
 from fusery_registry.audit import index
 from fusery_registry.audit.view import CHECKPOINT, View, entry_key
 from fusery_registry.keyring import Keyring

@@ -6,10 +6,8 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fusery.artifact import canonical_json, digest
+from fusery.documents import Data, canonical_json, digest, parse_json
 from fusery.errors import FormatError, IntegrityError, VersionError
-from fusery.graph.serialize import parse_json
-from fusery.protocol import Data
 from fusery_registry.audit import index
 from fusery_registry.audit.index import Subject
 from fusery_registry.keyring import Keyring, Keys

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from fusery import runtime, targets
-from fusery.artifact import Artifact
 from fusery.errors import ArgumentError, FormatError, IntegrityError, TargetError, VersionError
+from fusery.formats.artifact import Artifact
 from fusery.graph import Spec
 from fusery.runtime import memory
 from tests.handmade import adder, at, build, launch, layer, plan_of

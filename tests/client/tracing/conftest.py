@@ -1,6 +1,6 @@
 import pytest
 
-from fusery import programs
+from fusery.array import programs
 from fusery.tracing import calls
 
 

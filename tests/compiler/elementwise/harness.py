@@ -14,8 +14,8 @@ from mlir.passmanager import PassManager
 
 from fusery import targets
 from fusery.graph.spec import Spec, as_dtype
-from fusery_compiler import elementwise
-from fusery_compiler.emitter import Emitter, declared, typed
+from fusery_compiler.backends import elementwise
+from fusery_compiler.ir.emitter import Emitter, declared, typed
 from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
 

@@ -7,7 +7,7 @@ import pytest
 from mlir import ir
 
 from fusery.graph.spec import FLOAT32, FLOAT64
-from fusery_compiler.elementwise import expand
+from fusery_compiler.backends.elementwise import expand
 from tests.compiler.elementwise import accuracy
 from tests.compiler.elementwise.harness import RUNNABLE, Loaded, compile_cases, object_of
 

@@ -13,8 +13,8 @@ from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.options import Options
 from fusery_compiler import driver
-from fusery_compiler.gpu.thread import Thread
-from fusery_compiler.link import link
+from fusery_compiler.backends.gpu.thread import Thread
+from fusery_compiler.link.linker import link
 from tests import gpus
 from tests.compiler import test_kernels as patterns
 from tests.compiler.gpu.forms import FORMS, LARGER_FORMS, form, product_in

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 from fusery import runtime, targets
-from fusery.artifact import Manifest
 from fusery.errors import CompileError
+from fusery.formats.artifact import Manifest
 from fusery.graph import Spec
-from fusery_compiler import native, plan_format, toolchain
-from fusery_compiler.link import link
+from fusery_compiler import native, toolchain
+from fusery_compiler.ir import plan_format
+from fusery_compiler.ir.plan import Check, CompiledKernel, Location
+from fusery_compiler.link.linker import link
 from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
-from fusery_compiler.plan import Check, CompiledKernel, Location
 from tests.handmade import at, build, kernel, launch, layer, plan_of
 
 SPEC = Spec((4,))

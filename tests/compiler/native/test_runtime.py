@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from fusery import targets
-from fusery_compiler import native, zig
+from fusery_compiler import native
+from fusery_compiler.native import zig
 
 SOURCE = Path(__file__).with_name("checks.c")
 

@@ -6,7 +6,7 @@ from mlir import ir
 from fusery import FuseryError
 from fusery.errors import DefiniteError, ScheduleError, SilenceableError
 from fusery.schedule import Schedule
-from fusery_compiler.tracing import tracing
+from fusery_compiler.ir.pass_events import tracing
 from fusery_compiler.transform import Script, apply
 from tests.scheduling import MATCH, MATMUL, TILE_AND_VECTORIZE, script, tiling
 

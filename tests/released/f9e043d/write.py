@@ -105,8 +105,8 @@ def serving(data):
 def record_a_winner(client, graph, store):
     """Noise decides whether a search finds one, so its second candidate is declared the winner."""
     from fusery.tuning.processors import cpu_model
+    from fusery_registry.builds.tuning import BUILT_IN, Tuning, TuningKey
     from fusery_registry.stores import DirectoryStore
-    from fusery_registry.tuning import BUILT_IN, Tuning, TuningKey
 
     result = client.tune(graph, 0.01, target=TARGET, concurrency=2)
     manifest = client.compile(graph, [TARGET]).variants[0].artifact(TARGET).manifest

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from fusery.artifact import Artifact, Manifest
+from fusery.documents import Data
 from fusery.errors import ArgumentError, FuseryError, IntegrityError, UnavailableError
-from fusery.protocol import DEFAULT_SCHEDULE, Data
+from fusery.formats.artifact import Artifact, Manifest
+from fusery.service.protocol import DEFAULT_SCHEDULE
 from fusery_compiler import toolchain
-from fusery_compiler.plan_format import decode_plan
-from fusery_registry import records
-from fusery_registry.builds import ArtifactKey, KernelKey
+from fusery_compiler.ir.plan_format import decode_plan
+from fusery_registry.builds.catalog import ArtifactKey, KernelKey
+from fusery_registry.stores import records
 from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, check_notes
 from fusery_workers.run import Run, Suspend
 

@@ -2,10 +2,11 @@
 
 import json
 
+from fusery.documents import Data
 from fusery.errors import ArgumentError
 from fusery.options import Options
-from fusery.protocol import DEFAULT_SCHEDULE, Data
-from fusery_registry.builds import ArtifactKey
+from fusery.service.protocol import DEFAULT_SCHEDULE
+from fusery_registry.builds.catalog import ArtifactKey
 from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, settle
 from fusery_workers.run import Run
 

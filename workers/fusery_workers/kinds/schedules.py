@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fusery.artifact import Manifest
+from fusery.documents import Data
 from fusery.errors import CompileError, ScheduleError
-from fusery.protocol import DEFAULT_SCHEDULE, Data
-from fusery_compiler.plan_format import decode_plan
-from fusery_registry.builds import ArtifactKey
-from fusery_registry.tuning import BUILT_IN, TuningKey
+from fusery.formats.artifact import Manifest
+from fusery.service.protocol import DEFAULT_SCHEDULE
+from fusery_compiler.ir.plan_format import decode_plan
+from fusery_registry.builds.catalog import ArtifactKey
+from fusery_registry.builds.tuning import BUILT_IN, TuningKey
 from fusery_workers.run import Run
 
 STEPS = "fusery_workers.schedule_steps"

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
 
+from fusery.documents import Data
 from fusery.errors import CancelledError, FuseryError, UnavailableError
-from fusery.protocol import Data
 from fusery_registry.settings import number
 from fusery_workers.sandbox.messages import Call, dumps, loads
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fusery.protocol import Data
+from fusery.documents import Data
 
 _BYTES = "$bytes"
 

@@ -20,8 +20,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from fusery.documents import Data
 from fusery.errors import CompileError, FuseryError, UnavailableError
-from fusery.protocol import Data
 from fusery_workers.sandbox.messages import Call, dumps, loads
 
 _PR_SET_PDEATHSIG = 1

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fusery.documents import since
 from fusery.errors import GraphError
 from fusery.graph.node import Primitive, primitive
 from fusery.graph.spec import BOOL, INT64, Array, Spec
@@ -18,7 +19,7 @@ class Input(Primitive):
 
     name: str
     spec: Spec
-    weight: bool = False
+    weight: bool = since(1, False)
 
     distinct = True
 

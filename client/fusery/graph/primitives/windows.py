@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fusery.documents import since
 from fusery.errors import ShapeError
 from fusery.graph.node import Primitive, primitive
 from fusery.graph.primitives import checks
@@ -101,7 +102,7 @@ class Conv(Primitive):
     before: Shape
     after: Shape
     spacing: Shape
-    groups: int = 1
+    groups: int = since(1, 1)
 
     def infer(self, x: Spec, w: Spec) -> Spec:
         checks.same_dtype("convolution", x, w)

@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Callable
 
+from fusery.documents import Data
 from fusery.errors import CancelledError, FuseryError, TargetError, UnavailableError, WaitError
-from fusery.protocol import Data
-from fusery_registry.builds import KernelKey
+from fusery_registry.builds.catalog import KernelKey
 from fusery_workers.kinds.schedules import STEPS, blaming_script
 from fusery_workers.run import Run
 

@@ -5,12 +5,12 @@ The job is suspended while its children run, so nothing of its own compiles whil
 
 import time
 
+from fusery.documents import Data
 from fusery.errors import TargetError
 from fusery.options import Options
-from fusery.protocol import Data
 from fusery.tuning.settings import Settings
-from fusery_registry.jobs import Job
-from fusery_registry.tuning import BUILT_IN, TuningKey
+from fusery_registry.builds.tuning import BUILT_IN, TuningKey
+from fusery_registry.jobs.table import Job
 from fusery_workers.kinds.schedules import STEPS, blaming_script
 from fusery_workers.kinds.tuning import candidates
 from fusery_workers.kinds.tuning.state import KernelSearch, State

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 
-from fusery.protocol import Data
+from fusery.documents import Data
 
 MARGIN = 0.97  # of the default's time, which a winner must stay under
 _WINS = 0.75  # the share of the turns in which it must be faster, too

@@ -1,0 +1,90 @@
+"""Evaluating lazy tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fusery.array import Tensor, pending, programs, recording
+from fusery.array.memory import Memory
+from fusery.errors import OutOfRangeError, TraceError
+from fusery.graph import Node, topological
+from fusery.graph.graph import input_of
+from fusery.graph.node import current_origin
+from fusery.graph.primitives import Constant, Input
+from fusery.graph.spec import Array
+
+
+def inputs_of(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in topological(roots) if isinstance(node.op, Input)]
+
+
+def is_lazy(node: Node) -> bool:
+    """Whether a value comes from plain arrays alone, and not from a graph's parameters."""
+    return all(input_of(x).lazy for x in inputs_of([node]))
+
+
+def as_tensor(value: Any) -> Any:
+    return Tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def evaluate(target: Node) -> Array:
+    """Compile and run what a node needs.
+
+    Every living tensor that shares work with it is computed too, and keeps just its value. So
+    nothing is computed twice, and a loop starts each round from plain arrays.
+    """
+    for node in inputs_of([target]):
+        if input_of(node).value is None:
+            raise TraceError(
+                f"this array has no value: it depends on the input '{input_of(node).name}'",
+                hint="compile it with fy.Graph; if it is left over from a trace, return it instead",
+                where=current_origin(),
+            )
+    if isinstance(target.op, Input) and target.op.value is not None:
+        return target.op.value
+    memories = _sharing_work_with(target)
+    try:
+        return _settle(target, memories)
+    except OutOfRangeError:  # which may be another tensor's
+        return _settle(target, [memory for memory in memories if memory.value is target])
+
+
+def _settle(target: Node, memories: list[Memory]) -> Array:
+    outputs = list(dict.fromkeys([target, *(memory.value for memory in memories)]))
+    values = dict(zip(outputs, _run(outputs)))
+    settled = {node: recording.holding(value) for node, value in values.items()}
+    for memory in memories:
+        memory.replace(settled[memory.value])
+    return values[target]
+
+
+def _sharing_work_with(target: Node) -> list[Memory]:
+    memories = pending.memories()
+    shares = {node for node in topological([target]) if node.operands}
+    in_graph = set()  # a graph that is being built must keep its nodes
+    for node in topological(memory.value for memory in memories):
+        if isinstance(node.op, Input) and not node.op.lazy:
+            in_graph.add(node)
+        for group in (shares, in_graph):
+            if not group.isdisjoint(node.operands):
+                group.add(node)
+    return [
+        memory for memory in memories if memory.value in shares and memory.value not in in_graph
+    ]
+
+
+def _run(outputs: list[Node]) -> list[Array]:
+    """Numbers become inputs too, so that a step with a new learning rate is the same program."""
+    new: dict[Node, Node] = {}
+    values: dict[Node, Any] = {}
+    for node in topological(outputs):
+        op = node.op
+        if isinstance(op, Input) or (isinstance(op, Constant) and not node.shape):
+            new[node] = Input(f"array_{len(values)}", node.spec)()
+            values[new[node]] = op.value if isinstance(op, Input) else op.evaluate()
+        else:
+            new[node] = node.with_operands([new[x] for x in node.operands])
+    program = programs.load(programs.flat_graph([new[x] for x in outputs], list(values)))
+    result = program.flat(*values.values())
+    return [result] if len(outputs) == 1 else list(result)

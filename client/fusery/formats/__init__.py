@@ -1,0 +1,1 @@
+"""What Fusery stores and ships, and how each document is read; see docs/formats.md."""

@@ -1,0 +1,214 @@
+"""What the compiler makes for one target: a manifest, and the blobs that it names."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusery.documents import (
+    Data,
+    Document,
+    check_version,
+    digest,
+    expect,
+    expect_digest,
+    reading,
+    since,
+    version_for,
+    written,
+)
+from fusery.errors import FormatError, IntegrityError
+from fusery.graph import Binding, Spec
+from fusery.trees import Tree
+
+FORMAT, VERSION = "fusery.manifest", 1
+ABI_VERSION = 1  # FUSERY_ABI_VERSION in fusery.h
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    hash: str  # of its source in the fusery dialect
+    code: str  # the digest of its object code
+    tasks: int
+    scratch_bytes: int
+    notes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """A launch of a kernel, a transfer, or a check that indices lie in [-size, size)."""
+
+    label: str
+    kernel: str | None
+    slots: tuple[int, ...]  # the inputs that it reads
+    size: int = since(1, 0)
+    sources: tuple[int, ...] = since(1, ())  # the inputs that the checked indices come from
+    device: str = since(1, "cpu")  # or the GPU target that runs its kernel
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Sizes in bytes. A call's arena is `arena`, and `scratch` more for each thread."""
+
+    arena: int
+    scratch: int
+    prepared: int
+    constants: int
+    gpu_arena: int = since(1, 0)
+    gpu_prepared: int = since(1, 0)
+
+
+@dataclass(frozen=True)
+class Manifest(Document):
+    """Describes an artifact. It knows inputs by slot, and holds none of the user's names."""
+
+    WHAT = "the manifest"
+
+    target: str
+    platform: str  # the operating system and architecture of its libraries
+    cpu_features: tuple[str, ...]
+    abi: int
+    inputs: tuple[Spec, ...]
+    weights: tuple[int, ...]
+    outputs: tuple[Spec, ...]
+    donated: tuple[tuple[int, int], ...]  # (output, slot)
+    memory: Memory
+    kernels: tuple[KernelInfo, ...]
+    prepare: tuple[StepInfo, ...]
+    run: tuple[StepInfo, ...]
+    prepare_digest: str  # artifacts that agree in this prepare the same weights into the same bytes
+    blobs: dict[str, str]  # digests by role: library, runtime, runner and header
+    toolchain: str
+    gpu: str = since(1, "")  # the target of the kernels that do not run on the CPU, if any
+    graph: str = since(1, "")  # the rest says what was asked for, and is filled in by the worker
+    schedule: str = since(1, "")
+    options: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def encode(self) -> Data:
+        return {
+            "format": FORMAT,
+            "version": version_for([self, self.memory, *self.kernels, *self.prepare, *self.run]),
+            **written(self),
+            "inputs": [spec.to_data() for spec in self.inputs],
+            "outputs": [spec.to_data() for spec in self.outputs],
+            "memory": written(self.memory),
+            "kernels": list(map(written, self.kernels)),
+            "prepare": list(map(written, self.prepare)),
+            "run": list(map(written, self.run)),
+        }
+
+    @classmethod
+    def decode(cls, data: Any) -> "Manifest":
+        check_version(data, FORMAT, VERSION)
+        with reading(cls.WHAT):
+            return _decode(data)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A manifest with its blobs, by digest. The mapping may fetch them only when asked."""
+
+    manifest: Manifest
+    blobs: Mapping[str, bytes]
+
+    def blob(self, role: str) -> bytes:
+        """The blob with that role, checked against the manifest."""
+        try:
+            name = self.manifest.blobs[role]
+            data = self.blobs[name]
+        except KeyError:
+            raise IntegrityError(f"the artifact lacks its {role}", hint="fetch it again") from None
+        if digest(data) != name:
+            raise IntegrityError(
+                f"the artifact's {role} does not match its digest {name[:12]}",
+                hint="fetch it again",
+            )
+        return data
+
+    def replace(self, **changes: Any) -> "Artifact":
+        """A copy with some fields of the manifest changed."""
+        return Artifact(dataclasses.replace(self.manifest, **changes), self.blobs)
+
+
+def check_binding(manifest: Manifest, binding: Binding) -> None:
+    """Kernels trust their operands, so names that belong to another program must not get by."""
+    ports = [port for port in binding.inputs if port.slot is not None]
+    names = [port.name for port in binding.inputs]
+    passed = sum(not port.weight for port in binding.inputs)
+    if not (
+        len(ports) == len(manifest.inputs)
+        and all(type(port.slot) is int for port in ports)
+        and all(type(port.weight) is bool for port in binding.inputs)
+        and all(isinstance(name, str) for name in [*names, *binding.outputs])
+        and {port.slot: port.spec for port in ports} == dict(enumerate(manifest.inputs))
+        and {port.slot for port in ports if port.weight} >= set(manifest.weights)
+        and len(set(names)) == len(names)
+        and len(binding.outputs) == len(manifest.outputs)
+        and _nests(binding.results, len(manifest.outputs))
+        and _nests(binding.arguments, passed)
+    ):
+        raise FormatError("the names of the inputs and outputs do not fit the compiled program")
+
+
+def _nests(tree: object, leaves: int) -> bool:
+    return tree is None or (isinstance(tree, Tree) and tree.size == leaves)
+
+
+def _decode(data: Mapping[str, Any]) -> Manifest:
+    inputs = tuple(map(Spec.from_data, data["inputs"]))
+    outputs = tuple(map(Spec.from_data, data["outputs"]))
+
+    def slots(values: Any) -> tuple[int, ...]:
+        return tuple(_index(value, len(inputs)) for value in values)
+
+    def step(item: Any) -> StepInfo:
+        kernel = None if item["kernel"] is None else expect(item["kernel"], str)
+        label, size = expect(item["label"], str), expect(item["size"], int)
+        sources, device = slots(item["sources"]), expect(item["device"], str)
+        return StepInfo(label, kernel, slots(item["slots"]), size, sources, device)
+
+    donated = tuple((_index(i, len(outputs)), _index(j, len(inputs))) for i, j in data["donated"])
+    if any(outputs[output] != inputs[slot] for output, slot in donated):
+        raise FormatError("a donated input differs in type from its output")
+    weights, prepare = slots(data["weights"]), tuple(map(step, data["prepare"]))
+    if not {slot for each in prepare for slot in each.slots} <= set(weights):
+        raise FormatError("a step of prepare reads an input that is not a weight")
+    texts = "target", "platform", "prepare_digest", "toolchain", "gpu", "graph", "schedule"
+    sizes = {each.name: _size(data["memory"][each.name]) for each in dataclasses.fields(Memory)}
+    return Manifest(
+        **{name: expect(data[name], str) for name in texts},
+        cpu_features=tuple(expect(name, str) for name in data["cpu_features"]),
+        abi=expect(data["abi"], int),
+        inputs=inputs,
+        weights=weights,
+        outputs=outputs,
+        donated=donated,
+        memory=Memory(**sizes),
+        kernels=tuple(map(_decode_kernel, data["kernels"])),
+        prepare=prepare,
+        run=tuple(map(step, data["run"])),
+        blobs={role: expect_digest(name) for role, name in data["blobs"].items()},
+        options=expect(data["options"], dict),
+        notes=expect(data["notes"], dict),
+    )
+
+
+def _decode_kernel(data: Mapping[str, Any]) -> KernelInfo:
+    return KernelInfo(
+        hash=expect(data["hash"], str),
+        code=expect_digest(data["code"]),
+        tasks=_size(data["tasks"]),
+        scratch_bytes=_size(data["scratch_bytes"]),
+        notes=expect(data["notes"], dict),
+    )
+
+
+def _size(value: Any) -> int:
+    return _index(value, 2**63)
+
+
+def _index(value: Any, count: int) -> int:
+    if not 0 <= expect(value, int) < count:
+        raise FormatError(f"{value} is out of range")
+    return int(value)

@@ -1,0 +1,126 @@
+"""What a request was answered with: for each of its graphs, an artifact per target."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fusery import targets
+from fusery.documents import Data
+from fusery.errors import FuseryError
+from fusery.formats.artifact import Artifact, Manifest
+from fusery.graph import Graph
+from fusery.graph.anonymous import anonymize
+from fusery.service.request import Request
+from fusery.service.source import Source
+
+if TYPE_CHECKING:
+    from fusery.bundle import Bundle
+    from fusery.runtime import Program, ProgramSet
+
+Fetch: TypeAlias = Callable[[str], bytes]  # a blob, by its digest, already checked
+
+
+class Variant:
+    """One graph of a build. Its names and weights are the requester's, whoever compiled it."""
+
+    def __init__(self, graph: Graph, reports: list[Data], request: Request, source: Source) -> None:
+        self.graph_hash, self.binding, self.weights = graph.hash, graph.binding, graph.weights
+        self.manifests = {r["target"]: r["manifest"] for r in reports if r["state"] == "done"}
+        self.errors = {
+            r["target"]: anonymize(graph).error(r["error"]) for r in reports if r.get("error")
+        }
+        self.targets = tuple(target for target in request.targets if target in self.manifests)
+        self.reports = {r["target"]: r for r in reports}
+        self._request, self._source = request, source
+
+    def artifact(self, target: str | None = None) -> Artifact:
+        """The artifact for a target, by default the best that this machine runs."""
+        if target is not None and targets.resolve(target) in self.errors:
+            raise self.errors[targets.resolve(target)]
+        target = targets.choose(self.targets, target)
+        manifest = self._source.manifest(self.reports[target], self._request)
+        return Artifact(manifest, _Blobs(manifest, self._source.blob))
+
+
+class Build:
+    """`cached` says that this request started no work, and `kernels_compiled` how much it did."""
+
+    def __init__(
+        self, report: Data, request: Request, source: Source, cached: bool, kernels_compiled: int
+    ) -> None:
+        self.id: str = report["id"]
+        self.cached, self.kernels_compiled = cached, kernels_compiled
+        reports: dict[str, list[Data]] = {}
+        for item in report["artifacts"]:
+            reports.setdefault(item["graph"], []).append(item)
+        self.variants = tuple(Variant(g, reports[g.hash], request, source) for g in request.graphs)
+        self._source = source
+
+    @property
+    def errors(self) -> dict[str, FuseryError]:
+        """Why each target that is missing was not built."""
+        return {target: e for variant in self.variants for target, e in variant.errors.items()}
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(target for target in self.variants[0].targets if target not in self.errors)
+
+    def load(
+        self,
+        target: str | None = None,
+        weights: Mapping[str, Any] | None = None,
+        pad: Mapping[str, Any] | None = None,
+    ) -> "Program | ProgramSet":
+        """Fetch, check and load the code. `weights` replace the graph's own, by name.
+
+        A build of several shapes picks by the shapes of each call. With `pad`, a value for each
+        input by name, it pads the inputs up to the next of them and trims the outputs.
+        """
+        if target is None and self.targets:  # one that every shape has
+            target = targets.choose(self.targets, None)
+        return self.bundle([target]).load(target, weights, pad)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        targets: Iterable[str] | None = None,
+        weights: bool = True,
+    ) -> None:
+        """Write a `.fsy` file, which `fy.load` runs with no service, by default of every target."""
+        self.bundle([targets] if isinstance(targets, str) else targets).save(path, weights)
+
+    def bundle(self, targets: Iterable[str | None] | None = None) -> "Bundle":
+        """The artifacts of those targets, by default all, with their names and weights."""
+        from fusery import bundle
+        from fusery.trust import vouching
+
+        wanted = list(targets or self.targets or self.errors)
+        variants, signatures = [], []
+        for variant in self.variants:
+            artifacts = {each.manifest.target: each for each in map(variant.artifact, wanted)}
+            variants.append(bundle.Variant(variant.binding, artifacts))
+            signatures += [variant.reports[target]["signature"] for target in artifacts]
+        self._source.refuse_revoked([each["statement"]["manifest"] for each in signatures])
+        weights = {name: array for each in self.variants for name, array in each.weights.items()}
+        return bundle.Bundle(variants, weights, vouching.of_manifests(signatures))
+
+    def __repr__(self) -> str:
+        return f"<Build {self.id[:12]} for {', '.join(self.targets)}>"
+
+
+class _Blobs(Mapping[str, bytes]):
+    """An artifact's blobs, each fetched when it is first wanted."""
+
+    def __init__(self, manifest: Manifest, fetch: Fetch) -> None:
+        self._digests, self._fetch = dict.fromkeys(manifest.blobs.values()), fetch
+
+    def __getitem__(self, digest: str) -> bytes:
+        if digest not in self._digests:
+            raise KeyError(digest)
+        return self._fetch(digest)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._digests)
+
+    def __len__(self) -> int:
+        return len(self._digests)

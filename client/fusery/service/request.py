@@ -1,0 +1,80 @@
+"""What a caller asks to have built, checked before anything is sent."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusery import placement
+from fusery import targets as known_targets
+from fusery.documents import Data
+from fusery.errors import ArgumentError, NotFoundError, VersionError
+from fusery.graph import Graph
+from fusery.graph.anonymous import anonymize
+from fusery.options import Options
+from fusery.service.protocol import Service
+
+
+@dataclass(frozen=True)
+class Request:
+    graphs: tuple[Graph, ...]  # one for each shape of a model
+    targets: tuple[str, ...]
+    schedule: Any  # a JSON value
+    place: dict[str, str]
+    options: Options
+
+    @staticmethod
+    def of(
+        graph: Graph | Iterable[Graph],
+        targets: str | Sequence[str],
+        schedule: Any,
+        place: Mapping[str, str] | None,
+        options: Options | Mapping[str, Any] | None,
+    ) -> "Request":
+        graphs = tuple(graph) if isinstance(graph, Iterable) else (graph,)
+        if not graphs or not all(isinstance(each, Graph) for each in graphs):
+            raise ArgumentError(
+                f"expected a Graph, not {type(graph).__name__}",
+                hint="make one with fy.trace or fy.from_onnx",
+            )
+        names = targets if isinstance(targets, list | tuple | set) else [targets]
+        resolved = tuple(dict.fromkeys(map(known_targets.resolve, names)))
+        if not resolved:
+            raise ArgumentError("a build needs a target", hint='pass targets=["host"]')
+        schedule = _schedule_data(schedule)
+        return Request(graphs, resolved, schedule, placement.checked(place), Options.of(options))
+
+    def settings(self) -> Data:
+        """All but graphs and targets. Defaults stay out, for a service that lacks an option."""
+        defaults = vars(Options())
+        options = {k: value for k, value in vars(self.options).items() if value != defaults[k]}
+        return {"schedule": self.schedule, "place": self.place, "options": options}
+
+    def send(self, service: Service) -> Data:
+        """Ask by hash, and upload the graphs only if they turn out to be needed."""
+        body = {"targets": list(self.targets), **self.settings()}
+        hashes = [graph.hash for graph in self.graphs]
+        try:
+            report = service.submit_build(body | {"graphs": hashes})
+        except NotFoundError:
+            documents = [anonymize(graph).data for graph in self.graphs]
+            report = service.submit_build(body | {"graphs": documents})
+        if {item["graph"] for item in report["artifacts"]} != set(hashes):
+            raise VersionError(
+                "the service answered for another graph than the one it was sent",
+                hint="use one version of Fusery on both sides",
+            )
+        return report
+
+
+def _schedule_data(schedule: Any) -> Data | None:
+    """A schedule, a script in any form, the path of one, or "tuned", as a request carries it."""
+    if schedule is None:
+        return None
+    from fusery.schedule.script import as_schedule
+    from fusery.schedule.source import TUNED
+
+    if isinstance(schedule, str) and schedule == TUNED:
+        from fusery.tuning.processors import cpu_model
+
+        return {TUNED: cpu_model()}
+    return as_schedule(schedule).source.to_data()

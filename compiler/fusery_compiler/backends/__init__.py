@@ -1,0 +1,1 @@
+"""From a kernel to code. Each device has a folder."""

@@ -1,0 +1,222 @@
+"""Cut a kernel's grid into blocks that suit the caches, and its blocks into tasks."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusery.graph.primitives import Select
+from fusery.graph.spec import Shape
+from fusery_compiler.backends.cpu import tiles
+from fusery_compiler.backends.cpu.nests import nest_of, streams_b
+from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage
+from fusery_compiler.machines import Machine
+from fusery_compiler.planner import memory
+from fusery_compiler.planner.program import extent
+
+TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thread
+MOST_TASKS = 256
+BAND = 256  # deep enough that loading and storing a tile's sums costs little
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A kernel whose local buffers have shrunk to one block and have their place in the scratch."""
+
+    kernel: Kernel
+    block: Shape
+    bands: dict[int, int]  # by the number of a product that packs b: the rows that it takes at once
+    order: Shape  # the grid's axes, from the one that changes least often
+    stages: tuple[Stage, ...]
+    scratch: dict[Buffer, int]
+    scratch_bytes: int
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(-(-size // block) for size, block in zip(self.kernel.grid, self.block))
+
+    @property
+    def blocks_per_task(self) -> int:
+        wanted = min(max(self.kernel.work // TASK_WORK, 1), MOST_TASKS)
+        return -(-math.prod(self.counts) // wanted)
+
+    @property
+    def tasks(self) -> int:
+        return -(-math.prod(self.counts) // self.blocks_per_task)
+
+    def shapes(self) -> Iterator[Shape]:
+        """The whole block, and the smaller ones at the grid's edges."""
+        sizes = zip(self.kernel.grid, self.block)
+        return itertools.product(*[(b, n % b) if n % b else (b,) for n, b in sizes])
+
+
+def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
+    sizes: dict[Buffer, int] = {}
+
+    def shrunk(access: Access) -> Access:
+        if access.buffer not in kernel.locals:
+            return access
+
+        def squeeze(distance: int) -> int:
+            for axis in sorted(range(len(block)), key=lambda axis: -access.strides[axis]):
+                unit = access.strides[axis]
+                periods, rest = divmod(distance, unit * kernel.grid[axis])
+                distance = periods * unit * block[axis] + rest
+            return distance
+
+        sizes[access.buffer] = squeeze(access.buffer.size) * access.buffer.dtype.itemsize
+        return Access(access.buffer, squeeze(access.offset), tuple(map(squeeze, access.strides)))
+
+    stages = tuple(stage.reindexed(stage.sizes, shrunk) for stage in kernel.stages)
+    touched = [[access.buffer for access in (*stage.reads, stage.target)] for stage in stages]
+
+    def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
+        # LLVM would turn a select over its own operand into a masked store, which is slow.
+        selects = isinstance(stages[step].body.op, Select)
+        return not selects and memory.stage_can_replace(stages[step], new, old)
+
+    scratch, size = memory.lay_out(touched, sizes, can_replace)
+    return Blocking(kernel, block, bands, _order(kernel), stages, scratch, size)
+
+
+def _products(kernel: Kernel) -> list[Stage]:
+    return [stage for stage in kernel.stages if stage.kind == "matmul"]
+
+
+def _order(kernel: Kernel) -> Shape:
+    """Threads take runs of blocks, so they divide the larger operand of a product between them."""
+    axes = range(len(kernel.grid))
+    for stage in _products(kernel):
+        a, b = stage.factors
+        larger = b if b.footprint(stage.sizes) > a.footprint(stage.sizes) else a
+        return tuple(sorted(axes, key=lambda i: (not larger.strides[i], not b.strides[i])))
+    return tuple(axes)
+
+
+def multiples(kernel: Kernel) -> list[int]:
+    """What each size of a block must be a multiple of, unless it is the whole axis."""
+    steps = [1] * len(kernel.grid)
+    for stage in _products(kernel):
+        if stage.column_axis is not None and stage.column_axis < len(steps):
+            steps[stage.column_axis] = math.lcm(steps[stage.column_axis], stage.panel)
+    return steps
+
+
+def _near(size: int, wanted: int, step: int) -> int:
+    """A multiple of `step` close to `wanted`: a divisor of `size`, so that no edge is left over."""
+    if wanted * 4 >= size * 3:
+        return size
+    steps = max(round(wanted / step), 1)
+    nearby = sorted(range(-(-steps * 2 // 3), steps * 3 // 2 + 1), key=lambda n: abs(n - steps))
+    if divisor := next((n * step for n in nearby if size % (n * step) == 0), None):
+        return divisor
+    count = -(-size // (steps * step))
+    return min(-(-size // (count * step)) * step, size)
+
+
+def default_bands(kernel: Kernel) -> dict[int, int]:
+    packing = {i: stage for i, stage in enumerate(_products(kernel)) if stage.packs}
+    return {i: _near(stage.sizes[-1], BAND, 8) for i, stage in packing.items()}
+
+
+def default_block(kernel: Kernel, machine: Machine) -> Shape:
+    grid = kernel.grid
+    block = [1] * len(grid)
+    products = _products(kernel)
+    if products:
+        _fit_product(kernel, machine, products, block)
+    for stage in kernel.stages:
+        if stage.work * 64 < kernel.work:  # such as a square root for each row
+            continue
+        nest = nest_of(stage, stage.sizes)
+        wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 512}.get(nest.form, 0)
+        if products:
+            wanted = min(wanted, 16)
+        if nest.form == "line" and not products:
+            _join_short_lines(stage, nest.inner[0].size, grid, block)
+        for loop in nest.inner:
+            if wanted and loop.axis is not None and loop.axis < len(grid):
+                step = math.lcm(multiples(kernel)[loop.axis], 8)
+                if products and block[loop.axis] == 12:  # keep whole register tiles
+                    step = math.lcm(step, 12)
+                if block[loop.axis] < wanted:
+                    block[loop.axis] = _near(grid[loop.axis], wanted, step)
+    if not products:
+        _fill_cache(kernel, machine, block)
+    return tuple(block)
+
+
+def _join_short_lines(stage: Stage, length: int, grid: Shape, block: list[int]) -> None:
+    """Where lines are cut from longer rows, as in packing, read the rows in long pieces."""
+    for access in stage.reads:
+        for axis, size in enumerate(grid):
+            if access.strides[axis] == length < 128 and stage.target.strides[axis] != length:
+                block[axis] = max(block[axis], _near(size, 256 // length, 1))
+
+
+def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
+    """Grow the block from the inside, until its stages meet in the first-level cache."""
+    grid = kernel.grid
+    points = math.prod(grid)
+    if len(kernel.stages) > 1:
+        elements = max(math.prod(stage.sizes) for stage in kernel.stages) // points
+        # The tuner finds that rows of a few vectors or less do best in a third as much.
+        wanted = machine.l1_bytes // (96 if 8 <= elements < 32 else 32) // elements
+    else:
+        wanted = points
+    wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))
+    for axis in reversed(range(len(grid))):
+        room = wanted * block[axis] // math.prod(block)
+        if room > block[axis]:
+            block[axis] = _near(grid[axis], room, 32 if room >= 64 else 1)
+
+
+def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block: list[int]) -> None:
+    """Rows of a that stay in the second-level cache, while panels of b pass by."""
+    grid, stage = kernel.grid, products[0]
+    b, column = stage.factors[1], stage.column_axis
+    assert column is not None
+    itemsize, depth = b.buffer.dtype.itemsize, extent(stage.sizes, stage.serial_axes)
+    vectors = stage.panel // tiles.lanes(machine, b.buffer.dtype)
+    row_axes = [i for i in range(len(grid)) if not any(s.factors[1].strides[i] for s in products)]
+    row_axes.sort(key=lambda axis: stage.target.strides[axis])
+    b_is_cached = depth * stage.sizes[column] * itemsize <= machine.l2_bytes // 4
+
+    def shaped(rows: int, columns: int) -> list[int]:
+        sizes = [1] * len(grid) + list(stage.sizes[len(grid) :])
+        sizes[column] = columns
+        for axis in row_axes:
+            sizes[axis] = _near(grid[axis], rows, 12 if rows >= 24 else 1)
+            rows = max(rows // sizes[axis], 1)
+        return sizes
+
+    def time(sizes: list[int]) -> float:
+        """Relative to the multiply-adds: traffic, spills from the caches, and idle threads."""
+        rows, columns = extent(sizes, row_axes), sizes[column]
+        tall = nest_of(stage, tuple(sizes)).inner[0].size
+        tiling = tiles.best_rows(machine, tall, vectors)[1] / (tall * vectors / 2)
+        traffic = (0.2 if b_is_cached else 2) / rows + 3 / columns * (columns < stage.sizes[column])
+        if streams_b(stage):
+            traffic += 256 / columns
+        result = extent(sizes, stage.parallel_axes) * itemsize
+        spills = 0.02 * (result > machine.l1_bytes) + 0.1 * max(
+            result * 4 / machine.l2_bytes - 1, 0
+        )
+        if stage.packs:  # once for each block, and only a band of a is needed at a time
+            traffic += 24 / rows + 6 / columns
+            spills += 0.1 * (columns * BAND * itemsize > machine.l2_bytes // 4)
+        else:
+            spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
+        if len(products) > 1:  # the passes between two products should stay in the first level
+            spills += 0.1 * (result > machine.l1_bytes // 2)
+        count = math.prod(-(-n // size) for n, size in zip(grid, sizes))
+        edges = sum(n % size > 0 for n, size in zip(grid, sizes))
+        idle = 1.5 / count if kernel.work > 2 * TASK_WORK else 0
+        return tiling * (1 + traffic + spills + 0.01 * edges) * (1 + idle)
+
+    widths = [stage.sizes[column]]
+    if column < len(grid):
+        widths = [_near(grid[column], 16 << n, multiples(kernel)[column]) for n in range(7)]
+    heights = [12, 24, 48, 72, 96, 144, 240] + [504] * stage.packs
+    options = [shaped(rows, columns) for rows in heights for columns in widths]
+    block[:] = min(options, key=time)[: len(grid)]

@@ -1,0 +1,68 @@
+"""From scheduled linalg on tensors to an object file. What a schedule left undone becomes loops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mlir import ir
+from mlir.dialects.llvm import translate_module_to_llvmir
+
+from fusery.errors import CompileError
+from fusery_compiler import llvm
+from fusery_compiler.backends import elementwise
+from fusery_compiler.backends.cpu import prefetching, rewrites, strided
+from fusery_compiler.ir.pass_events import run_passes
+from fusery_compiler.machines import Machine
+
+Observer = Callable[[str, Any], None]
+
+BUFFERIZE = """canonicalize, cse, eliminate-empty-tensors, one-shot-bufferize,
+    canonicalize, cse, canonicalize,
+    func.func(buffer-loop-hoisting, promote-buffers-to-stack{max-alloc-size-in-bytes=65536}),
+    fold-memref-alias-ops"""
+TO_LOOPS = """func.func(convert-linalg-to-loops,
+    lower-vector-multi-reduction{lowering-strategy=inner-reduction}), canonicalize, cse"""
+TO_LLVM = """func.func(convert-vector-to-scf{full-unroll=true}),
+    expand-strided-metadata, lower-affine,
+    convert-vector-to-llvm{vector-contract-lowering=outerproduct reassociate-fp-reductions=true
+        vector-transpose-lowering=shuffle1d},
+    convert-scf-to-cf, convert-math-to-llvm, finalize-memref-to-llvm, convert-func-to-llvm,
+    convert-arith-to-llvm, convert-index-to-llvm, convert-cf-to-llvm, convert-ub-to-llvm,
+    reconcile-unrealized-casts"""
+
+
+def lower(module: Any, machine: Machine, observe: Observer | None = None) -> bytes:
+    """Compile a module within its context."""
+
+    def show(name: str) -> None:
+        if observe:
+            observe(name, str(module))
+
+    run_passes(BUFFERIZE, module)
+    show("bufferize")
+    rewrites.loop_over_strided_copies(module)
+    strided.lower_reads(module)
+    run_passes(TO_LOOPS, module)
+    prefetching.insert(module)
+    rewrites.unroll_products(module)
+    rewrites.split_accumulators(module)
+    elementwise.expand(module, fma=machine.fma, features=machine.features)
+    show("vector math")
+    run_passes(TO_LLVM, module)
+    module.operation.verify()
+    show("llvm dialect")
+    _check_lowered(module)
+    return llvm.emit_object(translate_module_to_llvmir(module.operation), machine, observe)
+
+
+def _check_lowered(module: Any) -> None:
+    """Translation crashes the process, rather than raising, on an op that it does not know."""
+
+    def check(op: Any) -> Any:
+        if not op.name.startswith("llvm.") and op.name != "builtin.module":
+            left.append(op.name)
+        return ir.WalkResult.ADVANCE
+
+    left: list[str] = []
+    module.operation.walk(check)
+    if left:
+        raise CompileError(f"{left[0]} was not lowered to LLVM")

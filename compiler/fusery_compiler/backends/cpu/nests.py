@@ -1,0 +1,122 @@
+"""How a stage runs on one block: which loops become one linalg op, and which stay outside."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from fusery.graph.spec import Shape
+from fusery_compiler.backends.cpu.tiles import FEW_ROWS
+from fusery_compiler.ir.kernel import COUNTING, Access, Stage, runs
+from fusery_compiler.planner.program import extent
+
+Form: TypeAlias = Literal["line", "transpose", "row", "columns", "product", "sequence"]
+NOMINAL_LANES = 8
+
+
+class Loop(NamedTuple):
+    size: int
+    axis: int | None  # of the stage; None for a loop of one step that only fills a place
+    step: int = 1
+
+    def stride(self, access: Access) -> int:
+        return 0 if self.axis is None else access.strides[self.axis] * self.step
+
+
+UNIT = Loop(1, None)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Each form has a fixed list of inner loops, so that one schedule serves every stage.
+
+    line       [along the vectors]
+    transpose  [along the vectors that are read, along those that are written]
+    row        [serial, serial along the vectors]
+    columns    [along the vectors, serial, serial]
+    product    [rows, columns, serial, serial, serial]
+    sequence   the serial loops and then at most one parallel one, not vectorised
+    """
+
+    stage: Stage
+    form: Form
+    outer: tuple[Loop, ...]
+    inner: tuple[Loop, ...]
+
+    @property
+    def along(self) -> Loop:
+        """The loop along which a map or a reduction reads its vectors."""
+        return self.inner[-1 if self.form == "row" else 0]
+
+
+def nest_of(stage: Stage, sizes: Shape) -> Nest:
+    """The nest that runs a stage over the given sizes of its axes."""
+    accesses = [stage.target, *stage.loads]
+
+    def loops(axes: list[int]) -> list[Loop]:
+        return [Loop(extent(sizes, run), run[-1]) for run in runs(sizes, accesses, axes)]
+
+    column = stage.column_axis if stage.kind == "matmul" else None
+    axes = [axis for axis in stage.parallel_axes if axis != column]
+    parallel = loops(sorted(axes, key=lambda axis: -stage.target.strides[axis]))
+    serial = loops(list(stage.serial_axes))
+    form: Form
+    if column is not None:
+        b = stage.factors[1]
+        rows = [loop for loop in parallel if not loop.stride(b)]
+        tall = max(reversed(rows), key=lambda loop: min(loop.size, 24), default=UNIT)
+        form, inner = "product", [tall, Loop(sizes[column], column), *_padded(serial, 3)]
+    elif stage.kind == "reduce":
+        form, inner = _reduction(stage, parallel, _padded(serial, 2))
+    elif stage.kind == "map":
+        form, inner = _map(stage, parallel)
+    else:
+        lanes = [loop for loop in parallel if loop.stride(stage.target) == 1]
+        form, inner = "sequence", [*_padded(serial, 1), *(lanes if stage.kind != "sort" else [])]
+    return Nest(stage, form, tuple(loop for loop in parallel if loop not in inner), tuple(inner))
+
+
+def streams_b(product: Stage) -> bool:
+    """Whether b is large and read in place, so best taken a few whole rows at a time."""
+    b = product.factors[1]
+    span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize
+    rows = extent(product.sizes, [i for i in product.parallel_axes if not b.strides[i]])
+    return not (product.is_packed or product.packs) and span > 256 * 1024 and rows <= FEW_ROWS
+
+
+def goes_by_rows(product: Stage) -> bool:
+    """Whether b's panels are so short that the cache holds them all, and writing matters more."""
+    return product.packs or extent(product.sizes, product.serial_axes) <= 128
+
+
+def _padded(loops: list[Loop], count: int) -> list[Loop]:
+    return [UNIT] * (count - len(loops)) + loops
+
+
+def _strided(stage: Stage, loop: Loop) -> list[Access]:
+    return [access for access in stage.reads if loop.stride(access) not in (0, 1)]
+
+
+def _time_along(stage: Stage, loop: Loop) -> float:
+    """Instructions per element, if the vectors run along a loop."""
+    return stage.cost / min(loop.size, NOMINAL_LANES) + 2 * len(_strided(stage, loop))
+
+
+def _map(stage: Stage, loops: list[Loop]) -> tuple[Form, list[Loop]]:
+    written = min(loops, key=lambda loop: loop.stride(stage.target), default=UNIT)
+    strided = _strided(stage, written)
+    plain = not stage.shifted and all(access.buffer is not COUNTING for access in stage.loads)
+    if strided and plain and written.stride(stage.target) == 1:
+        for read in loops:
+            forwards = all(min(read.stride(a), written.stride(a)) >= 0 for a in stage.reads)
+            if forwards and all(read.stride(a) == 1 for a in strided):
+                return "transpose", [read, written]
+    return "line", [written]
+
+
+def _reduction(stage: Stage, parallel: list[Loop], serial: list[Loop]) -> tuple[Form, list[Loop]]:
+    lanes = next((loop for loop in parallel if loop.stride(stage.target) == 1), None)
+    if lanes:
+        # Along a row, every result ends with a sum across the lanes.
+        along_row = _time_along(stage, serial[-1]) + 8 / (serial[0].size * serial[1].size)
+        if _time_along(stage, lanes) <= along_row:
+            return "columns", [lanes, *serial]
+    return "row", serial

@@ -1,0 +1,117 @@
+"""Turns large `vector.contract`s back into loops. Unrolled, they would take LLVM minutes."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from mlir import ir
+
+from fusery_compiler.backends.cpu.plain.splicing import replace_op
+from fusery_compiler.ir.context import operations
+from fusery_compiler.ir.emitter import Emitter, Value, names, types
+
+_MOST_UNROLLED = 4096  # multiplications
+_READING = ("vector.transfer_read", "memref.subview", "arith.", "affine.apply", "ub.")
+_TILE = (4, 16)  # at most, along the last dimensions of the result
+
+
+def roll_up(entry: ir.Operation) -> None:
+    for op in [op for op in operations(entry) if op.name == "vector.contract"]:
+        maps = [_axes(attribute.value) for attribute in op.attributes["indexing_maps"]]
+        if op.parent.name == "vector.mask" or not maps[-1]:
+            continue
+        shapes = [operand.type.shape for operand in op.operands]
+        sizes = {axis: size for pair in zip(maps, shapes) for axis, size in zip(*pair)}
+        if math.prod(sizes.values()) > _MOST_UNROLLED:
+            _roll(op, maps, sizes)
+
+
+def _axes(map: ir.AffineMap) -> list[int]:
+    return [ir.AffineDimExpr(result).position for result in map.results]
+
+
+def _roll(op: ir.Operation, maps: Sequence[list[int]], sizes: dict[int, int]) -> None:
+    """Tiles of the operands come from memory into a small contraction."""
+    emit = Emitter()
+    steps = dict.fromkeys(sizes, 1)
+    for axis, most in zip(reversed(maps[-1]), reversed(_TILE)):
+        steps[axis] = next(n for n in range(most, 0, -1) if sizes[axis] % n == 0)
+    arguments: dict[Value, ir.Value] = {}
+
+    def named(value: ir.Value) -> Value:
+        name = emit.fresh(str(value.type))
+        arguments[name] = value
+        return name
+
+    places = []  # of each operand: a memref, and the indices at which it starts
+    for which, operand in enumerate(op.operands):
+        rank = len(maps[which])
+        if which < 2 and _is_still_in_memory(operand, op):
+            memref, *corner = map(named, operand.owner.operands[: rank + 1])
+        else:
+            memref, corner = _stored(emit, named(operand), rank), [emit.constant(0)] * rank
+        places.append((memref, corner))
+    at: dict[int, Value] = {}
+
+    def tile(which: int) -> Value:
+        shape = "".join(f"{steps[axis]}x" for axis in maps[which])
+        type = f"vector<{shape}{op.operands[which].type.element_type}>"
+        memref, corner = places[which]
+        indices = [emit.op("arith.addi", x, at[axis]) for x, axis in zip(corner, maps[which])]
+        return _read(emit, memref, indices, type)
+
+    *outer, innermost = maps[-1] + [axis for axis in sizes if axis not in maps[-1]]
+    with ExitStack() as loops:
+        at |= {axis: loops.enter_context(emit.loop(0, sizes[axis], steps[axis])) for axis in outer}
+        at[innermost], start = emit.fresh("index"), tile(2)
+        total, result = emit.fresh(start.type), emit.fresh(start.type)
+        first, end, one = (emit.constant(n) for n in (0, sizes[innermost], 1))
+        header = f"scf.for {at[innermost]} = {first} to {end} step {one}"
+        with emit.region(f"{header} iter_args({total} = {start}) -> {start.type}", [result]):
+            operands = [tile(0), tile(1), total]
+            kept = ", ".join(f"{name} = {op.attributes[name]}" for name in op.attributes)
+            text = f'"vector.contract"({names(operands)}) {{{kept}}} : ({types(operands)})'
+            emit.line(
+                f"scf.yield {emit.value(f'{text} -> {total.type}', total.type)} : {total.type}"
+            )
+        _write(emit, result, places[2][0], [at[axis] for axis in maps[2]])
+    _read(emit, *places[2], str(op.result.type))
+    replace_op(op, emit, arguments)
+
+
+def _is_still_in_memory(vector: ir.Value, user: ir.Operation) -> bool:
+    """Whether it is a plain read of memory that nothing writes before `user` runs."""
+    if not isinstance(vector, ir.OpResult) or vector.owner.name != "vector.transfer_read":
+        return False
+    read, rank = vector.owner.operation, vector.type.rank
+    ops = [view.operation for view in user.block]
+    return (
+        read in ops
+        and all(op.name.startswith(_READING) for op in ops[ops.index(read) : ops.index(user)])
+        and len(read.operands) == rank + 2  # no mask
+        and read.attributes["permutation_map"].value == ir.AffineMap.get_identity(rank)
+        and all(flag.value for flag in read.attributes["in_bounds"])
+    )
+
+
+def _stored(emit: Emitter, vector: Value, rank: int) -> Value:
+    type = vector.type.replace("vector", "memref")
+    memref = emit.value(f"memref.alloc() : {type}", type)
+    _write(emit, vector, memref, [emit.constant(0)] * rank)
+    return memref
+
+
+def _in_bounds(at: Sequence[Value]) -> str:
+    return f"{{in_bounds = [{', '.join('true' for _ in at)}]}}"
+
+
+def _read(emit: Emitter, memref: Value, at: Sequence[Value], type: str) -> Value:
+    element = type[:-1].rpartition("x")[2]
+    padding = emit.value(f"ub.poison : {element}", element)
+    text = f"vector.transfer_read {memref}[{names(at)}], {padding} {_in_bounds(at)}"
+    return emit.value(f"{text} : {memref.type}, {type}", type)
+
+
+def _write(emit: Emitter, vector: Value, memref: Value, at: Sequence[Value]) -> None:
+    text = f"vector.transfer_write {vector}, {memref}[{names(at)}] {_in_bounds(at)}"
+    emit.line(f"{text} : {vector.type}, {memref.type}")

@@ -1,0 +1,134 @@
+"""Fetch what will be needed next, a little at each step of a loop that keeps the core busy.
+
+Otherwise memory and arithmetic take turns: the first tile of a product's panel waits for the
+weights, and a softmax waits for its row and then leaves memory idle while it computes. Linalg
+cannot say this, so a nest's function only sets up a *cursor*, and `insert` moves it along once
+the schedule has made the loops.
+"""
+
+import math
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from fusery_compiler.backends import bodies
+from fusery_compiler.backends.cpu.blocks import Blocking
+from fusery_compiler.backends.cpu.nests import Nest, goes_by_rows
+from fusery_compiler.backends.cpu.payload import Operands
+from fusery_compiler.backends.cpu.rewrites import find
+from fusery_compiler.backends.cpu.tiles import SQUARE_SIDE
+from fusery_compiler.ir.emitter import Emitter, typed
+from fusery_compiler.ir.kernel import Access, Buffer, row_major
+
+CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache already
+LAST_CACHE_BYTES = 32 * 1024 * 1024
+BUSY_COST = 12
+MOST_STREAMS = 4
+LINE_BYTES = 64
+ROW_AHEAD = 2048  # bytes
+
+
+def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
+    """What a nest should fetch, each with the bytes to move on by for a row or lane of a step."""
+    stage = nest.stage
+    if nest.form == "product":
+        b, (rows, columns, *_) = stage.factors[1], nest.inner
+        if not stage.is_packed or goes_by_rows(stage) or b.buffer.nbytes <= CACHED_BYTES:
+            return {}
+        next_panel = b.moved(stage.panel * columns.stride(b))
+        return {next_panel: stage.panel * b.buffer.dtype.itemsize / rows.size}
+
+    if nest.form == "transpose":
+        return _next_squares(blocking, nest)
+
+    if nest.form == "row" and stage.work * 2 > blocking.kernel.work:
+        # One stream keeps too few lines of the last cache in flight. From memory, this is a loss.
+        return {
+            access.moved(ROW_AHEAD // access.buffer.dtype.itemsize): access.buffer.dtype.itemsize
+            for access in stage.reads[:MOST_STREAMS]
+            if access.strides == row_major(stage.sizes) and _is_far(blocking, access.buffer)
+            if access.buffer.nbytes < LAST_CACHE_BYTES
+        }
+
+    stages = blocking.stages
+    busiest = max(stages, key=lambda each: each.work)
+    if nest.form != "line" or stage is not busiest or stage.cost < BUSY_COST or not blocking.order:
+        return {}
+    first_use: dict[Buffer, Access | None] = {}
+    axis, passed = blocking.order[-1], False
+    for other in stages:
+        passed |= other is stage
+        for access in (*other.reads, other.target):
+            alike = other is not stage and other.sizes == stage.sizes
+            streamed = alike and access.strides == row_major(stage.sizes)
+            # What an earlier stage uses is fetched for the next block.
+            ahead = 0 if passed else blocking.block[axis] * access.strides[axis]
+            first_use.setdefault(access.buffer, access.moved(ahead) if streamed else None)
+    found = [access for buffer, access in first_use.items() if access and _is_far(blocking, buffer)]
+    return {access: access.buffer.dtype.itemsize for access in found[:MOST_STREAMS]}
+
+
+def _is_far(blocking: Blocking, buffer: Buffer) -> bool:
+    return buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES
+
+
+def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:
+    """A transpose jumps about in its pieces, so hardware misses that they follow each other."""
+    first, second = nest.inner
+    found: dict[Access, float] = {}
+    for access in (*nest.stage.reads, nest.stage.target):
+        buffer, strides = access.buffer, (first.stride(access), second.stride(access))
+        dense = strides in ((1, first.size), (second.size, 1))
+        if dense and _is_far(blocking, buffer):
+            found[access.moved(first.size * second.size)] = buffer.dtype.itemsize * SQUARE_SIDE
+    return found
+
+
+def emit_cursors(emit: Emitter, paces: dict[Access, float], operands: Operands) -> None:
+    for access, pace in paces.items():
+        memory = operands.memory[access.buffer]
+        text = f"memref.extract_aligned_pointer_as_index {memory} : {memory.type} -> index"
+        terms = [(operands.starts[access], access.buffer.dtype.itemsize)]
+        address = bodies.affine(emit, emit.value(text, "index"), terms)
+        integer = emit.convert("arith.index_cast", address, "i64")
+        pointer = emit.convert("llvm.inttoptr", integer, "!llvm.ptr")
+        one = emit.constant(1, "i64")
+        text = f"llvm.alloca {one} x !llvm.ptr {{pace = {pace:e}}} : (i64) -> !llvm.ptr"
+        emit.line(f"llvm.store {typed([pointer, emit.value(text, '!llvm.ptr')])}")
+
+
+def insert(module: Any) -> None:
+    """Prefetch at each cursor, and move it on, in every step of its function."""
+    for cursor in find(module, "llvm.alloca"):
+        if "pace" not in cursor.attributes:
+            continue
+        steps, level = _steps(cursor.operation.parent)
+        pointer, byte = cursor.result.type, ir.IntegerType.get_signless(8)
+        for step, count in steps:
+            distance = math.ceil(count * cursor.attributes["pace"].value)
+            with ir.InsertionPoint(step):
+                address = llvm.load(pointer, cursor)
+                for done in range(0, distance, LINE_BYTES):
+                    llvm.intr_prefetch(address, rw=0, hint=level, cache=1)
+                    by = min(distance - done, LINE_BYTES)
+                    address = llvm.getelementptr(pointer, address, [], [by], byte, None)
+                llvm.store(address, cursor)
+
+
+def _steps(function: Any) -> tuple[list[tuple[Any, int]], int]:
+    """An op in each step, with the rows or lanes that it takes, and how near to fetch to.
+
+    A panel may not fit in the first-level cache, but a row should.
+    """
+
+    def shape(value: Any) -> list[int]:
+        return list(value.type.shape) or [1] if isinstance(value.type, ir.VectorType) else [1]
+
+    if function.attributes["form"].value == "row":
+        reads = find(function, "vector.transfer_read")
+        looping = [op for op in reads if op.operation.parent.name == "scf.for"]
+        return [(op, shape(op.result)[-1]) for op in looping[:1]], 2
+    if products := find(function, "vector.contract"):
+        return [(op, shape(op.result)[0]) for op in products], 2
+    return [(op, shape(op.valueToStore)[0]) for op in find(function, "vector.transfer_write")], 3

@@ -1,0 +1,159 @@
+"""A kernel's built-in schedule: the scripts in schedules/, and the knobs that steer them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+
+from fusery_compiler.backends.cpu import blocks, tiles
+from fusery_compiler.backends.cpu.nests import goes_by_rows, nest_of, streams_b
+from fusery_compiler.ir.emitter import Emitter, Value, names, types
+from fusery_compiler.ir.kernel import Kernel
+from fusery_compiler.machines import Machine
+
+WORTH_UNROLLING = 500_000  # multiply-adds; a smaller product would only compile more slowly
+
+_HEADER = """!op = !transform.any_op
+!loop = !transform.op<"scf.for">
+!size = !transform.param<i64>
+"""
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    default: int
+    options: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Apply a script to every function whose nest has a form."""
+
+    form: str
+    script: str
+    knobs: tuple[Knob, ...]
+    facts: tuple[int, ...] = ()  # for the script's constraints; they follow the knobs
+
+
+@dataclass(frozen=True)
+class Space:
+    blocks: tuple[Knob, ...]  # one for each axis of the grid; they shape the payload itself
+    bands: dict[int, Knob]  # so do these, one for each product that packs its b
+    steps: tuple[Step, ...]
+
+    @property
+    def defaults(self) -> dict[str, int]:
+        knobs = [*self.blocks, *self.bands.values()]
+        knobs += [knob for step in self.steps for knob in step.knobs]
+        return {knob.name: knob.default for knob in knobs}
+
+    @property
+    def script(self) -> str:
+        emit = Emitter()
+
+        def choose(knob: Knob) -> Value:
+            text = f'transform.tune.knob<"{knob.name}"> options = {list(knob.options)} -> !size'
+            return emit.value(text, "!size")
+
+        with emit.region("module attributes {transform.with_named_sequence}"):
+            with emit.region(
+                "transform.named_sequence @__transform_main(%root: !op {transform.readonly})"
+            ):
+                for knob in (*self.blocks, *self.bands.values()):
+                    choose(knob)
+                for step in self.steps:
+                    sizes = [choose(knob) for knob in step.knobs]
+                    for fact in step.facts:
+                        sizes.append(
+                            emit.value(f"transform.param.constant {fact} -> !size", "!size")
+                        )
+                    match = (
+                        f'transform.structured.match attributes {{form = "{step.form}"}} in %root'
+                    )
+                    found, each = emit.value(f"{match} : (!op) -> !op", "!op"), emit.fresh("!op")
+                    with emit.region(f"transform.foreach {found} : !op"):
+                        emit.line(f"^bb0({each}: !op):")
+                        emit.line(
+                            f"transform.include @{step.script} failures(propagate)"
+                            f" ({names([each, *sizes])}) : ({types([each, *sizes])}) -> ()"
+                        )
+                emit.line("transform.yield")
+            for name in dict.fromkeys(
+                ["common", *(step.script.split("_")[-1] for step in self.steps)]
+            ):
+                emit.line(_library(name))
+        return _HEADER + str(emit)
+
+
+@cache
+def _library(name: str) -> str:
+    return resources.files(__package__).joinpath("schedules", f"{name}.mlir").read_text()
+
+
+def _knob(name: str, default: int, others: Iterable[int]) -> Knob:
+    return Knob(name, default, tuple(sorted({default, *others})))
+
+
+def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
+    block = blocks.default_block(kernel, machine)
+    sizes = []
+    for axis, (size, default, step) in enumerate(zip(kernel.grid, block, blocks.multiples(kernel))):
+        scaled = [max(round(default * factor / step), 1) * step for factor in (0.25, 0.5, 2, 4)]
+        sizes.append(_knob(f"block_{axis}", default, [min(n, size) for n in scaled]))
+    bands = {
+        index: _knob(f"band_{index}", band, [64, 128, 256, 512])
+        for index, band in blocks.default_bands(kernel).items()
+    }
+    return Space(tuple(sizes), bands, tuple(_steps(kernel, machine, block)) if vectorize else ())
+
+
+def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable[Step]:
+    lanes = machine.vector_bytes // 4
+    kinds = {stage.kind for stage in kernel.stages}
+    heaviest = max(stage.cost for stage in kernel.stages)
+    widths = [lanes, 2 * lanes, 4 * lanes]
+    nests = [nest_of(stage, block + stage.sizes[len(block) :]) for stage in kernel.stages]
+
+    def offered(form: str, options: list[int]) -> list[int]:
+        """A step stays for the blocks at the edges, but only a main one is worth tuning."""
+        return options if any(nest.form == form for nest in nests) else []
+
+    for index, nest in enumerate(nest for nest in nests if nest.form == "product"):
+        vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
+        a, tall = nest.stage.factors[0], nest.inner[0]
+        apart = tall.stride(a) * a.buffer.dtype.itemsize
+        rows, _ = tiles.best_rows(machine, tall.size, vectors, apart)
+        most = tiles.most_rows(machine, vectors)
+        steps = 4 if nest.stage.work > WORTH_UNROLLING else 1
+        knobs = (
+            _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), 13)),
+            _knob(f"unroll_{index}", steps, [1, 2, 4, 8]),
+        )
+        facts = vectors, machine.vector_registers - tiles.spare_registers(machine)
+        if streams_b(nest.stage):
+            band = _knob(f"band_{index}", 16, [8, 32, 64])
+            yield Step(f"product{index}", "banded_product", (*knobs, band), facts)
+        else:
+            script = "row_by_row_product" if goes_by_rows(nest.stage) else "product"
+            yield Step(f"product{index}", script, knobs, facts)
+    if kinds & {"map", "matmul"}:
+        # Several vectors at once hide latency, until they no longer fit in the registers.
+        width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)
+        yield Step("line", "line", (_knob("line_width", width, offered("line", widths)),))
+        side = _knob("transpose_side", min(lanes, tiles.SQUARE_SIDE), [])
+        yield Step("transpose", "transpose", (side,))
+    if "reduce" in kinds:
+        yield Step("row", "row", ())
+        across = _knob("columns_width", 4 * lanes, offered("columns", [*widths, 8 * lanes]))
+        # Rows far apart are separate streams, of which a core can follow only a few.
+        strides = [
+            n.inner[-1].stride(a) for n in nests if n.form == "columns" for a in n.stage.reads
+        ]
+        apart = max(strides, default=0)
+        depth = 4 if apart >= 1024 else 8 if apart >= 128 else 16
+        yield Step(
+            "columns",
+            "columns",
+            (across, _knob("columns_depth", depth, offered("columns", [4, 8, 16, 32]))),
+        )

@@ -1,0 +1,147 @@
+"""Scans, sorts and scatters, which linalg cannot express, as plain loops."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import resources
+
+from fusery.graph import Node
+from fusery.graph.primitives import identity
+from fusery.graph.spec import FLOAT32, FLOAT64
+from fusery_compiler.backends import bodies, elementwise
+from fusery_compiler.backends.cpu import scans
+from fusery_compiler.backends.cpu.nests import Loop, Nest
+from fusery_compiler.backends.cpu.payload import Operands
+from fusery_compiler.ir.emitter import Emitter, Value
+from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Stage
+
+LONG_SORT = 100  # keys, from which counting them into 256 buckets beats comparing them
+
+
+def helpers(stages: Iterable[Stage]) -> list[str]:
+    """The functions that these stages call, in MLIR."""
+    names = dict.fromkeys(_sorter(stage) for stage in stages if stage.kind == "sort")
+    return [resources.files(__package__).joinpath(f"{name}.mlir").read_text() for name in names]
+
+
+def _sorter(stage: Stage) -> str:
+    return "radix_sort" if stage.sizes[-1] >= LONG_SORT else "merge_sort"
+
+
+def workspace(nest: Nest) -> Buffer | None:
+    """The scratch that a nest needs: running totals, or two copies of the keys and the indices."""
+    stage = nest.stage
+    if stage.kind == "sort":
+        return Buffer(4 * nest.inner[0].size, stage.body.dtype)
+    if stage.kind == "scan":
+        # Totals of float32 are kept in float64, so that long scans stay accurate.
+        dtype = FLOAT64 if stage.body.dtype == FLOAT32 else stage.body.dtype
+        return Buffer(nest.inner[1].size if len(nest.inner) > 1 else 1, dtype)
+    return None
+
+
+class _Loops:
+    def __init__(self, emit: Emitter, nest: Nest, operands: Operands) -> None:
+        self.emit, self.stage, self.operands = emit, nest.stage, operands
+        self.indices: list[tuple[Value, Loop]] = []
+
+    @contextmanager
+    def over(self, *loops: Loop, skip: int = 0) -> Iterator[list[Value]]:
+        """Open these loops, the last one without its first `skip` steps."""
+        with ExitStack() as stack:
+            opened = [self.emit.loop(skip if x is loops[-1] else 0, x.size) for x in loops]
+            self.indices = list(zip(map(stack.enter_context, opened), loops))
+            yield [index for index, _ in self.indices]
+
+    def address(self, access: Access, shift: Value | None = None) -> Value:
+        terms = [(index, loop.stride(access)) for index, loop in self.indices]
+        terms += [(shift, 1)] if shift else []
+        return bodies.affine(self.emit, self.operands.starts[access], terms)
+
+    def read(self, access: Access, shift: Value | None) -> Value:
+        address = self.address(access, shift)
+        return address if access.buffer is COUNTING else self.load(access.buffer, address)
+
+    def compute(self, *roots: Node) -> list[Value]:
+        values: dict[Node, Value] = {}
+        bodies.emit_nodes(self.emit, roots, self.read, values)
+        return [values[root] for root in roots]
+
+    def load(self, buffer: Buffer, address: Value) -> Value:
+        memory, element = self.operands.memory[buffer], elementwise.storage_type(buffer.dtype)
+        return self.emit.value(f"memref.load {memory}[{address}] : {memory.type}", element)
+
+    def get(self, buffer: Buffer, address: Value) -> Value:
+        return elementwise.from_storage(self.emit, self.load(buffer, address), buffer.dtype)
+
+    def put(self, buffer: Buffer, address: Value, value: Value) -> None:
+        memory, raw = (
+            self.operands.memory[buffer],
+            elementwise.to_storage(self.emit, value, buffer.dtype),
+        )
+        self.emit.line(f"memref.store {raw}, {memory}[{address}] : {memory.type}")
+
+
+def emit_sequence(emit: Emitter, nest: Nest, operands: Operands, space: Buffer | None) -> None:
+    loops = _Loops(emit, nest, operands)
+    if space is None:
+        _scatter(emit, loops, nest)
+    elif nest.stage.kind == "scan":
+        _scan(emit, loops, nest, space)
+    else:
+        _sort(emit, loops, nest, space)
+
+
+def _scatter(emit: Emitter, loops: _Loops, nest: Nest) -> None:
+    stage, buffer = nest.stage, nest.stage.target.buffer
+    with loops.over(*nest.inner):
+        value, shift = loops.compute(*stage.bodies)
+        address = loops.address(stage.target, emit.convert("arith.index_cast", shift, "index"))
+        if stage.fn != "set":
+            value = bodies.combine(emit, stage.fn, loops.get(buffer, address), value, buffer.dtype)
+        loops.put(buffer, address, value)
+
+
+def _scan(emit: Emitter, loops: _Loops, nest: Nest, totals: Buffer) -> None:
+    stage = nest.stage
+    widened = totals.dtype != stage.body.dtype
+    # The sum of nothing is -0 here, so that a scan that starts with -0 keeps it.
+    start = (
+        -0.0 if stage.fn == "add" and totals.dtype == FLOAT64 else identity(stage.fn, totals.dtype)
+    )
+    first = emit.constant(0)
+    if totals.size == 1:  # on the stack, where LLVM will turn it into a register
+        memory = loops.operands.memory
+        type = memory[totals].type
+        memory[totals] = emit.value(f"memref.alloca({emit.constant(1)}) : {type}", type)
+    with emit.loop(0, totals.size) as lane:
+        loops.put(totals, lane, elementwise.literal(emit, start, totals.dtype))
+    done = 0
+    if scans.applies(nest):
+        vectors = scans.VectorSum(emit, nest, loops.operands, totals)
+        (vectors.along_row if len(nest.inner) == 1 else vectors.down_columns)()
+        done = vectors.count
+    with loops.over(*nest.inner, skip=done) as (_, *lanes):
+        lane = lanes[0] if lanes else first
+        (term,) = loops.compute(stage.body)
+        term = emit.convert("arith.extf", term, "f64") if widened else term
+        total = bodies.combine(emit, stage.fn, loops.get(totals, lane), term, totals.dtype)
+        loops.put(totals, lane, total)
+        total = emit.convert("arith.truncf", total, "f32") if widened else total
+        loops.put(stage.target.buffer, loops.address(stage.target), total)
+
+
+def _sort(emit: Emitter, loops: _Loops, nest: Nest, space: Buffer) -> None:
+    stage, (loop,) = nest.stage, nest.inner
+    count, memory = emit.constant(loop.size), loops.operands.memory[space]
+    with loops.over(loop) as (index,):
+        loops.put(space, index, *loops.compute(stage.body))
+        loops.put(
+            space,
+            emit.op("arith.addi", index, count),
+            emit.convert("arith.index_cast", index, "i64"),
+        )
+    call = f"func.call @{_sorter(stage)}({memory}, {count}) : ({memory.type}, index) -> index"
+    indices = emit.value(call, "index")
+    with loops.over(loop) as (index,):
+        position = loops.get(space, emit.op("arith.addi", indices, index))
+        loops.put(stage.target.buffer, loops.address(stage.target), position)

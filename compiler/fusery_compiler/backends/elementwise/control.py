@@ -1,0 +1,95 @@
+"""Branches, loops and single lanes, for the slow paths of the library's functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fusery.graph.spec import INT64
+from fusery_compiler.backends.elementwise.library import Algorithm, call_cold, extract, insert
+from fusery_compiler.backends.elementwise.number import Number, unsigned, where
+from fusery_compiler.ir.emitter import Value, declared, typed, types
+
+
+def _yield(*results: Number) -> None:
+    results[0].scope.emit.line(f"scf.yield {typed([x.value for x in results])}")
+
+
+def _any(condition: Number) -> Value:
+    if condition.scope.lanes is None:
+        return condition.value
+    text = f"vector.reduction <or>, {condition.value} : {condition.value.type} into i1"
+    return condition.scope.emit.value(text, "i1")
+
+
+def rarely(condition: Number, slow: Algorithm, operands: Sequence[Number], usual: Number) -> Number:
+    """`where(condition, slow(*operands), usual)`, which calls `slow` only if a lane needs it.
+
+    `slow` is kept out of line. It sees every lane, so it must be safe on any input.
+    """
+    emit = usual.scope.emit
+    result = emit.fresh(usual.value.type)
+    with emit.region(f"scf.if {_any(condition)} -> {result.type}", [result], footer="else"):
+        _yield(where(condition, call_cold(slow, *operands), usual))
+    with emit.region(""):
+        _yield(usual)
+    return Number(usual.scope, result, usual.dtype)
+
+
+def repeat(
+    going: Callable[..., Number], step: Callable[..., Sequence[Number]], *start: Number
+) -> list[Number]:
+    """Replace the state by `step(*state)` for as long as `going(*state)` holds in any lane."""
+    scope, emit = start[0].scope, start[0].scope.emit
+    tested, stepped, results = ([emit.fresh(x.value.type) for x in start] for _ in range(3))
+
+    def numbers(values: Sequence[Value]) -> list[Number]:
+        return [Number(scope, value, x.dtype) for value, x in zip(values, start)]
+
+    initial = ", ".join(f"{name} = {x.value}" for name, x in zip(tested, start))
+    header = f"scf.while ({initial}) : ({types(results)}) -> ({types(results)})"
+    with emit.region(header, results, footer="do"):
+        emit.line(f"scf.condition({_any(going(*numbers(tested)))}) {typed(tested)}")
+    with emit.region(""):
+        emit.line(f"^step({declared(stepped)}):")
+        _yield(*step(*numbers(stepped)))
+    return numbers(results)
+
+
+def lane_by_lane(algorithm: Algorithm) -> Algorithm:
+    """An algorithm on vectors, from one on scalars that is then compiled only once."""
+    return functools.partial(_each_lane, algorithm=algorithm)
+
+
+def _each_lane(*operands: Number, algorithm: Algorithm) -> Number:
+    first = operands[0]
+    emit, type = first.scope.emit, first.value.type
+    if first.scope.lanes is None:
+        return call_cold(algorithm, *operands)
+    zero, one, end = (emit.constant(index) for index in (0, 1, first.scope.lanes))
+    index, so_far, result = emit.fresh("index"), emit.fresh(type), emit.fresh(type)
+    carried = f"iter_args({so_far} = {first.value}) -> {type}"
+    with emit.region(f"scf.for {index} = {zero} to {end} step {one} {carried}", [result]):
+        answer = call_cold(algorithm, *(lane(x, index) for x in operands))
+        emit.line(f"scf.yield {typed([insert(emit, answer.value, so_far, index)])}")
+    return replace(first, value=result)
+
+
+def lane(x: Number, index: Value | int) -> Number:
+    scalars = replace(x.scope, lanes=None)
+    return Number(scalars, extract(scalars.emit, x.value, index, scalars.type(x.dtype)), x.dtype)
+
+
+def some_lanes(x: Number, indices: range) -> Number:
+    scope = replace(x.scope, lanes=len(indices))
+    text = f"vector.shuffle {x.value}, {x.value} {list(indices)} : {types([x.value, x.value])}"
+    return Number(scope, scope.emit.value(text, scope.type(x.dtype)), x.dtype)
+
+
+def look_up(words: Sequence[int], index: Number) -> Number:
+    """`words[index]`, for a scalar index into unsigned 64-bit words."""
+    scope, dtype = replace(index.scope, lanes=len(words)), unsigned(INT64)
+    literal = f"dense<{np.array(words, dtype).view(INT64).tolist()}>"
+    table = Number(scope, scope.emit.constant(literal, scope.type(dtype)), dtype)
+    return lane(table, scope.emit.convert("arith.index_cast", index.value, "index"))

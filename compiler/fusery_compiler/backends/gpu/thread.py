@@ -1,0 +1,163 @@
+"""Writes what one thread does: its indices, its memory and its control flow."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from fusery_compiler.backends import elementwise
+from fusery_compiler.backends.gpu.hardware import THREADS, Gpu
+from fusery_compiler.ir.emitter import Emitter, Value
+from fusery_compiler.ir.kernel import Buffer
+
+Space: TypeAlias = Literal["global", "workgroup", "private"]
+_SLOT_TYPES = ("index", "i8", "i16", "i32", "i64", "f32", "f64")
+
+
+@dataclass(frozen=True)
+class Index:
+    """A value of type `index`, with operators. Division is only for what is not negative."""
+
+    emit: Emitter
+    value: Value
+
+    def _operand(self, other: "Index | int") -> Value:
+        return other.value if isinstance(other, Index) else self.emit.constant(other)
+
+    def _op(self, name: str, other: "Index | int") -> "Index":
+        return Index(self.emit, self.emit.op(f"arith.{name}", self.value, self._operand(other)))
+
+    def _compare(self, predicate: str, other: "Index | int") -> Value:
+        operands = f"{self.value}, {self._operand(other)}"
+        return self.emit.value(f"arith.cmpi {predicate}, {operands} : index", "i1")
+
+    def __add__(self, other: "Index | int") -> "Index":
+        return self if other == 0 else self._op("addi", other)
+
+    def __mul__(self, factor: int) -> "Index":
+        return self if factor == 1 else self._op("muli", factor)
+
+    def __floordiv__(self, divisor: int) -> "Index":
+        return self if divisor == 1 else self._op("divui", divisor)
+
+    def __mod__(self, divisor: int) -> "Index":
+        return self._op("remui", divisor)
+
+    def __lt__(self, other: "Index | int") -> Value:
+        return self._compare("slt", other)
+
+    def __gt__(self, other: "Index | int") -> Value:
+        return self._compare("sgt", other)
+
+    def equals(self, other: "Index") -> Value:
+        return self._compare("eq", other)
+
+    def at_most(self, limit: int) -> "Index":
+        return self._op("minsi", limit)
+
+    def digits(self, sizes: Sequence[int]) -> list["Index"]:
+        """The indices that this one counts in row-major order. The first is not wrapped."""
+        found, rest = [], self
+        for size in reversed(sizes[1:]):
+            found.append(rest % size)
+            rest = rest // size
+        return [rest, *reversed(found)] if sizes else []
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat array."""
+
+    emit: Emitter
+    memref: Value
+    element: str
+    space: Space = "global"
+    start: Index | int = 0  # of this thread's part of it
+
+    def load(self, at: Index) -> Value:
+        where = f"{self.memref}[{(at + self.start).value}] : {self.memref.type}"
+        return self.emit.value(f"memref.load {where}", self.element)
+
+    def store(self, at: Index, value: Value) -> None:
+        where = f"{self.memref}[{(at + self.start).value}] : {self.memref.type}"
+        self.emit.line(f"memref.store {value}, {where}")
+
+    def view(self, at: Index, sizes: Sequence[int], strides: Sequence[int]) -> "View":
+        layout = f"strided<{list(strides)}, offset: ?>"
+        type = _memref(sizes, f"{self.element}, {layout}", self.space)
+        offset = (at + self.start).value
+        where = f"offset: [{offset}], sizes: {list(sizes)}, strides: {list(strides)}"
+        cast = f"memref.reinterpret_cast {self.memref} to {where} : {self.memref.type} to {type}"
+        return View(self.emit.value(cast, type), self.element)
+
+    def lanes(self, at: Index, count: int, stride: int = 1) -> "View":
+        """Some elements in a line. If they are adjacent, `at` must be a multiple of `count`."""
+        return self.view(at, [count], [stride])
+
+
+@dataclass(frozen=True)
+class View:
+    memref: Value
+    element: str
+
+
+def _memref(sizes: Sequence[int], element: str, space: Space) -> str:
+    where = "" if space == "global" else f", #gpu.address_space<{space}>"
+    return f"memref<{''.join(f'{size}x' for size in sizes)}{element}{where}>"
+
+
+def memref_type(buffer: Buffer) -> str:
+    return _memref([buffer.size], elementwise.storage_type(buffer.dtype), "global")
+
+
+class Thread:
+    """The body of the loops over blocks and threads."""
+
+    def __init__(self, emit: Emitter, gpu: Gpu, block: Value, id: Value) -> None:
+        self.emit, self.gpu = emit, gpu
+        self.block, self.id = Index(emit, block), Index(emit, id)
+        self.zero = self.index(0)
+        self.memory: dict[Buffer, Memory] = {}
+        # For each type, a shared element for every thread. Those that go unused cost nothing.
+        self.slots = {
+            type: self.allocate(THREADS, type, "workgroup", "reused") for type in _SLOT_TYPES
+        }
+
+    def index(self, number: int) -> Index:
+        return Index(self.emit, self.emit.constant(number))
+
+    def allocate(self, size: int, element: str, space: Space, attribute: str = "") -> Memory:
+        """Private memory stays in registers, provided that loops over it are unrolled."""
+        type = _memref([size], element, space)
+        op = "memref.alloca" if space == "private" else "memref.alloc"
+        memref = self.emit.value(f"{op}() {{{attribute}}} : {type}", type)
+        return Memory(self.emit, memref, element, space)
+
+    def barrier(self) -> None:
+        """Every thread of the block must reach it, so it may not stand under `when`."""
+        self.emit.line("gpu.barrier")
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.emit.op("arith.select", condition, a, b)
+
+    @contextmanager
+    def when(self, *conditions: Value | None) -> Iterator[None]:
+        """None stands for a condition that always holds."""
+        given = [condition for condition in conditions if condition]
+        if not given:
+            yield
+            return
+        for other in given[1:]:
+            given[0] = self.emit.op("arith.andi", given[0], other)
+        with self.emit.region(f"scf.if {given[0]}"):
+            yield
+
+    @contextmanager
+    def loop(self, count: int, unroll: int = 1) -> Iterator[Index]:
+        if count == 1:
+            yield self.zero
+            return
+        index, end, one = self.emit.fresh("index"), self.index(count), self.index(1)
+        header = f"scf.for {index} = {self.zero.value} to {end.value} step {one.value}"
+        with self.emit.region(header, footer=f"{{unroll = {min(unroll, count)}}}"):
+            yield Index(self.emit, index)

@@ -1,0 +1,192 @@
+"""The `fusery` MLIR dialect: the form in which a kernel is hashed, stored and sent to a back end.
+
+Its elementwise ops are generated from the primitive table. Each takes and gives tensors of the
+shape of its stage, and the op that ends a stage writes one of them to a buffer.
+"""
+
+import dataclasses
+import inspect
+import re
+from typing import Any, get_args
+
+from mlir import ir
+from mlir.dialects import irdl
+
+from fusery.errors import CompileError
+from fusery.graph import Node, Spec, origin, serialize, topological
+from fusery.graph.node import PRIMITIVES
+from fusery.graph.primitives import Constant, Elementwise
+from fusery.graph.spec import SHORT_NAMES, DType, Shape
+from fusery_compiler.ir.emitter import Emitter, Value, declared, names, types
+from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Kernel, Kind, Load, Stage, load
+from fusery_compiler.transform import mlir_context
+
+_TYPES = {
+    dtype: "i1" if name == "bool" else {"i": "s" + name, "u": "ui" + name[1:]}.get(name[0], name)
+    for dtype, name in SHORT_NAMES.items()
+}
+_DTYPES = {name: dtype for dtype, name in _TYPES.items()}
+_ATTRIBUTE_TYPES = {int: "#builtin.integer", Shape: "#builtin.dense_array"}
+
+
+def _signatures() -> dict[str, tuple[list[str], dict[str, Any], str | None]]:
+    """For each op: the kinds of its operands, the types of its attributes, and its result."""
+    address = {"offset": int, "strides": Shape}
+    stage = address | {"serial": int, "fn": str, "panel": int, "packs": int}
+    table: dict[str, tuple[list[str], dict[str, Any], str | None]] = {
+        "local": ([], {}, "memref"),
+        "constant": ([], {"bits": str}, "tensor"),
+        "count": ([], address, "tensor"),
+        "load": (["memref"], address, "tensor"),
+        "gather": (["memref", "tensor"], address, "tensor"),
+    }
+    for kind in get_args(Kind):
+        table[kind] = (["memref", "tensor"] + ["tensor"] * (kind == "scatter"), stage, None)
+    for tag, primitive in PRIMITIVES.items():
+        if issubclass(primitive, Elementwise):
+            arity = len(inspect.signature(primitive.infer).parameters) - 1
+            fields = {field.name: str for field in dataclasses.fields(primitive)}  # type: ignore[arg-type]
+            table[tag] = (["tensor"] * arity, fields, "tensor")
+    return table
+
+
+def definition() -> str:
+    """The dialect in IRDL."""
+    emit = Emitter()
+
+    def constraint(base: str) -> Value:
+        return emit.value(f'irdl.base "{base}"', "!irdl.attribute")
+
+    with emit.region("irdl.dialect @fusery"):
+        for name, (operands, attributes, result) in _signatures().items():
+            with emit.region(f"irdl.operation @{name}"):
+                listed = [f"x{i}: {constraint(f'!builtin.{x}')}" for i, x in enumerate(operands)]
+                emit.line(f"irdl.operands({', '.join(listed)})")
+                if attributes:
+                    bases = {
+                        k: _ATTRIBUTE_TYPES.get(t, "#builtin.string") for k, t in attributes.items()
+                    }
+                    listed = [f'"{key}" = {constraint(base)}' for key, base in bases.items()]
+                    emit.line(f"irdl.attributes {{{', '.join(listed)}}}")
+                if result:
+                    emit.line(f"irdl.results(result: {constraint(f'!builtin.{result}')})")
+    return str(emit)
+
+
+def _attribute(value: int | str | Shape) -> str:
+    if isinstance(value, tuple):
+        return f"array<i64: {', '.join(map(str, value))}>" if value else "array<i64>"
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
+def _shaped(kind: str, shape: Shape, dtype: DType) -> str:
+    return f"{kind}<{''.join(f'{size}x' for size in shape)}{_TYPES[dtype]}>"
+
+
+def write(kernel: Kernel) -> str:
+    emit = Emitter()
+
+    def op(name: str, operands: list[Value], result: str | None, **attributes: Any) -> Value:
+        listed = ", ".join(f"{key} = {_attribute(value)}" for key, value in attributes.items())
+        text = f'"fusery.{name}"({names(operands)}) {{{listed}}} : ({types(operands)}) -> '
+        if result:
+            return emit.value(text + result, result)
+        emit.line(text + "()")
+        return operands[0]
+
+    def address(access: Access) -> dict[str, Any]:
+        return {"offset": access.offset, "strides": access.strides}
+
+    def expression(node: Node, operands: list[Value], type: str) -> Value:
+        match node.op:
+            case Constant(_, data):
+                return op("constant", [], type, bits=data.hex())
+            case Load(access) if access.buffer is COUNTING:
+                return op("count", [], type, **address(access))
+            case Load(access):
+                name = "gather" if operands else "load"
+                return op(name, [buffers[access.buffer], *operands], type, **address(access))
+        return op(node.op.tag, operands, type, **serialize.attributes(node.op))
+
+    buffers = {b: emit.fresh(_shaped("memref", (b.size,), b.dtype)) for b in kernel.operands}
+    arguments = declared(list(buffers.values()))
+    where = f"device = {_attribute(kernel.device)}, grid = {_attribute(kernel.grid)}"
+    with emit.region(f"func.func @kernel({arguments}) attributes {{{where}}}"):
+        for b in kernel.buffers:
+            if b in kernel.locals:
+                buffers[b] = op("local", [], _shaped("memref", (b.size,), b.dtype))
+        for stage in kernel.stages:
+            values: dict[Node, Value] = {}
+            made: dict[object, Value] = {}
+            for node in topological(stage.bodies):
+                operands = [values[x] for x in node.operands]
+                if (key := (node.op, *operands)) not in made:
+                    made[key] = expression(
+                        node, operands, _shaped("tensor", stage.sizes, node.dtype)
+                    )
+                values[node] = made[key]
+            operands = [buffers[stage.target.buffer], *(values[x] for x in stage.bodies)]
+            how = {"serial": stage.serial, "fn": stage.fn, "panel": stage.panel}
+            how["packs"] = int(stage.packs)
+            op(stage.kind, operands, None, **address(stage.target), **how)
+        emit.line("return")
+    return str(emit)
+
+
+def device_of(source: str) -> str:
+    """Where a kernel runs, which decides the back end that reads the rest of it."""
+    if found := re.search(r'attributes \{device = "([^"]+)"', source):
+        return found[1]
+    raise CompileError("a kernel has no device")
+
+
+def read(source: str) -> Kernel:
+    """Parse and verify a kernel."""
+    with mlir_context([]), origin(""):
+        irdl.load_dialects(ir.Module.parse(definition()))
+        module = ir.Module.parse(source)
+        function = module.body.operations[0]
+        block = function.regions[0].blocks[0]
+        device = device_of(source)
+        values: dict[Any, Any] = {argument: _buffer(argument) for argument in block.arguments}
+        stages, private = [], set()
+        for op in list(block.operations)[:-1]:
+            name = op.operation.name.removeprefix("fusery.")
+            operands = [values[x] for x in op.operands]
+            attributes = {key: _value(op.attributes[key]) for key in op.attributes}
+            if name == "local":
+                values[op.result] = _buffer(op.result)
+                private.add(values[op.result])
+            elif op.results:
+                values[op.result] = _node(name, operands, attributes, _dtype(op.result))
+            else:
+                buffer, body, *shift = operands
+                target = Access(buffer, attributes.pop("offset"), attributes.pop("strides"))
+                sizes = tuple(op.operands[1].type.shape)
+                attributes["packs"] = bool(attributes["packs"])
+                attributes |= {"shift": next(iter(shift), None), "device": device}
+                stages.append(Stage(name, sizes, body, target, **attributes))
+        return Kernel(_value(function.attributes["grid"]), tuple(stages), frozenset(private))
+
+
+def _value(attribute: Any) -> Any:
+    return tuple(attribute) if isinstance(attribute, ir.DenseI64ArrayAttr) else attribute.value
+
+
+def _dtype(value: Any) -> DType:
+    return _DTYPES[str(value.type.element_type)]
+
+
+def _buffer(value: Any) -> Buffer:
+    return Buffer(value.type.shape[0], _dtype(value))
+
+
+def _node(name: str, operands: list[Any], attributes: dict[str, Any], dtype: DType) -> Node:
+    match name:
+        case "constant":
+            return Constant(Spec((), dtype), bytes.fromhex(attributes["bits"]))()
+        case "count":
+            return load(Access(COUNTING, **attributes))
+        case "load" | "gather":
+            return load(Access(operands[0], **attributes), *operands[1:])
+    return serialize.decode_primitive(name, attributes)(*operands)

@@ -1,0 +1,300 @@
+"""Kernels: loop nests over strided buffers, run block by block over one grid.
+
+A *stage* is one loop nest. Its body is a scalar expression, made of the graph's own elementwise
+primitives over loads whose addresses are affine in the loop indices, so reshapes, transposes,
+broadcasts and slices cost nothing. A *kernel* is a few stages that share their leading axes and
+never look outside their own index along them, so any block of that grid can be run alone.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from fusery.graph import Node, Primitive, Spec, topological
+from fusery.graph.primitives import Binary, Elementwise, Unary
+from fusery.graph.spec import INT64, DType, Shape
+from fusery.placement import CPU
+from fusery_compiler.ir.plan import Space
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int  # in elements
+    dtype: DType
+    space: Space = "arena"
+    index: int = 0  # the slot of an input or output
+    data: bytes = b""  # of a constant
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+COUNTING = Buffer(0, INT64, "constant")  # takes no memory: its element i is i
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element `offset + sum(index * stride)` of a buffer, for each index of a loop nest."""
+
+    buffer: Buffer
+    offset: int
+    strides: Shape
+
+    def along(self, axes: Iterable[int]) -> "Access":
+        return Access(self.buffer, self.offset, tuple(self.strides[axis] for axis in axes))
+
+    def moved(self, by: int) -> "Access":
+        return Access(self.buffer, self.offset + by, self.strides)
+
+    def footprint(self, sizes: Shape) -> int:
+        """How many elements it visits, not counting broadcast repeats."""
+        return math.prod(size for size, stride in zip(sizes, self.strides) if stride)
+
+    def extremes(self, sizes: Shape) -> tuple[int, int]:
+        """The lowest and the highest address that it visits."""
+        reach = [stride * (size - 1) for size, stride in zip(sizes, self.strides)]
+        back, forth = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
+        return self.offset + back, self.offset + forth
+
+
+@dataclass(frozen=True)
+class Load(Primitive):
+    """One element of a buffer. An operand, if there is one, is added to the address."""
+
+    access: Access
+
+    tag = "load"
+
+    def infer(self, *shift: Spec) -> Spec:
+        return Spec((), self.access.buffer.dtype)
+
+
+def load(access: Access, *shift: Node) -> Node:
+    return Node(Load(access), shift, Spec((), access.buffer.dtype))
+
+
+def loads(bodies: Iterable[Node]) -> list[Access]:
+    found = [node.op.access for node in topological(bodies) if isinstance(node.op, Load)]
+    return list(dict.fromkeys(found))
+
+
+def gathered(bodies: Iterable[Node]) -> set[Buffer]:
+    """The buffers that are read at addresses known only at run time."""
+    ops = [node.op for node in topological(bodies) if node.operands]
+    return {op.access.buffer for op in ops if isinstance(op, Load)}
+
+
+def readdress(body: Node, change: Callable[[Access], Access]) -> Node:
+    new: dict[Node, Node] = {}
+    for node in topological([body]):
+        operands = [new[x] for x in node.operands]
+        if isinstance(node.op, Load):
+            new[node] = Node(Load(change(node.op.access)), tuple(operands), node.spec)
+        else:
+            new[node] = node.with_operands(operands)
+    return new[body]
+
+
+def spelling(body: Node) -> Hashable:
+    """Equal for two bodies that apply the same operations to the same loads."""
+    numbers = {node: number for number, node in enumerate(topological([body]))}
+    return tuple((node.op, *(numbers[x] for x in node.operands)) for node in numbers)
+
+
+_QUICK = {"neg", "abs", "not", "add", "sub", "mul", "max", "min", "and", "or", "xor", "shl", "shr"}
+
+
+def cost(bodies: Iterable[Node]) -> int:
+    """Roughly, the vector instructions that computing these takes, plain loads aside."""
+    total = 0
+    for node in topological(bodies):
+        match node.op:
+            case Unary(fn) | Binary(fn) if fn not in _QUICK:
+                total += 4 if fn in ("div", "sqrt") else 12
+            case Elementwise():
+                total += 1
+            case Load() if node.operands:
+                total += 8
+    return total
+
+
+def row_major(sizes: Sequence[int]) -> Shape:
+    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+
+def runs(sizes: Shape, accesses: Sequence[Access], axes: Iterable[int]) -> list[list[int]]:
+    """Group `axes` into runs that every access walks as if they were one. Size 1 drops out."""
+    found: list[list[int]] = []
+    for axis in axes:
+        if sizes[axis] == 1:
+            continue
+        if found and all(
+            a.strides[found[-1][-1]] == a.strides[axis] * sizes[axis] for a in accesses
+        ):
+            found[-1].append(axis)
+        else:
+            found.append([axis])
+    return found
+
+
+Kind: TypeAlias = Literal["map", "reduce", "matmul", "scan", "sort", "scatter"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One loop nest. Its last `serial` axes depend on each other; the rest are parallel.
+
+    map      target = body
+    reduce   target = `fn` of body over the serial axes
+    matmul   a sum of `a * b` whose columns are the axis along which the target's stride is 1
+    scan     target = the running `fn` of body along the one serial axis
+    sort     target = the indices that sort body, an int64, along the one serial axis
+    scatter  target[shift] = `fn` of itself and body, in order of the serial axes
+
+    A matmul with a `panel` reads b that many columns at a time: a panel starts where the strides
+    say, and its columns are adjacent, filled up to a whole vector. One that `packs` makes those
+    panels itself, from a b that is strided as it seems.
+    """
+
+    kind: Kind
+    sizes: Shape
+    body: Node
+    target: Access
+    serial: int = 0
+    fn: str = ""
+    shift: Node | None = None
+    panel: int = 0
+    packs: bool = False
+    device: str = CPU  # or a GPU target
+    source: Node | None = field(default=None, compare=False)  # in the graph, for explanations
+
+    @property
+    def bodies(self) -> list[Node]:
+        return [self.body] if self.shift is None else [self.body, self.shift]
+
+    @property
+    def parallel_axes(self) -> range:
+        return range(len(self.sizes) - self.serial)
+
+    @property
+    def serial_axes(self) -> range:
+        return range(len(self.sizes) - self.serial, len(self.sizes))
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return loads(self.bodies)
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        """The loads that touch memory."""
+        return [access for access in self.loads if access.buffer is not COUNTING]
+
+    @cached_property
+    def shifted(self) -> set[Buffer]:
+        """The buffers that it addresses by values known only at run time."""
+        found = gathered(self.bodies)
+        return found if self.shift is None else found | {self.target.buffer}
+
+    @cached_property
+    def cost(self) -> int:
+        return cost(self.bodies) + len(self.reads) + 1
+
+    @property
+    def work(self) -> int:
+        """Its time, in units of one vector lane of one instruction."""
+        each = {"matmul": 1, "scan": 16, "scatter": 16, "sort": 512}.get(self.kind, self.cost)
+        return math.prod(self.sizes) * each
+
+    @property
+    def factors(self) -> tuple[Access, Access]:
+        """The a and b of a matmul."""
+        (a,), (b,) = (loads([operand]) for operand in self.body.operands)
+        return a, b
+
+    @property
+    def column_axis(self) -> int | None:
+        strides = self.target.strides
+        return next((axis for axis in self.parallel_axes if strides[axis] == 1), None)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is a matmul whose b was copied into panels, and so is not where it seems."""
+        column = self.column_axis if self.panel and not self.packs else None
+        return column is not None and self.factors[1].strides[column] != 1
+
+    def reindexed(self, sizes: Sequence[int], change: Callable[[Access], Access]) -> "Stage":
+        return replace(
+            self,
+            sizes=tuple(sizes),
+            body=readdress(self.body, change),
+            shift=self.shift and readdress(self.shift, change),
+            target=change(self.target),
+        )
+
+    def regrouped(self, parallel: list[list[int]], serial: list[list[int]]) -> "Stage":
+        """This stage with each of these runs of axes as one axis."""
+        sizes = [math.prod(self.sizes[axis] for axis in run) for run in parallel + serial]
+        inner = [run[-1] for run in parallel + serial]
+        return replace(self.reindexed(sizes, lambda a: a.along(inner)), serial=len(serial))
+
+    def coalesced(self) -> "Stage":
+        """This stage over as few axes as it can have, the parallel ones in the target's order."""
+        accesses = [self.target, *self.loads]
+        order = sorted(self.parallel_axes, key=lambda axis: -abs(self.target.strides[axis]))
+        parallel = runs(self.sizes, accesses, order)
+        if self.panel:  # the columns are not strided as they seem, so they stay apart
+            column = self.column_axis
+            others = [axis for axis in order if axis != column]
+            parallel = runs(self.sizes, accesses, others) + ([] if column is None else [[column]])
+        return self.regrouped(parallel, runs(self.sizes, accesses, self.serial_axes))
+
+    def split(self, axis: int, inner: int) -> "Stage":
+        """This stage with `axis` cut into whole chunks of `inner`. A remainder is left out."""
+        sizes = (*self.sizes[:axis], self.sizes[axis] // inner, inner, *self.sizes[axis + 1 :])
+
+        def change(access: Access) -> Access:
+            strides = access.strides
+            return replace(
+                access, strides=(*strides[:axis], strides[axis] * inner, *strides[axis:])
+            )
+
+        return replace(
+            self.reindexed(sizes, change), serial=self.serial + (axis in self.serial_axes)
+        )
+
+    def narrowed(self, axis: int, start: int, size: int) -> "Stage":
+        sizes = (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
+        return self.reindexed(sizes, lambda access: access.moved(start * access.strides[axis]))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Stages whose leading axes are all the `grid`. Only these stages touch the `locals`."""
+
+    grid: Shape
+    stages: tuple[Stage, ...]
+    locals: frozenset[Buffer] = frozenset()
+
+    @property
+    def device(self) -> str:
+        return self.stages[0].device
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        accesses = [access for stage in self.stages for access in (*stage.reads, stage.target)]
+        return list(dict.fromkeys(access.buffer for access in accesses))
+
+    @cached_property
+    def operands(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer not in self.locals]
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {stage.target.buffer for stage in self.stages}
+
+    @property
+    def work(self) -> int:
+        return sum(stage.work for stage in self.stages)

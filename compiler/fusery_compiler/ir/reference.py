@@ -1,0 +1,223 @@
+"""A kernel evaluated by NumPy on made-up operands: what compiled code is checked against."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from fusery.graph import Node, topological
+from fusery.graph.primitives import Binary, Cast, Compare, Unary
+from fusery.graph.primitives.reductions import COMBINERS, widened
+from fusery.graph.spec import Array, Shape, accumulator, kind_of
+from fusery.tuning.sample import Sample, distance
+from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Kernel, Load, Stage, readdress
+
+Memory = dict[Buffer, Array]
+
+_CHUNK = 1 << 21  # elements of a stage that are evaluated at once
+_WOBBLE = 8  # in ulp: twice what a compiled function may be off by
+_MIXED, _POSITIVE, _NEGATIVE = range(-31, 32), range(1, 32), range(-31, 0)
+_STEPS = ("floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod", "copysign", "atan2")
+_EXACT = ("neg", "abs", "sqrt", "add", "sub", "mul", "div", "max", "min", *_STEPS[:-1])
+
+
+def sample_of(kernel: Kernel) -> Sample:
+    """Operands of both signs, or positive ones where those would give mostly NaN."""
+    mixed = _sample(kernel, _MIXED)
+    if all(np.isfinite(x.astype(float)).mean() > 0.75 for x in mixed.expected.values()):
+        return mixed
+    return _sample(kernel, _POSITIVE)
+
+
+def one_sided_samples(kernel: Kernel) -> Iterator[Sample]:
+    """Operands of one sign: among mixed ones, a maximum does not notice padding with zeros."""
+    if any(stage.kind == "reduce" and stage.fn in ("max", "min") for stage in kernel.stages):
+        yield _sample(kernel, _NEGATIVE)
+        yield _sample(kernel, _POSITIVE)
+
+
+def _sample(kernel: Kernel, span: range) -> Sample:
+    start = _operands(kernel, span)
+    results = evaluate(kernel, start)
+    written = [buffer for buffer in kernel.operands if buffer in kernel.written]
+    slack = {buffer: _tolerance(kernel, results[buffer]) for buffer in written}
+    if _is_sensitive(kernel):
+        # A result that moves when the rounding does is not held to the one rounding that we chose.
+        for wobble in (_WOBBLE, -_WOBBLE):
+            other = evaluate(kernel, start, wobble)
+            slack = {b: np.maximum(slack[b], 2 * distance(other[b], results[b])) for b in written}
+    positions = {buffer: kernel.operands.index(buffer) for buffer in written}
+    return Sample(
+        [start[buffer] for buffer in kernel.operands],
+        {position: results[buffer] for buffer, position in positions.items()},
+        {position: slack[buffer] for buffer, position in positions.items()},
+    )
+
+
+def evaluate(kernel: Kernel, operands: Memory, wobble: int = 0) -> Memory:
+    """Every buffer after a launch. Each inexact result is first moved by `wobble` ulp."""
+    memory = {b: x.copy() if b in kernel.written else x for b, x in operands.items()}
+    memory |= {buffer: np.zeros(buffer.size, buffer.dtype) for buffer in kernel.locals}
+    with np.errstate(all="ignore"):
+        for stage in kernel.stages:
+            if stage.kind == "matmul":
+                _multiply(stage, memory, wobble)
+            else:
+                for part in _chunks(stage):
+                    _run(part, memory, wobble)
+    return memory
+
+
+def _operands(kernel: Kernel, span: range) -> Memory:
+    """Floats are sixteenths, so that their sums and products are exact in any order."""
+    random = np.random.default_rng(0)
+    depths = {
+        stage.factors[1].buffer: math.prod(stage.sizes[axis] for axis in stage.serial_axes)
+        for stage in kernel.stages
+        if stage.kind == "matmul"
+    }
+    memory = {}
+    for buffer in kernel.operands:
+        kind = kind_of(buffer.dtype)
+        drawn = _POSITIVE if kind == "u" else span
+        values: Array = random.integers(drawn.start, drawn.stop, buffer.size, np.int8)
+        if kind == "f":  # a product stays near 1, where what follows it has not saturated
+            scale = 2.0 ** -(4 + depths.get(buffer, 1).bit_length() // 2)
+            values = np.where(values == 0, np.int8(32), values) * np.float32(scale)
+        memory[buffer] = (values % 2 if kind == "b" else values).astype(buffer.dtype)
+    return memory
+
+
+def _tolerance(kernel: Kernel, result: Array) -> Array:
+    """Relative to the largest result, and as coarse as the coarsest float in the kernel."""
+    if kind_of(result.dtype) != "f":
+        return np.zeros(1)
+    floats = {node.dtype for node in _nodes(kernel) if node.spec.kind == "f"} | {result.dtype}
+    epsilon = max(float(np.spacing(np.ones((), dtype))) for dtype in floats)
+    values = np.abs(result.astype(np.float64))
+    relative = 4 * epsilon if epsilon > 1e-4 else 1024 * epsilon
+    return np.array([relative * values[np.isfinite(values)].max(initial=0)])
+
+
+def _nodes(kernel: Kernel) -> list[Node]:
+    return list(topological(body for stage in kernel.stages for body in stage.bodies))
+
+
+def _is_sensitive(kernel: Kernel) -> bool:
+    """Whether it has a step or a pole, near which a small difference becomes a large one."""
+    for node in _nodes(kernel):
+        of_floats = any(operand.spec.kind == "f" for operand in node.operands)
+        steep = isinstance(node.op, Unary | Binary) and node.op.fn in (*_STEPS, "div", "tan", "pow")
+        if of_floats and (steep or node.spec.kind != "f" or isinstance(node.op, Compare | Cast)):
+            return True
+    return False
+
+
+def _wobbled(values: Array, wobble: int) -> Array:
+    if not wobble or kind_of(values.dtype) != "f":
+        return values
+    factor = 1 + wobble * float(np.finfo(accumulator(values.dtype)).eps)
+    return (values.astype(np.float64) * factor).astype(values.dtype)
+
+
+def _chunks(stage: Stage) -> Iterator[Stage]:
+    if not stage.parallel_axes:
+        yield stage
+        return
+    axis = max(stage.parallel_axes, key=lambda axis: stage.sizes[axis])
+    size = stage.sizes[axis]
+    step = max(_CHUNK * size // math.prod(stage.sizes), 1)
+    for start in range(0, size, step):
+        yield stage.narrowed(axis, start, min(step, size - start))
+
+
+def _addresses(access: Access, sizes: Shape) -> Array:
+    terms = (
+        index * stride for index, stride in zip(np.indices(sizes, sparse=True), access.strides)
+    )
+    return np.broadcast_to(sum(terms, np.int64(access.offset)), sizes)
+
+
+def _view(memory: Memory, access: Access, sizes: Shape) -> Array:
+    flat = memory[access.buffer][access.offset :]
+    return as_strided(flat, sizes, [stride * flat.itemsize for stride in access.strides])
+
+
+def _values(root: Node, sizes: Shape, memory: Memory, wobble: int) -> Array:
+    values: dict[Node, Array] = {}
+    for node in topological([root]):
+        operands, op = [values[x] for x in node.operands], node.op
+        if not isinstance(op, Load):
+            result = np.asarray(op.evaluate(*operands))
+            inexact = isinstance(op, Unary | Binary) and op.fn not in _EXACT
+            values[node] = np.broadcast_to(_wobbled(result, wobble * inexact), sizes)
+        elif op.access.buffer is COUNTING:
+            values[node] = _addresses(op.access, sizes)
+        elif operands:
+            values[node] = memory[op.access.buffer][_addresses(op.access, sizes) + operands[0]]
+        else:
+            values[node] = _view(memory, op.access, sizes)
+    return values[root]
+
+
+def _run(stage: Stage, memory: Memory, wobble: int) -> None:
+    values = _values(stage.body, stage.sizes, memory, wobble)
+    dtype, serial = stage.target.buffer.dtype, tuple(stage.serial_axes)
+    if stage.shift is not None:
+        where = _addresses(stage.target, stage.sizes) + _values(stage.shift, stage.sizes, memory, 0)
+        if stage.fn == "set":
+            memory[stage.target.buffer][where.ravel()] = values.ravel()
+        else:
+            COMBINERS[stage.fn].at(memory[stage.target.buffer], where.ravel(), values.ravel())
+        return
+    wide = widened(values) if stage.kind in ("reduce", "scan") else values
+    if stage.kind == "reduce":
+        values = COMBINERS[stage.fn].reduce(wide, serial, wide.dtype, keepdims=True)
+    elif stage.kind == "scan":
+        values = COMBINERS[stage.fn].accumulate(wide, -1, wide.dtype)
+    elif stage.kind == "sort":
+        values = np.argsort(values, axis=-1, kind="stable")
+    rounds = stage.fn in ("add", "mul")
+    _view(memory, stage.target, values.shape)[...] = _wobbled(values.astype(dtype), wobble * rounds)
+
+
+def _multiply(stage: Stage, memory: Memory, wobble: int) -> None:
+    def factor(node: Node, access: Access, source: Memory, sizes: Shape) -> tuple[Array, list[int]]:
+        used = [axis for axis, stride in enumerate(access.strides) if stride]
+        distinct = tuple(size if axis in used else 1 for axis, size in enumerate(sizes))
+        values = _values(node, distinct, source, 0)
+        return widened(values).reshape([sizes[axis] for axis in used]), used
+
+    column = stage.column_axis
+    if stage.is_packed and column is not None:
+        stage, memory = _unpacked(stage, memory, column)
+    a, b = (factor(*each, memory, stage.sizes) for each in zip(stage.body.operands, stage.factors))
+    kept = [axis for axis in stage.parallel_axes if axis in a[1] + b[1]]
+    repeats = math.prod(stage.sizes[i] for i in stage.serial_axes if i not in a[1] + b[1])
+    product = np.einsum(*a, *b, kept, optimize=True) * repeats
+    product = product.reshape([n if axis in kept else 1 for axis, n in enumerate(stage.sizes)])
+    sizes = tuple(n if axis in stage.parallel_axes else 1 for axis, n in enumerate(stage.sizes))
+    result = _wobbled(product.astype(stage.target.buffer.dtype), wobble)
+    _view(memory, stage.target, sizes)[...] = result
+
+
+def _unpacked(stage: Stage, memory: Memory, column: int) -> tuple[Stage, Memory]:
+    """The same product on a copy of b whose columns do lie where its strides say."""
+    b = stage.factors[1]
+    sizes = tuple(n if b.strides[axis] else 1 for axis, n in enumerate(stage.sizes))
+    panels = []
+    for start in range(0, stage.sizes[column], stage.panel):
+        width = min(stage.panel, stage.sizes[column] - start)
+        strides = tuple(1 if axis == column else n for axis, n in enumerate(b.strides))
+        shape = tuple(width if axis == column else n for axis, n in enumerate(sizes))
+        panels.append(
+            _view(memory, Access(b.buffer, b.offset + start * b.strides[column], strides), shape)
+        )
+    whole = np.ascontiguousarray(np.concatenate(panels, column))
+    steps = tuple(step // whole.itemsize * (n > 1) for step, n in zip(whole.strides, whole.shape))
+    copy = Access(Buffer(whole.size, b.buffer.dtype), 0, steps)
+    first, second = stage.body.operands
+    body = stage.body.with_operands([first, readdress(second, lambda _: copy)])
+    return replace(stage, body=body, panel=0), memory | {copy.buffer: whole.ravel()}

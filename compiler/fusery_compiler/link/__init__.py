@@ -1,0 +1,1 @@
+"""From a plan and its compiled kernels to something that runs."""

@@ -1,0 +1,133 @@
+"""Joins a plan and its compiled kernels into an artifact."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from fusery import targets
+from fusery.documents import canonical_json, digest
+from fusery.errors import OutOfMemoryError
+from fusery.formats.artifact import ABI_VERSION, Artifact, KernelInfo, Manifest, Memory, StepInfo
+from fusery.placement import CPU
+from fusery_compiler import llvm, native, toolchain
+from fusery_compiler.ir.plan import Check, CompiledKernel, Connect, Launch, Plan, Step, Transfer
+from fusery_compiler.link.gpu_tables import GpuMemory
+from fusery_compiler.link.tables import ArenaLayout, tables
+from fusery_compiler.machines import Machine, host_machine
+from fusery_compiler.native import zig
+
+_ADDRESSABLE_BYTES = 2**56
+
+
+def warm(target: str) -> None:
+    """Do now the work that a first link for this target would have to."""
+    native.parts(host_machine(target).platform)
+    toolchain.digest()
+
+
+def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Artifact:
+    """The same plan and kernels always give the same bytes."""
+    _check_sizes(plan)
+    processor = host_machine(target)
+    used = {name: kernels[name] for name in plan.kernels}
+    parts = native.parts(processor.platform)
+    blobs = {
+        "library": _library(plan, used, processor, parts.entry),
+        "runtime": parts.runtime,
+        "runner": parts.runner,
+        "header": parts.header,
+    }
+    digests = {role: digest(data) for role, data in blobs.items()}
+    infos = {
+        name: KernelInfo(
+            name, digest(kernel.code), kernel.tasks, kernel.scratch_bytes, kernel.notes
+        )
+        for name, kernel in used.items()
+    }
+    arena = ArenaLayout.of(plan.run, plan.arena_bytes, used)
+    gpu = next((kernel.device for kernel in used.values() if kernel.device != CPU), "")
+    on_gpu = GpuMemory.of(plan)
+    manifest = Manifest(
+        target=targets.resolve(target),
+        gpu=gpu,
+        platform=processor.platform,
+        cpu_features=tuple(sorted(processor.features)),
+        abi=ABI_VERSION,
+        inputs=plan.inputs,
+        weights=plan.weights,
+        outputs=plan.outputs,
+        donated=plan.donated,
+        memory=Memory(
+            arena.scratch_offset,
+            arena.scratch_bytes,
+            plan.prepared_bytes,
+            len(plan.constants),
+            on_gpu.arena,
+            on_gpu.prepared,
+        ),
+        kernels=tuple(infos.values()),
+        prepare=tuple(map(_describe, plan.prepare)),
+        run=tuple(map(_describe, plan.run)),
+        # With a GPU, the prepared space stands for one library's kernels, and serves no other.
+        prepare_digest=digests["library"] if gpu else _prepare_digest(plan, infos),
+        blobs=digests,
+        toolchain=toolchain.digest(),
+    )
+    return Artifact(manifest, {digests[role]: data for role, data in blobs.items()})
+
+
+def _check_sizes(plan: Plan) -> None:
+    sizes = [plan.arena_bytes, plan.prepare_arena_bytes, plan.prepared_bytes]
+    sizes += [(gpu := GpuMemory.of(plan)).arena, gpu.prepare_arena, gpu.prepared]
+    largest = max(sizes + [spec.nbytes for spec in (*plan.inputs, *plan.outputs)])
+    if largest > _ADDRESSABLE_BYTES:
+        raise OutOfMemoryError(
+            f"the program needs {largest:,} bytes at once, more than any machine has",
+            hint="look for a broadcast that you did not mean",
+        )
+
+
+def _library(
+    plan: Plan, kernels: Mapping[str, CompiledKernel], processor: Machine, entry: bytes
+) -> bytes:
+    table = llvm.emit_data(tables(plan, kernels, processor.target), processor)
+    on_cpu = [kernel.code for kernel in kernels.values() if kernel.device == CPU]
+    objects = dict.fromkeys([entry, table, *on_cpu])
+    with tempfile.TemporaryDirectory(prefix="fusery-") as temporary:
+        folder = Path(temporary)
+        names = [f"{number}.o" for number in range(len(objects))]
+        for name, code in zip(names, objects):
+            (folder / name).write_bytes(code)
+        return zig.link_freestanding(names, processor.platform, folder, "model")
+
+
+def _describe(step: Step) -> StepInfo:
+    match step:
+        case Launch():
+            slots = {at.index for at in step.operands if at.space == "input"}
+            return StepInfo(step.label, step.kernel, tuple(sorted(slots)), device=step.device)
+        case Check():
+            slots = {at.index for at in (step.lowest, step.highest) if at.space == "input"}
+            return StepInfo("check indices", None, tuple(sorted(slots)), step.size, step.slots)
+        case Connect():
+            return StepInfo("connect to the GPU", None, ())
+        case Transfer(source, target):
+            way = "to" if target.space.startswith("gpu") else "from"
+            read = (source.index,) if source.space == "input" else ()
+            return StepInfo(f"copy {source.nbytes} bytes {way} the GPU", None, read)
+
+
+def _prepare_digest(plan: Plan, kernels: Mapping[str, KernelInfo]) -> str:
+    """Covers all but the weights that the prepared bytes depend on."""
+    steps = []
+    for step in plan.prepare:
+        if isinstance(step, Launch):
+            # Constants count by value, since those of `run` lie among them and vary with shapes.
+            operands = [
+                digest(plan.constants[at.index + at.skipped : at.index + at.nbytes])
+                if at.space == "constant"
+                else vars(at)
+                for at in step.operands
+            ]
+            steps.append([kernels[step.kernel].code, operands])
+    return digest(canonical_json([plan.prepared_bytes, steps]))

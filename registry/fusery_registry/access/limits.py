@@ -1,0 +1,102 @@
+"""How much a service accepts. Each limit has a setting; docs/access.md lists them."""
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from fusery.errors import BusyError, LimitError
+from fusery.graph import Graph, Node, serialize
+from fusery_registry.jobs.table import Jobs
+from fusery_registry.settings import number
+
+_RECOUNT_S = 1.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_mb: int = 256
+    nesting: int = 100
+    nodes: int = 1_000_000
+    rank: int = 32
+    tensor_gb: int = 1024
+    queue: int = 2000
+    rate: int = 5000  # requests a second, for each caller and API process
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        defaults = vars(cls()).items()
+        return cls(**{name: math.ceil(number(_setting(name), value)) for name, value in defaults})
+
+    def refusal(self, name: str, message: str, kind: type[LimitError] = LimitError) -> LimitError:
+        return kind(
+            f"{message}, and this service's limit is {getattr(self, name):,}",
+            hint=f"its operator can raise {_setting(name)}",
+            details={"limit": name, "most": getattr(self, name)},
+        )
+
+    def read_graph(self, data: Any) -> Graph:
+        """Each limit is applied before the work that exceeding it would make slow."""
+        nodes = data.get("nodes") if isinstance(data, dict) else None
+        if isinstance(nodes, list):
+            if len(nodes) > self.nodes:
+                raise self.refusal("nodes", f"the graph has {len(nodes):,} nodes")
+            axes = max(map(_most_axes, nodes), default=0)
+            if axes > 2 * self.rank:  # a padding has two numbers for each axis
+                raise self.refusal("rank", f"a node of the graph names {axes:,} axes")
+        return Graph(**serialize.decode(data, self._admit))
+
+    def _admit(self, node: Node) -> None:
+        spec = node.spec
+        if spec.ndim > self.rank:
+            raise self.refusal("rank", f"a tensor has {spec.ndim} axes")
+        # An empty tensor's other axes still decide its strides.
+        if math.prod(filter(None, spec.shape)) * spec.dtype.itemsize > self.tensor_gb * 2**30:
+            raise self.refusal("tensor_gb", f"a tensor of {spec!r:.80} has too many gigabytes")
+
+
+NO_LIMITS = Limits(**{each.name: sys.maxsize for each in fields(Limits)})
+
+
+class Backlog:
+    """The requested jobs that have not ended: listed once a second, and kept up to date between.
+
+    Their children do not count, or a few large builds would shut everyone else out.
+    """
+
+    def __init__(self, jobs: Jobs, limits: Limits) -> None:
+        self._jobs, self._limits = jobs, limits
+        self._lock = threading.Lock()
+        self._ids: set[str] = set()
+        self._expires = 0.0
+
+    def make_room(self, job_ids: Collection[str]) -> None:
+        """Refuse a whole request unless its jobs fit. One that is under way takes no more room."""
+        if not job_ids:
+            return
+        if len(job_ids) > self._limits.queue:
+            raise self._limits.refusal("queue", f"the request needs {len(job_ids):,} jobs")
+        with self._lock:
+            if time.monotonic() > self._expires:
+                self._ids = self._jobs.requested_ids()
+                self._expires = time.monotonic() + _RECOUNT_S
+            new = set(job_ids) - self._ids
+            if new and len(self._ids) + len(new) > self._limits.queue:
+                message = f"{len(self._ids):,} jobs are under way"
+                raise self._limits.refusal("queue", message, BusyError)
+            self._ids |= new
+
+
+def _setting(name: str) -> str:
+    return f"FUSERY_MAX_{name.upper()}"
+
+
+def _most_axes(node: Any) -> int:
+    """The longest list among the attributes of a node that has not been checked yet."""
+    attributes = node.get("attributes") if isinstance(node, dict) else None
+    values = attributes.values() if isinstance(attributes, dict) else ()
+    lists = (value.get("shape") if isinstance(value, dict) else value for value in values)
+    return max((len(each) for each in lists if isinstance(each, list)), default=0)

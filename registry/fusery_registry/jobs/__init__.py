@@ -1,0 +1,1 @@
+"""Jobs, the workers that take them, and the broker between the two."""

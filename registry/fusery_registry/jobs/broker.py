@@ -1,0 +1,79 @@
+"""Celery, which carries job ids from whoever queues a job to the workers, and nothing else."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from celery import Celery
+
+from fusery.errors import ArgumentError, UnavailableError
+
+TASK = "fusery.take_job"
+
+_REDIS = {"max_retries": 0, "socket_connect_timeout": 2, "socket_timeout": 5}
+
+
+class CeleryBroker:
+    """At a Redis URL, or in a folder."""
+
+    def __init__(self, location: str) -> None:
+        self.app = Celery("fusery", set_as_current=False)
+        self.app.conf.update(
+            **_transport(location),
+            task_ignore_result=True,
+            task_acks_late=True,  # with a prefetch of one, a full worker holds no job back
+            worker_prefetch_multiplier=1,
+            worker_enable_remote_control=False,
+            task_publish_retry=False,  # the reaper sends again what does not arrive
+            broker_pool_limit=32,
+        )
+
+    def warm_up(self) -> None:
+        """Connect now if the broker is there, to spare the first job the wait."""
+        with suppress(UnavailableError), _reaching(), self.app.producer_or_acquire() as producer:
+            producer.connection.ensure_connection(max_retries=0)
+
+    def send(self, queue: str, job_id: str) -> None:
+        with _reaching():
+            self.app.send_task(TASK, args=[job_id], queue=queue)
+
+    def depth(self, queue: str) -> int:
+        with _reaching(), self.app.connection_for_write() as connection:
+            return int(connection.default_channel.queue_declare(queue).message_count)
+
+
+def _transport(location: str) -> dict[str, Any]:
+    if location.startswith(("redis://", "rediss://")):
+        _check_redis(location)
+        return {"broker_url": location, "broker_transport_options": _REDIS}
+    if "://" in location:
+        raise ArgumentError(
+            f"'{location.partition('://')[0]}' is not a kind of broker that Fusery uses",
+            hint="set FUSERY_BROKER to redis://host:port/db or to a folder",
+        )
+    return {
+        "broker_transport": "fusery_registry.jobs.folder_transport:Transport",
+        "broker_url": "localhost",
+        "broker_transport_options": {"folder": location},
+    }
+
+
+def _check_redis(location: str) -> None:
+    """Celery would find the fault only as it connects. The URL may hold a password."""
+    with suppress(ValueError):
+        url = urlsplit(location)
+        if url.port != 0 and re.fullmatch(r"/?\d*", url.path):
+            return
+    raise ArgumentError(
+        "FUSERY_BROKER is not a Redis URL", hint="write it like redis://127.0.0.1:6379/0"
+    )
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each transport has errors of its own
+        raise UnavailableError(f"cannot use the broker: {error}") from None

@@ -1,0 +1,1 @@
+"""Releases, their weights, and the tags that point at them."""

@@ -1,0 +1,159 @@
+"""What differs between two builds or releases, and why a request was not a cache hit."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fusery.documents import Data
+from fusery.errors import NotFoundError
+from fusery.formats.artifact import Manifest
+from fusery.formats.release import Release
+from fusery_registry.access.actor import Actor
+from fusery_registry.audit import Subject, View
+from fusery_registry.builds.catalog import ArtifactKey
+from fusery_registry.registry import Registry
+
+_NEIGHBOURS = 50  # how many earlier builds a miss is compared with
+_KERNELS_TRIED = 16
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of two things that are compared."""
+
+    manifests: list[Manifest]
+    facts: Data  # what only a release has
+
+    @staticmethod
+    def of_build(registry: Registry, build: str) -> "Side":
+        names = filter(None, map(registry.builds.manifest_digest, registry.builds.build(build)))
+        manifests = [registry.releases.manifest(name) for name in names]
+        if not manifests:
+            raise NotFoundError(f"nothing of build {build[:12]} has been built")
+        return Side(manifests, {})
+
+    @staticmethod
+    def of_release(registry: Registry, release: Release) -> "Side":
+        bindings = [variant.binding for variant in release.variants]
+        facts = {
+            "name": release.name,
+            "weights": release.weights,
+            "input names": [port.name for port in bindings[0].inputs if not port.weight],
+            "output names": list(bindings[0].outputs),
+        }
+        return Side(list(registry.releases.manifests(release).values()), facts)
+
+    @property
+    def targets(self) -> list[str]:
+        return sorted({manifest.target for manifest in self.manifests})
+
+    @property
+    def summary(self) -> Data:
+        return {"targets": self.targets, "shapes": len({each.graph for each in self.manifests})}
+
+
+def diff(first: Side, second: Side) -> Data:
+    """`changes` maps each fact that differs to its two values, as does each of `artifacts`."""
+    changes = _changes(first.summary, second.summary)
+    if first.facts and second.facts:
+        changes |= _changes(first.facts, second.facts)
+    artifacts = [_compare(a, b) for a, b in _pairs(first, second) if a.digest != b.digest]
+    return {"same": not (changes or artifacts), "changes": changes, "artifacts": artifacts}
+
+
+def why(registry: Registry, actor: Actor, build: str) -> Data:
+    """For each artifact of a build, the nearest that existed before it and how the two differ."""
+    view = registry.audit.view()
+    return {"artifacts": [_explain_miss(view, actor, key) for key in registry.builds.build(build)]}
+
+
+def _changes(first: Data, second: Data) -> dict[str, list[Any]]:
+    first, second = dict(_flat(first)), dict(_flat(second))
+    pairs = {name: [first.get(name), second.get(name)] for name in first | second}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _flat(facts: Data) -> Iterator[tuple[str, Any]]:
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{inner}", each) for inner, each in value.items())
+        else:
+            yield name, value
+
+
+def _pairs(first: Side, second: Side) -> Iterator[tuple[Manifest, Manifest]]:
+    """Match by target and then by graph. With no target in common, the first of each stands in."""
+    common = [(target, target) for target in first.targets if target in second.targets]
+    for ours, theirs in common or [(first.targets[0], second.targets[0])]:
+        left = {each.graph: each for each in first.manifests if each.target == ours}
+        right = {each.graph: each for each in second.manifests if each.target == theirs}
+        for graph in [graph for graph in left if graph in right]:
+            yield left.pop(graph), right.pop(graph)
+        yield from zip(left.values(), right.values())
+
+
+def _compare(first: Manifest, second: Manifest) -> Data:
+    before, after = ({each.hash: each.code for each in m.kernels} for m in (first, second))
+    kept = [name for name in after if name in before]
+    kernels = {
+        "added": [name for name in after if name not in before],
+        "removed": [name for name in before if name not in after],
+        "recompiled": [name for name in kept if before[name] != after[name]],
+        "unchanged": [name for name in kept if before[name] == after[name]],
+    }
+    changes = _changes(_facts(first), _facts(second))
+    return {"target": second.target, "changes": changes, "kernels": kernels}
+
+
+def _facts(manifest: Manifest) -> Data:
+    plain = ("graph", "schedule", "target", "gpu", "options", "toolchain")
+    inputs = [spec for slot, spec in enumerate(manifest.inputs) if slot not in manifest.weights]
+    return {name: getattr(manifest, name) for name in plain} | {
+        "inputs": [str(spec) for spec in inputs],
+        "outputs": [str(spec) for spec in manifest.outputs],
+        "weights": len(manifest.weights),
+        "memory": vars(manifest.memory),
+        "steps": len(manifest.run),
+    }
+
+
+def _explain_miss(view: View, actor: Actor, key: ArtifactKey) -> Data:
+    attempts = list(itertools.islice(view.select(Subject("artifact", key.id)), 2))
+    cause, nearest = "no earlier build is like it", None
+    report: Data = {"graph": key.graph, "target": key.target, "changes": {}}
+    before = attempts[0]["number"] if attempts else None
+    same_graph = _built(view, Subject("graph", key.graph), before)
+    if len(attempts) == 2:
+        nearest = attempts[1]
+        failed = nearest["action"] == "failure"
+        cause = "its last attempt failed" if failed else "it was built, but deleted or damaged"
+    elif same_graph:
+        nearest = min(same_graph, key=lambda entry: len(_changes(entry["key"], key.to_data())))
+        report["changes"] = _changes(nearest["key"], key.to_data())
+        cause = f"the graph had been built only with another {' and '.join(report['changes'])}"
+    elif attempts and (kin := _next_of_kin(view, actor, attempts[0])):
+        nearest, ours = kin, attempts[0]
+        report["changes"] = _changes(*({**e["key"], "types": e["types"]} for e in (kin, ours)))
+        shared = len(set(kin["kernels"]) & set(ours["kernels"]))
+        cause = f"the graph was new; one before had {shared} of its {len(ours['kernels'])} kernels"
+    else:
+        cause = f"the graph was new, and {cause}"
+    return report | {"cause": cause, "nearest": nearest}
+
+
+def _built(view: View, subject: Subject, before: int | None) -> list[Data]:
+    entries = itertools.islice(view.select(subject, before=before), _NEIGHBOURS)
+    return [entry for entry in entries if entry["action"] == "build"]
+
+
+def _next_of_kin(view: View, actor: Actor, entry: Data) -> Data | None:
+    """The earlier build that has the most of this one's kernels."""
+    found: dict[int, Data] = {}
+    for kernel in entry.get("kernels", [])[:_KERNELS_TRIED]:
+        others = _built(view, Subject("kernel", kernel), entry["number"])
+        for other in [each for each in others if actor.owns(each["who"])][:1]:
+            found[other["number"]] = other
+    shared = Counter({n: len(set(e["kernels"]) & set(entry["kernels"])) for n, e in found.items()})
+    return found[shared.most_common(1)[0][0]] if found else None

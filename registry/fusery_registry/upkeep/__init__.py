@@ -1,0 +1,1 @@
+"""Keeping a registry sound: reaping jobs, verifying and collecting garbage."""
