@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from fusery.array.formulas import FORMULAS
+from fusery.array.rules.formulas import FORMULAS
 from tests.numpy_checks import assert_same, check, check_jit, in_numpy, interpreted
 
 DTYPES = ["bool", "i1", "i4", "i8", "u1", "u8", "f2", "f4", "f8"]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import recording, shapes
+from fusery.array import recording
 from fusery.array.convert import Axes, asarray, axes_of, integers, promoted, static
+from fusery.array.rules import shapes
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError

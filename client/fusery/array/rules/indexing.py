@@ -9,7 +9,7 @@ import numpy as np
 from fusery.array import dispatch, recording, table
 from fusery.array.convert import asarray, destination, node_as, operand, result_type
 from fusery.array.memory import keeps_axis_order
-from fusery.array.reductions import combiner
+from fusery.array.rules.reductions import combiner
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import OutOfRangeError, ShapeError, UnsupportedError

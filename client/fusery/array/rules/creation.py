@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import convert, dispatch, recording, shapes
+from fusery.array import convert, dispatch, recording
 from fusery.array.convert import integers, node_as, operand, result_type, static
-from fusery.array.joining import below_diagonal
 from fusery.array.memory import Memory, is_dense, keeps_axis_order
+from fusery.array.rules import shapes
+from fusery.array.rules.joining import below_diagonal
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.graph import ops

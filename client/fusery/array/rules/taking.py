@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fusery.array.convert import asarray, destination, node_as, operand, result_type, truth
-from fusery.array.indexing import fitted
 from fusery.array.memory import dense_strides
+from fusery.array.rules.indexing import fitted
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError

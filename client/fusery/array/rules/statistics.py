@@ -16,9 +16,9 @@ from fusery.array.convert import (
     truth,
     weak_type,
 )
-from fusery.array.creation import linspace
+from fusery.array.rules.creation import linspace
+from fusery.array.rules.taking import no_negatives
 from fusery.array.table import implements
-from fusery.array.taking import no_negatives
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops

@@ -18,7 +18,7 @@ from fusery.array.convert import (
     truth,
     weak_type,
 )
-from fusery.array.formulas import FORMULAS
+from fusery.array.rules.formulas import FORMULAS
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import DTypeError, UnsupportedError

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import dispatch, formulas, table
+from fusery.array import dispatch, table
 from fusery.array.convert import (
     asarray,
     floating,
@@ -20,9 +20,10 @@ from fusery.array.convert import (
     weak_type,
 )
 from fusery.array.memory import Memory, keeps_axis_order
+from fusery.array.rules import formulas
+from fusery.array.rules.ufuncs import loop_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
-from fusery.array.ufuncs import loop_of
 from fusery.errors import ArgumentError, DTypeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node

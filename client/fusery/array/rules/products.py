@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import ufuncs
 from fusery.array.convert import Axes, asarray, axes_of, floating, integers, promoted
-from fusery.array.shapes import moveaxis
+from fusery.array.rules import ufuncs
+from fusery.array.rules.shapes import moveaxis
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError

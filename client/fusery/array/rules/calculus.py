@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fusery.array.convert import Axes, asarray, axes_of, integers, operand, promoted, result_type
-from fusery.array.shapes import moveaxis
+from fusery.array.rules.shapes import moveaxis
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError

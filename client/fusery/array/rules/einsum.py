@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fusery.array import dispatch, shapes
+from fusery.array import dispatch
 from fusery.array.convert import asarray, result_type
-from fusery.array.formulas import FORMULAS
-from fusery.array.products import grouped, multiply_matrices
+from fusery.array.rules import shapes
+from fusery.array.rules.formulas import FORMULAS
+from fusery.array.rules.products import grouped, multiply_matrices
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError

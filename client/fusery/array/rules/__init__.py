@@ -1,0 +1,17 @@
+"""NumPy's functions over tensors, a family to a module. Importing one enters it in the table."""
+
+from fusery.array.rules import (  # noqa: F401
+    calculus,
+    creation,
+    einsum,
+    elementwise,
+    indexing,
+    joining,
+    ordering,
+    products,
+    reductions,
+    shapes,
+    statistics,
+    taking,
+    ufuncs,
+)
