@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusery.array import recording
-from fusery.array.memory import Memory
+from fusery.array import lazy, recording
+from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import ESCAPED, Tensor
 from fusery.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
 from fusery.graph import ops
@@ -39,7 +39,7 @@ def asarray(a: Any, dtype: Any = None) -> Tensor:
 def _shared(a: Any) -> Tensor:
     if isinstance(a, np.matrix) or (isinstance(a, np.ndarray) and hasattr(a, "mask")):
         raise UnsupportedError(f"a {type(a).__name__} cannot be traced", hint="use np.asarray")
-    memory = Memory(recording.capture(np.asarray(a)))
+    memory = ArrayMemory(recording.capture(np.asarray(a)))
     if recording.active.get() is not None:
         memory.before_write = _refuse_write
     return Tensor.over(memory)
@@ -152,4 +152,4 @@ def static(value: Any, what: str) -> Any:
     if not (isinstance(value, Tensor) or (isinstance(value, list | tuple) and holds_arrays(value))):
         return np.asarray(value)
     hint = "shapes are static: use a literal, or list the argument in static_argnums"
-    return recording.concrete(asarray(value).node, what, hint)
+    return lazy.concrete(asarray(value).node, what, hint)

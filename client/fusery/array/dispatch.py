@@ -9,7 +9,7 @@ import numpy as np
 from fusery import trees
 from fusery.array import recording, table
 from fusery.array.convert import destination, node_as
-from fusery.array.memory import Memory, keeps_axis_order
+from fusery.array.memory import ArrayMemory, keeps_axis_order
 from fusery.array.tensor import Tensor
 from fusery.errors import (
     ArgumentError,
@@ -25,6 +25,7 @@ from fusery.graph.spec import SHORT_NAMES
 _IRRELEVANT = ("subok", "like", "device")  # keywords: there is one class of array
 
 
+@table.dispatcher
 def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to arguments among which are tensors."""
     if "out" in kwargs and recording.active.get() is None:
@@ -42,8 +43,7 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(error, UnsupportedError):
             raise
         if (known := _folded((args, kwargs))) is None:
-            if trace := recording.active.get():
-                trace.note_limit(error)
+            recording.limit(error)
             raise
     # What we cannot trace is still fine on literals, as in np.linalg.inv(np.eye(3)).
     operands = [x for x in trees.flatten(args)[0] if isinstance(x, Tensor)]
@@ -86,7 +86,7 @@ def fresh(result: Any, row_major: bool = True) -> Any:
     if isinstance(result, tuple):
         return tuple(fresh(part, row_major) for part in result)
     node = result if isinstance(result, Node) else result.node
-    return Tensor.over(Memory(node, row_major), scalar=not node.shape)
+    return Tensor.over(ArrayMemory(node, row_major), scalar=not node.shape)
 
 
 def in_axis_order(args: Iterable[Any]) -> bool:
@@ -125,7 +125,7 @@ def as_literals(result: Any, operands: Sequence[Tensor] = ()) -> Any:
     def convert(value: Any) -> Any:
         if type(value) is not np.ndarray or value.dtype not in SHORT_NAMES:
             return value
-        memory = Memory(recording.literal(value), value.flags.c_contiguous)
+        memory = ArrayMemory(recording.literal(value), value.flags.c_contiguous)
         if operands and not value.flags.writeable:  # a view of what it was given
             memory.may_share_with(operands[0].storage.memory)
         return Tensor.over(memory)

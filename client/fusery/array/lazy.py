@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from fusery.array import Tensor, pending, programs, recording
-from fusery.array.memory import Memory
+from fusery.array import pending, programs, recording
+from fusery.array.memory import ArrayMemory
 from fusery.errors import OutOfRangeError, TraceError
 from fusery.graph import Node, topological
 from fusery.graph.graph import input_of
@@ -24,8 +22,9 @@ def is_lazy(node: Node) -> bool:
     return all(input_of(x).lazy for x in inputs_of([node]))
 
 
-def as_tensor(value: Any) -> Any:
-    return Tensor(value) if isinstance(value, np.ndarray) else value
+def concrete(node: Node, need: str, hint: str) -> Array:
+    """The value of a node, for Python's own use. Outside a trace it is compiled and run."""
+    return evaluate(node) if recording.active.get() is None else recording.known(node, need, hint)
 
 
 def evaluate(target: Node) -> Array:
@@ -50,7 +49,7 @@ def evaluate(target: Node) -> Array:
         return _settle(target, [memory for memory in memories if memory.value is target])
 
 
-def _settle(target: Node, memories: list[Memory]) -> Array:
+def _settle(target: Node, memories: list[ArrayMemory]) -> Array:
     outputs = list(dict.fromkeys([target, *(memory.value for memory in memories)]))
     values = dict(zip(outputs, _run(outputs)))
     settled = {node: recording.holding(value) for node, value in values.items()}
@@ -59,7 +58,7 @@ def _settle(target: Node, memories: list[Memory]) -> Array:
     return values[target]
 
 
-def _sharing_work_with(target: Node) -> list[Memory]:
+def _sharing_work_with(target: Node) -> list[ArrayMemory]:
     memories = pending.memories()
     shares = {node for node in topological([target]) if node.operands}
     in_graph = set()  # a graph that is being built must keep its nodes

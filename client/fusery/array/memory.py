@@ -1,7 +1,7 @@
 """What makes immutable nodes behave like NumPy's mutable arrays and their views.
 
-A write replaces the node that a `Memory` holds. A `View` knows how to read its part of its
-parent's node and how to write it back. Strides, in elements, are tracked only to tell when
+A write replaces the node that an `ArrayMemory` holds. An `ArrayView` knows how to read its part of
+its parent's node and how to write it back. Strides, in elements, are tracked only to tell when
 NumPy's reshape gives a view and when it copies; they are None where that cannot be known.
 """
 
@@ -14,12 +14,12 @@ from fusery.errors import ArgumentError, TraceError
 from fusery.graph.node import Node, current_origin
 from fusery.graph.spec import Shape
 
-Storage: TypeAlias = "Memory | View"
+Storage: TypeAlias = "ArrayMemory | ArrayView"
 Read: TypeAlias = Callable[[Node], Node]  # the parent's value -> the view's
 Write: TypeAlias = Callable[[Node, Node], Node]  # the parent's and the view's -> the parent's
 
 
-class Memory:
+class ArrayMemory:
     """The current value of an array that owns its elements."""
 
     __slots__ = ("__weakref__", "before_write", "doubt", "kin", "row_major", "value", "version")
@@ -27,11 +27,11 @@ class Memory:
     def __init__(self, value: Node, row_major: bool = True) -> None:
         self.value, self.row_major, self.version = value, row_major, 0
         self.before_write: Callable[[], None] | None = None  # may refuse, by raising
-        self.kin: list[Memory] | None = None  # what NumPy may or may not have given this memory
+        self.kin: list[ArrayMemory] | None = None  # what NumPy may have given this same memory
         self.doubt: str | None = None  # the line at which one of those was written
 
     @property
-    def memory(self) -> "Memory":
+    def memory(self) -> "ArrayMemory":
         return self
 
     @property
@@ -63,13 +63,13 @@ class Memory:
         self.value = value
         self.version += 1
 
-    def may_share_with(self, other: "Memory") -> None:
+    def may_share_with(self, other: "ArrayMemory") -> None:
         """Treat this as a copy of `other`, but refuse any read that could show otherwise."""
         self.kin = other.kin = other.kin or [other]
         self.kin.append(self)
 
 
-class View:
+class ArrayView:
     """Part of another array, or that array in another shape. Without `write` it is read-only."""
 
     __slots__ = ("memory", "parent", "read", "strides", "value", "version", "write")
@@ -78,19 +78,19 @@ class View:
         self, parent: Storage, read: Read, write: Write | None, strides: Shape | None
     ) -> None:
         self.parent, self.read, self.write, self.strides = parent, read, write, strides
-        self.memory: Memory = parent.memory
+        self.memory: ArrayMemory = parent.memory
         self.value: Node = read(parent.node)
         self.version: int = self.memory.version
 
     @property
     def node(self) -> Node:
-        stale: list[View] = []
+        stale: list[ArrayView] = []
         storage: Storage = self
-        while isinstance(storage, View) and storage.version != self.memory.version:
+        while isinstance(storage, ArrayView) and storage.version != self.memory.version:
             stale.append(storage)
             storage = storage.parent
         value = self.memory.node  # which refuses if it is in doubt
-        if isinstance(storage, View):
+        if isinstance(storage, ArrayView):
             value = storage.value
         for view in reversed(stale):
             value = view.value = view.read(value)
@@ -100,7 +100,7 @@ class View:
     def store(self, value: Node) -> None:
         whole = value
         storage: Storage = self
-        while isinstance(storage, View):
+        while isinstance(storage, ArrayView):
             if storage.write is None:
                 raise ArgumentError(
                     "this view is read-only", hint="write to a .copy()", where=current_origin()
@@ -126,7 +126,7 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 def keeps_axis_order(storage: Storage) -> bool:
     """Whether NumPy would give a result computed from this array a row-major layout."""
-    if isinstance(storage, Memory) and storage.row_major:
+    if isinstance(storage, ArrayMemory) and storage.row_major:
         return True
     shape = storage.value.shape
     if storage.strides is None:

@@ -6,16 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusery.array.table import call
 from fusery.errors import UnsupportedError
 from fusery.graph.node import current_origin
 
 Method: TypeAlias = Callable[..., Any]
-
-
-def dispatch(function: Any, *args: Any, **kwargs: Any) -> Any:
-    from fusery.array import dispatch  # which needs the Tensor class
-
-    return dispatch.call(function, *args, **kwargs)
 
 
 def _operate(ufunc: np.ufunc, *operands: Any) -> Any:
@@ -26,7 +21,7 @@ def _operate(ufunc: np.ufunc, *operands: Any) -> Any:
         return NotImplemented
     if len(operands) > ufunc.nin:
         raise UnsupportedError("pow() of a traced number takes no modulus", where=current_origin())
-    return dispatch(operator.call, ufunc, *operands)
+    return call(operator.call, ufunc, *operands)
 
 
 def _is_pythons(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
@@ -53,7 +48,7 @@ def _binary(ufunc: np.ufunc) -> tuple[Method, Method, Method]:
 
 
 def _method(function: Any) -> Method:
-    return lambda *args, **kwargs: dispatch(function, *args, **kwargs)
+    return lambda *args, **kwargs: call(function, *args, **kwargs)
 
 
 def _one_or_many(sizes: tuple[Any, ...]) -> Any:
@@ -104,13 +99,13 @@ class Operators:
     flat, strides = property(_method(np.ndarray.flat)), property(_method(np.ndarray.strides))
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return dispatch(np.reshape, self, _one_or_many(shape), **options)
+        return call(np.reshape, self, _one_or_many(shape), **options)
 
     def transpose(self, *axes: Any) -> Any:
-        return dispatch(np.transpose, self, _one_or_many(axes) if axes else None)
+        return call(np.transpose, self, _one_or_many(axes) if axes else None)
 
     def copy(self, order: str = "C") -> Any:
-        return dispatch(np.copy, self, order)
+        return call(np.copy, self, order)
 
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()
@@ -119,11 +114,11 @@ class Operators:
         self[...] = value
 
     def sort(self, *args: Any, **kwargs: Any) -> None:
-        self[...] = dispatch(np.sort, self, *args, **kwargs)
+        self[...] = call(np.sort, self, *args, **kwargs)
 
     def relu(self) -> Any:
         """max(x, 0), with gradient 0 at 0."""
-        return dispatch(np.where, self <= 0, False, self)
+        return call(np.where, self <= 0, False, self)
 
     def __copy__(self) -> Any:
         return self.copy()
@@ -132,4 +127,4 @@ class Operators:
         return self.copy()
 
     def __contains__(self, value: Any) -> bool:
-        return bool(dispatch(np.any, self == value))
+        return bool(call(np.any, self == value))

@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
-from fusery.client import Client
 from fusery.graph import Graph, Node
 from fusery.graph.graph import input_of
 from fusery.graph.primitives import Input
 from fusery.options import Options
 
 if TYPE_CHECKING:
+    from fusery.client import Client
     from fusery.runtime import Program
 
 _MOST_PROGRAMS = 128
@@ -35,8 +35,10 @@ def flat_graph(
     return Graph([new[x] for x in outputs], [new.get(x, x) for x in inputs], donated=donated)
 
 
-def load(graph: Graph, options: Options | None = None, client: Client | None = None) -> "Program":
+def load(graph: Graph, options: Options | None = None, client: "Client | None" = None) -> "Program":
     """The program for a flat graph whose inputs are in the order of its slots."""
+    from fusery.client import Client  # only here: building a graph needs no client
+
     service = client or tuple(map(os.environ.get, _SETTINGS))
     lines = frozenset(node.origin for node in graph.nodes)  # which run-time errors name
     key = graph.hash, lines, Options.of(options), service

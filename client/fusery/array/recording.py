@@ -93,13 +93,8 @@ def folded(node: Node) -> Array | None:
     return value
 
 
-def concrete(node: Node, need: str, hint: str) -> Array:
-    """The value of a node, for Python's own use. Outside a trace it is compiled and run."""
-    recording = active.get()
-    if recording is None:
-        from fusery.array import lazy
-
-        return lazy.evaluate(node)
+def known(node: Node, need: str, hint: str) -> Array:
+    """The value of a node while tracing, or else a refusal that says what needed it."""
     value = folded(node)
     if value is not None:
         return value
@@ -110,5 +105,11 @@ def concrete(node: Node, need: str, hint: str) -> Array:
         hint=hint,
         where=current_origin(),
     )
-    recording.note_limit(error)
-    raise error
+    raise limit(error)
+
+
+def limit(error: FuseryError) -> FuseryError:
+    """Mark an error as one that NumPy would not raise, so that catching it does not hide it."""
+    if (recording := active.get()) is not None:
+        recording.note_limit(error)
+    return error

@@ -22,6 +22,19 @@ class Rule(NamedTuple):
 RULES: dict[Any, Rule] = {}
 
 
+_dispatchers: list[Callable[..., Any]] = []
+
+
+def dispatcher(function: F) -> F:
+    """Enter what applies the rules. Like them it makes tensors, so a tensor finds it here."""
+    _dispatchers.append(function)
+    return function
+
+
+def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return _dispatchers[-1](function, *args, **kwargs)
+
+
 def implements(
     *functions: Any, as_is: bool = False, row_major: bool = False, creates: bool = False
 ) -> Callable[[F], F]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import pending, recording
-from fusery.array.memory import Memory, Read, Storage, View, Write
-from fusery.array.operators import Operators, dispatch
+from fusery.array import lazy, pending, recording, table
+from fusery.array.memory import ArrayMemory, ArrayView, Read, Storage, Write
+from fusery.array.operators import Operators
 from fusery.errors import ArgumentError, UnsupportedError
 from fusery.graph.node import Node, current_origin
 from fusery.graph.spec import Array, DType, Shape
@@ -39,8 +39,8 @@ class Tensor(Operators):
     def __init__(self, value: Any) -> None:
         if not isinstance(value, Node):
             lazy_literal = recording.active.get() is None and not isinstance(value, Tensor)
-            value = dispatch(np.asarray, np.asarray(value) if lazy_literal else value).node
-        self._hold(Memory(value), scalar=False, weak=False)
+            value = table.call(np.asarray, np.asarray(value) if lazy_literal else value).node
+        self._hold(ArrayMemory(value), scalar=False, weak=False)
 
     @staticmethod
     def over(storage: Storage, scalar: bool = False, weak: bool = False) -> "Tensor":
@@ -50,11 +50,11 @@ class Tensor(Operators):
 
     def _hold(self, storage: Storage, scalar: bool, weak: bool) -> None:
         self.storage, self.scalar, self.weak = storage, scalar, weak
-        if recording.active.get() is None and isinstance(storage, Memory):
+        if recording.active.get() is None and isinstance(storage, ArrayMemory):
             pending.add(storage)
 
     def viewed(self, read: Read, write: Write | None, strides: Shape | None) -> "Tensor":
-        return Tensor.over(View(self.storage, read, write, strides))
+        return Tensor.over(ArrayView(self.storage, read, write, strides))
 
     @property
     def node(self) -> Node:
@@ -100,17 +100,17 @@ class Tensor(Operators):
         return (self[index] for index in range(len(self)))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return dispatch(getattr(np.ufunc, method), ufunc, *args, **kwargs)
+        return table.call(getattr(np.ufunc, method), ufunc, *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return dispatch(function, *args, **kwargs)
+        return table.call(function, *args, **kwargs)
 
     def numpy(self) -> Array:
         """Compile and run what has been recorded."""
-        return recording.concrete(self.node, ".numpy()", "return the array instead")
+        return lazy.concrete(self.node, ".numpy()", "return the array instead")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        value = recording.concrete(self.node, "a NumPy array that is not traced", ESCAPED)
+        value = lazy.concrete(self.node, "a NumPy array that is not traced", ESCAPED)
         return np.array(value, dtype, copy=copy)
 
     def _number(self, need: str, hint: str) -> Any:
@@ -118,7 +118,7 @@ class Tensor(Operators):
             raise ArgumentError(
                 f"{need} needs one element, not {self.node.spec}", hint=hint, where=current_origin()
             )
-        return recording.concrete(self.node, need, hint).item()
+        return lazy.concrete(self.node, need, hint).item()
 
     def __bool__(self) -> bool:
         return bool(self._number("a branch", _BRANCH))
@@ -151,7 +151,7 @@ class Tensor(Operators):
         return self._number(".item()", _NUMBER)
 
     def tolist(self) -> Any:
-        return recording.concrete(self.node, ".tolist()", _NUMBER).tolist()
+        return lazy.concrete(self.node, ".tolist()", _NUMBER).tolist()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

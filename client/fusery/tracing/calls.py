@@ -12,7 +12,7 @@ import numpy as np
 
 from fusery import trees
 from fusery.array import Tensor, asarray
-from fusery.array.memory import Memory
+from fusery.array.memory import ArrayMemory
 from fusery.errors import ArgumentError, TraceError
 from fusery.graph.graph import input_of
 from fusery.graph.node import Node, topological
@@ -172,4 +172,4 @@ def _detached(leaf: Any) -> Any:
     """A result that aliases nothing, as it would not if the function had been compiled alone."""
     if not isinstance(leaf, Tensor):
         return leaf
-    return Tensor.over(Memory(leaf.node), leaf.scalar, leaf.weak)
+    return Tensor.over(ArrayMemory(leaf.node), leaf.scalar, leaf.weak)

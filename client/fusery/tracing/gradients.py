@@ -10,7 +10,7 @@ import numpy as np
 from fusery import trees
 from fusery.array import Tensor, asarray, dispatch
 from fusery.array.convert import node_as, operand, weak_type
-from fusery.array.memory import Memory
+from fusery.array.memory import ArrayMemory
 from fusery.errors import ArgumentError, DTypeError, ShapeError
 from fusery.graph import Node, ops
 from fusery.graph.node import current_origin
@@ -26,7 +26,7 @@ def stop_gradient(x: Any) -> Any:
     def stop(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        return Tensor.over(Memory(StopGradient()(leaf.node)), leaf.scalar, leaf.weak)
+        return Tensor.over(ArrayMemory(StopGradient()(leaf.node)), leaf.scalar, leaf.weak)
 
     return trees.map_leaves(stop, x)
 
@@ -84,8 +84,8 @@ def _as_input(leaf: Any) -> Tensor:
     return Tensor.over(tensor.storage, not isinstance(leaf, np.ndarray), bool(weak_type(leaf)))
 
 
-def _read_only(node: Node, name: str) -> Memory:
-    memory, trace = Memory(node), session.current()
+def _read_only(node: Node, name: str) -> ArrayMemory:
+    memory, trace = ArrayMemory(node), session.current()
     if trace is not None:
         effect = effects.write(name, is_argument=True)._replace(advice="work on a .copy() of it")
         memory.before_write = lambda: trace.report(effect)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
 
+import numpy as np
+
 from fusery import trees
 from fusery.array import Tensor, lazy, programs, recording
 from fusery.client import Client
@@ -87,7 +89,8 @@ class Jitted:
         if not all(map(lazy.is_lazy, tensors)):
             return calls.inline(self.traceable, args, kwargs)
         args, kwargs = tree.unflatten(x.numpy() if isinstance(x, Tensor) else x for x in leaves)
-        return trees.map_leaves(lazy.as_tensor, self(*args, **kwargs))
+        result = self(*args, **kwargs)
+        return trees.map_leaves(lambda x: Tensor(x) if isinstance(x, np.ndarray) else x, result)
 
     def _prefer(self, variant: Callable[[Any, Any], Any]) -> None:
         others = [other for other in self._variants if other is not variant]

@@ -16,7 +16,7 @@ import numpy as np
 from fusery import trees
 from fusery.array import Tensor, asarray, dispatch, erf, table
 from fusery.array.convert import holds_arrays, weak_type
-from fusery.array.memory import Memory
+from fusery.array.memory import ArrayMemory
 from fusery.array.recording import UnknownValueError
 from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph.spec import FLOAT64, INT64, SHORT_NAMES
@@ -224,7 +224,7 @@ class _Extreme(Wrapper):
         beats = operator.gt if self.__wrapped__ is max else operator.lt
         chosen = dispatch.call(np.where, beats(other, best), other, best)
         weak = bool(weak_type(best) and weak_type(other))
-        return Tensor.over(Memory(chosen.node), scalar=True, weak=weak)
+        return Tensor.over(ArrayMemory(chosen.node), scalar=True, weak=weak)
 
 
 _SAME_IN_NUMPY = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh
@@ -251,7 +251,9 @@ class _MathFunction(Wrapper):
     def __call__(self, *args: Any) -> Any:
         if not any(isinstance(x, Tensor) and not x.shape for x in args):
             return self.__wrapped__(*args)
-        return Tensor.over(Memory(_in_float64(self.__wrapped__, args).node), scalar=True, weak=True)
+        return Tensor.over(
+            ArrayMemory(_in_float64(self.__wrapped__, args).node), scalar=True, weak=True
+        )
 
 
 class _Vectorized(Wrapper):

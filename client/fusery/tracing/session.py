@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusery.array import Tensor, recording
-from fusery.array.memory import Memory
+from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import ESCAPED
 from fusery.errors import FuseryError, TraceError
 from fusery.graph.node import Node, current_origin
@@ -84,7 +84,7 @@ class Session:
             node = recording.holding(value, self._unique(source) if self.names_weights else None)
         else:
             node = Input(self._unique(source), spec)()
-        memory = Memory(node)
+        memory = ArrayMemory(node)
         if source.role is not Role.DONATED:
             written = effects.write(source.name, source.role is Role.ARGUMENT)
             memory.before_write = lambda: self.report(written)

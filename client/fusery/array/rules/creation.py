@@ -8,7 +8,7 @@ import numpy as np
 
 from fusery.array import convert, dispatch, recording
 from fusery.array.convert import integers, node_as, operand, result_type, static
-from fusery.array.memory import Memory, is_dense, keeps_axis_order
+from fusery.array.memory import ArrayMemory, is_dense, keeps_axis_order
 from fusery.array.rules import shapes
 from fusery.array.rules.joining import below_diagonal
 from fusery.array.table import implements
@@ -21,7 +21,7 @@ from fusery.graph.spec import FLOAT64, INT64, as_dtype
 def copy(a: Any, order: str = "K") -> Tensor:
     x = convert.asarray(a)
     row_major = order == "C" or (order != "F" and keeps_axis_order(x.storage))
-    return Tensor.over(Memory(x.node, row_major))
+    return Tensor.over(ArrayMemory(x.node, row_major))
 
 
 @implements(np.array, creates=True)
@@ -40,7 +40,7 @@ def _contiguous(x: Tensor) -> Tensor:
     strides = x.storage.strides
     if strides is not None and is_dense(x.shape, strides):
         return x
-    memory = Memory(x.node)
+    memory = ArrayMemory(x.node)
     if strides is None:
         memory.may_share_with(x.storage.memory)
     return Tensor.over(memory)
@@ -65,7 +65,7 @@ def asfortranarray(a: Any, dtype: Any = None) -> Tensor:
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
     value = operand(fill_value)
     node = convert.asarray(value).node if dtype is None else node_as(value, as_dtype(dtype))
-    return Tensor.over(Memory(ops.broadcast_to(node, integers(shape)), order == "C"))
+    return Tensor.over(ArrayMemory(ops.broadcast_to(node, integers(shape)), order == "C"))
 
 
 def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Tensor:

@@ -19,7 +19,7 @@ from fusery.array.convert import (
     truth,
     weak_type,
 )
-from fusery.array.memory import Memory, keeps_axis_order
+from fusery.array.memory import ArrayMemory, keeps_axis_order
 from fusery.array.rules import formulas
 from fusery.array.rules.ufuncs import loop_of
 from fusery.array.table import implements
@@ -88,7 +88,7 @@ def _within(bound: Any, limits: Any, fn: str) -> Any:
     if not isinstance(bound, Tensor):
         return max(bound, limits.min) if fn == "max" else min(bound, limits.max)
     limit = limits.min if fn == "max" else min(limits.max, np.iinfo(np.int64).max)
-    return Tensor.over(Memory(ops.binary(fn, bound.node, limit)), scalar=True, weak=True)
+    return Tensor.over(ArrayMemory(ops.binary(fn, bound.node, limit)), scalar=True, weak=True)
 
 
 @implements(np.astype, as_is=True)
@@ -101,7 +101,7 @@ def astype(
     if dtype == x.dtype and not copy and order == "K":
         return x
     row_major = order == "C" or (order != "F" and keeps_axis_order(x.storage))
-    return Tensor.over(Memory(ops.cast(x.node, dtype), row_major), x.scalar)
+    return Tensor.over(ArrayMemory(ops.cast(x.node, dtype), row_major), x.scalar)
 
 
 @implements(np.ndarray.view, as_is=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import dispatch, recording, table
+from fusery.array import dispatch, lazy, recording, table
 from fusery.array.convert import asarray, destination, node_as, operand, result_type
 from fusery.array.memory import keeps_axis_order
 from fusery.array.rules.reductions import combiner
@@ -150,7 +150,7 @@ def _selection(x: Tensor, items: list[Any]) -> _Selection:
         places.append(place)
         arrays = [asarray(item).node]
         if _is_mask(item):
-            mask = recording.concrete(arrays[0], "the shape of x[mask]", table.KEEP_THE_SHAPE)
+            mask = lazy.concrete(arrays[0], "the shape of x[mask]", table.KEEP_THE_SHAPE)
             arrays = [recording.literal(index) for index in np.atleast_1d(mask).nonzero()]
         for array in arrays:
             axes.append(len(basic))

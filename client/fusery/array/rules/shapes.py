@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from fusery.array.convert import Axes, asarray, axes_of, integers, static
-from fusery.array.memory import Memory, dense_strides, is_dense, keeps_axis_order, reshaped_strides
+from fusery.array.memory import (
+    ArrayMemory,
+    dense_strides,
+    is_dense,
+    keeps_axis_order,
+    reshaped_strides,
+)
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
@@ -45,7 +51,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -
     same_axes = [size for size in old if size != 1] == [size for size in new if size != 1]
     if not copy and (strides is not None or same_axes):
         return x.viewed(lambda v: ops.reshape(v, new), lambda _, v: ops.reshape(v, old), strides)
-    memory = Memory(ops.reshape(x.node, new))
+    memory = ArrayMemory(ops.reshape(x.node, new))
     if not copy and x.storage.strides is None:
         memory.row_major = False
         memory.may_share_with(x.storage.memory)
