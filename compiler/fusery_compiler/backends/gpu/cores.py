@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 from fusery.graph.spec import BFLOAT16, FLOAT16, SHORT_NAMES, DType, kind_of
-from fusery_compiler.backends import elementwise
+from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu.hardware import THREADS, VECTOR_BYTES
-from fusery_compiler.backends.gpu.lanes import fill, generic, give
-from fusery_compiler.backends.gpu.thread import Index, Memory, Thread, View
+from fusery_compiler.backends.gpu.thread import Index, Memory, Thread
 from fusery_compiler.ir.emitter import Value, names, types
 from fusery_compiler.ir.kernel import row_major
 
@@ -51,7 +50,7 @@ class Core(ABC):
         self.size = tile.rows * tile.columns // THREADS
         self.sums = thread.allocate(self.size, elementwise.register_type(tile.dtype), "private")
         zero = elementwise.literal(thread.emit, 0, tile.dtype)
-        fill(thread.emit, self.sums.lanes(thread.zero, self.size), zero)
+        linalg.fill(thread.emit, zero, self.sums.lanes(thread.zero, self.size))
 
     @staticmethod
     @abstractmethod
@@ -116,17 +115,21 @@ class RegisterCore(Core):
     def multiply(self, a: Panel, b: Panel) -> None:
         emit, shape = self.thread.emit, self._shape
 
-        def mine(panel: Panel, first: Index, runs: int, run: int) -> View:
+        def mine(panel: Panel, first: Index, runs: int, run: int) -> Value:
             strides = [panel.depth_stride, self.SIDE * run, 1]
             return panel.memory.view(first + panel.start, [self.tile.depth, runs, run], strides)
 
-        sums = self.sums.view(self.thread.zero, shape, row_major(shape))
-        views = [mine(a, self._row, *shape[:2]), mine(b, self._column, *shape[2:]), sums]
-        with generic(emit, views, [[0, 1, 2], [0, 3, 4], [1, 2, 3, 4]], "product") as (x, y, sum):
+        def add_product(x: Value, y: Value, sum: Value) -> Value:
             if kind_of(self.tile.dtype) == "f":
-                give(emit, emit.op("math.fma", x, y, sum))
-            else:
-                give(emit, emit.op("arith.addi", emit.op("arith.muli", x, y), sum))
+                return emit.op("math.fma", x, y, sum)
+            return emit.op("arith.addi", emit.op("arith.muli", x, y), sum)
+
+        sums = self.sums.view(self.thread.zero, shape, row_major(shape))
+        factors = [
+            linalg.Operand(mine(a, self._row, *shape[:2]), [0, 1, 2]),
+            linalg.Operand(mine(b, self._column, *shape[2:]), [0, 3, 4]),
+        ]
+        linalg.generic(emit, factors, linalg.Operand(sums, [1, 2, 3, 4]), add_product, "product")
 
     def place(self, run: Index) -> tuple[Index, Index]:
         band, row, stripe = run.digits(self._shape[:3])

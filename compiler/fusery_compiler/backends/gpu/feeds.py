@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from fusery_compiler.backends import elementwise
+from fusery.graph.spec import DType
+from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu.cores import Core, Panel, TensorCore
 from fusery_compiler.backends.gpu.hardware import THREADS, steps
-from fusery_compiler.backends.gpu.lanes import Point, aligned_lanes, copy, fill, generic, give
+from fusery_compiler.backends.gpu.lanes import Point, aligned_lanes
 from fusery_compiler.backends.gpu.thread import Index, Memory, Thread
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import Access, Stage
@@ -119,9 +121,12 @@ def feed_by_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
             zero = elementwise.to_storage(emit, elementwise.literal(emit, 0, dtype), dtype)
             with x.pieces() as (turn, along, down):
                 address, exists = x.source(step, along, down)
-                fill(emit, view := registers.lanes(turn * x.lanes, x.lanes), zero)
+                view = linalg.fill(emit, zero, registers.lanes(turn * x.lanes, x.lanes))
                 with thread.when(exists):
-                    copy(emit, x.memory.lanes(address, x.lanes), view)
+                    linalg.copy(emit, x.memory.lanes(address, x.lanes), view)
+
+    def convert(dtype: DType, raw: Value, _: Value) -> Value:
+        return core.converted(raw, dtype)
 
     def share(step: Index) -> None:
         for x, registers, ring in zip((a, b), held, panels):
@@ -129,8 +134,8 @@ def feed_by_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
             stride = panel.depth_stride if x.is_deep else panel.side_stride
             with x.pieces() as (turn, along, down):
                 shared = panel.memory.lanes(panel.address(along, down), x.lanes, stride)
-                with generic(emit, [registers.lanes(turn * x.lanes, x.lanes), shared]) as (raw, _):
-                    give(emit, core.converted(raw, x.access.buffer.dtype))
+                piece = registers.lanes(turn * x.lanes, x.lanes)
+                linalg.elementwise(emit, [piece], shared, partial(convert, x.access.buffer.dtype))
 
     fetch(thread.zero)
     with thread.loop(count) as step:

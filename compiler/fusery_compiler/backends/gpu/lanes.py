@@ -1,15 +1,14 @@
 """A stage's body at one point of its loop nest, or at a few adjacent ones as a linalg op."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusery.graph import Node, topological
-from fusery_compiler.backends import bodies, elementwise
+from fusery_compiler.backends import bodies, elementwise, linalg
 from fusery_compiler.backends.gpu.hardware import VECTOR_BYTES
-from fusery_compiler.backends.gpu.thread import Index, Thread, View
-from fusery_compiler.ir.emitter import Emitter, Value, declared, typed
+from fusery_compiler.backends.gpu.thread import Index, Thread
+from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import COUNTING, Access, Load, Stage
 
 
@@ -33,45 +32,6 @@ def stage_lanes(stage: Stage, axis: int, most: int) -> int:
     return aligned_lanes([stage.target, *stage.reads], axis, stage.sizes[axis], most)
 
 
-@contextmanager
-def generic(
-    emit: Emitter,
-    views: Sequence[View],
-    loops: Sequence[Sequence[int]] = (),
-    attribute: str = "",
-) -> Iterator[list[Value]]:
-    """Open a `linalg.generic` that writes the last view, and give an element of each.
-
-    `loops` lists those that index each view. Without it, there is one loop and it indexes all.
-    """
-    loops = loops or [[0]] * len(views)
-    rank = max(max(used) for used in loops) + 1
-    everything = ", ".join(f"d{i}" for i in range(rank))
-    results = [", ".join(f"d{i}" for i in used) for used in loops]
-    maps = ", ".join(f"affine_map<({everything}) -> ({each})>" for each in results)
-    kinds = ", ".join('"parallel"' if i in loops[-1] else '"reduction"' for i in range(rank))
-    *inputs, output = (view.memref for view in views)
-    header = f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
-    header += f" ins({typed(inputs)})" * bool(inputs) + f" outs({typed([output])})"
-    with emit.region(header + f" attrs = {{{attribute}}}" * bool(attribute)):
-        elements = [emit.fresh(view.element) for view in views]
-        emit.line(f"^bb0({declared(elements)}):")
-        yield elements
-
-
-def give(emit: Emitter, value: Value) -> None:
-    """End the body of a `generic`."""
-    emit.line(f"linalg.yield {typed([value])}")
-
-
-def fill(emit: Emitter, view: View, value: Value) -> None:
-    emit.line(f"linalg.fill ins({typed([value])}) outs({typed([view.memref])})")
-
-
-def copy(emit: Emitter, source: View, target: View) -> None:
-    emit.line(f"linalg.copy ins({typed([source.memref])}) outs({typed([target.memref])})")
-
-
 @dataclass(frozen=True)
 class Point:
     """An index for each axis of a stage, or for as many of the first ones as an access needs."""
@@ -86,7 +46,7 @@ class Point:
                 address += index * stride
         return address + Index(self.thread.emit, shift) if shift else address
 
-    def view(self, access: Access, lanes: int) -> View:
+    def view(self, access: Access, lanes: int) -> Value:
         return self.thread.memory[access.buffer].lanes(self.address(access), lanes)
 
     def read(self, access: Access, shift: Value | None) -> Value:
@@ -105,13 +65,13 @@ class Point:
         return [values[root] for root in roots]
 
 
-def emit_lanes(point: Point, stage: Stage, axis: int, lanes: int, out: View) -> None:
+def emit_lanes(point: Point, stage: Stage, axis: int, lanes: int, out: Value) -> None:
     """Compute the body at `lanes` steps along an axis. A map stores it; a reduction adds it in."""
     emit, dtype = point.thread.emit, stage.body.dtype
     fused = stage.kind == "reduce" and bodies.sums_products(stage)
     roots = stage.body.operands if fused else (stage.body,)
     values: dict[Node, Value] = {}
-    views: dict[Node, View] = {}
+    views: dict[Node, Value] = {}
     for node in topological(roots):
         access = node.op.access if isinstance(node.op, Load) else None
         if access and lanes > 1 and access.strides[axis]:
@@ -122,10 +82,11 @@ def emit_lanes(point: Point, stage: Stage, axis: int, lanes: int, out: View) -> 
             values[node] = bodies.emit_node(emit, node, operands, point.read)
 
     def count(access: Access, shift: Value | None) -> Value:
-        lane = Index(emit, emit.value("linalg.index 0 : index", "index"))
+        lane = Index(emit, linalg.index(emit, 0))
         return (point.address(access) + lane * access.strides[axis]).value
 
-    with generic(emit, [*views.values(), out]) as (*elements, so_far):
+    def body(*elements: Value) -> Value:
+        so_far = elements[-1]
         for node, raw in zip(views, elements):
             values[node] = elementwise.from_storage(emit, raw, node.dtype)
         bodies.emit_nodes(emit, roots, count, values)
@@ -136,4 +97,6 @@ def emit_lanes(point: Point, stage: Stage, axis: int, lanes: int, out: View) -> 
             result = bodies.combine(emit, stage.fn, total, values[stage.body], dtype)
         else:
             result = values[stage.body]
-        give(emit, elementwise.to_storage(emit, result, dtype))
+        return elementwise.to_storage(emit, result, dtype)
+
+    linalg.elementwise(emit, list(views.values()), out, body)

@@ -6,7 +6,7 @@ Rows, columns and depth may each be several axes, which is all that a convolutio
 import math
 from collections.abc import Mapping, Sequence
 
-from fusery_compiler.backends import elementwise
+from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu import grids
 from fusery_compiler.backends.gpu.cores import Core, RegisterCore, TensorCore, Tile
 from fusery_compiler.backends.gpu.feeds import (
@@ -17,7 +17,7 @@ from fusery_compiler.backends.gpu.feeds import (
     point_at,
 )
 from fusery_compiler.backends.gpu.hardware import BUSY_BLOCKS, Gpu, power_of_two, steps
-from fusery_compiler.backends.gpu.lanes import copy, emit_lanes, stage_lanes
+from fusery_compiler.backends.gpu.lanes import emit_lanes, stage_lanes
 from fusery_compiler.backends.gpu.thread import Index, Thread
 from fusery_compiler.ir.kernel import Kernel
 
@@ -108,6 +108,6 @@ class Products:
                 indices[axis] //= lanes
                 point = point_at(thread, product, indices)
                 sums = core.sums.lanes(piece * lanes, lanes)
-                copy(thread.emit, sums, point.view(product.target, lanes))
+                linalg.copy(thread.emit, sums, point.view(product.target, lanes))
                 for stage in maps:
                     emit_lanes(point, stage, rank, lanes, point.view(stage.target, lanes))

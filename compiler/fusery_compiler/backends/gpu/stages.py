@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusery.graph.spec import INT64
-from fusery_compiler.backends import bodies, elementwise
+from fusery_compiler.backends import bodies, elementwise, linalg
 from fusery_compiler.backends.gpu.groups import Combiner, Group
 from fusery_compiler.backends.gpu.hardware import power_of_two, steps
-from fusery_compiler.backends.gpu.lanes import Point, emit_lanes, fill, stage_lanes
+from fusery_compiler.backends.gpu.lanes import Point, emit_lanes, stage_lanes
 from fusery_compiler.backends.gpu.thread import Index, Thread
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import Access, Stage
@@ -82,7 +82,7 @@ def _reduce(team: Team, stage: Stage) -> None:
     with apart.in_step(nest.items) as (item, exists):
         partial = thread.allocate(nest.lanes, elementwise.storage_type(dtype), "private")
         view = partial.lanes(thread.zero, nest.lanes)
-        fill(emit, view, elementwise.to_storage(emit, combine.nothing(), dtype))
+        linalg.fill(emit, elementwise.to_storage(emit, combine.nothing(), dtype), view)
         with thread.when(team.exists, exists), together.each(nest.terms, nest.unroll) as term:
             emit_lanes(nest.point(item, term), stage, nest.axis, nest.lanes, view)
         raw = [partial.load(thread.index(lane)) for lane in range(nest.lanes)]

@@ -82,23 +82,17 @@ class Memory:
         where = f"{self.memref}[{(at + self.start).value}] : {self.memref.type}"
         self.emit.line(f"memref.store {value}, {where}")
 
-    def view(self, at: Index, sizes: Sequence[int], strides: Sequence[int]) -> "View":
+    def view(self, at: Index, sizes: Sequence[int], strides: Sequence[int]) -> Value:
         layout = f"strided<{list(strides)}, offset: ?>"
         type = _memref(sizes, f"{self.element}, {layout}", self.space)
         offset = (at + self.start).value
         where = f"offset: [{offset}], sizes: {list(sizes)}, strides: {list(strides)}"
         cast = f"memref.reinterpret_cast {self.memref} to {where} : {self.memref.type} to {type}"
-        return View(self.emit.value(cast, type), self.element)
+        return self.emit.value(cast, type)
 
-    def lanes(self, at: Index, count: int, stride: int = 1) -> "View":
+    def lanes(self, at: Index, count: int, stride: int = 1) -> Value:
         """Some elements in a line. If they are adjacent, `at` must be a multiple of `count`."""
         return self.view(at, [count], [stride])
-
-
-@dataclass(frozen=True)
-class View:
-    memref: Value
-    element: str
 
 
 def _memref(sizes: Sequence[int], element: str, space: Space) -> str:
