@@ -17,7 +17,7 @@ from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.link.linker import link
 from fusery_compiler.machines import host_machine
 from fusery_compiler.passes import optimize
-from fusery_compiler.passes.placement import Placement
+from fusery_compiler.planner.placement import Placement
 from fusery_compiler.planner.planning import make_plan
 from fusery_compiler.planner.policy import Policy
 

@@ -7,9 +7,9 @@ from fusery.errors import OutOfRangeError
 from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
 from fusery_compiler.ir import dialect
+from fusery_compiler.ir.memory import Arena
 from fusery_compiler.ir.plan import Launch
 from fusery_compiler.planner import winograd
-from fusery_compiler.planner.memory import Arena
 from tests.compiler.test_kernels import CASES, build, conv, layer_norm, relu, softmax, swap
 from tests.compiling import check_compiled, plan_of, program_of, run_compiled
 

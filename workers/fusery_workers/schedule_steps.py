@@ -18,7 +18,7 @@ from fusery.tuning import bench
 from fusery.tuning.processors import cpu_model
 from fusery_compiler import search
 from fusery_compiler.ir import dialect, plan_format, reference
-from fusery_compiler.ir.pass_events import tracing
+from fusery_compiler.ir.pass_events import reporting_to
 from fusery_compiler.link import jit, linker
 from fusery_compiler.scheduling import Recipe, compile_recipe
 from fusery_compiler.transform import Script, mlir_context, policy, queries, scope
@@ -65,7 +65,7 @@ def compile_candidate(
 ) -> Data:
     events: list[Data] = []
     recipe = replace(Recipe(**subject["recipe"]), choices=choices)
-    with tracing(events.append if trace else None):
+    with reporting_to(events.append if trace else None):
         compiled = compile_recipe(subject["source"], target, Options.of(options), recipe)
     return {"kernel": plan_format.encode_kernel(compiled), "events": events}
 

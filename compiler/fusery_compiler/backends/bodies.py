@@ -7,15 +7,15 @@ from fusery.graph.primitives import Binary, Constant, Elementwise
 from fusery.graph.spec import DType
 from fusery_compiler.backends import elementwise
 from fusery_compiler.ir.emitter import Emitter, Value
-from fusery_compiler.ir.kernel import COUNTING, Access, Load, Stage
+from fusery_compiler.ir.kernel import IOTA, Access, Load, Stage
 
 # Gives the stored element of an access, moved by an `index` if the second argument is one.
-# For COUNTING it gives the address itself, as an `index`.
-Reader = Callable[[Access, Value | None], Value]
+# For IOTA it gives the address itself, as an `index`.
+Loader = Callable[[Access, Value | None], Value]
 
 
 def emit_nodes(
-    emit: Emitter, roots: Iterable[Node], read: Reader, values: dict[Node, Value]
+    emit: Emitter, roots: Iterable[Node], read: Loader, values: dict[Node, Value]
 ) -> None:
     """Add to `values` whatever the roots need and it lacks."""
     for node in topological(roots):
@@ -23,9 +23,9 @@ def emit_nodes(
             values[node] = emit_node(emit, node, [values[x] for x in node.operands], read)
 
 
-def emit_node(emit: Emitter, node: Node, operands: list[Value], read: Reader) -> Value:
+def emit_node(emit: Emitter, node: Node, operands: list[Value], read: Loader) -> Value:
     match node.op:
-        case Load(access) if access.buffer is COUNTING:
+        case Load(access) if access.buffer is IOTA:
             return emit.convert("arith.index_cast", read(access, None), "i64")
         case Load(access):
             shift = emit.convert("arith.index_cast", operands[0], "index") if operands else None

@@ -9,7 +9,7 @@ from fusery.targets import CPU_TARGETS
 from fusery_compiler.explain.kernels import PlanReader
 from fusery_compiler.explain.values import Numbering
 from fusery_compiler.ir.plan import Plan
-from fusery_compiler.passes.placement import refusal
+from fusery_compiler.planner.placement import refusal
 from fusery_compiler.planner.planning import Fusion
 
 __all__ = ["Recorder", "describe_plan"]

@@ -5,6 +5,7 @@ shape of its stage, and the op that ends a stage writes one of them to a buffer.
 """
 
 import dataclasses
+import hashlib
 import inspect
 import re
 from typing import Any, get_args
@@ -17,9 +18,9 @@ from fusery.graph import Node, Spec, origin, serialize, topological
 from fusery.graph.node import PRIMITIVES
 from fusery.graph.primitives import Constant, Elementwise
 from fusery.graph.spec import SHORT_NAMES, DType, Shape
+from fusery_compiler.ir.context import mlir_context
 from fusery_compiler.ir.emitter import Emitter, Value, declared, names, types
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Kernel, Kind, Load, Stage, load
-from fusery_compiler.transform import mlir_context
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Kind, Load, Stage, load
 
 _TYPES = {
     dtype: "i1" if name == "bool" else {"i": "s" + name, "u": "ui" + name[1:]}.get(name[0], name)
@@ -101,7 +102,7 @@ def write(kernel: Kernel) -> str:
         match node.op:
             case Constant(_, data):
                 return op("constant", [], type, bits=data.hex())
-            case Load(access) if access.buffer is COUNTING:
+            case Load(access) if access.buffer is IOTA:
                 return op("count", [], type, **address(access))
             case Load(access):
                 name = "gather" if operands else "load"
@@ -131,6 +132,10 @@ def write(kernel: Kernel) -> str:
             op(stage.kind, operands, None, **address(stage.target), **how)
         emit.line("return")
     return str(emit)
+
+
+def symbol_of(source: str) -> str:
+    return f"k_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
 
 
 def device_of(source: str) -> str:
@@ -186,7 +191,7 @@ def _node(name: str, operands: list[Any], attributes: dict[str, Any], dtype: DTy
         case "constant":
             return Constant(Spec((), dtype), bytes.fromhex(attributes["bits"]))()
         case "count":
-            return load(Access(COUNTING, **attributes))
+            return load(Access(IOTA, **attributes))
         case "load" | "gather":
             return load(Access(operands[0], **attributes), *operands[1:])
     return serialize.decode_primitive(name, attributes)(*operands)

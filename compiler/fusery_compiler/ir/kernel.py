@@ -32,7 +32,7 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
-COUNTING = Buffer(0, INT64, "constant")  # takes no memory: its element i is i
+IOTA = Buffer(0, INT64, "constant")  # takes no memory: its element i is i
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def readdress(body: Node, change: Callable[[Access], Access]) -> Node:
     return new[body]
 
 
-def spelling(body: Node) -> Hashable:
+def structure_of(body: Node) -> Hashable:
     """Equal for two bodies that apply the same operations to the same loads."""
     numbers = {node: number for number, node in enumerate(topological([body]))}
     return tuple((node.op, *(numbers[x] for x in node.operands)) for node in numbers)
@@ -123,6 +123,16 @@ def cost(bodies: Iterable[Node]) -> int:
 
 def row_major(sizes: Sequence[int]) -> Shape:
     return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+
+def strides_in_order(sizes: Shape, order: Sequence[int]) -> Shape:
+    """The strides of a dense buffer with these axes, outermost first. Other axes get 0."""
+    strides = dict(zip(order, row_major([sizes[axis] for axis in order])))
+    return tuple(strides.get(axis, 0) for axis in range(len(sizes)))
+
+
+def extent(sizes: Sequence[int], axes: Sequence[int]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
 
 
 def runs(sizes: Shape, accesses: Sequence[Access], axes: Iterable[int]) -> list[list[int]]:
@@ -190,7 +200,7 @@ class Stage:
     @cached_property
     def reads(self) -> list[Access]:
         """The loads that touch memory."""
-        return [access for access in self.loads if access.buffer is not COUNTING]
+        return [access for access in self.loads if access.buffer is not IOTA]
 
     @cached_property
     def shifted(self) -> set[Buffer]:

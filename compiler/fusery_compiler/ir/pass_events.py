@@ -8,25 +8,26 @@ from typing import Any, TypeAlias
 
 from mlir.passmanager import PassManager
 
-Tracer: TypeAlias = Callable[[dict[str, Any]], None]
+Observer: TypeAlias = Callable[[str, Any], None]  # of what each step of a build makes, by name
+Listener: TypeAlias = Callable[[dict[str, Any]], None]
 
-tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def tracing(listener: Tracer | None) -> Iterator[None]:
-    token = tracer.set(listener)
+def reporting_to(report: Listener | None) -> Iterator[None]:
+    token = listener.set(report)
     try:
         yield
     finally:
-        tracer.reset(token)
+        listener.reset(token)
 
 
 def run_passes(pipeline: str, module: Any) -> None:
-    listener = tracer.get()
-    for name, text in _one_by_one(pipeline) if listener else [("", pipeline)]:
-        if listener:
-            listener({"type": "pass", "name": name})
+    report = listener.get()
+    for name, text in _one_by_one(pipeline) if report else [("", pipeline)]:
+        if report:
+            report({"type": "pass", "name": name})
         passes = PassManager("builtin.module")
         passes.enable_verifier(False)
         passes.add(text)

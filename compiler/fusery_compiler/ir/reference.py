@@ -12,12 +12,12 @@ from fusery.graph.primitives import Binary, Cast, Compare, Unary
 from fusery.graph.primitives.reductions import COMBINERS, widened
 from fusery.graph.spec import Array, Shape, accumulator, kind_of
 from fusery.tuning.sample import Sample, distance
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Kernel, Load, Stage, readdress
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Load, Stage, readdress
 
-Memory = dict[Buffer, Array]
+Arrays = dict[Buffer, Array]
 
 _CHUNK = 1 << 21  # elements of a stage that are evaluated at once
-_WOBBLE = 8  # in ulp: twice what a compiled function may be off by
+_NOISE = 8  # in ulp: twice what a compiled function may be off by
 _MIXED, _POSITIVE, _NEGATIVE = range(-31, 32), range(1, 32), range(-31, 0)
 _STEPS = ("floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod", "copysign", "atan2")
 _EXACT = ("neg", "abs", "sqrt", "add", "sub", "mul", "div", "max", "min", *_STEPS[:-1])
@@ -45,8 +45,8 @@ def _sample(kernel: Kernel, span: range) -> Sample:
     slack = {buffer: _tolerance(kernel, results[buffer]) for buffer in written}
     if _is_sensitive(kernel):
         # A result that moves when the rounding does is not held to the one rounding that we chose.
-        for wobble in (_WOBBLE, -_WOBBLE):
-            other = evaluate(kernel, start, wobble)
+        for noise in (_NOISE, -_NOISE):
+            other = evaluate(kernel, start, noise)
             slack = {b: np.maximum(slack[b], 2 * distance(other[b], results[b])) for b in written}
     positions = {buffer: kernel.operands.index(buffer) for buffer in written}
     return Sample(
@@ -56,21 +56,21 @@ def _sample(kernel: Kernel, span: range) -> Sample:
     )
 
 
-def evaluate(kernel: Kernel, operands: Memory, wobble: int = 0) -> Memory:
-    """Every buffer after a launch. Each inexact result is first moved by `wobble` ulp."""
+def evaluate(kernel: Kernel, operands: Arrays, noise: int = 0) -> Arrays:
+    """Every buffer after a launch. Each inexact result is first moved by `noise` ulp."""
     memory = {b: x.copy() if b in kernel.written else x for b, x in operands.items()}
     memory |= {buffer: np.zeros(buffer.size, buffer.dtype) for buffer in kernel.locals}
     with np.errstate(all="ignore"):
         for stage in kernel.stages:
             if stage.kind == "matmul":
-                _multiply(stage, memory, wobble)
+                _multiply(stage, memory, noise)
             else:
                 for part in _chunks(stage):
-                    _run(part, memory, wobble)
+                    _run(part, memory, noise)
     return memory
 
 
-def _operands(kernel: Kernel, span: range) -> Memory:
+def _operands(kernel: Kernel, span: range) -> Arrays:
     """Floats are sixteenths, so that their sums and products are exact in any order."""
     random = np.random.default_rng(0)
     depths = {
@@ -115,10 +115,10 @@ def _is_sensitive(kernel: Kernel) -> bool:
     return False
 
 
-def _wobbled(values: Array, wobble: int) -> Array:
-    if not wobble or kind_of(values.dtype) != "f":
+def _perturbed(values: Array, noise: int) -> Array:
+    if not noise or kind_of(values.dtype) != "f":
         return values
-    factor = 1 + wobble * float(np.finfo(accumulator(values.dtype)).eps)
+    factor = 1 + noise * float(np.finfo(accumulator(values.dtype)).eps)
     return (values.astype(np.float64) * factor).astype(values.dtype)
 
 
@@ -140,20 +140,20 @@ def _addresses(access: Access, sizes: Shape) -> Array:
     return np.broadcast_to(sum(terms, np.int64(access.offset)), sizes)
 
 
-def _view(memory: Memory, access: Access, sizes: Shape) -> Array:
+def _view(memory: Arrays, access: Access, sizes: Shape) -> Array:
     flat = memory[access.buffer][access.offset :]
     return as_strided(flat, sizes, [stride * flat.itemsize for stride in access.strides])
 
 
-def _values(root: Node, sizes: Shape, memory: Memory, wobble: int) -> Array:
+def _values(root: Node, sizes: Shape, memory: Arrays, noise: int) -> Array:
     values: dict[Node, Array] = {}
     for node in topological([root]):
         operands, op = [values[x] for x in node.operands], node.op
         if not isinstance(op, Load):
             result = np.asarray(op.evaluate(*operands))
             inexact = isinstance(op, Unary | Binary) and op.fn not in _EXACT
-            values[node] = np.broadcast_to(_wobbled(result, wobble * inexact), sizes)
-        elif op.access.buffer is COUNTING:
+            values[node] = np.broadcast_to(_perturbed(result, noise * inexact), sizes)
+        elif op.access.buffer is IOTA:
             values[node] = _addresses(op.access, sizes)
         elif operands:
             values[node] = memory[op.access.buffer][_addresses(op.access, sizes) + operands[0]]
@@ -162,8 +162,8 @@ def _values(root: Node, sizes: Shape, memory: Memory, wobble: int) -> Array:
     return values[root]
 
 
-def _run(stage: Stage, memory: Memory, wobble: int) -> None:
-    values = _values(stage.body, stage.sizes, memory, wobble)
+def _run(stage: Stage, memory: Arrays, noise: int) -> None:
+    values = _values(stage.body, stage.sizes, memory, noise)
     dtype, serial = stage.target.buffer.dtype, tuple(stage.serial_axes)
     if stage.shift is not None:
         where = _addresses(stage.target, stage.sizes) + _values(stage.shift, stage.sizes, memory, 0)
@@ -180,11 +180,13 @@ def _run(stage: Stage, memory: Memory, wobble: int) -> None:
     elif stage.kind == "sort":
         values = np.argsort(values, axis=-1, kind="stable")
     rounds = stage.fn in ("add", "mul")
-    _view(memory, stage.target, values.shape)[...] = _wobbled(values.astype(dtype), wobble * rounds)
+    _view(memory, stage.target, values.shape)[...] = _perturbed(
+        values.astype(dtype), noise * rounds
+    )
 
 
-def _multiply(stage: Stage, memory: Memory, wobble: int) -> None:
-    def factor(node: Node, access: Access, source: Memory, sizes: Shape) -> tuple[Array, list[int]]:
+def _multiply(stage: Stage, memory: Arrays, noise: int) -> None:
+    def factor(node: Node, access: Access, source: Arrays, sizes: Shape) -> tuple[Array, list[int]]:
         used = [axis for axis, stride in enumerate(access.strides) if stride]
         distinct = tuple(size if axis in used else 1 for axis, size in enumerate(sizes))
         values = _values(node, distinct, source, 0)
@@ -199,11 +201,11 @@ def _multiply(stage: Stage, memory: Memory, wobble: int) -> None:
     product = np.einsum(*a, *b, kept, optimize=True) * repeats
     product = product.reshape([n if axis in kept else 1 for axis, n in enumerate(stage.sizes)])
     sizes = tuple(n if axis in stage.parallel_axes else 1 for axis, n in enumerate(stage.sizes))
-    result = _wobbled(product.astype(stage.target.buffer.dtype), wobble)
+    result = _perturbed(product.astype(stage.target.buffer.dtype), noise)
     _view(memory, stage.target, sizes)[...] = result
 
 
-def _unpacked(stage: Stage, memory: Memory, column: int) -> tuple[Stage, Memory]:
+def _unpacked(stage: Stage, memory: Arrays, column: int) -> tuple[Stage, Arrays]:
     """The same product on a copy of b whose columns do lie where its strides say."""
     b = stage.factors[1]
     sizes = tuple(n if b.strides[axis] else 1 for axis, n in enumerate(stage.sizes))

@@ -13,6 +13,7 @@ from fusery.runtime import abi
 from fusery.runtime.library import Runtime
 from fusery_compiler import llvm, native
 from fusery_compiler.ir.kernel import Kernel
+from fusery_compiler.ir.memory import aligned
 from fusery_compiler.ir.plan import (
     ALIGNMENT,
     CompiledKernel,
@@ -25,7 +26,6 @@ from fusery_compiler.ir.plan import (
 )
 from fusery_compiler.link.tables import tables
 from fusery_compiler.machines import machine
-from fusery_compiler.planner.memory import aligned
 from fusery_compiler.planner.planning import label
 
 NAME = "0" * 64  # of the kernel, within its plan

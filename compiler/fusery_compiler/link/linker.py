@@ -10,8 +10,8 @@ from fusery.errors import OutOfMemoryError
 from fusery.formats.artifact import ABI_VERSION, Artifact, KernelInfo, Manifest, Memory, StepInfo
 from fusery.placement import CPU
 from fusery_compiler import llvm, native, toolchain
+from fusery_compiler.backends.gpu.tables import GpuMemory
 from fusery_compiler.ir.plan import Check, CompiledKernel, Connect, Launch, Plan, Step, Transfer
-from fusery_compiler.link.gpu_tables import GpuMemory
 from fusery_compiler.link.tables import ArenaLayout, tables
 from fusery_compiler.machines import Machine, host_machine
 from fusery_compiler.native import zig

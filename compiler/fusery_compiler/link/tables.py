@@ -7,6 +7,8 @@ from typing import get_args
 
 from fusery.errors import CompileError
 from fusery.placement import CPU
+from fusery_compiler.backends.gpu.tables import gpu_tables
+from fusery_compiler.ir.llvm_data import byte_array, structure
 from fusery_compiler.ir.plan import (
     ALIGNMENT,
     Check,
@@ -20,8 +22,6 @@ from fusery_compiler.ir.plan import (
     Transfer,
     locations_of,
 )
-from fusery_compiler.link.gpu_tables import gpu_tables
-from fusery_compiler.link.llvm_data import byte_array, structure
 
 _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(GpuSpace)))}
 _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER = range(5)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from fusery.graph.primitives import SetSlice
 from fusery.graph.spec import Shape
-from fusery_compiler.ir.kernel import Access, load
-from fusery_compiler.planner.formulas import Formula, sliced
-from fusery_compiler.planner.program import Program, strides_in_order
+from fusery_compiler.ir.formulas import Formula, sliced
+from fusery_compiler.ir.kernel import Access, load, strides_in_order
+from fusery_compiler.planner.program import Program
 
 
 def _blank(program: Program, shape: Shape, parts: Sequence[Formula], row_major: bool) -> Formula:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from fusery.placement import CPU
 from fusery_compiler.backends.gpu import fusion as gpu_fusion
-from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage
-from fusery_compiler.planner import grids
-from fusery_compiler.planner.grids import Digit, Member
-from fusery_compiler.planner.program import Program, extent
+from fusery_compiler.ir import grids
+from fusery_compiler.ir.grids import Digit, Member
+from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
+from fusery_compiler.planner.program import Program
 
 MOST_STAGES, MOST_COST = 24, 1200  # in one kernel, to bound its compile time
 SMALL_WORK = 200_000  # what one thread does sooner than several could share it

@@ -9,16 +9,16 @@ from dataclasses import replace
 
 from fusery.graph import Node, ops
 from fusery.graph.spec import INT64, Shape, accumulator
-from fusery_compiler.ir.kernel import COUNTING, Access, Load, Stage, load, readdress, row_major
+from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
+from fusery_compiler.ir.kernel import IOTA, Access, Load, Stage, load, readdress, row_major
 from fusery_compiler.planner import reductions
-from fusery_compiler.planner.formulas import Formula, TangledError, aligned
 from fusery_compiler.planner.program import Bounds, Program
 
 
 def _known_in_range(index: Formula, size: int) -> Access | None:
     """The index as an affine function of the loop indices, if it is one and stays in range."""
     op = index.body.op
-    if not isinstance(op, Load) or op.access.buffer is not COUNTING:
+    if not isinstance(op, Load) or op.access.buffer is not IOTA:
         return None
     lowest, highest = op.access.extremes(index.axes)
     return op.access if lowest >= 0 and highest < size else None
@@ -42,12 +42,12 @@ def _address(
     indices: Sequence[Formula], sizes: Shape, strides: Sequence[int]
 ) -> tuple[Access, Node]:
     """The sum of index * stride, as an affine part and a part known only at run time."""
-    affine = Access(COUNTING, 0, (0,) * len(indices[0].axes))
+    affine = Access(IOTA, 0, (0,) * len(indices[0].axes))
     terms = []
     for index, size, stride in zip(indices, sizes, strides):
         if known := _known_in_range(index, size):
             steps = tuple(a + b * stride for a, b in zip(affine.strides, known.strides))
-            affine = Access(COUNTING, affine.offset + known.offset * stride, steps)
+            affine = Access(IOTA, affine.offset + known.offset * stride, steps)
         else:
             wrapped = ops.select(ops.compare("lt", index.body, 0), index.body + size, index.body)
             terms.append(ops.binary("min", ops.binary("max", wrapped, 0), size - 1) * stride)
@@ -63,7 +63,7 @@ def gather(program: Program, shape: Shape, x: Formula, *indices: Formula) -> For
     table, dimensions = x.by_dimension()
     indexed = dimensions[: len(indices)]
     if any(len(axes) > 1 for axes in indexed):
-        raise TangledError
+        raise NotStridedError
     where = aligned(indices)
     access = table.access
     assert access is not None

@@ -9,11 +9,11 @@ from fusery.graph.graph import input_of
 from fusery.graph.primitives import Binary, Compare, Constant, Unary
 from fusery.placement import CPU
 from fusery_compiler.backends.gpu.splitting import split_long_scans
-from fusery_compiler.ir import dialect
+from fusery_compiler.ir import dialect, memory
 from fusery_compiler.ir.kernel import Buffer, Kernel, Load
 from fusery_compiler.ir.plan import Check, Connect, Launch, Location, Plan, Step, Transfer
-from fusery_compiler.passes import Pass, placement, run_passes
-from fusery_compiler.planner import memory
+from fusery_compiler.passes import Pass, run_passes
+from fusery_compiler.planner import placement
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.cropping import cropped
 from fusery_compiler.planner.fusion import Refusal, fuse

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from fusery.placement import CPU
 from fusery_compiler.machines import Machine
-from fusery_compiler.passes.placement import Placement
+from fusery_compiler.planner.placement import Placement
 
 
 @dataclass(frozen=True)

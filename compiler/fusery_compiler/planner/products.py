@@ -8,12 +8,23 @@ from fusery.graph.primitives import Binary, Cast
 from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, Shape, accumulator
 from fusery.placement import CPU
 from fusery_compiler.backends.cpu import tiles
-from fusery_compiler.ir.kernel import Access, Stage, load, loads, row_major, runs, spelling
+from fusery_compiler.ir import formulas
+from fusery_compiler.ir.formulas import Formula
+from fusery_compiler.ir.kernel import (
+    Access,
+    Stage,
+    extent,
+    load,
+    loads,
+    row_major,
+    runs,
+    strides_in_order,
+    structure_of,
+)
 from fusery_compiler.machines import Machine
-from fusery_compiler.planner import formulas, reductions
-from fusery_compiler.planner.formulas import Formula
+from fusery_compiler.planner import reductions
 from fusery_compiler.planner.fusion import CACHED_BYTES
-from fusery_compiler.planner.program import Program, extent, strides_in_order
+from fusery_compiler.planner.program import Program
 
 MANY_ROWS = 512  # beyond these, several blocks would each pack the same columns
 DEEP = 2048  # beyond this, the cache holds too few whole rows of a
@@ -239,7 +250,7 @@ def _packed(program: Program, product: Product, panel: int) -> Formula:
     used = [[axis] for axis in (column, *outer, *product.depth)]
     copy = Stage("map", sizes, b.body, Access(buffer, 0, tuple(strides))).regrouped(used, [])
     # The steps of a loop often multiply by the same b, which is then packed once.
-    contents = (spelling(copy.body), copy.sizes, depth, panel)
+    contents = (structure_of(copy.body), copy.sizes, depth, panel)
     if contents not in program.packed:
         program.packed[contents] = buffer
         _fill_panels(program, copy, depth, panel)

@@ -1,14 +1,13 @@
 """The list of stages that a graph becomes, and the ways to add to it."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from fusery.graph import Node
-from fusery.graph.spec import DType, Shape
-from fusery_compiler.ir.kernel import Access, Buffer, Stage, load, row_major
-from fusery_compiler.planner.formulas import Formula, TangledError, aligned
+from fusery.graph.spec import DType
+from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
+from fusery_compiler.ir.kernel import Access, Buffer, Stage, load, strides_in_order
 from fusery_compiler.planner.policy import Policy
 
 T = TypeVar("T")
@@ -58,7 +57,7 @@ class Program:
         """Store x in `place`, a view of a buffer."""
         try:
             x, place = aligned([x, place])
-        except TangledError:
+        except NotStridedError:
             x, place = aligned([self.stored(x, row_major=True), place])
         assert place.access is not None
         self.add(Stage("map", x.axes, x.body, place.access))
@@ -74,24 +73,14 @@ class Program:
         self.write(x, place)
         return place.coalesced()
 
-    def untangled(self, function: Callable[..., T], *operands: Formula) -> T:
+    def with_strided(self, function: Callable[..., T], *operands: Formula) -> T:
         """`function(*operands)`, with the operands stored row-major first if it needs that."""
         try:
             return function(*operands)
-        except TangledError:
+        except NotStridedError:
             flat = [len(x.coalesced().axes) <= 1 for x in operands]
             plain = [x if ok else self.stored(x, row_major=True) for x, ok in zip(operands, flat)]
             return function(*plain)
-
-
-def strides_in_order(sizes: Shape, order: Sequence[int]) -> Shape:
-    """The strides of a dense buffer with these axes, outermost first. Other axes get 0."""
-    strides = dict(zip(order, row_major([sizes[axis] for axis in order])))
-    return tuple(strides.get(axis, 0) for axis in range(len(sizes)))
-
-
-def extent(sizes: Sequence[int], axes: Sequence[int]) -> int:
-    return math.prod(sizes[axis] for axis in axes)
 
 
 def _reversed(stage: Stage, axis: int) -> Stage:

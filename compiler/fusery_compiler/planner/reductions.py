@@ -10,9 +10,19 @@ from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import INT64, Shape, accumulator
 from fusery.placement import CPU
 from fusery_compiler.backends.gpu import splitting
-from fusery_compiler.ir.kernel import Access, Buffer, Kind, Stage, gathered, load, readdress
-from fusery_compiler.planner.formulas import Formula, TangledError
-from fusery_compiler.planner.program import Program, extent, strides_in_order
+from fusery_compiler.ir.formulas import Formula, NotStridedError
+from fusery_compiler.ir.kernel import (
+    Access,
+    Buffer,
+    Kind,
+    Stage,
+    extent,
+    gathered,
+    load,
+    readdress,
+    strides_in_order,
+)
+from fusery_compiler.planner.program import Program
 
 # How many elements are added in one go. Longer sums become sums of sums, which keeps them accurate
 # and lets threads share them in a way that depends on the shape alone.
@@ -121,7 +131,7 @@ def argsort(program: Program, x: Formula, axis: int) -> Formula:
 def _along(program: Program, kind: Kind, fn: str, x: Formula, dimension: int) -> Formula:
     x, dimensions = x.by_dimension()
     if len(dimensions[dimension]) > 1:
-        raise TangledError
+        raise NotStridedError
     (axis,) = dimensions[dimension]
     axes = range(len(x.axes))
     order = x.storage_order(axes) if program.policy.relayout else axes

@@ -7,9 +7,10 @@ from fusery.graph import Graph, Node, origin
 from fusery.graph import primitives as p
 from fusery.graph.graph import input_of
 from fusery.placement import CPU
-from fusery_compiler.ir.kernel import COUNTING, Buffer, cost, gathered
-from fusery_compiler.planner import assembly, formulas, indexing, products, reductions
-from fusery_compiler.planner.formulas import Formula
+from fusery_compiler.ir import formulas
+from fusery_compiler.ir.formulas import Formula
+from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
+from fusery_compiler.planner import assembly, indexing, products, reductions
 from fusery_compiler.planner.internal import RowMajor
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
@@ -79,13 +80,15 @@ class _Stager:
                 buffer = Buffer(node.spec.size, node.dtype, "constant", data=op.data)
                 return Formula.stored(buffer, node.shape)
             case p.Iota():
-                return Formula.stored(COUNTING, node.shape)
+                return Formula.stored(IOTA, node.shape)
             case p.Elementwise():
-                return program.untangled(partial(formulas.applied, op), *self._hoisted(node))
+                return program.with_strided(partial(formulas.applied, op), *self._hoisted(node))
             case p.Reshape():
                 return operands[0].reshaped(node.shape)
             case p.Transpose() | p.Broadcast() | p.Slice() | p.Windows():
-                return program.untangled(partial(formulas.viewed, op, shape=node.shape), *operands)
+                return program.with_strided(
+                    partial(formulas.viewed, op, shape=node.shape), *operands
+                )
             case RowMajor():
                 return program.stored(operands[0], row_major=True)
             case p.Concat(axis):
@@ -103,7 +106,7 @@ class _Stager:
             case p.ArgSort(axis):
                 rule = partial(reductions.argsort, program, axis=axis)
             case p.MatMul():
-                product = program.untangled(
+                product = program.with_strided(
                     partial(products.matmul, program, self._is_read_transposed(node)), *operands
                 )
                 self.products.update(access.buffer for access in product.reads)
@@ -117,7 +120,7 @@ class _Stager:
                 rule = partial(indexing.scatter, program, fn)
             case _:
                 raise CompileError(f"no rule turns {op.tag} into loops", where=node.origin)
-        return program.untangled(rule, *operands)
+        return program.with_strided(rule, *operands)
 
     def _can_update_in_place(self, node: Node) -> bool:
         """Whether x was assembled for this update alone, as in a loop that fills an array."""

@@ -11,9 +11,9 @@ from typing import TypeAlias
 
 from fusery.placement import CPU
 from fusery_compiler.backends.gpu.hardware import LOCAL_BYTES
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Kernel
+from fusery_compiler.ir import memory
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel
 from fusery_compiler.ir.plan import Space
-from fusery_compiler.planner import memory
 from fusery_compiler.planner.program import Program
 
 
@@ -122,7 +122,7 @@ class _Copies:
 
     def _on_gpu(self, kernel: Kernel) -> Kernel:
         def change(access: Access) -> Access:
-            stays = access.buffer is COUNTING or access.buffer in kernel.locals
+            stays = access.buffer is IOTA or access.buffer in kernel.locals
             return access if stays else replace(access, buffer=self._twin(access.buffer))
 
         stages = tuple(stage.reindexed(stage.sizes, change) for stage in kernel.stages)

@@ -10,7 +10,7 @@ from fusery.errors import DefiniteError, ScheduleError, SilenceableError
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery_compiler.ir.context import Diagnostic, failure, listening, operations
-from fusery_compiler.ir.pass_events import tracer
+from fusery_compiler.ir.pass_events import listener
 from fusery_compiler.transform.script import Script, Source
 
 _TRACED = "fusery.traced "
@@ -47,7 +47,7 @@ def apply(
                 where=script.strays[0],
             )
         diagnostics: list[Diagnostic] = []
-        report = tracer.get()
+        report = listener.get()
 
         def listen(diagnostic: Diagnostic) -> None:
             if report and diagnostic["message"].startswith(_TRACED):

@@ -9,7 +9,7 @@ from fusery.options import Options
 from fusery_compiler import driver
 from fusery_compiler.ir.plan import Check, Connect, Launch, Transfer
 from fusery_compiler.ir.plan_format import decode_plan, encode_plan
-from fusery_compiler.passes.placement import Placement, verify
+from fusery_compiler.planner.placement import Placement, verify
 from tests.compiling import artifact_of, plan_of
 
 W = np.ones((8, 8), "float32")

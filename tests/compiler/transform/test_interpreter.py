@@ -6,7 +6,7 @@ from mlir import ir
 from fusery import FuseryError
 from fusery.errors import DefiniteError, ScheduleError, SilenceableError
 from fusery.schedule import Schedule
-from fusery_compiler.ir.pass_events import tracing
+from fusery_compiler.ir.pass_events import reporting_to
 from fusery_compiler.transform import Script, apply
 from tests.scheduling import MATCH, MATMUL, TILE_AND_VECTORIZE, script, tiling
 
@@ -71,7 +71,7 @@ def test_a_second_top_level_op_is_refused_unless_allowed():
 
 def test_each_op_that_runs_is_reported(capfd):
     seen = []
-    with tracing(seen.append):
+    with reporting_to(seen.append):
         applied(script(tiling([4])))
     assert [event["name"] for event in seen] == [
         "transform.structured.match",

@@ -1,6 +1,5 @@
 """Compile one kernel for a CPU."""
 
-import hashlib
 from collections.abc import Mapping
 
 from mlir import ir
@@ -11,13 +10,10 @@ from fusery_compiler.backends.cpu.lowering import Observer, lower
 from fusery_compiler.backends.cpu.schedule import space_of
 from fusery_compiler.backends.cpu.tasks import KernelModule
 from fusery_compiler.ir import dialect
+from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.plan import CompiledKernel
 from fusery_compiler.machines import Machine
 from fusery_compiler.transform import Script, apply, mlir_context
-
-
-def symbol_of(source: str) -> str:
-    return f"k_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
 
 
 def compile_kernel(

@@ -9,10 +9,9 @@ from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
 from fusery_compiler.backends.cpu import tiles
 from fusery_compiler.backends.cpu.nests import nest_of, streams_b
-from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage
+from fusery_compiler.ir import memory
+from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.machines import Machine
-from fusery_compiler.planner import memory
-from fusery_compiler.planner.program import extent
 
 TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thread
 MOST_TASKS = 256

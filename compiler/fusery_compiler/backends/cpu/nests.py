@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fusery.graph.spec import Shape
 from fusery_compiler.backends.cpu.tiles import FEW_ROWS
-from fusery_compiler.ir.kernel import COUNTING, Access, Stage, runs
-from fusery_compiler.planner.program import extent
+from fusery_compiler.ir.kernel import IOTA, Access, Stage, extent, runs
 
 Form: TypeAlias = Literal["line", "transpose", "row", "columns", "product", "sequence"]
 NOMINAL_LANES = 8
@@ -103,7 +102,7 @@ def _time_along(stage: Stage, loop: Loop) -> float:
 def _map(stage: Stage, loops: list[Loop]) -> tuple[Form, list[Loop]]:
     written = min(loops, key=lambda loop: loop.stride(stage.target), default=UNIT)
     strided = _strided(stage, written)
-    plain = not stage.shifted and all(access.buffer is not COUNTING for access in stage.loads)
+    plain = not stage.shifted and all(access.buffer is not IOTA for access in stage.loads)
     if strided and plain and written.stride(stage.target) == 1:
         for read in loops:
             forwards = all(min(read.stride(a), written.stride(a)) >= 0 for a in stage.reads)

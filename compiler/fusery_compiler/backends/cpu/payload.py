@@ -14,7 +14,7 @@ from fusery.graph.spec import BOOL
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest
 from fusery_compiler.ir.emitter import Emitter, Value, declared, typed
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Load, Stage, loads
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Load, Stage, loads
 
 Starts: TypeAlias = dict[Access, Value]  # the element at which each access starts
 
@@ -116,7 +116,7 @@ class _Generic:
             used = [i for i, loop in enumerate(loops) if access and loop.stride(access)]
             if steady and not used:
                 self.values[node] = bodies.emit_node(emit, node, known, self._read_once)
-            elif access is None or access.buffer is COUNTING:
+            elif access is None or access.buffer is IOTA:
                 continue
             elif steady:
                 start = self.operands.starts[access]
@@ -150,7 +150,7 @@ class _Generic:
 
     def _read_once(self, access: Access, shift: Value | None) -> Value:
         address = self.operands.starts[access]
-        if access.buffer is COUNTING:
+        if access.buffer is IOTA:
             return address
         address = self.emit.op("arith.addi", address, shift) if shift else address
         memory = self.operands.memory[access.buffer]
@@ -165,7 +165,7 @@ class _Generic:
             if loop.stride(access)
         ]
         address = bodies.affine(emit, self.operands.starts[access], terms)
-        if access.buffer is COUNTING:
+        if access.buffer is IOTA:
             return address
         address = emit.op("arith.addi", address, shift) if shift else address
         if access in self.scattered:

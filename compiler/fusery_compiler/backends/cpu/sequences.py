@@ -12,7 +12,7 @@ from fusery_compiler.backends.cpu import scans
 from fusery_compiler.backends.cpu.nests import Loop, Nest
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.ir.emitter import Emitter, Value
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Stage
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Stage
 
 LONG_SORT = 100  # keys, from which counting them into 256 buckets beats comparing them
 
@@ -59,7 +59,7 @@ class _Loops:
 
     def read(self, access: Access, shift: Value | None) -> Value:
         address = self.address(access, shift)
-        return address if access.buffer is COUNTING else self.load(access.buffer, address)
+        return address if access.buffer is IOTA else self.load(access.buffer, address)
 
     def compute(self, *roots: Node) -> list[Value]:
         values: dict[Node, Value] = {}

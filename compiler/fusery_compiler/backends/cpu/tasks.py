@@ -12,9 +12,9 @@ from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, nest_of
 from fusery_compiler.backends.cpu.payload import Operands, Starts
 from fusery_compiler.ir.emitter import Emitter, Value, declared, names, types
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Stage, load
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Stage, load
+from fusery_compiler.ir.memory import aligned
 from fusery_compiler.machines import Machine
-from fusery_compiler.planner.memory import aligned
 
 POINTER = "!llvm.ptr"
 _DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
@@ -232,7 +232,7 @@ class KernelModule:
         extra: Sequence[Buffer] = (),
     ) -> None:
         """Call a function with this body, written now unless an equal one exists."""
-        buffers = [*dict.fromkeys(a.buffer for a in starts if a.buffer is not COUNTING), *extra]
+        buffers = [*dict.fromkeys(a.buffer for a in starts if a.buffer is not IOTA), *extra]
         arguments = [*(self.memory[buffer] for buffer in buffers), *starts.values()]
         inner = Emitter()
         parameters = [inner.fresh(argument.type) for argument in arguments]

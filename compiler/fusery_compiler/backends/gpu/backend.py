@@ -11,15 +11,15 @@ from mlir import ir
 from fusery import targets
 from fusery.options import Options
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.cpu.backend import symbol_of
-from fusery_compiler.backends.gpu import nvrtc, spelling
+from fusery_compiler.backends.gpu import languages, nvrtc
 from fusery_compiler.backends.gpu.hardware import THREADS, VECTOR_BYTES, Gpu, gpu
 from fusery_compiler.backends.gpu.printer import print_kernel
 from fusery_compiler.backends.gpu.products import Products
-from fusery_compiler.backends.gpu.teams import Teams
-from fusery_compiler.backends.gpu.thread import Memory, Thread, memref_type
+from fusery_compiler.backends.gpu.rowwise import RowWise
+from fusery_compiler.backends.gpu.thread import FlatArray, Thread, memref_type
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.context import operations
+from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.emitter import Emitter, declared
 from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.ir.plan import CompiledKernel
@@ -30,11 +30,11 @@ _NARROW_ADDRESSES = 2**30  # with room for the spare threads of a last block
 
 def payload_of(
     kernel: Kernel, options: Options, choices: Mapping[str, int] | None = None
-) -> Teams | Products:
+) -> RowWise | Products:
     """How a kernel is laid over blocks and threads.Its `choices` has the defaults filled in."""
     if kernel.stages[0].kind == "matmul":
         return Products(kernel, choices or {}, gpu(kernel.device))
-    return Teams(kernel, {**({} if options.vectorize else {"lanes": 1}), **(choices or {})})
+    return RowWise(kernel, {**({} if options.vectorize else {"lanes": 1}), **(choices or {})})
 
 
 @cache
@@ -67,13 +67,13 @@ def compile_kernel(
         if observe:
             observe("schedule", schedule.text)
             observe("gpu", str(module))
-        language = spelling.Cuda() if is_cuda else spelling.OpenCL()
+        language = languages.Cuda() if is_cuda else languages.OpenCL()
         code = print_kernel(function, symbol, language, _index_type(kernel))
     notes: dict[str, Any] = {"choices": payload.choices}
     if not is_cuda:
-        show("opencl", spelling.prelude("cl") + "\n" + code)
+        show("opencl", languages.prelude("cl") + "\n" + code)
         return CompiledKernel(symbol, code.encode(), payload.blocks, 0, notes, kernel.device)
-    code = spelling.prelude("cu") + "\n" + code
+    code = languages.prelude("cu") + "\n" + code
     show("cuda", code)
     binary = nvrtc.compile_source(code, kernel.device.removeprefix("cuda:"))
     show("ptx", binary.ptx)
@@ -81,7 +81,7 @@ def compile_kernel(
     return CompiledKernel(symbol, binary.cubin, payload.blocks, 0, notes, kernel.device, binary.ptx)
 
 
-def _module(kernel: Kernel, payload: Teams | Products, device: Gpu, symbol: str) -> str:
+def _module(kernel: Kernel, payload: RowWise | Products, device: Gpu, symbol: str) -> str:
     """A function with a loop over blocks and one over threads, which the schedule binds to ids."""
     emit = Emitter()
     arguments = [emit.fresh(memref_type(buffer)) for buffer in kernel.operands]
@@ -98,7 +98,7 @@ def _module(kernel: Kernel, payload: Teams | Products, device: Gpu, symbol: str)
             for buffer, x in zip(kernel.operands, arguments):
                 text = f"memref.assume_alignment {x}, {VECTOR_BYTES} : {x.type}"
                 element = elementwise.storage_type(buffer.dtype)
-                thread.memory[buffer] = Memory(emit, emit.value(text, x.type), element)
+                thread.memory[buffer] = FlatArray(emit, emit.value(text, x.type), element)
             payload.emit(thread)
         emit.line("return")
     return str(emit)

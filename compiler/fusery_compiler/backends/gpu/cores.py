@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fusery.graph.spec import BFLOAT16, FLOAT16, SHORT_NAMES, DType, kind_of
 from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu.hardware import THREADS, VECTOR_BYTES
-from fusery_compiler.backends.gpu.thread import Index, Memory, Thread
+from fusery_compiler.backends.gpu.thread import FlatArray, Index, Thread
 from fusery_compiler.ir.emitter import Value, names, types
 from fusery_compiler.ir.kernel import row_major
 
@@ -25,7 +25,7 @@ class Tile:
 class Panel:
     """One step of an operand in shared memory. Its side is the tile's rows or its columns."""
 
-    memory: Memory
+    memory: FlatArray
     side_stride: int
     depth_stride: int
     size: int

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from fusery_compiler.backends.gpu.hardware import BUSY_BLOCKS, MOST_OPERANDS, THREADS
-from fusery_compiler.planner.grids import Member
-from fusery_compiler.planner.program import extent
+from fusery_compiler.ir.grids import Member
+from fusery_compiler.ir.kernel import extent
 
 LAUNCH_WORK = 100_000  # about what one block does in the time that another launch would take
 WARP = 32

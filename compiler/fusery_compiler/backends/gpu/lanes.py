@@ -9,7 +9,7 @@ from fusery_compiler.backends import bodies, elementwise, linalg
 from fusery_compiler.backends.gpu.hardware import VECTOR_BYTES
 from fusery_compiler.backends.gpu.thread import Index, Thread
 from fusery_compiler.ir.emitter import Value
-from fusery_compiler.ir.kernel import COUNTING, Access, Load, Stage
+from fusery_compiler.ir.kernel import IOTA, Access, Load, Stage
 
 
 def aligned_lanes(accesses: Sequence[Access], axis: int, size: int, most: int) -> int:
@@ -51,7 +51,7 @@ class Point:
 
     def read(self, access: Access, shift: Value | None) -> Value:
         address = self.address(access, shift)
-        if access.buffer is COUNTING:
+        if access.buffer is IOTA:
             return address.value
         return self.thread.memory[access.buffer].load(address)
 
@@ -75,7 +75,7 @@ def emit_lanes(point: Point, stage: Stage, axis: int, lanes: int, out: Value) ->
     for node in topological(roots):
         access = node.op.access if isinstance(node.op, Load) else None
         if access and lanes > 1 and access.strides[axis]:
-            if access.buffer is not COUNTING:
+            if access.buffer is not IOTA:
                 views[node] = point.view(access, lanes)
         elif all(x in values for x in node.operands):  # the same in every lane
             operands = [values[x] for x in node.operands]

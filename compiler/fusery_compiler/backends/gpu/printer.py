@@ -15,31 +15,31 @@ from mlir import ir
 
 from fusery.graph.spec import Array
 from fusery_compiler.backends.gpu.hardware import VECTOR_BYTES
+from fusery_compiler.backends.gpu.languages import Language
 from fusery_compiler.backends.gpu.scalars import Scalars
-from fusery_compiler.backends.gpu.spelling import Spelling
 
 Rule: TypeAlias = Callable[["_Printer", Any], Any]
 _RULES: dict[str, Rule] = {}
 
 
-def print_kernel(function: Any, symbol: str, spelling: Spelling, index: str) -> str:
+def print_kernel(function: Any, symbol: str, language: Language, index: str) -> str:
     """The kernel, after the functions that it calls. `index` is the integer type of addresses."""
-    scalars = Scalars(spelling, symbol, index)
-    kernel = _Printer(scalars, spelling).kernel(function, symbol)
+    scalars = Scalars(language, symbol, index)
+    kernel = _Printer(scalars, language).kernel(function, symbol)
     called = ir.Module.parse(str(scalars.library.emit))
-    helpers = [line for op in called.body for line in _Printer(scalars, spelling).helper(op)]
-    check = spelling.double_check if scalars.uses_double else ()
+    helpers = [line for op in called.body for line in _Printer(scalars, language).helper(op)]
+    check = language.double_check if scalars.uses_double else ()
     return "\n".join([*check, *helpers, *kernel, ""])
 
 
 @dataclass(frozen=True)
-class _Memory:
+class _Array:
     array: str
     space: str
     offset: tuple[str, ...] = ()  # the terms of a sum
     strides: tuple[int, ...] = (1,)
 
-    def moved(self, indices: Sequence[str]) -> "_Memory":
+    def moved(self, indices: Sequence[str]) -> "_Array":
         terms = [i if s == 1 else f"{i} * {s}" for i, s in zip(indices, self.strides) if i != "0"]
         return replace(self, offset=(*self.offset, *terms))
 
@@ -61,8 +61,8 @@ def _lanes(expressions: Sequence[str], shape: Sequence[int] = ()) -> Array:
 
 
 class _Printer:
-    def __init__(self, scalars: Scalars, spelling: Spelling) -> None:
-        self.scalars, self.spelling = scalars, spelling
+    def __init__(self, scalars: Scalars, language: Language) -> None:
+        self.scalars, self.language = scalars, language
         self.values: dict[Any, Any] = {}
         self.shared: list[str] = []  # OpenCL wants these declared in the outermost scope
         self._lines: list[str] = []
@@ -72,10 +72,10 @@ class _Printer:
     def kernel(self, function: Any, symbol: str) -> list[str]:
         block, operands = function.regions[0].blocks[0], []
         for number, argument in enumerate(block.arguments):
-            self.values[argument] = _Memory(f"operand{number}", "global")
+            self.values[argument] = _Array(f"operand{number}", "global")
             operands.append((self.type(argument), f"operand{number}"))
         self.block(block)
-        return [*self.spelling.opening(symbol, operands), *self.shared, *self._lines, "}"]
+        return [*self.language.opening(symbol, operands), *self.shared, *self._lines, "}"]
 
     def helper(self, function: Any) -> list[str]:
         block, parameters = function.regions[0].blocks[0], []
@@ -110,8 +110,8 @@ class _Printer:
     def scalar(self, value: Any) -> str:
         return str(self.values[value].item())
 
-    def at(self, memref: Any, indices: Sequence[Any]) -> _Memory:
-        memory: _Memory = self.values[memref]
+    def at(self, memref: Any, indices: Sequence[Any]) -> _Array:
+        memory: _Array = self.values[memref]
         return memory.moved([self.scalar(index) for index in indices])
 
     @contextmanager
@@ -203,7 +203,7 @@ def _shuffle(printer: _Printer, op: Any) -> Array:
 
 
 @_rule("memref.alloc", "memref.alloca")
-def _allocate(printer: _Printer, op: Any) -> _Memory:
+def _allocate(printer: _Printer, op: Any) -> _Array:
     space = "shared" if op.name == "memref.alloc" else "private"
     name = printer.name(space)
     declaration = f"{printer.type(op.result)} {name}[{op.result.type.shape[0]}];"
@@ -212,7 +212,7 @@ def _allocate(printer: _Printer, op: Any) -> _Memory:
         printer.shared.append(f"  {qualifiers} {declaration}")
     else:
         printer.line(declaration)
-    return _Memory(name, space)
+    return _Array(name, space)
 
 
 @_rule("memref.assume_alignment", "memref.cast", "vector.bitcast")
@@ -221,20 +221,20 @@ def _same(printer: _Printer, op: Any) -> Any:
 
 
 @_rule("memref.reinterpret_cast", "memref.subview")
-def _view(printer: _Printer, op: Any) -> _Memory:
+def _view(printer: _Printer, op: Any) -> _Array:
     source, *dynamic = op.operands
     offsets = [
         printer.scalar(dynamic.pop(0)) if ir.ShapedType.is_dynamic_size(offset) else str(offset)
         for offset in op.attributes["static_offsets"]
     ]
-    memory: _Memory = printer.values[source]
+    memory: _Array = printer.values[source]
     if op.name == "memref.reinterpret_cast":
-        memory = _Memory(memory.array, memory.space)
+        memory = _Array(memory.array, memory.space)
     strides, _ = op.result.type.get_strides_and_offset()
     return replace(memory.moved(offsets), strides=tuple(strides))
 
 
-def _steps(op: Any, memory: _Memory, shape: tuple[int, ...]) -> list[int]:
+def _steps(op: Any, memory: _Array, shape: tuple[int, ...]) -> list[int]:
     """How far each lane of a transfer lies from the first."""
     dimensions: Sequence[int | None] = range(len(shape))
     if "permutation_map" in op.attributes:
@@ -244,7 +244,7 @@ def _steps(op: Any, memory: _Memory, shape: tuple[int, ...]) -> list[int]:
     return [sum(i * s for i, s in zip(index, strides)) for index in np.ndindex(shape)]
 
 
-def _runs(memory: _Memory, steps: Sequence[int], element: Any) -> list[Sequence[int]]:
+def _runs(memory: _Array, steps: Sequence[int], element: Any) -> list[Sequence[int]]:
     """The distinct steps, in groups that one instruction moves. The payload keeps them aligned."""
     distinct = sorted(set(steps))
     is_wide = memory.space != "private" and distinct[-1] == len(distinct) - 1 > 0
@@ -252,10 +252,10 @@ def _runs(memory: _Memory, steps: Sequence[int], element: Any) -> list[Sequence[
     return [distinct[start : start + width] for start in range(0, len(distinct), width)]
 
 
-def _wide(printer: _Printer, memory: _Memory, run: Sequence[int], element: str) -> tuple[str, str]:
+def _wide(printer: _Printer, memory: _Array, run: Sequence[int], element: str) -> tuple[str, str]:
     """The type of a run as one vector, and its place."""
-    type = printer.spelling.vector(element, len(run))
-    pointer = printer.spelling.pointer(type, memory.space == "shared")
+    type = printer.language.vector(element, len(run))
+    pointer = printer.language.pointer(type, memory.space == "shared")
     return type, f"*({pointer})&{memory.element(run[0])}"
 
 
@@ -269,7 +269,7 @@ def _load(printer: _Printer, op: Any) -> Array:
             loaded[run[0]] = printer.define(element, memory.element(run[0]))
         else:
             vector = printer.define(*_wide(printer, memory, run, element))
-            loaded |= {step: printer.spelling.lane(vector, i) for i, step in enumerate(run)}
+            loaded |= {step: printer.language.lane(vector, i) for i, step in enumerate(run)}
     return _lanes([loaded[step] for step in steps], _shape(op.result.type))
 
 
@@ -284,7 +284,7 @@ def _store(printer: _Printer, op: Any) -> None:
             printer.line(f"{memory.element(run[0])} = {stored[run[0]]};")
         else:
             type, place = _wide(printer, memory, run, printer.type(memref))
-            printer.line(f"{place} = {printer.spelling.packed(type, [stored[i] for i in run])};")
+            printer.line(f"{place} = {printer.language.packed(type, [stored[i] for i in run])};")
 
 
 @_rule("vector.broadcast")

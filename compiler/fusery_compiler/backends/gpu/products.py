@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu import grids
 from fusery_compiler.backends.gpu.cores import Core, RegisterCore, TensorCore, Tile
-from fusery_compiler.backends.gpu.feeds import (
-    Axes,
-    Operand,
-    feed_asynchronously,
-    feed_by_registers,
-    point_at,
-)
 from fusery_compiler.backends.gpu.hardware import BUSY_BLOCKS, Gpu, power_of_two, steps
 from fusery_compiler.backends.gpu.lanes import emit_lanes, stage_lanes
+from fusery_compiler.backends.gpu.operand_loads import (
+    Axes,
+    Operand,
+    load_asynchronously,
+    load_through_registers,
+    point_at,
+)
 from fusery_compiler.backends.gpu.thread import Index, Thread
 from fusery_compiler.ir.kernel import Kernel
 
@@ -75,9 +75,9 @@ class Products:
         )
         count = steps(self._depth.size, tile.depth)
         if isinstance(core, TensorCore) and min(a.lanes, b.lanes) > 1:
-            feed_asynchronously(core, a, b, count)
+            load_asynchronously(core, a, b, count)
         else:
-            feed_by_registers(core, a, b, count)
+            load_through_registers(core, a, b, count)
         self._finish(core, fixed, row, column)
 
     def _finish(self, core: Core, fixed: dict[int, Index], row: Index, column: Index) -> None:

@@ -15,7 +15,7 @@ from fusery.errors import CompileError
 from fusery.graph.spec import SHORT_NAMES
 from fusery_compiler.backends.elementwise.library import Algorithm, Library, Parameter
 from fusery_compiler.backends.elementwise.vector_math import FUNCTIONS, halves
-from fusery_compiler.backends.gpu.spelling import Spelling
+from fusery_compiler.backends.gpu.languages import Language
 
 _DTYPES = {name: dtype for dtype, name in SHORT_NAMES.items()}
 _HALVES = ("f16", "bf16")
@@ -83,8 +83,8 @@ _CONVERSIONS = ("arith.extf", "arith.truncf", "arith.sitofp", "arith.uitofp")
 class Scalars:
     """`library` collects, as MLIR, the functions of our own that the expressions call."""
 
-    def __init__(self, spelling: Spelling, symbol: str, index: str) -> None:
-        self._spelling, self._symbol, self._index = spelling, symbol, index
+    def __init__(self, language: Language, symbol: str, index: str) -> None:
+        self._language, self._symbol, self._index = language, symbol, index
         self.library = Library(has_fma=True)
         self.uses_double = False
 
@@ -132,11 +132,11 @@ class Scalars:
             return self._filled(template, operands, source)
         if name in _TEMPLATES:
             return self._filled(_TEMPLATES[name], operands, source)
-        if name in self._spelling.own_functions:
+        if name in self._language.own_functions:
             return self._call(FUNCTIONS[name], operands, source)
         if name in _C_NAMES or name.startswith("math."):
             function = _C_NAMES.get(name, name.removeprefix("math."))
-            return f"{self._spelling.function(function, self.type(result))}({', '.join(operands)})"
+            return f"{self._language.function(function, self.type(result))}({', '.join(operands)})"
         raise CompileError(f"{name} has no spelling on a GPU")
 
     def _filled(self, template: str, operands: Sequence[str], type: str) -> str:

@@ -65,7 +65,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Memory:
+class FlatArray:
     """A flat array."""
 
     emit: Emitter
@@ -111,7 +111,7 @@ class Thread:
         self.emit, self.gpu = emit, gpu
         self.block, self.id = Index(emit, block), Index(emit, id)
         self.zero = self.index(0)
-        self.memory: dict[Buffer, Memory] = {}
+        self.memory: dict[Buffer, FlatArray] = {}
         # For each type, a shared element for every thread. Those that go unused cost nothing.
         self.slots = {
             type: self.allocate(THREADS, type, "workgroup", "reused") for type in _SLOT_TYPES
@@ -120,12 +120,12 @@ class Thread:
     def index(self, number: int) -> Index:
         return Index(self.emit, self.emit.constant(number))
 
-    def allocate(self, size: int, element: str, space: Space, attribute: str = "") -> Memory:
+    def allocate(self, size: int, element: str, space: Space, attribute: str = "") -> FlatArray:
         """Private memory stays in registers, provided that loops over it are unrolled."""
         type = _memref([size], element, space)
         op = "memref.alloca" if space == "private" else "memref.alloc"
         memref = self.emit.value(f"{op}() {{{attribute}}} : {type}", type)
-        return Memory(self.emit, memref, element, space)
+        return FlatArray(self.emit, memref, element, space)
 
     def barrier(self) -> None:
         """Every thread of the block must reach it, so it may not stand under `when`."""

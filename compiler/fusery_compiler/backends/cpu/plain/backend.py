@@ -9,7 +9,6 @@ from mlir import ir
 from fusery.errors import ScheduleError
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu import sequences
-from fusery_compiler.backends.cpu.backend import symbol_of
 from fusery_compiler.backends.cpu.lowering import Observer, lower
 from fusery_compiler.backends.cpu.nests import nest_of
 from fusery_compiler.backends.cpu.payload import Operands
@@ -18,12 +17,13 @@ from fusery_compiler.backends.cpu.plain.forms import View
 from fusery_compiler.backends.cpu.plain.payload import Function, parts_of
 from fusery_compiler.backends.cpu.tasks import POINTER, advanced, memref_at
 from fusery_compiler.ir import dialect
+from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.emitter import Emitter, Value, declared, names, typed, types
 from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
+from fusery_compiler.ir.memory import aligned
 from fusery_compiler.ir.pass_events import run_passes
 from fusery_compiler.ir.plan import CompiledKernel
 from fusery_compiler.machines import Machine
-from fusery_compiler.planner.memory import aligned
 from fusery_compiler.transform import Script, apply, policy
 
 _BUFFERIZE = "eliminate-empty-tensors, one-shot-bufferize, canonicalize, cse, canonicalize"

@@ -10,7 +10,7 @@ from fusery_compiler.backends.cpu.tasks import POINTER, advanced, memref_at
 from fusery_compiler.ir.context import operations
 from fusery_compiler.ir.emitter import Emitter, names, typed
 from fusery_compiler.ir.kernel import Buffer, row_major
-from fusery_compiler.planner.memory import aligned
+from fusery_compiler.ir.memory import aligned
 
 # Ops that every task may repeat, because they only compute values and addresses.
 _HARMLESS = (

@@ -8,7 +8,7 @@ from fusery.graph import Node
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import DType, Shape
 from fusery_compiler.backends import elementwise
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Load, Stage, row_major
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Load, Stage, row_major
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def is_product(stage: Stage) -> bool:
             factor = factor.operands[0]
         if (
             not isinstance(factor.op, Load)
-            or factor.op.access.buffer is COUNTING
+            or factor.op.access.buffer is IOTA
             or is_gathered(factor)
         ):
             return False

@@ -23,7 +23,7 @@ from fusery_compiler.backends.cpu.plain.forms import (
     tensor_type,
 )
 from fusery_compiler.ir.emitter import Emitter, Value, declared, typed
-from fusery_compiler.ir.kernel import COUNTING, Access, Buffer, Kernel, Load, Stage, loads
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Load, Stage, loads
 
 Operand = tuple[Value, list[int]]  # a tensor, and the loop that runs along each of its dimensions
 
@@ -201,12 +201,12 @@ class _Writer:
             if not isinstance(node.op, Load):
                 continue
             access, buffer = node.op.access, node.op.access.buffer
-            if buffer is not COUNTING and not is_gathered(node):
+            if buffer is not IOTA and not is_gathered(node):
                 view, axes = View.of(access, stage.sizes)
                 inputs[access] = self._read(view), axes
                 continue
             counted.update(axis for axis, stride in enumerate(access.strides) if stride)
-            if buffer is not COUNTING:
+            if buffer is not IOTA:
                 tables[buffer] = self._read(View(buffer, 0, (buffer.size,), (1,)))
         # Tiling a reduction forgets to offset `linalg.index`, so there the indices are operands.
         # They also give a size to any loop that nothing else runs along.
@@ -234,7 +234,7 @@ class _Writer:
                 ]
                 terms += [(shift, 1)] if shift else []
                 address = bodies.affine(emit, emit.constant(access.offset), terms)
-                if access.buffer is COUNTING:
+                if access.buffer is IOTA:
                     return address
                 table, element = (
                     tables[access.buffer],
@@ -257,7 +257,7 @@ class _Writer:
             index = self.emit.value("linalg.index 0 : index", "index")
             return self.emit.convert("arith.index_cast", index, "i64")
 
-        return self._loops([(self._empty([size], COUNTING.dtype), [0])], 1, body)
+        return self._loops([(self._empty([size], IOTA.dtype), [0])], 1, body)
 
     def _loops(
         self, operands: list[Operand], rank: int, body: Callable[[list[Value]], Value]

@@ -9,7 +9,7 @@ from fusery.graph import Node, Primitive, Spec
 from fusery.graph.primitives import Broadcast, Cast, Constant, Slice, Transpose, Windows
 from fusery.graph.spec import DType, Shape
 from fusery_compiler.ir.kernel import (
-    COUNTING,
+    IOTA,
     Access,
     Buffer,
     Load,
@@ -21,7 +21,7 @@ from fusery_compiler.ir.kernel import (
 )
 
 
-class TangledError(Exception):
+class NotStridedError(Exception):
     """No strides can describe this. It cannot happen to an array stored in row-major order."""
 
 
@@ -55,7 +55,7 @@ class Formula:
 
     @property
     def reads(self) -> list[Access]:
-        return [access for access in loads([self.body]) if access.buffer is not COUNTING]
+        return [access for access in loads([self.body]) if access.buffer is not IOTA]
 
     @property
     def access(self) -> Access | None:
@@ -122,7 +122,7 @@ def common_axes(options: Iterable[Shape]) -> Shape:
     """The coarsest axes that refine each of these ways to count the same elements."""
     cuts = sorted({1} | {math.prod(sizes[i:]) for sizes in options for i in range(len(sizes))})
     if any(outer % inner for inner, outer in pairwise(cuts)):
-        raise TangledError
+        raise NotStridedError
     return tuple(outer // inner for inner, outer in pairwise(cuts))[::-1]
 
 
@@ -130,7 +130,7 @@ def aligned(operands: Sequence[Formula]) -> list[Formula]:
     """Formulas of one size over the same axes."""
     try:
         axes = common_axes(x.axes for x in operands)
-    except TangledError:
+    except NotStridedError:
         operands = [x.coalesced() for x in operands]
         axes = common_axes(x.axes for x in operands)
     return [x.refined(axes) for x in operands]
@@ -149,7 +149,7 @@ def viewed(op: Transpose | Broadcast | Slice | Windows, x: Formula, shape: Shape
 
     def part(dimension: int, size: int, step: int) -> list[tuple[int, int, int]]:
         if len(dimensions[dimension]) > 1:
-            raise TangledError
+            raise NotStridedError
         return [(size, axis, step) for axis in dimensions[dimension]]
 
     match op:

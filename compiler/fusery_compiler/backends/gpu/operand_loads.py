@@ -11,7 +11,7 @@ from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu.cores import Core, Panel, TensorCore
 from fusery_compiler.backends.gpu.hardware import THREADS, steps
 from fusery_compiler.backends.gpu.lanes import Point, aligned_lanes
-from fusery_compiler.backends.gpu.thread import Index, Memory, Thread
+from fusery_compiler.backends.gpu.thread import FlatArray, Index, Thread
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import Access, Stage
 
@@ -76,7 +76,7 @@ class Operand:
         return self.length * self.step // self.lanes
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> FlatArray:
         return self.thread.memory[self.access.buffer]
 
     @contextmanager
@@ -106,7 +106,7 @@ class Operand:
         return point_at(self.thread, self.depth.stage, indices).address(self.access), exists
 
 
-def feed_by_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
+def load_through_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
     """Each step is fetched into registers while the one before it is multiplied."""
     thread, emit = core.thread, core.thread.emit
     panels = [core.panel(x.length, x.access.buffer.dtype, x.is_deep, ring=2) for x in (a, b)]
@@ -146,7 +146,7 @@ def feed_by_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
         core.multiply(*(panel.turned(step % 2) for panel in panels))
 
 
-def feed_asynchronously(core: TensorCore, a: Operand, b: Operand, count: int) -> None:
+def load_asynchronously(core: TensorCore, a: Operand, b: Operand, count: int) -> None:
     """`cp.async` fills a ring of panels, as many steps ahead as shared memory has room for."""
     thread, emit, ring = core.thread, core.thread.emit, core.ring
     panels = [core.panel(x.length, x.access.buffer.dtype, x.is_deep, ring) for x in (a, b)]

@@ -15,7 +15,7 @@ def prelude(suffix: str) -> str:
     return "\n".join((folder / name).read_text() for name in (f"prelude.{suffix}", "common.h"))
 
 
-class Spelling(ABC):
+class Language(ABC):
     # The functions whose built-in versions may be more than 4 ulp off, and that we bring ourselves.
     own_functions: frozenset[str] = frozenset()
     double_check: tuple[str, ...] = ()  # lines that precede a kernel which uses float64
@@ -41,7 +41,7 @@ class Spelling(ABC):
     def pointer(self, type: str, is_shared: bool) -> str: ...
 
 
-class Cuda(Spelling):
+class Cuda(Language):
     def opening(self, symbol: str, operands: Sequence[tuple[str, str]]) -> list[str]:
         parameters = ", ".join(f"{element} *{name}" for element, name in operands)
         bounds = f"__launch_bounds__({THREADS}, RESIDENT_BLOCKS)"
@@ -63,7 +63,7 @@ class Cuda(Spelling):
         return f"{type} *"
 
 
-class OpenCL(Spelling):
+class OpenCL(Language):
     own_functions = frozenset(f"math.{name}" for name in ("atan", "atan2", "atanh", "erf", "tanh"))
     double_check = (
         "#ifndef cl_khr_fp64",

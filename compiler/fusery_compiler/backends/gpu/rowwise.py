@@ -31,10 +31,10 @@ PRIVATE_BYTES = 256
 PATCH = (32, 8)  # of a transposing map, which uses whole sectors as it reads and as it writes
 
 
-class Teams:
-    """The payload of a kernel, for the choices of schedules/teams.mlir."""
+class RowWise:
+    """The payload of a kernel, for the choices of schedules/rowwise.mlir."""
 
-    script = "teams"
+    script = "rowwise"
 
     def __init__(self, kernel: Kernel, choices: Mapping[str, int]) -> None:
         lanes = choices.get("lanes", 8)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from fusery import targets
 from fusery.errors import CompileError
-from fusery_compiler.backends.gpu.spelling import prelude
+from fusery_compiler.backends.gpu.languages import prelude
+from fusery_compiler.ir import llvm_data
+from fusery_compiler.ir.memory import aligned
 from fusery_compiler.ir.plan import CompiledKernel, Location, Plan, Step, locations_of
-from fusery_compiler.link import llvm_data
-from fusery_compiler.planner.memory import aligned
 
 _NOT_STAGED = 2**64 - 1
 _MOST_BLOCKS = 2**31 - 1

@@ -4,9 +4,9 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from fusery_compiler.ir.grids import Digit, Member, keeps_apart
 from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
 from fusery_compiler.ir.plan import ALIGNMENT
-from fusery_compiler.planner.grids import Digit, Member, keeps_apart
 
 
 def aligned(nbytes: int) -> int:
