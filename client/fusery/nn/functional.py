@@ -1,13 +1,14 @@
 """Layers as functions without state. Each takes arrays or Tensors, and gives a Tensor."""
 
-import math
 from collections.abc import Sequence
 
 from fusery.array import Tensor
 from fusery.errors import ArgumentError, DTypeError, ShapeError
-from fusery.graph import Node, ops
+from fusery.graph import ops
+from fusery.graph.composites import activations
+from fusery.graph.composites.norms import moments, normalize
 from fusery.graph.node import current_origin
-from fusery.graph.spec import BOOL, DType
+from fusery.graph.spec import DType
 from fusery.nn.activations import (
     elu,
     gelu,
@@ -84,12 +85,6 @@ def embedding(ids: Value, weight: Value) -> Tensor:
     return Tensor(ops.gather(node_of(weight), index))
 
 
-def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
-    """The mean and the variance, which is taken around it so that a large mean does no harm."""
-    mean = ops.mean(x, axes, keepdims=True)
-    return mean, ops.mean((x - mean) * (x - mean), axes, keepdims=True)
-
-
 def layer_norm(
     x: Value, shape: Sequence[int], weight: Value = None, bias: Value = None, eps: float = 1e-5
 ) -> Tensor:
@@ -99,10 +94,8 @@ def layer_norm(
     if y.shape[-len(shape) :] != tuple(shape):
         message = f"the shape of {y.spec} does not end in {tuple(shape)}"
         raise ShapeError(message, where=current_origin())
-    mean, variance = moments(y, range(-len(shape), 0))
-    y = (y - mean) * (1 / ops.unary("sqrt", variance + eps))
-    y = y if weight is None else y * wide(weight, dtype)
-    return result(y if bias is None else y + wide(bias, dtype), dtype)
+    gain, shift = (None if v is None else wide(v, dtype) for v in (weight, bias))
+    return result(normalize(y, *moments(y, range(-len(shape), 0)), eps, gain, shift), dtype)
 
 
 def batch_norm(
@@ -110,14 +103,15 @@ def batch_norm(
 ) -> Tensor:
     """Normalise each channel, on axis 1, by the given statistics."""
     dtype = float_type(x, weight, bias)
-    y = wide(x, dtype)
-    scale = 1 / ops.unary("sqrt", wide(var, dtype) + eps)
-    if y.shape[1:2] != scale.shape:
-        message = f"axis 1 of {y.spec} must hold {scale.spec.size} channels"
+    y, variance = wide(x, dtype), wide(var, dtype)
+    if y.shape[1:2] != variance.shape:
+        message = f"axis 1 of {y.spec} must hold {variance.spec.size} channels"
         raise ShapeError(message, where=current_origin())
-    scale = scale if weight is None else scale * wide(weight, dtype)
-    y = (y - by_channel(wide(mean, dtype), y.ndim)) * by_channel(scale, y.ndim)
-    return result(y if bias is None else y + by_channel(wide(bias, dtype), y.ndim), dtype)
+    centre, spread = by_channel(wide(mean, dtype), y.ndim), by_channel(variance, y.ndim)
+    gain, shift = (
+        None if v is None else by_channel(wide(v, dtype), y.ndim) for v in (weight, bias)
+    )
+    return result(normalize(y, centre, spread, eps, gain, shift), dtype)
 
 
 def dropout(x: Value, p: float, state: Value) -> Tensor:
@@ -137,16 +131,8 @@ def dropout(x: Value, p: float, state: Value) -> Tensor:
 def attention_weights(
     query: Value, key: Value, mask: Value, is_causal: bool, dtype: DType
 ) -> Tensor:
-    q, k = wide(query, dtype), wide(key, dtype)
-    scores = ops.matmul(q, ops.move_axis(k, -1, -2)) * (1 / math.sqrt(max(q.shape[-1], 1)))
-    if mask is not None and node_of(mask).spec.kind == "f":
-        scores = scores + wide(mask, dtype)
-    elif mask is not None:
-        scores = ops.select(as_type(mask, BOOL), scores, -math.inf)
-    if is_causal:
-        queries, keys = (ops.iota(scores.shape[-2:], axis) for axis in (0, 1))
-        scores = ops.select(ops.compare("le", keys, queries), scores, -math.inf)
-    return result(softmax(Tensor(scores)).node, dtype)
+    q, k, seen = wide(query, dtype), wide(key, dtype), None if mask is None else node_of(mask)
+    return result(activations.attention_weights(q, k, seen, is_causal), dtype)
 
 
 def scaled_dot_product_attention(

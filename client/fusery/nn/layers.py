@@ -9,6 +9,7 @@ import numpy as np
 from fusery.array import Tensor, asarray
 from fusery.errors import ArgumentError, ShapeError
 from fusery.graph import Node, ops
+from fusery.graph.composites.norms import moments
 from fusery.graph.node import current_origin
 from fusery.graph.primitives import StopGradient
 from fusery.nn import functional, random
@@ -150,7 +151,7 @@ class BatchNorm(Module):
                 where=current_origin(),
             )
         axes = [0, *range(2, batch.ndim)]
-        mean, var = (ops.reshape(moment, shape) for moment in functional.moments(batch, axes))
+        mean, var = (ops.reshape(moment, shape) for moment in moments(batch, axes))
         unbiased = var * (count / (count - 1))
         for running, seen in (self.running_mean, mean), (self.running_var, unbiased):
             new = ops.cast(StopGradient()(seen), running.dtype) * self.momentum

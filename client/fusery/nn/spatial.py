@@ -1,14 +1,14 @@
 """Convolution and pooling of [batch, channels, *sizes], with any number of spatial axes."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fusery.array import Tensor
 from fusery.errors import ArgumentError, ShapeError
 from fusery.graph import Node, ops
+from fusery.graph.composites import spatial
+from fusery.graph.composites.spatial import Window
 from fusery.graph.node import current_origin
-from fusery.graph.primitives import Conv, Pool
 from fusery.graph.spec import Shape
 from fusery.nn.operands import Value, as_type, by_channel, float_type, node_of, result, wide
 
@@ -23,14 +23,17 @@ def per_axis(sizes: Sizes, rank: int, name: str, least: int = 1) -> Shape:
     return each
 
 
-def _reaches(w: Node, dilations: Shape) -> list[int]:
-    return [(size - 1) * gap for size, gap in zip(w.shape[2:], dilations)]
+def _window(kernel: Shape, stride: Sizes, padding: Sizes, dilation: Sizes) -> Window:
+    rank = len(kernel)
+    strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
+    pads = per_axis(padding, rank, "padding", least=0)
+    return Window(kernel, strides, dilations, pads, pads)
 
 
-def _convolve(op: Conv, x: Value, w: Node, bias: Value) -> Tensor:
+def _convolve(slide: Callable[[Node], Node], x: Value, w: Node, bias: Value) -> Tensor:
     image = as_type(x, w.dtype)
     batched = image.ndim != w.ndim - 1
-    y = op(image if batched else ops.reshape(image, (1, *image.shape)), w)
+    y = slide(image if batched else ops.reshape(image, (1, *image.shape)))
     if bias is not None:
         y = y + by_channel(as_type(bias, w.dtype), y.ndim)
     return Tensor(y if batched else ops.reshape(y, y.shape[1:]))
@@ -47,19 +50,13 @@ def conv(
 ) -> Tensor:
     """`weight` is [filters, channels / groups, *window]. `padding` may be "same" or "valid"."""
     w = as_type(weight, float_type(x, weight, bias))
-    rank = w.ndim - 2
-    strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
-    if not isinstance(padding, str):
-        before = after = per_axis(padding, rank, "padding", least=0)
-    elif padding == "valid":
-        before = after = (0,) * rank
-    elif padding == "same" and set(strides) == {1}:
-        before = tuple(reach // 2 for reach in _reaches(w, dilations))
-        after = tuple(reach - reach // 2 for reach in _reaches(w, dilations))
-    else:
-        message = f"padding is sizes, 'valid', or 'same' with stride 1, not {padding!r}"
-        raise ArgumentError(message, where=current_origin())
-    return _convolve(Conv(strides, dilations, before, after, (1,) * rank, groups), x, w, bias)
+    window = _window(w.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
+    if isinstance(padding, str) and padding != "valid":
+        if padding != "same" or set(window.strides) != {1}:
+            message = f"padding is sizes, 'valid', or 'same' with stride 1, not {padding!r}"
+            raise ArgumentError(message, where=current_origin())
+        window = window.sharing([span - 1 for span in window.spans])
+    return _convolve(lambda image: spatial.conv(image, w, window, groups), x, w, bias)
 
 
 def conv_transpose(
@@ -77,23 +74,13 @@ def conv_transpose(
     if w.ndim < 3 or groups < 1 or w.shape[0] % groups:
         message = f"{w.spec} is not the weight of a transposed convolution in {groups} group(s)"
         raise ShapeError(message, where=current_origin())
-    rank, (channels, filters, *window) = w.ndim - 2, w.shape
-    dilations = per_axis(dilation, rank, "dilation")
-    cropped = per_axis(padding, rank, "padding", least=0)
-    added = per_axis(output_padding, rank, "output_padding", least=0)
-    before = tuple(reach - crop for reach, crop in zip(_reaches(w, dilations), cropped))
-    after = tuple(size + more for size, more in zip(before, added))
-    grouped = ops.move_axis(ops.reshape(w, (groups, channels // groups, filters, *window)), 1, 2)
-    swapped = ops.reshape(grouped, (groups * filters, channels // groups, *window))
-    op = Conv((1,) * rank, dilations, before, after, per_axis(stride, rank, "stride"), groups)
-    return _convolve(op, x, ops.flip(swapped, range(2, w.ndim)), bias)
+    window = _window(w.shape[2:], stride, padding, dilation)
+    extra = per_axis(output_padding, w.ndim - 2, "output_padding", least=0)
+    return _convolve(lambda y: spatial.conv_transpose(y, w, window, groups, extra), x, w, bias)
 
 
-def _pool(fn: str, x: Node, size: Sizes, stride: Sizes | None, padding: Sizes, gap: Sizes) -> Pool:
-    rank = len(size) if isinstance(size, Sequence) else x.ndim - 2
-    window, pads = per_axis(size, rank, "kernel_size"), per_axis(padding, rank, "padding", least=0)
-    strides = window if stride is None else per_axis(stride, rank, "stride")
-    return Pool(fn, window, strides, per_axis(gap, rank, "dilation"), pads, pads)
+def _spatial(x: Node, sizes: Sizes, name: str) -> Shape:
+    return per_axis(sizes, len(sizes) if isinstance(sizes, Sequence) else x.ndim - 2, name)
 
 
 def max_pool(
@@ -105,7 +92,9 @@ def max_pool(
 ) -> Tensor:
     """The largest element of each window. The stride is by default the window's size."""
     node = node_of(x)
-    return Tensor(_pool("max", node, kernel_size, stride, padding, dilation)(node))
+    kernel = _spatial(node, kernel_size, "kernel_size")
+    window = _window(kernel, kernel if stride is None else stride, padding, dilation)
+    return Tensor(spatial.pool("max", node, window))
 
 
 def avg_pool(
@@ -114,23 +103,14 @@ def avg_pool(
     """The mean of each window, its padding counted as zeros."""
     dtype = float_type(x)
     node = wide(x, dtype)
-    op = _pool("add", node, kernel_size, stride, padding, 1)
-    return result(op(node) / math.prod(op.window), dtype)
+    kernel = _spatial(node, kernel_size, "kernel_size")
+    window = _window(kernel, kernel if stride is None else stride, padding, 1)
+    return result(spatial.average_pool(node, window, counted=window), dtype)
 
 
 def adaptive_avg_pool(x: Value, output_size: Sizes) -> Tensor:
     """Means over as many windows as `output_size` says, as even as they can be."""
     dtype = float_type(x)
     node = wide(x, dtype)
-    rank = len(output_size) if isinstance(output_size, Sequence) else node.ndim - 2
-    for axis, count in enumerate(per_axis(output_size, rank, "output_size"), -rank):
-        axis = ops.normalize_axis(axis, node.ndim)
-        size = node.shape[axis]
-        if size % count == 0:
-            split = (*node.shape[:axis], count, size // count, *node.shape[axis + 1 :])
-            node = ops.mean(ops.reshape(node, split), [axis + 1])
-        else:
-            bounds = [(i * size // count, math.ceil((i + 1) * size / count)) for i in range(count)]
-            windows = [ops.slice_axis(node, axis, start, stop) for start, stop in bounds]
-            node = ops.concat([ops.mean(part, [axis], keepdims=True) for part in windows], axis)
-    return result(node, dtype)
+    counts = _spatial(node, output_size, "output_size")
+    return result(spatial.adaptive_average_pool(node, counts), dtype)

@@ -3,10 +3,11 @@
 import math
 
 from fusery.graph import Node, ops
-from fusery.graph.primitives import Conv, Windows
+from fusery.graph.composites import spatial
+from fusery.graph.primitives import Windows
 from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.rules.shapes import along
-from fusery.onnx.rules.window import Window, auto_pad
+from fusery.onnx.rules.window import auto_pad, stated_window, window_over
 
 
 def _with_bias(y: Node, bias: Node | None) -> Node:
@@ -15,17 +16,14 @@ def _with_bias(y: Node, bias: Node | None) -> Node:
 
 @rule("Conv")
 def conv(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
-    window = Window.over(op, w.shape[2:], x.shape[2:])
-    dense = (1,) * len(window.kernel)
-    slide = Conv(window.strides, window.dilations, window.before, window.after, dense, op["group"])
-    return _with_bias(slide(x, w), bias)
+    window = window_over(op, w.shape[2:], x.shape[2:])
+    return _with_bias(spatial.conv(x, w, window, op["group"]), bias)
 
 
 @rule("ConvTranspose")
 def conv_transpose(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
-    """A convolution of the spread-out input with the flipped kernel."""
-    channels, filters, *kernel = w.shape
-    window, groups, mode = Window.of(op, kernel), op["group"], auto_pad(op)
+    kernel = w.shape[2:]
+    window, mode = stated_window(op, kernel), auto_pad(op)
     extra = op.get("output_padding") or [0] * len(kernel)
     wanted = op.get("output_shape", [])[-len(kernel) :]
     if not wanted and mode.startswith("SAME"):
@@ -35,13 +33,7 @@ def conv_transpose(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node
         totals = [(n - 1) * stride + span + more - goal for n, stride, span, more, goal in terms]
         window = window.sharing([max(total, 0) for total in totals], mode == "SAME_UPPER")
         extra = [more - min(total, 0) for more, total in zip(extra, totals)]
-    before = tuple(span - 1 - a for span, a in zip(window.spans, window.before))
-    after = tuple(span - 1 - b + more for span, b, more in zip(window.spans, window.after, extra))
-    grouped = ops.reshape(w, (groups, channels // groups, filters, *kernel))
-    swapped = ops.move_axis(grouped, 1, 2)
-    joined = ops.reshape(swapped, (groups * filters, channels // groups, *kernel))
-    slide = Conv((1,) * len(kernel), window.dilations, before, after, window.strides, groups)
-    return _with_bias(slide(x, ops.flip(joined, range(2, w.ndim))), bias)
+    return _with_bias(spatial.conv_transpose(x, w, window, op["group"], extra), bias)
 
 
 @rule("Col2Im")
@@ -49,7 +41,7 @@ def conv_transpose(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node
 def columns_to_image(op: Call, x: Node, image_shape: Node, block_shape: Node) -> Node:
     """Add each window back where it came from."""
     sizes = op.ints(image_shape, "image_shape")
-    window = Window.of(op, op.ints(block_shape, "block_shape"))
+    window = stated_window(op, op.ints(block_shape, "block_shape"))
     padded = [a + size + b for a, size, b in zip(window.before, sizes, window.after, strict=True)]
     area, block = math.prod(padded), math.prod(window.kernel)
     batch, channels, count = x.shape[0], x.shape[1] // block, x.shape[2]

@@ -1,26 +1,13 @@
-"""Normalisations. Each takes the variance around the mean, which stays accurate far from zero."""
-
-from collections.abc import Sequence
+"""Normalisations."""
 
 from fusery.errors import UnsupportedError
 from fusery.graph import Node, ops
+from fusery.graph.composites.norms import inverse_deviation, moments, normalize, normalize_folded
 from fusery.graph.primitives import Pool
 from fusery.onnx.call import Call, rule, widen, widened
 from fusery.onnx.rules.reductions import norm
 from fusery.onnx.rules.shapes import along, expand_axes
 from fusery.onnx.tensors import dtype_of
-
-
-def _moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
-    """The mean, x around it, and the variance."""
-    mean = ops.mean(x, axes, keepdims=True)
-    centred = x - mean
-    return mean, centred, ops.mean(centred * centred, axes, keepdims=True)
-
-
-def _standardize(x: Node, axes: Sequence[int], epsilon: float) -> Node:
-    _, centred, variance = _moments(x, axes)
-    return centred / ops.unary("sqrt", variance + epsilon)
 
 
 def _per_channel(vector: Node, x: Node) -> Node:
@@ -30,11 +17,10 @@ def _per_channel(vector: Node, x: Node) -> Node:
 @rule("LayerNormalization")
 def layer_norm(op: Call, x: Node, scale: Node, bias: Node | None = None) -> tuple[Node, ...]:
     axes = range(ops.normalize_axis(op["axis"], x.ndim), x.ndim)
-    mean, centred, variance = _moments(widen(x), axes)
-    inverse = 1 / ops.unary("sqrt", variance + op["epsilon"])
-    y = centred * inverse * widen(scale)
-    if bias is not None:
-        y += widen(bias)
+    wide, epsilon = widen(x), op["epsilon"]
+    mean, variance = moments(wide, axes)
+    y = normalize(wide, mean, variance, epsilon, widen(scale), bias and widen(bias))
+    inverse = inverse_deviation(variance, epsilon)
     stash = dtype_of(op["stash_type"])
     return ops.cast(y, x.dtype), ops.cast(mean, stash), ops.cast(inverse, stash)
 
@@ -42,8 +28,8 @@ def layer_norm(op: Call, x: Node, scale: Node, bias: Node | None = None) -> tupl
 @rule("InstanceNormalization")
 @widened
 def instance_norm(op: Call, x: Node, scale: Node, bias: Node) -> Node:
-    y = _standardize(x, range(2, x.ndim), op["epsilon"])
-    return y * _per_channel(scale, x) + _per_channel(bias, x)
+    gain, shift = _per_channel(scale, x), _per_channel(bias, x)
+    return normalize(x, *moments(x, range(2, x.ndim)), op["epsilon"], gain, shift)
 
 
 @rule("GroupNormalization")
@@ -51,7 +37,7 @@ def instance_norm(op: Call, x: Node, scale: Node, bias: Node) -> Node:
 def group_norm(op: Call, x: Node, scale: Node, bias: Node) -> Node:
     batch, channels, *sizes = x.shape
     grouped = ops.reshape(x, (batch, op["num_groups"], channels // op["num_groups"], *sizes))
-    y = _standardize(grouped, range(2, grouped.ndim), op["epsilon"])
+    y = normalize(grouped, *moments(grouped, range(2, grouped.ndim)), op["epsilon"])
     if op.version >= 21:  # before it, there was one scale and bias for each group
         y = ops.reshape(y, x.shape)
     return ops.reshape(y * _per_channel(scale, y) + _per_channel(bias, y), x.shape)
@@ -60,8 +46,8 @@ def group_norm(op: Call, x: Node, scale: Node, bias: Node) -> Node:
 @rule("MeanVarianceNormalization")
 @widened
 def mean_variance_norm(op: Call, x: Node) -> Node:
-    _, centred, variance = _moments(x, op["axes"] or range(x.ndim))
-    return centred / (ops.unary("sqrt", variance) + float(op.get("epsilon", 1e-9)))
+    mean, variance = moments(x, op["axes"] or range(x.ndim))
+    return (x - mean) / (ops.unary("sqrt", variance) + float(op.get("epsilon", 1e-9)))
 
 
 @rule("BatchNormalization")
@@ -74,11 +60,10 @@ def batch_norm(op: Call, x: Node, *statistics: Node) -> tuple[Node, ...]:
     else:
         gain, bias, mean, variance = (expand_axes(widen(table), [0]) for table in statistics)
     if not op.get("training_mode"):
-        # The scale and the shift depend on weights alone, so they are computed once, at load.
-        scale = gain / ops.unary("sqrt", variance + op["epsilon"])
-        return (ops.cast(wide * scale + (bias - mean * scale), x.dtype),)
-    batch_mean, centred, batch_variance = _moments(wide, [0, *range(2, x.ndim)])
-    y = centred / ops.unary("sqrt", batch_variance + op["epsilon"]) * gain + bias
+        y = normalize_folded(wide, mean, variance, op["epsilon"], gain, bias)
+        return (ops.cast(y, x.dtype),)
+    batch_mean, batch_variance = moments(wide, [0, *range(2, x.ndim)])
+    y = normalize(wide, batch_mean, batch_variance, op["epsilon"], gain, bias)
     running = [
         ops.cast(ops.reshape(old * op["momentum"] + new * (1 - op["momentum"]), s.shape), s.dtype)
         for old, new, s in zip((mean, variance), (batch_mean, batch_variance), statistics[2:])

@@ -1,21 +1,20 @@
 """Pooling."""
 
 import math
-from dataclasses import replace
-
-import numpy as np
 
 from fusery.errors import UnsupportedError
 from fusery.graph import Node, ops
+from fusery.graph.composites import spatial
+from fusery.graph.composites.spatial import Window
 from fusery.graph.primitives import Windows, identity
 from fusery.graph.spec import INT64
 from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.rules.reductions import magnitude, norm, root
-from fusery.onnx.rules.window import Window, auto_pad
+from fusery.onnx.rules.window import auto_pad, stated_window, window_over
 
 
 def _window(op: Call, x: Node) -> Window:
-    window = Window.over(op, op["kernel_shape"], x.shape[2:])
+    window = window_over(op, op["kernel_shape"], x.shape[2:])
     rounds_up = op.get("ceil_mode") and not auto_pad(op).startswith("SAME")
     return window.rounded_up(x.shape[2:]) if rounds_up else window
 
@@ -23,7 +22,7 @@ def _window(op: Call, x: Node) -> Window:
 @rule("MaxPool")
 def max_pool(op: Call, x: Node) -> tuple[Node, ...]:
     window = _window(op, x)
-    y = window.pool("max")(x)
+    y = spatial.pool("max", x, window)
     return (y, _places(op, window, x, y)) if any(op.node.output[1:]) else (y,)
 
 
@@ -49,27 +48,22 @@ def _places(op: Call, window: Window, x: Node, y: Node) -> Node:
 @rule("AveragePool")
 @widened
 def average_pool(op: Call, x: Node) -> Node:
-    window, sizes = _window(op, x), x.shape[2:]
-    total, counting = window.pool("add")(x), window
-    if op["count_include_pad"]:  # but not what rounding up added
-        stated = Window.over(op, window.kernel, sizes)
-        sizes = tuple(a + size + b for a, size, b in zip(stated.before, sizes, stated.after))
-        beyond = tuple(np.subtract(window.after, stated.after).tolist())
-        if max(beyond) > 0 and max(window.dilations) > 1:
-            raise UnsupportedError(
-                "ONNX's tests and ONNX Runtime disagree on what a dilated window divides by "
-                "when it has both ceil_mode and count_include_pad"
-            )
-        counting = replace(window, before=(0,) * len(sizes), after=beyond)
-    if max(counting.before + counting.after) <= 0:
-        return total / math.prod(window.kernel)
-    return total / counting.pool("add")(ops.full((1, 1, *sizes), 1, x.dtype))
+    window = _window(op, x)
+    if not op["count_include_pad"]:
+        return spatial.average_pool(x, window)
+    stated = window_over(op, window.kernel, x.shape[2:])  # without what rounding up added
+    if max(window.dilations) > 1 and any(a > b for a, b in zip(window.after, stated.after)):
+        raise UnsupportedError(
+            "ONNX's tests and ONNX Runtime disagree on what a dilated window divides by "
+            "when it has both ceil_mode and count_include_pad"
+        )
+    return spatial.average_pool(x, window, counted=stated)
 
 
 @rule("LpPool")
 @widened
 def lp_pool(op: Call, x: Node) -> Node:
-    return root(_window(op, x).pool("add")(magnitude(x, op["p"])), op["p"])
+    return root(spatial.pool("add", magnitude(x, op["p"]), _window(op, x)), op["p"])
 
 
 @rule("GlobalAveragePool")
@@ -91,7 +85,7 @@ def global_lp_pool(op: Call, x: Node) -> Node:
 
 @rule("MaxUnpool")
 def max_unpool(op: Call, x: Node, places: Node, output_shape: Node | None = None) -> Node:
-    window = Window.of(op, op["kernel_shape"])
+    window = stated_window(op, op["kernel_shape"])
     terms = zip(x.shape[2:], window.strides, window.kernel, window.before, window.after)
     natural = [*x.shape[:2], *((n - 1) * stride + k - a - b for n, stride, k, a, b in terms)]
     shape = op.ints(output_shape, "output_shape") or natural

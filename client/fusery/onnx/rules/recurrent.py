@@ -6,8 +6,8 @@ from functools import partial
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
+from fusery.graph.composites.activations import elu, leaky_relu, relu, sigmoid, softplus
 from fusery.onnx.call import Call, rule, widen
-from fusery.onnx.rules.activations import leak, logistic, rectify, soft_plus
 from fusery.onnx.rules.control import check_unrolling
 from fusery.onnx.rules.shapes import along, cut, pick, stack
 
@@ -18,19 +18,15 @@ def _clip(x: Node, low: float, high: float) -> Node:
     return ops.binary("min", ops.binary("max", x, low), high)
 
 
-def _elu(x: Node, alpha: float) -> Node:
-    return ops.select(ops.compare("lt", x, 0), alpha * ops.unary("expm1", x), x)
-
-
 # Each function, with the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Node], dict[str, float]]] = {
-    "relu": (rectify, {}),
+    "relu": (relu, {}),
     "tanh": (partial(ops.unary, "tanh"), {}),
-    "sigmoid": (logistic, {}),
-    "softplus": (soft_plus, {}),
+    "sigmoid": (sigmoid, {}),
+    "softplus": (softplus, {}),
     "softsign": (lambda x: x / (1 + ops.unary("abs", x)), {}),
-    "elu": (_elu, {"alpha": 1.0}),
-    "leakyrelu": (lambda x, alpha: leak(x, alpha), {"alpha": 0.01}),
+    "elu": (elu, {"alpha": 1.0}),
+    "leakyrelu": (leaky_relu, {"alpha": 0.01}),
     "thresholdedrelu": (
         lambda x, alpha: ops.select(ops.compare("gt", x, alpha), x, 0),
         {"alpha": 1.0},
