@@ -10,7 +10,7 @@ from fusery.graph.sets import GraphSet
 
 if TYPE_CHECKING:
     from fusery.onnx.backend import Backend
-    from fusery.onnx.model import Source
+    from fusery.onnx.model import ModelLike
 
 __all__ = ["Backend", "from_onnx", "from_torch"]
 
@@ -21,12 +21,14 @@ def _require_onnx(feature: str) -> None:
 
 
 @overload
-def from_onnx(path_or_proto: "Source", dims: Mapping[str, int] | None = None) -> Graph: ...
+def from_onnx(path_or_proto: "ModelLike", dims: Mapping[str, int] | None = None) -> Graph: ...
 @overload
 def from_onnx(
-    path_or_proto: "Source", dims: Mapping[str, int | Iterable[int]]
+    path_or_proto: "ModelLike", dims: Mapping[str, int | Iterable[int]]
 ) -> Graph | GraphSet: ...
-def from_onnx(path_or_proto: "Source", dims: Mapping[str, Any] | None = None) -> Graph | GraphSet:
+def from_onnx(
+    path_or_proto: "ModelLike", dims: Mapping[str, Any] | None = None
+) -> Graph | GraphSet:
     """Import an ONNX model, from its path or an `onnx.ModelProto`.
 
     `dims` gives a size to each dimension that the model's inputs leave open. With a list of sizes

@@ -15,7 +15,7 @@ from fusery.graph.spec import Array
 from fusery.onnx.dims import declared_dtype, declared_shape
 from fusery.onnx.importer import Importer, new_input
 from fusery.onnx.model import Model
-from fusery.onnx.static import Source
+from fusery.onnx.static import Dependence
 
 Loader: TypeAlias = Callable[[Graph], Callable[..., Any]]  # compiles a graph and loads it
 
@@ -93,7 +93,7 @@ class PreparedModel(base.BackendRep):
         inputs = {name: new_input(name, spec) for name, spec in specs.items()}
         for name, node in inputs.items():
             if node.spec.kind != "f" or node.spec.size <= _MOST_SCALES:
-                importer.statics.offer(node, feeds[name], Source.GIVEN)
+                importer.statics.offer(node, feeds[name], Dependence.GIVEN)
         graph = importer.with_inputs(inputs)
         used = [input_of(node) for node in importer.statics.relied_on]
         values = {port.name: feeds[port.name].tobytes() for port in used if not port.weight}

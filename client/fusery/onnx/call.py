@@ -3,17 +3,14 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
 from fusery.graph.spec import Array, accumulator
 from fusery.onnx.static import StaticValues
-
-if TYPE_CHECKING:
-    from fusery.onnx.importer import Importer, Scope
 
 Value: TypeAlias = Node | list[Node] | None  # a tensor, a sequence, or an absent optional
 Rule: TypeAlias = Callable[..., Value | tuple[Value, ...]]
@@ -55,9 +52,9 @@ class Call:
     node: NodeProto
     version: int  # the opset in which the operator last changed
     attributes: Mapping[str, AttributeProto]  # the schema's defaults included
-    place: str  # tells this node from every other in the model
-    scope: "Scope"
-    importer: "Importer"
+    statics: StaticValues
+    tensor: Callable[[TensorProto], Node]  # imports one that is in an attribute
+    run: Callable[[str, Sequence[Value]], list[Value]]  # imports an attribute's graph, on inputs
 
     @property
     def name(self) -> str:
@@ -66,10 +63,6 @@ class Call:
     @property
     def output_count(self) -> int:
         return len(self.node.output)
-
-    @property
-    def statics(self) -> StaticValues:
-        return self.importer.statics
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:
@@ -102,8 +95,3 @@ class Call:
         if x is None:
             return list(self.get(name, []))
         return [int(item) for item in self.static(x, name).reshape(-1)]
-
-    def run(self, attribute: str, arguments: Sequence[Value]) -> list[Value]:
-        """Import the graph in an attribute, once more, with these values as its inputs."""
-        scope = self.scope.nested(f"{self.place}.{attribute}")
-        return self.importer.subgraph(self[attribute], scope, arguments)

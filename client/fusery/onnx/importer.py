@@ -4,12 +4,12 @@ A node that cannot be imported does not stop the walk. Its results are marked as
 is all that follows from them, so that one error can list everything in the end.
 """
 
-from collections import ChainMap
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 
 import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
@@ -23,9 +23,11 @@ from fusery.onnx import schemas
 from fusery.onnx.call import Call, Value
 from fusery.onnx.model import Model, domain_of, opsets_of
 from fusery.onnx.refusals import Refusals
-from fusery.onnx.static import Source, StaticValues
+from fusery.onnx.scope import Scope
+from fusery.onnx.static import Dependence, StaticValues
 
 _MAX_DEPTH = 64
+_LARGEST_LITERAL = 32  # elements: some exporters store their weights in Constant nodes
 _BLOCKED = object()
 _SHAPED_BY_DATA = ("Compress", "NonZero")  # their rules take only constants
 
@@ -37,37 +39,13 @@ class _BlockedError(Exception):
     """A subgraph or function needs something that has already been refused."""
 
 
-@dataclass(frozen=True)
-class Scope:
-    """The names that a list of nodes can see, and how to read its operators."""
-
-    place: str
-    opsets: Mapping[str, int]
-    values: ChainMap[str, Any] = field(default_factory=ChainMap)
-    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function call
-    expanding: str | None = None  # in the body of one of ONNX's own operators: the user's node
-    depth: int = 0
-
-    def nested(self, place: str) -> "Scope":
-        return replace(self, place=place, values=self.values.new_child(), depth=self.depth + 1)
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self.values[name] if name else None
-        except KeyError:
-            raise GraphError(
-                f"'{name}' is not defined before its use",
-                hint="ONNX lists nodes in order, without cycles; onnx.checker finds such faults",
-            ) from None
-
-
 class Importer:
     """With `scalars_are_literals`, a rule may fix an initializer that has no axes."""
 
     def __init__(self, model: Model, scalars_are_literals: bool = True) -> None:
         self.model = model
         self.statics = StaticValues()
-        self._scalar_source = Source.SCALAR if scalars_are_literals else Source.WEIGHT
+        self._scalars = Dependence.SCALAR if scalars_are_literals else Dependence.WEIGHT
         self._refusals = Refusals()
         self._weights: dict[str, Node] = {}  # by place
         self._arrays: dict[str, Array] = {}  # by name
@@ -88,7 +66,7 @@ class Importer:
         scope = Scope("", self.model.opsets)
         self._initialize(proto, scope)
         for name, array in self.model.weights.items():
-            scope.values[name] = self.weight(f":{name}", name, array)
+            scope.values[name] = self._weight(f":{name}", name, array)
         scope.values.update(inputs)
         self._walk(proto.node, scope)
         results = [(value.name, scope[value.name]) for value in proto.output]
@@ -119,16 +97,16 @@ class Importer:
         arrays = {input_of(node).name: self._arrays[input_of(node).name] for node in free}
         return graph.replace(inputs=[*inputs, *free], weights=arrays)
 
-    def weight(self, place: str, name: str, array: Array) -> Node:
+    def _weight(self, place: str, name: str, array: Array) -> Node:
         """The one input that stands for the tensor at `place`, however often it is reached."""
         if place not in self._weights:
             name = self.model.weight_name(place, name)
             node = new_input(name, Spec(array.shape, array.dtype), weight=True)
             self._weights[place], self._arrays[name] = node, array
-            self.statics.offer(node, array, Source.WEIGHT if array.ndim else self._scalar_source)
+            self.statics.offer(node, array, Dependence.WEIGHT if array.ndim else self._scalars)
         return self._weights[place]
 
-    def subgraph(self, proto: GraphProto, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
+    def _subgraph(self, proto: GraphProto, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
         if len(arguments) != len(proto.input):
             raise GraphError(f"its body takes {len(proto.input)} inputs, not {len(arguments)}")
         self._initialize(proto, scope)
@@ -139,7 +117,7 @@ class Importer:
         for tensor in proto.initializer:
             name, place = tensor.name, f"{scope.place}:{tensor.name}"
             try:
-                scope.values[name] = self.weight(place, name, self.model.array(place, tensor))
+                scope.values[name] = self._weight(place, name, self.model.array(place, tensor))
             except UnsupportedError as error:
                 self._refusals.add("initializer", place, f'"{name}"', error.message)
                 scope.values[name] = _BLOCKED
@@ -186,7 +164,7 @@ class Importer:
         operands = [scope[name] for name in node.input]
         if any(operand is _BLOCKED for operand in operands):
             raise _BlockedError
-        attributes = _resolve_attributes(node, scope)
+        attributes = scope.attributes_of(node)
         if function := self._function(node):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             inner = Scope(place, self.model.opsets, attributes=defaults | attributes)
@@ -201,9 +179,17 @@ class Importer:
             body = operator.body(resolved, operands, scope.opsets[""])
             inner = Scope(place, scope.opsets, attributes=attributes, expanding=where)
             return self._call(body, node, operands, replace(inner, depth=scope.depth + 1))
-        made = operator.rule(
-            Call(node, operator.version, attributes, place, scope, self), *operands
-        )
+
+        def tensor(proto: TensorProto) -> Node:
+            if scope.expanding or math.prod(proto.dims) <= _LARGEST_LITERAL:
+                return ops.constant(self.model.tensors.read(proto))
+            return self._weight(place, node.output[0], self.model.array(place, proto))
+
+        def run(name: str, arguments: Sequence[Value]) -> list[Value]:
+            return self._subgraph(call[name], scope.nested(f"{place}.{name}"), arguments)
+
+        call = Call(node, operator.version, attributes, self.statics, tensor, run)
+        made = operator.rule(call, *operands)
         results = made if isinstance(made, tuple) else (made,)
         if any(node.output[len(results) :]):
             raise GraphError(f"{node.op_type} gives {len(results)} outputs, not {len(node.output)}")
@@ -260,17 +246,6 @@ def _operator(node: NodeProto, scope: Scope) -> schemas.Operator:
     if domain_of(node.domain) or "" not in scope.opsets:
         raise UnsupportedError("it is not in ONNX's default domain, nor a function of the model")
     return schemas.operator(node.op_type, scope.opsets[""])
-
-
-def _resolve_attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
-    """In a function's body, an attribute may stand for one of the call's, which may be absent."""
-    resolved = {}
-    for attribute in node.attribute:
-        if not attribute.ref_attr_name:
-            resolved[attribute.name] = attribute
-        elif attribute.ref_attr_name in scope.attributes:
-            resolved[attribute.name] = scope.attributes[attribute.ref_attr_name]
-    return resolved
 
 
 def _renamed(attribute: AttributeProto, name: str) -> AttributeProto:

@@ -14,7 +14,7 @@ from fusery.graph.spec import Array
 from fusery.onnx import files
 from fusery.onnx.tensors import TensorReader
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+ModelLike: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 
 def domain_of(name: str) -> str:
@@ -31,7 +31,7 @@ class Model:
     `weights` are initializers of the main graph that the proto leaves out.
     """
 
-    def __init__(self, source: Source, weights: Mapping[str, Array] | None = None) -> None:
+    def __init__(self, source: ModelLike, weights: Mapping[str, Array] | None = None) -> None:
         path = None
         if isinstance(source, ModelProto):
             self.proto = source

@@ -15,7 +15,7 @@ from fusery.graph.primitives import Input
 from fusery.graph.spec import Array
 
 
-class Source(IntEnum):
+class Dependence(IntEnum):
     """The least predictable thing that a value depends on."""
 
     LITERAL = 0
@@ -41,33 +41,37 @@ def _unvisited(root: Node, visited: Container[Node]) -> Iterator[Node]:
 class StaticValues:
     def __init__(self) -> None:
         self._offered: dict[Node, Array] = {}
-        self._sources: dict[Node, Source] = {}
+        self._dependences: dict[Node, Dependence] = {}
         self._values: dict[Node, Array] = {}
         self._peeked: dict[Node, Array] = {}
 
-    def offer(self, node: Node, value: Array, source: Source) -> None:
+    def offer(self, node: Node, value: Array, dependence: Dependence) -> None:
         """Make the value of an input available, should anything static depend on it."""
-        self._offered[node], self._sources[node] = value, source
+        self._offered[node], self._dependences[node] = value, dependence
 
     @property
     def relied_on(self) -> Mapping[Node, Array]:
         """The inputs whose values the graph now takes for granted."""
         return {node: value for node, value in self._offered.items() if node in self._values}
 
-    def source(self, root: Node) -> Source:
-        for node in _unvisited(root, self._sources):
-            own = Source.RUN_TIME if isinstance(node.op, Input) else Source.LITERAL
-            self._sources[node] = max([own, *(self._sources[x] for x in node.operands)])
-        return self._sources[root]
+    def dependence(self, root: Node) -> Dependence:
+        for node in _unvisited(root, self._dependences):
+            own = Dependence.RUN_TIME if isinstance(node.op, Input) else Dependence.LITERAL
+            self._dependences[node] = max([own, *(self._dependences[x] for x in node.operands)])
+        return self._dependences[root]
 
     def peek(self, node: Node) -> Array | None:
         """The value of a literal, to choose a better form by. Call `value` to rely on it."""
-        return self._compute(node, self._peeked) if self.source(node) <= Source.SCALAR else None
+        return (
+            self._compute(node, self._peeked)
+            if self.dependence(node) <= Dependence.SCALAR
+            else None
+        )
 
-    def value(self, node: Node, what: str, limit: Source = Source.GIVEN) -> Array:
-        if self.source(node) > limit:
+    def value(self, node: Node, what: str, limit: Dependence = Dependence.GIVEN) -> Array:
+        if self.dependence(node) > limit:
             while node.operands:
-                node = max(node.operands, key=self.source)
+                node = max(node.operands, key=self.dependence)
             name = input_of(node).name
             raise UnsupportedError(f"{what} must be known at import, but depends on input '{name}'")
         return self._compute(node, self._values)

@@ -11,9 +11,6 @@ from fusery.graph.spec import FLOAT32, INT64
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.tensors import dtype_of
 
-# Some exporters store weights in Constant nodes. Beyond this many elements we take one for that.
-LARGEST_LITERAL = 32
-
 _LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 
 
@@ -28,18 +25,14 @@ def constant(op: Call) -> Node:
         tensor = op[form]
     else:
         raise UnsupportedError(f"its {form} is not a dense tensor of numbers")
-    if math.prod(tensor.dims) > LARGEST_LITERAL and not op.scope.expanding:
-        return op.importer.weight(
-            op.place, op.node.output[0], op.importer.model.array(op.place, tensor)
-        )
-    return ops.constant(op.importer.model.tensors.read(tensor))
+    return op.tensor(tensor)
 
 
 @rule("ConstantOfShape")
 def constant_of_shape(op: Call, shape: Node) -> Node:
     value = np.zeros((), FLOAT32)
     if "value" in op.attributes:
-        value = op.importer.model.tensors.read(op["value"]).reshape(())
+        value = op.static(op.tensor(op["value"]), "value").reshape(())
     return ops.full(op.ints(shape, "shape"), value, value.dtype)
 
 

@@ -8,7 +8,7 @@ from fusery.graph.primitives import ArgSort
 from fusery.graph.spec import INT64
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.rules.shapes import along, pick
-from fusery.onnx.static import Source
+from fusery.onnx.static import Dependence
 
 _LONGEST_RUN = 1 << 16  # of literal indices that are worth a look
 
@@ -119,5 +119,5 @@ def compress(op: Call, x: Node, condition: Node) -> Node:
 @rule("NonZero")
 def non_zero(op: Call, x: Node) -> Node:
     """Only of a constant, as older exporters write `arange`: else the result would be NumPy's."""
-    value = op.statics.value(x, "the shape of its result", Source.SCALAR)
+    value = op.statics.value(x, "the shape of its result", Dependence.SCALAR)
     return ops.constant(np.argwhere(value).T, INT64)
