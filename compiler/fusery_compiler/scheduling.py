@@ -17,7 +17,8 @@ from fusery.placement import CPU, gpu_of
 from fusery.schedule.choices import OTHERS, Selection
 from fusery.tuning.bench import Bench
 from fusery_compiler import driver
-from fusery_compiler.backends.cpu.plain import backend as plain
+from fusery_compiler.backends.cpu.backend import compile_whole
+from fusery_compiler.backends.cpu.whole import payload_of
 from fusery_compiler.ir import dialect, reference
 from fusery_compiler.ir.plan import CompiledKernel, Launch, Location, Plan
 from fusery_compiler.link import jit
@@ -75,9 +76,7 @@ def compile_recipe(
         )
     with mlir_context(), origin(""):
         script = recipe.script and _vetted(queries.read(recipe.script), recipe.choices)
-        compiled = plain.compile_kernel(
-            source, machine(target), script or None, recipe.shared, observe
-        )
+        compiled = compile_whole(source, machine(target), script or None, recipe.shared, observe)
     notes = {"scheduled": bool(script), "script": recipe.script_digest, "choices": recipe.choices}
     return replace(compiled, notes=notes)
 
@@ -193,7 +192,7 @@ class _Planner:
 
     def _is_matched(self, plan: Plan, name: str) -> bool:
         if name not in self._matches:
-            payload = plain.payload_of(dialect.read(plan.kernels[name]))
+            payload = payload_of(dialect.read(plan.kernels[name]))
             self._matches[name] = matches(_vetted(self.script, self._choices(name)), payload)
         return self._matches[name]
 

@@ -1,19 +1,22 @@
 """Compile one kernel for a CPU."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from mlir import ir
 
+from fusery.errors import ScheduleError
 from fusery.options import Options
 from fusery_compiler.backends.cpu.blocks import blocking
 from fusery_compiler.backends.cpu.lowering import Observer, lower
 from fusery_compiler.backends.cpu.schedule import space_of
-from fusery_compiler.backends.cpu.tasks import KernelModule
+from fusery_compiler.backends.cpu.tasks import BlockedModule
+from fusery_compiler.backends.cpu.whole import WholeModule, payload_of
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.plan import CompiledKernel
 from fusery_compiler.machines import Machine
-from fusery_compiler.transform import Script, apply, mlir_context
+from fusery_compiler.transform import Script, apply, mlir_context, policy
 
 
 def compile_kernel(
@@ -25,21 +28,52 @@ def compile_kernel(
 ) -> CompiledKernel:
     show = observe or (lambda name, thing: None)
     show("fusery", source)
-    with mlir_context(["arith", "func", "linalg", "llvm", "ub", "vector"]):
+    with mlir_context(["arith", "func", "llvm", "ub", "vector"]):
         kernel = dialect.read(source)
         space = space_of(kernel, machine, options.vectorize)
         chosen = space.defaults | dict(choices or {})
         schedule = Script(space.script).resolve(chosen)
         block = tuple(chosen[knob.name] for knob in space.blocks)
         blocks = blocking(kernel, block, {i: chosen[knob.name] for i, knob in space.bands.items()})
-        written = KernelModule(blocks, machine, symbol_of(source))
+        written = BlockedModule(blocks, machine, symbol_of(source))
         show("linalg", written.text)
         module = ir.Module.parse(written.text)
         apply(schedule, module, expensive_checks=False)
         if observe:
             observe("schedule", schedule.text)
             observe("scheduled", str(module))
-        code = lower(module, machine, observe)
-    return CompiledKernel(
-        symbol_of(source), code, blocks.tasks, written.scratch_bytes, {"choices": chosen}
-    )
+        return replace(lower(module, written, machine, observe), notes={"choices": chosen})
+
+
+def compile_whole(
+    source: str,
+    machine: Machine,
+    script: Script | None,
+    shared: Sequence[int],
+    observe: Observer | None = None,
+) -> CompiledKernel:
+    """Under a user's script, in its context, instead of the built-in blocks and schedule."""
+    show = observe or (lambda name, thing: None)
+    show("fusery", source)
+    kernel = dialect.read(source)
+    payload = payload_of(kernel)
+    show("linalg", str(payload))
+    if script:
+        show("schedule", script.text)
+        _apply_guarded(script, payload)
+        show("scheduled", str(payload))
+    written = WholeModule(kernel, symbol_of(source), payload, shared)
+    return lower(ir.Module.parse(written.text), written, machine, observe)
+
+
+def _apply_guarded(script: Script, payload: ir.Module) -> None:
+    with policy.time_limit():
+        remarks = apply(script, payload)
+    for remark in remarks:
+        if "not thread safe" in remark["message"]:  # upstream only warns, and makes a race
+            raise ScheduleError(
+                f"the schedule has a data race: {remark['message']}",
+                hint="tile reductions with tile_using_for or tile_reduction_using_forall",
+                details={"diagnostics": [remark]},
+            )
+    policy.check_operations(payload.operation)

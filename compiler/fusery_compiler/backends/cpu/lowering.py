@@ -9,16 +9,18 @@ from mlir.dialects.llvm import translate_module_to_llvmir
 from fusery.errors import CompileError
 from fusery_compiler import llvm
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.cpu import prefetching, rewrites, strided
+from fusery_compiler.backends.cpu import leftovers, prefetching, rewrites, strided
+from fusery_compiler.backends.cpu.entry import KernelModule
 from fusery_compiler.ir.pass_events import run_passes
+from fusery_compiler.ir.plan import CompiledKernel
 from fusery_compiler.machines import Machine
 
 Observer = Callable[[str, Any], None]
 
 BUFFERIZE = """canonicalize, cse, eliminate-empty-tensors, one-shot-bufferize,
-    canonicalize, cse, canonicalize,
-    func.func(buffer-loop-hoisting, promote-buffers-to-stack{max-alloc-size-in-bytes=65536}),
-    fold-memref-alias-ops"""
+    canonicalize, cse, canonicalize"""
+TO_STACK = """func.func(buffer-loop-hoisting,
+    promote-buffers-to-stack{max-alloc-size-in-bytes=65536}), fold-memref-alias-ops"""
 TO_LOOPS = """func.func(convert-linalg-to-loops,
     lower-vector-multi-reduction{lowering-strategy=inner-reduction}), canonicalize, cse"""
 TO_LLVM = """func.func(convert-vector-to-scf{full-unroll=true}),
@@ -30,14 +32,22 @@ TO_LLVM = """func.func(convert-vector-to-scf{full-unroll=true}),
     reconcile-unrealized-casts"""
 
 
-def lower(module: Any, machine: Machine, observe: Observer | None = None) -> bytes:
-    """Compile a module within its context."""
+def lower(
+    module: Any, written: KernelModule, machine: Machine, observe: Observer | None
+) -> CompiledKernel:
+    """`module` is what was `written`, scheduled, in the current context."""
 
     def show(name: str) -> None:
         if observe:
             observe(name, str(module))
 
+    tasks, scratch_bytes = written.tasks, written.scratch_bytes
+    if written.scripted:
+        leftovers.on_tensors(module)
     run_passes(BUFFERIZE, module)
+    if written.scripted:
+        tasks, scratch_bytes = leftovers.on_buffers(module, written.scripted, scratch_bytes)
+    run_passes(TO_STACK, module)
     show("bufferize")
     rewrites.loop_over_strided_copies(module)
     strided.lower_reads(module)
@@ -51,7 +61,8 @@ def lower(module: Any, machine: Machine, observe: Observer | None = None) -> byt
     module.operation.verify()
     show("llvm dialect")
     _check_lowered(module)
-    return llvm.emit_object(translate_module_to_llvmir(module.operation), machine, observe)
+    code = llvm.emit_object(translate_module_to_llvmir(module.operation), machine, observe)
+    return CompiledKernel(written.symbol, code, tasks, scratch_bytes)
 
 
 def _check_lowered(module: Any) -> None:

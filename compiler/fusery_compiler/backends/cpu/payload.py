@@ -1,20 +1,16 @@
 """The inner loops of a nest as one linalg op on tensors, in a function of its own."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from fusery.graph import Node, topological
-from fusery.graph.primitives import identity
-from fusery.graph.spec import BOOL
-from fusery_compiler.backends import bodies, elementwise
+from fusery_compiler.backends import bodies, elementwise, linalg
+from fusery_compiler.backends.cpu import tensors
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest
-from fusery_compiler.ir.emitter import Emitter, Value, declared, typed
-from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Load, Stage, loads
+from fusery_compiler.backends.linalg import Operand
+from fusery_compiler.ir.emitter import Emitter, Value
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Load, loads
 
 Starts: TypeAlias = dict[Access, Value]  # the element at which each access starts
 
@@ -27,47 +23,6 @@ class Operands:
     starts: Starts
 
 
-def _dimensions(sizes: Sequence[int]) -> str:
-    return "".join(f"{size}x" for size in sizes)
-
-
-def _window(
-    emit: Emitter, memory: Value, start: Value, sizes: Sequence[int], strides: Sequence[int]
-) -> Value:
-    element = memory.type.removeprefix("memref<?x").removesuffix(">")
-    type = f"memref<{_dimensions(sizes)}{element}, strided<{list(strides)}, offset: ?>>"
-    where = f"offset: [{start}], sizes: {list(sizes)}, strides: {list(strides)}"
-    return emit.value(
-        f"memref.reinterpret_cast {memory} to {where} : {memory.type} to {type}", type
-    )
-
-
-def _tensor(emit: Emitter, memref: Value, writable: bool = False) -> Value:
-    type = "tensor<" + memref.type.removeprefix("memref<").split(",")[0].removesuffix(">") + ">"
-    flags = "restrict writable" if writable else "restrict"
-    return emit.value(f"bufferization.to_tensor {memref} {flags} : {memref.type} to {type}", type)
-
-
-def _store(emit: Emitter, result: Value, memref: Value) -> None:
-    emit.line(
-        f"bufferization.materialize_in_destination {result} in writable {memref}"
-        f" : ({result.type}, {memref.type}) -> ()"
-    )
-
-
-def _map(rank: int, used: Sequence[int]) -> str:
-    dimensions = ", ".join(f"d{i}" for i in range(rank))
-    return f"affine_map<({dimensions}) -> ({', '.join(f'd{i}' for i in used)})>"
-
-
-def _filled(emit: Emitter, tensor: Value, stage: Stage) -> Value:
-    dtype = stage.target.buffer.dtype
-    start = elementwise.literal(emit, identity(stage.fn, dtype), dtype)
-    stored = elementwise.to_storage(emit, start, dtype)
-    text = f"linalg.fill ins({typed([stored])}) outs({typed([tensor])}) -> {tensor.type}"
-    return emit.value(text, tensor.type)
-
-
 def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int, adds: bool) -> None:
     """The product on whole panels, each `width` columns wide, perhaps added to its target."""
     stage = nest.stage
@@ -75,22 +30,18 @@ def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int, adds
     panels, lanes = Loop(columns.size // width, columns.axis, width), Loop(width, None)
     loops = [*depth, panels, rows, lanes]
 
-    def view(access: Access, used: list[int]) -> Value:
-        strides = [1 if loops[i].axis is None else loops[i].stride(access) for i in used]
-        sizes = [loops[i].size for i in used]
-        return _window(
-            emit, operands.memory[access.buffer], operands.starts[access], sizes, strides
-        )
+    def window(access: Access, used: list[int]) -> Value:
+        strides = tuple(1 if loops[i].axis is None else loops[i].stride(access) for i in used)
+        sizes = tuple(loops[i].size for i in used)
+        memory, start = operands.memory[access.buffer], operands.starts[access]
+        return tensors.window(emit, memory, start, sizes, strides)
 
     used = [[0, 1, 4, 2], [3, 0, 1, 2, 5], [3, 4, 5]]
-    a, b, out = (view(*each) for each in zip((*stage.factors, stage.target), used))
-    inputs = [_tensor(emit, a), _tensor(emit, b)]
-    sums = _tensor(emit, out, writable=True)
+    a, b, out = map(window, (*stage.factors, stage.target), used)
+    values = [tensors.of(emit, a), tensors.of(emit, b), tensors.of(emit, out, writable=True)]
     if not adds:
-        sums = _filled(emit, sums, stage)
-    maps = ", ".join(_map(len(loops), each) for each in used)
-    text = f"linalg.contract indexing_maps = [{maps}] ins({typed(inputs)})"
-    _store(emit, emit.value(f"{text} outs({typed([sums])}) -> {sums.type}", sums.type), out)
+        values[-1] = tensors.cleared(emit, values[-1], stage)
+    tensors.store(emit, linalg.product(emit, *map(Operand, values, used)), out)
 
 
 class _Generic:
@@ -103,7 +54,7 @@ class _Generic:
     def __init__(self, emit: Emitter, nest: Nest, operands: Operands) -> None:
         self.emit, self.nest, self.operands = emit, nest, operands
         self.values: dict[Node, Value] = {}
-        self.inputs: dict[Node, tuple[Value, list[int]]] = {}
+        self.inputs: dict[Node, Operand] = {}
         self.tables: dict[Buffer, Value] = {}
         self.scattered: set[Access] = set()  # gathers whose lanes are not next to each other
 
@@ -126,13 +77,15 @@ class _Generic:
                     )
                 used = [i for i, loop in enumerate(loops) if i in used or loop is UNIT]
                 used.sort(key=lambda i: self._runs_along_vectors(loops[i], access))
-                self.inputs[node] = _tensor(emit, self.view(access, start, used)), used
+                self.inputs[node] = Operand(
+                    tensors.of(emit, self.window(access, start, used)), used
+                )
             else:
                 self._prepare_gather(access, node.operands)
 
     def _prepare_gather(self, access: Access, shifts: Sequence[Node]) -> None:
         if access.buffer not in self.tables:
-            self.tables[access.buffer] = _tensor(self.emit, self.operands.memory[access.buffer])
+            self.tables[access.buffer] = tensors.of(self.emit, self.operands.memory[access.buffer])
         along = self.nest.along
         if along.stride(access) != 1 or any(along.stride(each) for each in loads(shifts)):
             self.scattered.add(access)
@@ -142,11 +95,10 @@ class _Generic:
             loop.stride(access) == 1 if self.nest.form == "transpose" else loop is self.nest.along
         )
 
-    def view(self, access: Access, start: Value, used: list[int]) -> Value:
+    def window(self, access: Access, start: Value, used: list[int]) -> Value:
         loops = [self.nest.inner[i] for i in used]
-        strides = [loop.stride(access) or 1 for loop in loops]
-        memory = self.operands.memory[access.buffer]
-        return _window(self.emit, memory, start, [loop.size for loop in loops], strides)
+        sizes, strides = tuple(x.size for x in loops), tuple(x.stride(access) or 1 for x in loops)
+        return tensors.window(self.emit, self.operands.memory[access.buffer], start, sizes, strides)
 
     def _read_once(self, access: Access, shift: Value | None) -> Value:
         address = self.operands.starts[access]
@@ -160,7 +112,7 @@ class _Generic:
     def _gather(self, access: Access, shift: Value | None) -> Value:
         emit = self.emit
         terms = [
-            (emit.value(f"linalg.index {i} : index", "index"), loop.stride(access))
+            (linalg.index(emit, i), loop.stride(access))
             for i, loop in enumerate(self.nest.inner)
             if loop.stride(access)
         ]
@@ -171,39 +123,32 @@ class _Generic:
         if access in self.scattered:
             # This changes nothing, but stops the vectoriser taking the sum for a plain load.
             address = emit.op("arith.maxsi", address, emit.constant(0))
-        table, element = self.tables[access.buffer], elementwise.storage_type(access.buffer.dtype)
-        return emit.value(f"tensor.extract {table}[{address}] : {table.type}", element)
+        return tensors.extract(emit, self.tables[access.buffer], address)
 
-    def terms(self, out: Value) -> Value:
+    def terms(self, out: Value) -> Operand:
         """The body at every point of the inner loops."""
-        emit, loops = self.emit, list(range(len(self.nest.inner)))
-        with _generic(emit, list(self.inputs.values()), out, loops, len(loops)) as (result, raw):
-            value = self._body(raw)
-            emit.line(f"linalg.yield {typed([value])}")
-        return result
+        loops, inputs = list(range(len(self.nest.inner))), list(self.inputs.values())
+        return Operand(linalg.generic(self.emit, inputs, Operand(out, loops), self._body), loops)
 
-    def totals(self, out: Value, parallel: list[int]) -> Value:
+    def totals(self, out: Operand) -> Value:
         """The body, combined into `out` along the other loops."""
         emit, stage, loops = self.emit, self.nest.stage, self.nest.inner
-        inputs, element = list(self.inputs.values()), elementwise.storage_type(stage.body.dtype)
-        everywhere = list(range(len(loops)))
         # Tiling a reduction along its vectors forgets to offset `linalg.index`, so there the terms
         # are an op of their own. Elsewhere, an empty operand tells linalg the sizes of the loops.
         apart = self.nest.form == "row"
-        type = f"tensor<{_dimensions([loop.size for loop in loops])}{element}>"
-        empty = emit.value(f"tensor.empty() : {type}", type)
-        inputs = [(self.terms(empty), everywhere)] if apart else [*inputs, (empty, everywhere)]
-        with _generic(emit, inputs, out, parallel, len(loops)) as (result, raw):
-            term = raw[0] if apart else self._body(raw)
-            if bodies.sums_products(stage):
-                total = _contracted(emit, "arith.addf", raw[-1], term)
-            else:  # a bool is combined as the byte that holds it
-                dtype = np.dtype(np.uint8) if stage.body.dtype == BOOL else stage.body.dtype
-                total = bodies.combine(emit, stage.fn, raw[-1], term, dtype)
-            emit.line(f"linalg.yield {typed([total])}")
-        return result
+        empty = tensors.empty(emit, [loop.size for loop in loops], stage.body.dtype)
+        everywhere = Operand(empty, list(range(len(loops))))
+        inputs = [self.terms(empty)] if apart else [*self.inputs.values(), everywhere]
 
-    def _body(self, raw: list[Value]) -> Value:
+        def add_term(*raw: Value) -> Value:
+            term = raw[0] if apart else self._body(*raw)
+            if bodies.sums_products(stage):
+                return _contracted(emit, "arith.addf", raw[-1], term)
+            return tensors.combined(emit, raw[-1], term, stage)
+
+        return linalg.generic(emit, inputs, out, add_term)
+
+    def _body(self, *raw: Value) -> Value:
         emit, stage, values = self.emit, self.nest.stage, self.values
         for node, value in zip(self.inputs, raw):
             values[node] = elementwise.from_storage(emit, value, node.dtype)
@@ -218,37 +163,15 @@ def _contracted(emit: Emitter, name: str, a: Value, b: Value) -> Value:
     return emit.value(f"{name} {a}, {b} fastmath<contract> : {a.type}", a.type)
 
 
-@contextmanager
-def _generic(
-    emit: Emitter, inputs: list[tuple[Value, list[int]]], out: Value, parallel: list[int], rank: int
-) -> Iterator[tuple[Value, list[Value]]]:
-    """Open a `linalg.generic` over tensors and the loops that index them.
-
-    Gives its result, and an element of each operand.
-    """
-    tensors = [tensor for tensor, _ in inputs]
-    maps = [_map(rank, used) for _, used in inputs] + [_map(rank, parallel)]
-    kinds = ['"parallel"' if i in parallel else '"reduction"' for i in range(rank)]
-    header = (
-        f"linalg.generic {{indexing_maps = [{', '.join(maps)}],"
-        f" iterator_types = [{', '.join(kinds)}]}}"
-        f"{f' ins({typed(tensors)})' if tensors else ''} outs({typed([out])})"
-    )
-    result = emit.fresh(out.type)
-    with emit.region(header, [result], f"-> {out.type}"):
-        elements = [emit.fresh(re.split("[<x]", x.type)[-1][:-1]) for x in (*tensors, out)]
-        emit.line(f"^bb0({declared(elements)}):")
-        yield result, elements
-
-
 def emit_generic(emit: Emitter, nest: Nest, operands: Operands) -> None:
     generic = _Generic(emit, nest, operands)
     generic.prepare()
     target = nest.stage.target
     parallel = {"line": [0], "transpose": [0, 1], "row": [], "columns": [0]}[nest.form]
-    memref = generic.view(target, operands.starts[target], parallel)
-    out = _tensor(emit, memref, writable=True)
+    memref = generic.window(target, operands.starts[target], parallel)
+    out = tensors.of(emit, memref, writable=True)
     if nest.stage.kind == "reduce":
-        _store(emit, generic.totals(_filled(emit, out, nest.stage), parallel), memref)
+        result = generic.totals(Operand(tensors.cleared(emit, out, nest.stage), parallel))
     else:
-        _store(emit, generic.terms(out), memref)
+        result = generic.terms(out).value
+    tensors.store(emit, result, memref)

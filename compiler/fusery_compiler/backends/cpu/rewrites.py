@@ -4,7 +4,10 @@ import math
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, linalg, ub, vector
+from mlir.dialects import arith, ub, vector
+
+from fusery_compiler.backends import linalg
+from fusery_compiler.backends.cpu.splicing import Patch
 
 
 def find(module: Any, name: str) -> list[Any]:
@@ -23,14 +26,17 @@ def moved(index: Any, by: int) -> Any:
     return arith.addi(index, arith.constant(index.type, by))
 
 
+def copy_by_loops(copy: Any) -> None:
+    """A `memref.copy` calls a library that we do not link, unless it is short and contiguous."""
+    patch = Patch()
+    linalg.copy(patch, *map(patch.use, copy.operands))
+    patch.replace(copy)
+
+
 def loop_over_strided_copies(module: Any) -> None:
-    """MLIR copies anything but contiguous memory by calling a library that we do not link."""
     for copy in find(module, "memref.copy"):
-        source, target = copy.operands
-        if any(x.type.get_strides_and_offset()[0] not in ([], [1]) for x in (source, target)):
-            with ir.InsertionPoint(copy):
-                linalg.copy(source, outs=[target])
-            copy.erase()
+        if any(x.type.get_strides_and_offset()[0] not in ([], [1]) for x in copy.operands):
+            copy_by_loops(copy)
 
 
 def unroll_products(module: Any) -> None:

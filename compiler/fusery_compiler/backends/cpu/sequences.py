@@ -1,8 +1,7 @@
 """Scans, sorts and scatters, which linalg cannot express, as plain loops."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import resources
 
 from fusery.graph import Node
 from fusery.graph.primitives import identity
@@ -15,12 +14,6 @@ from fusery_compiler.ir.emitter import Emitter, Value
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Stage
 
 LONG_SORT = 100  # keys, from which counting them into 256 buckets beats comparing them
-
-
-def helpers(stages: Iterable[Stage]) -> list[str]:
-    """The functions that these stages call, in MLIR."""
-    names = dict.fromkeys(_sorter(stage) for stage in stages if stage.kind == "sort")
-    return [resources.files(__package__).joinpath(f"{name}.mlir").read_text() for name in names]
 
 
 def _sorter(stage: Stage) -> str:

@@ -1,16 +1,25 @@
-"""Rewrites of a bufferized entry point, which may neither allocate nor call anything."""
+"""Finishes what a user's script leaves, and the built-in schedules never do.
+
+That is packs and pads, parallel loops, huge vectors, and allocations, which a kernel may not make.
+"""
 
 import math
+from collections.abc import Iterable
+from importlib import resources
 
 from mlir import ir
 
 from fusery.graph.spec import as_dtype
-from fusery_compiler.backends.cpu.plain.splicing import replace_op, splice
-from fusery_compiler.backends.cpu.tasks import POINTER, advanced, memref_at
+from fusery_compiler.backends.cpu import contractions
+from fusery_compiler.backends.cpu.entry import advanced, memref_at
+from fusery_compiler.backends.cpu.rewrites import copy_by_loops, find
+from fusery_compiler.backends.cpu.splicing import Patch, move_body
 from fusery_compiler.ir.context import operations
-from fusery_compiler.ir.emitter import Emitter, names, typed
+from fusery_compiler.ir.emitter import names
 from fusery_compiler.ir.kernel import Buffer, row_major
 from fusery_compiler.ir.memory import aligned
+from fusery_compiler.ir.pass_events import run_passes
+from fusery_compiler.transform import apply, policy
 
 # Ops that every task may repeat, because they only compute values and addresses.
 _HARMLESS = (
@@ -33,7 +42,36 @@ _HARMLESS = (
 )
 
 
-def share_out(entry: ir.Operation) -> int:
+def on_tensors(module: ir.Module) -> None:
+    _apply("tensors", module)
+    policy.check_vectors(module.operation)
+
+
+def on_buffers(module: ir.Module, functions: Iterable[str], used: int) -> tuple[int, int]:
+    """Gives the kernel's tasks, and the size of its scratch, of which `used` bytes are taken."""
+    entry, symbols = module.body.operations[0].operation, ir.SymbolTable(module.operation)
+    calls = {call.attributes["callee"].value: call for call in find(entry, "func.call")}
+    for name in functions:  # only the entry point knows the tasks and the scratch
+        move_body(symbols[name], calls[name].operands, calls[name])
+        calls[name].erase()
+        symbols.erase(symbols[name])
+    tasks = _share_out(entry)
+    run_passes("scf-forall-to-for, canonicalize", module)
+    contractions.roll_up(entry)
+    used = _use_scratch(entry, used)
+    for copy in find(entry, "memref.copy"):
+        copy_by_loops(copy)
+    _apply("vectors", module)
+    run_passes("canonicalize, cse", module)
+    return tasks, used
+
+
+def _apply(sequence: str, module: ir.Module) -> None:
+    script = resources.files(__package__).joinpath("leftovers.mlir").read_text()
+    apply(script, module, sequence=sequence, expensive_checks=False)
+
+
+def _share_out(entry: ir.Operation) -> int:
     """If one `scf.forall` does all the work, make each iteration a task. Gives their number."""
     block = entry.regions[0].blocks[0]
     working = [op.operation for op in block if not op.operation.name.startswith(_HARMLESS)]
@@ -44,37 +82,28 @@ def share_out(entry: ir.Operation) -> int:
     ranges = [range(*each) for each in zip(*(forall.attributes[name] for name in bounds))]
     counts = [len(each) for each in ranges]
 
-    emit = Emitter()
-    begin, end = emit.fresh("index"), emit.fresh("index")
+    emit = Patch()
+    begin, end = map(emit.use, list(block.arguments)[-2:])
     with emit.loop(begin, end) as task:
         for each, stride in zip(ranges, row_major(counts)):
             position = f"(t floordiv {stride} mod {len(each)}) * {each.step} + {each.start}"
             emit.value(f"affine.apply affine_map<(t) -> ({position})>({task})", "index")
-    loop = splice(emit, dict(zip((begin, end), list(block.arguments)[-2:])), forall)[-1]
-    *indices, terminator = loop.regions[0].blocks[0]
-    body = forall.regions[0].blocks[0]
-    for argument, index in zip(body.arguments, indices):
-        argument.replace_all_uses_with(index.result)
-    for op in list(body)[:-1]:
-        op.move_before(terminator)
+    *indices, terminator = emit.insert(forall).regions[0].blocks[0]
+    move_body(forall, [index.result for index in indices], terminator)
     forall.erase()
     return math.prod(counts)
 
 
-def use_scratch(entry: ir.Operation, used: int) -> int:
+def _use_scratch(entry: ir.Operation, used: int) -> int:
     """Give each allocation a place in the scratch after its first `used` bytes. Gives its size."""
     scratch = entry.regions[0].blocks[0].arguments[1]
     ops = list(operations(entry))
     memrefs = [r.type for op in ops for r in op.results if isinstance(r.type, ir.MemRefType)]
     shapes = [type.shape for type in memrefs if type.has_static_shape]
-    longest = max(size for shape in shapes for size in (*shape, 1))
-    largest = max(map(math.prod, shapes))
-    for op in [
-        op for op in ops if op.name.startswith(("memref.alloc", "memref.dealloc", "memref.copy"))
-    ]:
-        if op.name == "memref.copy":
-            _copy_by_loops(op)
-        elif op.name in ("memref.alloc", "memref.alloca"):
+    longest = max((size for shape in shapes for size in shape), default=1)
+    largest = max(map(math.prod, shapes), default=1)
+    for op in [op for op in ops if op.name.startswith(("memref.alloc", "memref.dealloc"))]:
+        if op.name in ("memref.alloc", "memref.alloca"):
             type = op.result.type
             # A size known only at run time is that of a tile, which is no larger than the whole.
             dynamic = iter(op.operands)
@@ -102,20 +131,12 @@ def _bytes(element: ir.Type) -> int:
 
 
 def _place(alloc: ir.Operation, scratch: ir.Value, offset: int, nbytes: int) -> None:
-    emit, type = Emitter(), alloc.result.type
-    base, sizes = emit.fresh(POINTER), [emit.fresh("index") for _ in alloc.operands]
+    emit, type = Patch(), alloc.result.type
+    base, *sizes = map(emit.use, (scratch, *alloc.operands))
     raw = memref_at(emit, advanced(emit, base, offset), Buffer(nbytes, as_dtype("int8")))
     plain = str(ir.MemRefType.get(type.shape, type.element_type))
     text = f"memref.view {raw}[{emit.constant(0)}][{names(sizes)}] : {raw.type} to {plain}"
     view = emit.value(text, plain)
     if plain != str(type):  # a memory space, which means nothing on a CPU
         emit.convert("memref.memory_space_cast", view, str(type))
-    replace_op(alloc, emit, dict(zip([base, *sizes], [scratch, *alloc.operands])))
-
-
-def _copy_by_loops(copy: ir.Operation) -> None:
-    """A strided `memref.copy` would become a call of MLIR's runtime library."""
-    emit = Emitter()
-    source, target = (emit.fresh(str(operand.type)) for operand in copy.operands)
-    emit.line(f"linalg.copy ins({typed([source])}) outs({typed([target])})")
-    replace_op(copy, emit, dict(zip((source, target), copy.operands)))
+    emit.replace(alloc)

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 from mlir import ir
 
-from fusery_compiler.backends.cpu.plain.splicing import replace_op
-from fusery_compiler.ir.context import operations
+from fusery_compiler.backends.cpu.rewrites import find
+from fusery_compiler.backends.cpu.splicing import Patch
 from fusery_compiler.ir.emitter import Emitter, Value, names, types
 
 _MOST_UNROLLED = 4096  # multiplications
@@ -16,7 +16,7 @@ _TILE = (4, 16)  # at most, along the last dimensions of the result
 
 
 def roll_up(entry: ir.Operation) -> None:
-    for op in [op for op in operations(entry) if op.name == "vector.contract"]:
+    for op in [view.operation for view in find(entry, "vector.contract")]:
         maps = [_axes(attribute.value) for attribute in op.attributes["indexing_maps"]]
         if op.parent.name == "vector.mask" or not maps[-1]:
             continue
@@ -32,24 +32,17 @@ def _axes(map: ir.AffineMap) -> list[int]:
 
 def _roll(op: ir.Operation, maps: Sequence[list[int]], sizes: dict[int, int]) -> None:
     """Tiles of the operands come from memory into a small contraction."""
-    emit = Emitter()
+    emit = Patch()
     steps = dict.fromkeys(sizes, 1)
     for axis, most in zip(reversed(maps[-1]), reversed(_TILE)):
         steps[axis] = next(n for n in range(most, 0, -1) if sizes[axis] % n == 0)
-    arguments: dict[Value, ir.Value] = {}
-
-    def named(value: ir.Value) -> Value:
-        name = emit.fresh(str(value.type))
-        arguments[name] = value
-        return name
-
     places = []  # of each operand: a memref, and the indices at which it starts
     for which, operand in enumerate(op.operands):
         rank = len(maps[which])
         if which < 2 and _is_still_in_memory(operand, op):
-            memref, *corner = map(named, operand.owner.operands[: rank + 1])
+            memref, *corner = map(emit.use, operand.owner.operands[: rank + 1])
         else:
-            memref, corner = _stored(emit, named(operand), rank), [emit.constant(0)] * rank
+            memref, corner = _stored(emit, emit.use(operand), rank), [emit.constant(0)] * rank
         places.append((memref, corner))
     at: dict[int, Value] = {}
 
@@ -76,7 +69,7 @@ def _roll(op: ir.Operation, maps: Sequence[list[int]], sizes: dict[int, int]) ->
             )
         _write(emit, result, places[2][0], [at[axis] for axis in maps[2]])
     _read(emit, *places[2], str(op.result.type))
-    replace_op(op, emit, arguments)
+    emit.replace(op)
 
 
 def _is_still_in_memory(vector: ir.Value, user: ir.Operation) -> bool:

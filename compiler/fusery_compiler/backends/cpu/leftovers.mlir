@@ -1,4 +1,4 @@
-// What a user's schedule may have left undone, and the common lowering does not expect.
+// What a user's script may have left undone, and the rest of the lowering does not expect.
 !op = !transform.any_op
 !pack = !transform.op<"linalg.pack">
 !unpack = !transform.op<"linalg.unpack">

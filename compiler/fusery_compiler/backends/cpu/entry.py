@@ -1,0 +1,131 @@
+"""A kernel's module: its entry point, a function for each nest, and the routines that they call."""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import resources
+
+from fusery_compiler.backends import bodies, elementwise
+from fusery_compiler.backends.cpu import payload, prefetching, sequences
+from fusery_compiler.backends.cpu.nests import Loop, Nest
+from fusery_compiler.backends.cpu.payload import Operands, Starts
+from fusery_compiler.ir.emitter import Emitter, Value, declared, names, types
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel
+from fusery_compiler.ir.memory import aligned
+
+POINTER = "!llvm.ptr"
+_DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
+
+
+def memref_at(emit: Emitter, pointer: Value, buffer: Buffer) -> Value:
+    """A raw pointer as a flat memref."""
+    descriptor = emit.value(f"llvm.mlir.poison : {_DESCRIPTOR}", _DESCRIPTOR)
+    fields = [pointer, pointer, *(emit.constant(n, "i64") for n in (0, buffer.size, 1))]
+    for place, field in zip(("0", "1", "2", "3, 0", "4, 0"), fields):
+        text = f"llvm.insertvalue {field}, {descriptor}[{place}] : {_DESCRIPTOR}"
+        descriptor = emit.value(text, _DESCRIPTOR)
+    type = f"memref<?x{elementwise.storage_type(buffer.dtype)}>"
+    return emit.convert("builtin.unrealized_conversion_cast", descriptor, type)
+
+
+def advanced(emit: Emitter, pointer: Value, count: int, element: str = "i8") -> Value:
+    by = emit.constant(count, "i64")  # written in place, it could have only 32 bits
+    text = f"llvm.getelementptr {pointer}[{by}] : ({POINTER}, i64) -> {POINTER}, {element}"
+    return emit.value(text, POINTER)
+
+
+class KernelModule:
+    """Finds the operands. A subclass writes the rest of the entry point on construction."""
+
+    def __init__(self, kernel: Kernel, symbol: str) -> None:
+        self.symbol, self.tasks = symbol, 1
+        self.scripted: dict[str, str] = {}  # the functions that a user's script saw, by name
+        self.scratch_bytes = self.reserved = 0
+        self.pointers: dict[Buffer, Value] = {}
+        self.memory: dict[Buffer, Value] = {}  # the same, as flat memrefs
+        self.paces: dict[Access, float] = {}  # what the nest being written prefetches
+        self._nests: dict[str, str] = {}  # the name of each function, by the rest of its text
+        self.emit = emit = Emitter()
+        self._parameters = [emit.fresh(type) for type in (POINTER, POINTER, "index", "index")]
+        operands, self.scratch, self.begin, self.end = self._parameters
+        for index, buffer in enumerate(kernel.operands):
+            slot = advanced(emit, operands, index, POINTER)
+            self.locate(buffer, emit.value(f"llvm.load {slot} : {POINTER} -> {POINTER}", POINTER))
+
+    @property
+    def text(self) -> str:
+        body = textwrap.indent(f"{self.emit}return\n", "  ")
+        text = f"func.func @{self.symbol}({declared(self._parameters)}) {{\n{body}}}\n"
+        text += "".join(f"func.func private @{name}{rest}" for rest, name in self._nests.items())
+        return "".join([text, *self.scripted.values(), *_routines_called_in(text)])
+
+    def locate(self, buffer: Buffer, pointer: Value) -> None:
+        self.pointers[buffer], self.memory[buffer] = pointer, memref_at(self.emit, pointer, buffer)
+
+    def reserve(self, buffer: Buffer) -> Buffer:
+        """Place a buffer in the scratch, after what is `reserved` so far."""
+        self.locate(buffer, advanced(self.emit, self.scratch, self.reserved))
+        self.reserved += aligned(buffer.nbytes)
+        self.scratch_bytes = max(self.scratch_bytes, self.reserved)
+        return buffer
+
+    def run(self, nest: Nest, starts: Starts) -> None:
+        """Any nest but a product."""
+        with self.over(nest.outer, starts) as starts:
+            if nest.form == "sequence":
+                space = sequences.workspace(nest)
+                extra = [self.reserve(space)] if space else []
+                self.call_nest(
+                    nest.form,
+                    starts,
+                    lambda e, o: sequences.emit_sequence(e, nest, o, space),
+                    extra,
+                )
+            else:
+                contiguous = nest.form != "line" or nest.inner[0].stride(nest.stage.target) <= 1
+                form = nest.form if contiguous else "sequence"
+                self.call_nest(form, starts, lambda e, o: payload.emit_generic(e, nest, o))
+
+    @contextmanager
+    def over(self, loops: Sequence[Loop], starts: Starts) -> Iterator[Starts]:
+        """Open these loops, and give where each access starts within them."""
+        with ExitStack() as stack:
+            for loop in loops:
+                starts = self.moved(starts, loop, stack.enter_context(self.emit.loop(0, loop.size)))
+            yield starts
+
+    def moved(self, starts: Starts, loop: Loop, by: Value) -> Starts:
+        return {a: bodies.affine(self.emit, x, [(by, loop.stride(a))]) for a, x in starts.items()}
+
+    def call(self, name: str, arguments: Sequence[Value]) -> None:
+        self.emit.line(f"func.call @{name}({names(arguments)}) : ({types(arguments)}) -> ()")
+
+    def call_nest(
+        self,
+        form: str,
+        starts: Starts,
+        body: Callable[[Emitter, Operands], None],
+        extra: Sequence[Buffer] = (),
+    ) -> None:
+        """Call a function with this body, written now unless an equal one exists."""
+        buffers = [*dict.fromkeys(a.buffer for a in starts if a.buffer is not IOTA), *extra]
+        arguments = [*(self.memory[buffer] for buffer in buffers), *starts.values()]
+        inner = Emitter()
+        parameters = [inner.fresh(argument.type) for argument in arguments]
+        operands = Operands(
+            dict(zip(buffers, parameters)), dict(zip(starts, parameters[len(buffers) :]))
+        )
+        attributes = f'attributes {{form = "{form}", llvm.linkage = #llvm.linkage<internal>}}'
+        with inner.region(f"({declared(parameters)}) {attributes}"):
+            paces = {access: pace for access, pace in self.paces.items() if access in starts}
+            prefetching.emit_cursors(inner, paces, operands)
+            body(inner, operands)
+            inner.line("return")
+        self.call(self._nests.setdefault(str(inner), f"nest{len(self._nests)}"), arguments)
+
+
+def _routines_called_in(text: str) -> list[str]:
+    called = dict.fromkeys(re.findall(r"func\.call @(\w+)", text))
+    files = [resources.files(__package__).joinpath("routines", f"{name}.mlir") for name in called]
+    return [file.read_text() for file in files if file.is_file()]

@@ -1,0 +1,80 @@
+"""How a payload gets tensors from memory, and puts them back."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusery.graph.primitives import identity
+from fusery.graph.spec import BOOL, DType, Shape
+from fusery_compiler.backends import bodies, elementwise, linalg
+from fusery_compiler.ir.emitter import Emitter, Value
+from fusery_compiler.ir.kernel import Stage, row_major
+
+
+def _shaped(kind: str, sizes: Sequence[int], element: str) -> str:
+    return f"{kind}<{''.join(f'{size}x' for size in sizes)}{element}>"
+
+
+def window_type(sizes: Shape, strides: Shape, element: str, moves: bool = False) -> str:
+    """`moves` says that its start is known only at run time."""
+    if moves or strides != row_major(sizes):
+        element += f", strided<{list(strides)}{', offset: ?' * moves}>"
+    return _shaped("memref", sizes, element)
+
+
+def window(emit: Emitter, flat: Value, start: Value | None, sizes: Shape, strides: Shape) -> Value:
+    """Some elements of a flat memref."""
+    type = window_type(sizes, strides, linalg.element_of(flat), moves=start is not None)
+    where = f"offset: [{start or 0}], sizes: {list(sizes)}, strides: {list(strides)}"
+    return emit.value(f"memref.reinterpret_cast {flat} to {where} : {flat.type} to {type}", type)
+
+
+def of(emit: Emitter, memref: Value, writable: bool = False) -> Value:
+    type = re.sub(r"memref<([^,>]+).*", r"tensor<\1>", memref.type)
+    flags = "restrict writable" if writable else "restrict"
+    return emit.value(f"bufferization.to_tensor {memref} {flags} : {memref.type} to {type}", type)
+
+
+def store(emit: Emitter, tensor: Value, memref: Value) -> None:
+    emit.line(
+        f"bufferization.materialize_in_destination {tensor} in writable {memref}"
+        f" : ({tensor.type}, {memref.type}) -> ()"
+    )
+
+
+def empty(emit: Emitter, sizes: Sequence[int], dtype: DType) -> Value:
+    type = _shaped("tensor", sizes, elementwise.storage_type(dtype))
+    return emit.value(f"tensor.empty() : {type}", type)
+
+
+def extract(emit: Emitter, flat: Value, address: Value) -> Value:
+    return emit.value(f"tensor.extract {flat}[{address}] : {flat.type}", linalg.element_of(flat))
+
+
+def reshaped(emit: Emitter, tensor: Value, sizes: Sequence[int]) -> Value:
+    element, rank = linalg.element_of(tensor), tensor.type.count("x")
+    flat, type = (_shaped("tensor", each, element) for each in ([math.prod(sizes)], sizes))
+    if type == tensor.type:
+        return tensor
+    if rank > 1:
+        text = f"tensor.collapse_shape {tensor} [{list(range(rank))}]"
+        tensor = emit.value(f"{text} : {tensor.type} into {flat}", flat)
+    if len(sizes) > 1:
+        text = f"tensor.expand_shape {tensor} [{list(range(len(sizes)))}]"
+        tensor = emit.value(f"{text} output_shape {list(sizes)} : {flat} into {type}", type)
+    return tensor
+
+
+def cleared(emit: Emitter, totals: Value, stage: Stage) -> Value:
+    """`totals`, filled with what a reduction or a product starts from."""
+    dtype = stage.target.buffer.dtype
+    start = elementwise.literal(emit, identity(stage.fn, dtype), dtype)
+    return linalg.fill(emit, elementwise.to_storage(emit, start, dtype), totals)
+
+
+def combined(emit: Emitter, total: Value, term: Value, stage: Stage) -> Value:
+    """One step of a reduction. A bool is combined as the byte that holds it."""
+    dtype = np.dtype(np.uint8) if stage.body.dtype == BOOL else stage.body.dtype
+    return bodies.combine(emit, stage.fn, total, term, dtype)
