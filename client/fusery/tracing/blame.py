@@ -5,12 +5,11 @@ import traceback
 from types import FrameType
 
 from fusery.errors import FuseryError
-from fusery.tracing import libraries
-from fusery.tracing.functions import Namespace
+from fusery.tracing import ownership
 
 
 def _is_users(frame: FrameType) -> bool:
-    return isinstance(frame.f_globals, Namespace)
+    return isinstance(frame.f_globals, ownership.CopiedGlobals)
 
 
 def was_caught_by_user(error: BaseException) -> bool:
@@ -26,7 +25,7 @@ def point_at_caller(error: FuseryError) -> None:
         return
     (caller, line), *called = steps[own[-1] :]
     file = called[0][0].f_code.co_filename if called else ""
-    package = libraries.installed_package(file)
-    if package and not file.startswith(libraries.OURS):
+    package = ownership.installed_package(file)
+    if package and not file.startswith(ownership.OURS):
         error.where = f"{os.path.basename(caller.f_code.co_filename)}:{line}, in {package}"
         error.hint = f"call it outside, or write it in NumPy; if {package} is yours, {error.hint}"

@@ -18,9 +18,9 @@ from fusery.graph.graph import input_of
 from fusery.graph.node import Node, topological
 from fusery.graph.primitives import Input
 from fusery.tracing import donation
-from fusery.tracing.reader import Numbers, Role, Source
-from fusery.tracing.rebinding import Rebinder
-from fusery.tracing.session import Entry, Session, current
+from fusery.tracing.capture import Capture, current
+from fusery.tracing.guards import Numbers, Provenance, Role
+from fusery.tracing.session import Entry, Session
 
 _PASSED_THROUGH = (bool, int, float, str, bytes, type, np.generic, np.dtype, enum.Enum, slice)
 _SHOWN_TENSOR = re.compile(r"Tensor\(\w+\[[\d,]*\]\)")
@@ -43,7 +43,7 @@ class Traceable:
 
 @dataclass(frozen=True)
 class Trace:
-    session: Session
+    capture: Capture
     arguments: dict[str, Any]  # the stand-ins of those that are not static, by name
     tree: trees.Tree  # how the results nest
     results: list[Any]  # a node for each array among them
@@ -85,41 +85,43 @@ def record(
     traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session
 ) -> Trace:
     """Trace one call."""
-    rebinder = session.rebinder = Rebinder(session)
-    reader, names = session.reader, parameter_names(traceable.function, len(args))
+    capture = Capture(session)
+    guards, names = session.guards, parameter_names(traceable.function, len(args))
     static = _named(traceable.static, names, "static_argnums")
     donated = _named(traceable.donated, names, "donate_argnums")
-    reader.require("len({0}) == {1}", Source("args", ""), len(args))
-    reader.require("[*{0}] == {1}" if kwargs else "not {0}", Source("kwargs", ""), [*kwargs])
+    guards.require("len({0}) == {1}", Provenance("args", ""), len(args))
+    guards.require("[*{0}] == {1}" if kwargs else "not {0}", Provenance("kwargs", ""), [*kwargs])
 
     def stand_in(value: Any, name: str, container: str, key: int | str) -> Any:
-        variable = reader.item(Source(container, ""), key).variable
+        variable = guards.item(Provenance(container, ""), key).variable
         if name in static:
-            return rebinder.rebind(value, Source(variable, name, Role.CAPTURED, Numbers.NONE))
+            return capture.argument(value, Provenance(variable, name, Role.CAPTURED, Numbers.NONE))
         role = Role.DONATED if name in donated else Role.ARGUMENT
-        arguments[name] = rebinder.argument(value, Source(variable, name, role, traceable.numbers))
+        arguments[name] = capture.argument(
+            value, Provenance(variable, name, role, traceable.numbers)
+        )
         return arguments[name]
 
     arguments: dict[str, Any] = {}
-    with session.running():
-        function = rebinder.entry_point(traceable.function)
+    with capture.running():
+        function = capture.function(traceable.function)
         inside = [stand_in(value, names[i], "args", i) for i, value in enumerate(args)]
         named = {name: stand_in(value, name, "kwargs", name) for name, value in kwargs.items()}
         leaves, tree = trees.flatten(function(*inside, **named))
-        rebinder.report_writes()
-        results = [_result(leaf, rebinder) for leaf in leaves]
+        capture.report_writes()
+        results = [_result(leaf, capture) for leaf in leaves]
         outputs = [result for result in results if isinstance(result, Node)]
         paths = [path for path, x in zip(tree.paths(), results) if isinstance(x, Node)]
         taken = donation.assign(session.entries, outputs, paths)
-    return Trace(session, arguments, rebinder.original_tree(tree), results, outputs, taken)
+    return Trace(capture, arguments, capture.original_tree(tree), results, outputs, taken)
 
 
-def _result(leaf: Any, rebinder: Rebinder) -> Any:
+def _result(leaf: Any, capture: Capture) -> Any:
     is_number = isinstance(leaf, bool | int | float | np.generic)
-    if isinstance(leaf, Tensor | np.ndarray) or (is_number and not rebinder.session.reusable):
+    if isinstance(leaf, Tensor | np.ndarray) or (is_number and not capture.session.reusable):
         return asarray(leaf).node
-    leaf = rebinder.originals.get(id(leaf), leaf)
-    if not (rebinder.session.reusable and isinstance(leaf, _PASSED_THROUGH)):
+    leaf = capture.original(leaf)
+    if not (capture.session.reusable and isinstance(leaf, _PASSED_THROUGH)):
         raise TraceError(
             f"a traced function cannot return a {type(leaf).__name__}",
             hint="return arrays, in tuples, lists, dicts or dataclasses",
@@ -148,21 +150,22 @@ def entry_of(node: Node, session: Session) -> Entry:
 
 def inline(traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call a function as part of the present trace, or of a graph that is built node by node."""
-    session = current()
-    if session is None:
+    capture = current.get()
+    if capture is None:
         session = Session(reusable=False, assume_pure=traceable.assume_pure)
-        session.rebinder, session.names_weights = Rebinder(session), False
-        with session.running():
+        capture, session.names_weights = Capture(session), False
+        with capture.running():
             result = inline(traceable, args, kwargs)
-            session.rebinder.report_writes()
+            capture.report_writes()
         leaves, tree = trees.flatten(result)
-        return session.rebinder.original_tree(tree).unflatten(map(_detached, leaves))
+        return capture.original_tree(tree).unflatten(map(_detached, leaves))
+    session = capture.session
     was_assumed = session.assume_pure
     session.assume_pure |= traceable.assume_pure
     try:
-        result = session.rebinder.entry_point(traceable.function)(*args, **kwargs)
+        result = capture.function(traceable.function)(*args, **kwargs)
         if traceable.assume_pure:
-            session.rebinder.report_writes()
+            capture.report_writes()
     finally:
         session.assume_pure = was_assumed
     return trees.map_leaves(_detached, result)

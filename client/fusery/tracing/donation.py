@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fusery.graph.node import Node
-from fusery.tracing.reader import Role
+from fusery.tracing.guards import Role
 from fusery.tracing.session import Entry
 
 

@@ -1,10 +1,8 @@
 """What a function may do besides computing its result, and how each such thing is recognised."""
 
-import dis
 import enum
-import os
-from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Iterator
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,86 +82,4 @@ def effect_of(value: Any, name: str) -> Effect | None:
     if isinstance(value, Iterator):
         advice = "take the next value outside and pass it in"
         return Effect(Purity.OUTSIDE_MUTATION, f"advances the iterator '{name}'", advice)
-    return None
-
-
-class Wrapper:
-    """A stand-in for a library's function, class or object, which compares equal to it."""
-
-    def __init__(self, real: Any) -> None:
-        self.__wrapped__ = real
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self.__wrapped__ == unwrapped(other))
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __or__(self, other: Any) -> Any:
-        return self.__wrapped__ | unwrapped(other)
-
-    def __ror__(self, other: Any) -> Any:
-        return other | self.__wrapped__
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
-
-    def __str__(self) -> str:
-        return str(self.__wrapped__)
-
-
-def unwrapped(value: Any) -> Any:
-    return value.__wrapped__ if isinstance(value, Wrapper) else value
-
-
-class Effectful(Wrapper):
-    """Something that may be named and passed around, but whose use is reported first."""
-
-    def __init__(self, real: Any, report: Callable[[], None]) -> None:
-        super().__init__(real)
-        self.__report = report
-
-    def __used(self) -> Any:
-        self.__report()
-        return self.__wrapped__
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self.__wrapped__, name)
-        return Effectful(value, self.__report) if callable(value) else value
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__used()(*map(unwrapped, args), **{k: unwrapped(v) for k, v in kwargs.items()})
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__used()[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.__used()[key] = value
-
-    def __truediv__(self, other: Any) -> Any:
-        return Effectful(self.__wrapped__ / other, self.__report)  # a longer path
-
-    def __iter__(self) -> Any:
-        return iter(self.__used())
-
-    def __next__(self) -> Any:
-        return next(self.__used())
-
-    def __enter__(self) -> Any:
-        return self.__used().__enter__()
-
-    def __exit__(self, *details: Any) -> Any:
-        return self.__wrapped__.__exit__(*details)
-
-
-def line_that_stores(name: str, kind: str, codes: Iterable[CodeType]) -> str | None:
-    """Where some code sets a name whose `kind` is GLOBAL, DEREF or ATTR."""
-    pending = list(codes)
-    while pending:
-        code = pending.pop(0)
-        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        for step in dis.get_instructions(code):
-            if step.opname in (f"STORE_{kind}", f"DELETE_{kind}") and step.argval == name:
-                line = step.positions.lineno if step.positions else code.co_firstlineno
-                return f"{os.path.basename(code.co_filename)}:{line}"
     return None

@@ -58,7 +58,7 @@ def trace(
         passed += [nodes[id(leaf)] for leaf in leaves if id(leaf) in nodes]
         if tree.kind is not None or id(argument) in nodes:
             kept = tree.unflatten(leaf if id(leaf) in nodes else None for leaf in leaves)
-            nestings.append(session.rebinder.original_tree(trees.flatten(kept)[1]))
+            nestings.append(traced.capture.original_tree(trees.flatten(kept)[1]))
     others = sorted(set(traced.inputs) - set(passed), key=lambda x: input_of(x).serial)
     is_flat = all(tree.kind is None for tree in nestings) or any(
         not input_of(node).weight for node in others

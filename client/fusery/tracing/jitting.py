@@ -17,7 +17,7 @@ from fusery.graph import Graph, Node
 from fusery.options import Options
 from fusery.tracing import calls
 from fusery.tracing.calls import Trace, Traceable
-from fusery.tracing.reader import Numbers
+from fusery.tracing.guards import Numbers
 from fusery.tracing.session import Session
 
 if TYPE_CHECKING:
@@ -116,21 +116,22 @@ class Jitted:
 
     def _compile_and_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         trace = self._trace(args, kwargs)
-        graph, session, reader = _graph_of(trace), trace.session, trace.session.reader
+        session = trace.capture.session
+        graph, guards = _graph_of(trace), session.guards
         entries = [calls.entry_of(node, session) for node in trace.inputs]
         if any(entry.value is None for entry in entries):
             raise ArgumentError("a call needs arrays, not a Spec", hint="fy.trace takes a Spec")
         read = set(map(id, entries))
         for node, entry in session.entries.items():
             if id(entry) not in read:  # its shape may have been
-                reader.require("fits({0}, {1})", entry.source, node.spec)
+                guards.require("fits({0}, {1})", entry.source, node.spec)
         if graph.outputs:
             program = programs.load(graph, self.options, self.client)
             fast, flat = program.fast, program.flat
         else:
             fast = flat = tuple
         inputs = [(entry.source, node.spec) for entry, node in zip(entries, graph.inputs)]
-        variant, nest = reader.functions(inputs, _results(trace), fast, flat)
+        variant, nest = guards.functions(inputs, _results(trace), fast, flat)
         self._prefer(variant)
         return nest(flat(*[entry.value for entry in entries]))
 
@@ -146,11 +147,11 @@ def _graph_of(trace: Trace) -> Graph:
 
 def _results(trace: Trace) -> str:
     """The function's result, as an expression in the program's."""
-    reader = trace.session.reader
+    guards = trace.capture.session.guards
     single = len(trace.outputs) == 1
     outputs = iter(["result"] if single else map("result[{}]".format, range(len(trace.outputs))))
-    leaves = [next(outputs) if isinstance(x, Node) else reader.constant(x) for x in trace.results]
-    return reader.nesting(trace.tree, iter(leaves))
+    leaves = [next(outputs) if isinstance(x, Node) else guards.constant(x) for x in trace.results]
+    return guards.nesting(trace.tree, iter(leaves))
 
 
 @overload

@@ -14,14 +14,14 @@ from fusery.graph.primitives import Input
 from fusery.graph.spec import Array, Spec
 from fusery.tracing import blame, effects
 from fusery.tracing.effects import Effect, ImpureError, Purity
-from fusery.tracing.reader import Reader, Role, Source
+from fusery.tracing.guards import Guards, Provenance, Role
 
 
 @dataclass
 class Entry:
     """One input of the trace."""
 
-    source: Source
+    source: Provenance
     value: Array | None  # None if it was given as a Spec
     tensor: Tensor  # what the function was handed
     final: Tensor  # what stands in its place by now
@@ -44,11 +44,10 @@ class Session:
         self.floats: dict[str, Any] = {}
         self.names_weights = True
         self.dry_run = False  # whether to stop short of I/O and random numbers all the same
-        self.reader = Reader()
+        self.guards = Guards()
         self.entries: dict[Node, Entry] = {}
         self.purity = Purity.PURE
         self.refusal: ImpureError | None = None
-        self.rebinder: Any = None
         self._limits: list[FuseryError] = []
         self._names: set[str] = set()
         self._captured: dict[int, Node] = {}
@@ -77,7 +76,7 @@ class Session:
         self._limits.append(error)
 
     def add_input(
-        self, source: Source, spec: Spec, value: Array | None, scalar: bool = False
+        self, source: Provenance, spec: Spec, value: Array | None, scalar: bool = False
     ) -> Tensor:
         is_weight = source.role is Role.CAPTURED and not self.reusable
         if is_weight and value is not None:
@@ -92,7 +91,7 @@ class Session:
         self.entries[node] = Entry(source, value, tensor, tensor)
         return tensor
 
-    def _unique(self, source: Source) -> str:
+    def _unique(self, source: Provenance) -> str:
         name = base = source.name or "array"
         count = len(self._names)
         while name in self._names:
@@ -102,7 +101,7 @@ class Session:
 
     def capture(self, array: Array) -> Node:
         if id(array) not in self._captured:
-            source, spec = self.reader.fixed(array), Spec(array.shape, array.dtype)
+            source, spec = self.guards.fixed(array), Spec(array.shape, array.dtype)
             self._captured[id(array)] = self.add_input(source, spec, array).node
         return self._captured[id(array)]
 
@@ -117,7 +116,7 @@ class Session:
                 return None
             values[node] = entry.value.copy()
         for node, value in values.items():
-            self.reader.require_same(self.entries[node].source, value)
+            self.guards.require_same(self.entries[node].source, value)
         return values
 
     def note_write(self) -> None:
@@ -144,7 +143,7 @@ class Session:
         )
         raise self.refusal
 
-    def replace(self, source: Source, old: Any, new: Any) -> None:
+    def replace(self, source: Provenance, old: Any, new: Any) -> None:
         """The function puts `new` where `old` was, in a container or object from outside."""
         if source.role is Role.DONATED and isinstance(new, Tensor):
             places = [entry for entry in self.entries.values() if entry.tensor is old]

@@ -10,15 +10,13 @@ import inspect
 import types
 import typing
 from dataclasses import is_dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusery import trees
-from fusery.tracing import effects, libraries
-from fusery.tracing.containers import watched
-from fusery.tracing.reader import Numbers, Role, Source
-
-if TYPE_CHECKING:
-    from fusery.tracing.rebinding import Rebinder
+from fusery.tracing import effects, ownership
+from fusery.tracing.capture.containers import watched
+from fusery.tracing.capture.rebinder import Rebinder
+from fusery.tracing.guards import Numbers, Provenance, Role
 
 _MISSING = object()
 _MARKERS = (abc.ABC, typing.Generic, typing.Protocol)  # bases that a twin does without
@@ -66,31 +64,31 @@ def is_plain(kind: type) -> bool:
     return type(kind) in (type, abc.ABCMeta, type(typing.Protocol)) and all(map(in_python, bases))
 
 
-def has_twin(kind: type, rebinder: "Rebinder") -> bool:
-    return libraries.is_users_module(kind.__module__, rebinder.own_packages) and is_plain(kind)
+def has_twin(kind: type, rebinder: Rebinder) -> bool:
+    return ownership.is_users_module(kind.__module__, rebinder.own_packages) and is_plain(kind)
 
 
-def has_stand_in(kind: type, rebinder: "Rebinder") -> bool:
+def has_stand_in(kind: type, rebinder: Rebinder) -> bool:
     if kind is types.SimpleNamespace or issubclass(kind, trees.Record):
         return True
     return has_twin(kind, rebinder) or (kind.__module__ in _HOLDERS and is_plain(kind))
 
 
 class _ClassAttribute:
-    def __init__(self, real: type, name: str, rebinder: "Rebinder") -> None:
+    def __init__(self, real: type, name: str, rebinder: Rebinder) -> None:
         self.real, self.name, self.rebinder = real, name, rebinder
 
     @functools.cached_property
     def value(self) -> Any:
-        reader = self.rebinder.reader
-        source = reader.attribute(reader.fixed(self.real, self.real.__name__), self.name)
+        guards = self.rebinder.guards
+        source = guards.attribute(guards.fixed(self.real, self.real.__name__), self.name)
         return self.rebinder.rebind(getattr(self.real, self.name), source)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self.value
 
 
-def twin(real: type, rebinder: "Rebinder") -> type:
+def twin(real: type, rebinder: Rebinder) -> type:
     if not has_twin(real, rebinder):
         return real
     if (known := rebinder.twins.get(real)) is None:
@@ -104,9 +102,9 @@ def twin(real: type, rebinder: "Rebinder") -> type:
     return known
 
 
-def _member(real: type, name: str, value: Any, rebinder: "Rebinder") -> Any:
+def _member(real: type, name: str, value: Any, rebinder: Rebinder) -> Any:
     def copy(function: Any) -> Any:
-        return function and rebinder.rebind(function, rebinder.reader.fixed(function, name))
+        return function and rebinder.rebind(function, rebinder.guards.fixed(function, name))
 
     if isinstance(value, types.FunctionType):
         return copy(value)
@@ -121,7 +119,7 @@ def _member(real: type, name: str, value: Any, rebinder: "Rebinder") -> Any:
     return _ClassAttribute(real, name, rebinder)
 
 
-def _source_of_attributes(real: Any, source: Source, rebinder: "Rebinder") -> Source:
+def _source_of_attributes(real: Any, source: Provenance, rebinder: Rebinder) -> Provenance:
     """Numbers on an object are mostly settings, and they nest as `trees.flatten` has it."""
     if isinstance(real, trees.Record):
         return replace(source, numbers=Numbers.NONE)
@@ -137,7 +135,7 @@ def _source_of_attributes(real: Any, source: Source, rebinder: "Rebinder") -> So
 class _Attributes:
     """The attributes of one real object, as the trace has read and written them."""
 
-    def __init__(self, real: Any, source: Source, rebinder: "Rebinder") -> None:
+    def __init__(self, real: Any, source: Provenance, rebinder: Rebinder) -> None:
         self.real, self.rebinder = real, rebinder
         self.source = _source_of_attributes(real, source, rebinder)
         self.read: dict[str, Any] = {}
@@ -150,21 +148,21 @@ class _Attributes:
         return self.written.get(name, self.read[name])
 
     def _fetch(self, name: str) -> Any:
-        real, reader = self.real, self.rebinder.reader
+        real, guards = self.real, self.rebinder.guards
         found = inspect.getattr_static(real, name, _MISSING)
         is_slot = isinstance(found, types.MemberDescriptorType) and hasattr(real, name)
         is_own = getattr(real, "__dict__", {}).get(name, self) is found
         if found is _MISSING and not hasattr(type(real), "__getattr__"):
-            reader.require("not hasattr({0}, {1})", self.source, name)
+            guards.require("not hasattr({0}, {1})", self.source, name)
         if isinstance(found, types.FunctionType) and not is_own:
-            reader.require("getattr({0}, {1}).__func__ is {2}", self.source, name, found)
+            guards.require("getattr({0}, {1}).__func__ is {2}", self.source, name, found)
         if found is _MISSING or not (is_slot or is_own or not hasattr(type(found), "__get__")):
             return _MISSING
-        return self.rebinder.rebind(getattr(real, name), reader.attribute(self.source, name))
+        return self.rebinder.rebind(getattr(real, name), guards.attribute(self.source, name))
 
     def every(self) -> dict[str, Any]:
         names = [*vars(self.real)]
-        self.rebinder.reader.require("[*{0}.__dict__] == {1}", self.source, names)
+        self.rebinder.guards.require("[*{0}.__dict__] == {1}", self.source, names)
         return {name: self.get(name) for name in names} | self.written
 
     def set(self, name: str | None, value: Any) -> None:
@@ -176,7 +174,7 @@ class _Attributes:
         self.written[name] = value
 
 
-def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
+def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
     kind: Any = twin(type(real), rebinder)
     attributes = _Attributes(real, source, rebinder)
 

@@ -1,4 +1,4 @@
-"""What a trace read from outside, kept as straight-line Python that reads it again.
+"""Guards: what a trace read from outside, kept as straight-line Python that reads it again.
 
 A later call may use the same compiled program if every condition still holds. Generating the
 checks as code makes that call cost a microsecond or two, however deep its arguments nest.
@@ -33,7 +33,7 @@ class Numbers(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Source:
+class Provenance:
     """Where a value was found."""
 
     variable: str  # holds it in the generated code
@@ -41,7 +41,7 @@ class Source:
     role: Role = Role.CAPTURED
     numbers: Numbers = Numbers.CHANGING
 
-    def part(self, variable: str, key: object) -> "Source":
+    def part(self, variable: str, key: object) -> "Provenance":
         return replace(self, variable=variable, name=f"{self.name}.{key}".lstrip("."))
 
 
@@ -81,7 +81,7 @@ def _fits(array: Any, spec: Spec) -> bool:
     return bool(array.dtype == spec.dtype or array.dtype.newbyteorder() == spec.dtype)
 
 
-class Reader:
+class Guards:
     """Users' values reach the generated code as constants, never as text."""
 
     def __init__(self) -> None:
@@ -93,43 +93,43 @@ class Reader:
         self._constants[name] = value
         return name
 
-    def fixed(self, value: Any, name: str = "") -> Source:
+    def fixed(self, value: Any, name: str = "") -> Provenance:
         """A source that is the same object on every call."""
-        return Source(self.constant(value), name)
+        return Provenance(self.constant(value), name)
 
     def read(self, expression: str) -> str:
         variable = f"v{len(self._lines)}"
         self._lines.append(f"{variable} = {expression}")
         return variable
 
-    def item(self, source: Source, key: Any) -> Source:
+    def item(self, source: Provenance, key: Any) -> Provenance:
         index = key if type(key) is int else self.constant(key)
         return source.part(self.read(f"{source.variable}[{index}]"), key)
 
-    def attribute(self, source: Source, name: str) -> Source:
+    def attribute(self, source: Provenance, name: str) -> Provenance:
         if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
             return source.part(self.read(f"{source.variable}.{name}"), name)
         return source.part(self.read(f"getattr({source.variable}, {self.constant(name)})"), name)
 
-    def converted(self, source: Source, function: Callable[[Any], Any]) -> Source:
+    def converted(self, source: Provenance, function: Callable[[Any], Any]) -> Provenance:
         return replace(source, variable=self.read(f"{self.constant(function)}({source.variable})"))
 
-    def require(self, condition: str, source: Source, *values: Any) -> None:
+    def require(self, condition: str, source: Provenance, *values: Any) -> None:
         """`condition` names the source's value as {0}, and `values` as {1} and so on."""
         if source.variable not in self._constants or condition != "{0} is {1}":
             text = condition.format(source.variable, *map(self.constant, values))
             self._lines.append(f"if not ({text}): return NotImplemented")
 
-    def require_same(self, source: Source, value: Any) -> None:
+    def require_same(self, source: Provenance, value: Any) -> None:
         self.require("{0} is {1} or same({0}, {1})", source, value)
 
-    def require_same_state(self, source: Source, value: Any) -> None:
+    def require_same_state(self, source: Provenance, value: Any) -> None:
         self.require("{1}({0}, {2})", source, _same_state, _state_of(value))
 
-    def require_type(self, source: Source, value: Any) -> None:
+    def require_type(self, source: Provenance, value: Any) -> None:
         self.require("type({0}) is {1}", source, type(value))
 
-    def require_alias(self, source: Source, other: Source) -> None:
+    def require_alias(self, source: Provenance, other: Provenance) -> None:
         self.require(f"{{0}} is {other.variable}", source)
 
     def nesting(self, tree: Tree, leaves: Iterator[str]) -> str:
@@ -147,7 +147,7 @@ class Reader:
 
     def functions(
         self,
-        inputs: Sequence[tuple[Source, Spec]],
+        inputs: Sequence[tuple[Provenance, Spec]],
         results: str,
         fast: Callable[..., Any],
         flat: Callable[..., Any],

@@ -4,12 +4,10 @@ import collections
 import functools
 from collections.abc import Callable
 from operator import is_not
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fusery.tracing.reader import Source
-
-if TYPE_CHECKING:
-    from fusery.tracing.rebinding import Rebinder
+from fusery.tracing.capture.rebinder import Rebinder
+from fusery.tracing.guards import Provenance
 
 KINDS = (collections.OrderedDict, dict, list, collections.deque, set, bytearray)
 _MUTATORS = """__delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__ add append
@@ -90,8 +88,8 @@ def watched(items: dict[str, Any], before_change: Callable[[Any, Any], None]) ->
     return _fill(empty_like(items, before_change), items, items)
 
 
-def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
-    reader, base = rebinder.reader, _base_of(real)
+def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
+    guards, base = rebinder.guards, _base_of(real)
     items: dict[Any, Any] = {}
 
     announced = False
@@ -117,19 +115,19 @@ def stand_in(real: Any, source: Source, rebinder: "Rebinder") -> Any:
     copy = empty_like(real, before_change)
     rebinder.remember(real, source, copy)  # before its items, which may hold it
     if base in (set, bytearray):
-        reader.require_same(source, real.copy())
+        guards.require_same(source, real.copy())
         return filled(real)
     if isinstance(real, dict):
-        reader.require("type({0}) is {1} and [*{0}] == {2}", source, type(real), [*real])
+        guards.require("type({0}) is {1} and [*{0}] == {2}", source, type(real), [*real])
     else:
-        reader.require("type({0}) is {1} and len({0}) == {2}", source, type(real), len(real))
+        guards.require("type({0}) is {1} and len({0}) == {2}", source, type(real), len(real))
     stored, origin = real, source
     if type(real).__getitem__ is not base.__getitem__:  # which the copy will apply itself
         raw = (lambda x: dict(base.items(x))) if isinstance(real, dict) else base.copy
-        stored, origin = raw(real), reader.converted(source, raw)
+        stored, origin = raw(real), guards.converted(source, raw)
     for key in list(real) if isinstance(real, dict) else range(len(real)):
-        items[key] = rebinder.rebind(stored[key], reader.item(origin, key))
+        items[key] = rebinder.rebind(stored[key], guards.item(origin, key))
     if getattr(real, "__dict__", None):
-        state = rebinder.rebind(vars(real), reader.attribute(source, "__dict__"))
+        state = rebinder.rebind(vars(real), guards.attribute(source, "__dict__"))
         object.__setattr__(copy, "__dict__", state)
     return filled(items if isinstance(real, dict) else items.values())

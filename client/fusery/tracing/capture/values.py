@@ -1,87 +1,58 @@
-"""The outside world as a traced function sees it.
-
-Every value that reaches the function, as an argument, a global, a closure or an attribute, goes
-through `rebind`. Arrays become tensors, functions become copies that are rebound in turn, and
-anything that could be changed reports it. The reader keeps what a later call has to check.
-"""
+"""The stand-in for each kind of value."""
 
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from fusery import trees
 from fusery.array import Tensor, lazy
 from fusery.errors import DTypeError
 from fusery.graph.graph import input_of
 from fusery.graph.spec import SHORT_NAMES, Array, Spec
-from fusery.tracing import containers, effects, libraries, objects
-from fusery.tracing.functions import Functions, Module, Namespace
-from fusery.tracing.reader import Numbers, Role, Source
+from fusery.tracing import effects, ownership
+from fusery.tracing.capture import containers, libraries, objects
+from fusery.tracing.capture.functions import Functions, Module, Namespace
+from fusery.tracing.capture.rebinder import Rebinder
+from fusery.tracing.capture.wrappers import Effectful, Wrapper
+from fusery.tracing.guards import Numbers, Provenance, Role
 from fusery.tracing.session import Session
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, range, frozenset, np.generic, np.dtype)
-_STAND_INS = (containers.Outside, effects.Wrapper, Module)
+_STAND_INS = (containers.Outside, Wrapper, Module)
 
 
-class Rebinder:
+class Values(Rebinder):
     def __init__(self, session: Session) -> None:
-        self.session, self.reader = session, session.reader
-        self.own_packages: set[str] = set()  # installed ones that count as the user's code
-        self.twins: dict[type, type] = {}
-        self.originals: dict[int, Any] = {}  # by the id of their stand-ins
+        super().__init__(session)
         self.functions = Functions(self)
-        self._seen: dict[tuple[int, Role], tuple[Source, Any]] = {}
         self._library: dict[int, tuple[Any, Any]] = {}
-        self._alive: list[Any] = []  # so that no id is used twice
-        self._watched: list[tuple[Source, Callable[[], bool]]] = []
 
     def entry_point(self, function: Any) -> Any:
         """The function to trace. If it is in an installed package, so may its helpers be."""
         inner: Any = function.func if isinstance(function, functools.partial) else function
         code = getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None)
-        if code and (package := libraries.installed_package(code.co_filename)):
+        if code and (package := ownership.installed_package(code.co_filename)):
             self.own_packages.add(package)
-        return self.rebind(function, self.reader.fixed(function))
+        return self.rebind(function, self.guards.fixed(function))
 
-    def rebind(self, value: Any, source: Source) -> Any:
+    def rebind(self, value: Any, source: Provenance) -> Any:
         if isinstance(value, _IMMUTABLE) or value is None:
             return self._immutable(value, source)
         if objects.is_made_here(value) or isinstance(value, _STAND_INS):
             return value
         if (seen := self._seen.get((id(value), source.role))) is not None:
-            self.reader.require_alias(source, seen[0])
+            self.guards.require_alias(source, seen[0])
             return seen[1]
         result = self._stand_in(value, source)
         if not isinstance(value, tuple):
             self.remember(value, source, result)
         return result
 
-    def remember(self, value: Any, source: Source, stand_in: Any) -> None:
-        self._alive += [value, stand_in]
-        self.originals[id(stand_in)] = value
-        # The same array may be passed twice in one call and not in the next.
-        if source.role is not Role.ARGUMENT:
-            self._seen[id(value), source.role] = source, stand_in
-
-    def watch(self, source: Source, has_changed: Callable[[], bool]) -> None:
-        """For a stand-in that C code can write to without its knowing, as `list.append` does."""
-        self._watched.append((source, has_changed))
-
-    def report_writes(self) -> None:
-        """Report the writes that did not announce themselves, since this was last asked."""
-        self.functions.report_writes()
-        for watched in [each for each in self._watched if each[1]()]:
-            self._watched.remove(watched)
-            self.session.replace(watched[0], None, None)
-
-    def _stand_in(self, value: Any, source: Source) -> Any:
-        reader, kind = self.reader, type(value)
+    def _stand_in(self, value: Any, source: Provenance) -> Any:
+        guards, kind = self.guards, type(value)
         if isinstance(value, Spec) and source.role is not Role.CAPTURED:
             return self._spec(value, source)
         if isinstance(value, Tensor):
@@ -97,53 +68,52 @@ class Rebinder:
         if isinstance(value, MethodType | BuiltinMethodType) and _is_bound_to_object(value):
             return self._method(value, source)
         if kind is functools.partial:
-            reader.require_type(source, value)
+            guards.require_type(source, value)
             function, args, kwargs = (
                 self._part(value, source, name) for name in ("func", "args", "keywords")
             )
             return functools.partial(function, *args, **kwargs)
         if objects.has_stand_in(kind, self):
-            reader.require_type(source, value)
+            guards.require_type(source, value)
             return objects.stand_in(value, source, self)
-        reader.require("{0} is {1}", source, value)
+        guards.require("{0} is {1}", source, value)
         if isinstance(value, type) and objects.has_twin(value, self):
             return objects.twin(value, self)
         if not effects.effect_of(value, source.name) and libraries.has_state(value):
-            reader.require_same_state(source, value)
+            guards.require_same_state(source, value)
         return self.from_library(value, source.name)
 
     def from_library(self, value: Any, name: str) -> Any:
-        """A value that is taken not to change, or whose changes cannot be seen."""
         if isinstance(value, _IMMUTABLE) or value is None:
             return value
         if id(value) not in self._library:
             if isinstance(value, ModuleType):
                 result: Any = Module(value, self)
             elif effect := effects.effect_of(value, name):
-                result = effects.Effectful(value, functools.partial(self.session.use, effect))
+                result = Effectful(value, functools.partial(self.session.use, effect))
             else:
                 result = libraries.stand_in(value)
             self._library[id(value)] = value, result
             self.originals[id(result)] = value
         return self._library[id(value)][1]
 
-    def _part(self, value: Any, source: Source, name: str) -> Any:
+    def _part(self, value: Any, source: Provenance, name: str) -> Any:
         """What a method or a partial function holds, which is captured and not an argument."""
-        part = self.reader.attribute(source, name)
-        return self.rebind(getattr(value, name), Source(part.variable, source.name))
+        part = self.guards.attribute(source, name)
+        return self.rebind(getattr(value, name), Provenance(part.variable, source.name))
 
-    def _immutable(self, value: Any, source: Source) -> Any:
+    def _immutable(self, value: Any, source: Provenance) -> Any:
         if not self._is_input(value, source):
-            self.reader.require_same(source, value)
+            self.guards.require_same(source, value)
             return value
-        self.reader.require_type(source, value)
+        self.guards.require_type(source, value)
         array = np.asarray(value)
-        source = self.reader.converted(source, np.asarray)
+        source = self.guards.converted(source, np.asarray)
         tensor = self.session.add_input(source, Spec((), array.dtype), array, scalar=True)
         tensor.weak = not isinstance(value, np.generic)
         return tensor
 
-    def _is_input(self, value: Any, source: Source) -> bool:
+    def _is_input(self, value: Any, source: Provenance) -> bool:
         if isinstance(value, np.generic):
             is_number, is_float = value.dtype in SHORT_NAMES, isinstance(value, np.floating)
         elif type(value) is bool:
@@ -161,11 +131,11 @@ class Rebinder:
             return is_float
         return is_number and source.numbers is Numbers.ALL
 
-    def _spec(self, spec: Spec, source: Source) -> Tensor:
-        self.reader.require_same(source, spec)
+    def _spec(self, spec: Spec, source: Provenance) -> Tensor:
+        self.guards.require_same(source, spec)
         return self.session.add_input(source, spec, None)
 
-    def _array(self, value: Any, source: Source) -> Any:
+    def _array(self, value: Any, source: Provenance) -> Any:
         from fusery.runtime import as_array
 
         if isinstance(value, np.matrix) or hasattr(value, "mask"):
@@ -174,11 +144,11 @@ class Rebinder:
                 hint="pass a plain array",
             )
         if type(value) is not np.ndarray:
-            self.reader.require_type(source, value)
-            source, value = self.reader.converted(source, as_array), as_array(value)
+            self.guards.require_type(source, value)
+            source, value = self.guards.converted(source, as_array), as_array(value)
         return self._input(value, source)
 
-    def _input(self, array: Array, source: Source) -> Any:
+    def _input(self, array: Array, source: Provenance) -> Any:
         try:
             spec = Spec(array.shape, array.dtype)
         except DTypeError as error:
@@ -186,38 +156,38 @@ class Rebinder:
                 error.where = f"argument '{source.name}'"
                 raise
             before, copy = array.copy(), array.copy()  # such as a list of names
-            self.reader.require_same(source, before)
+            self.guards.require_same(source, before)
             self.watch(source, lambda: copy.tobytes() != before.tobytes())
             return copy
         return self.session.add_input(source, spec, array)
 
-    def _tensor(self, tensor: Tensor, source: Source) -> Any:
+    def _tensor(self, tensor: Tensor, source: Provenance) -> Any:
         inputs = lazy.inputs_of([tensor.node])
         if any(node in self.session.entries or not input_of(node).lazy for node in inputs):
-            self.reader.require("{0} is {1}", source, tensor)
+            self.guards.require("{0} is {1}", source, tensor)
             return tensor
-        self.reader.require_type(source, tensor)
+        self.guards.require_type(source, tensor)
         array = contextvars.Context().run(tensor.numpy)  # as if outside this trace
-        return self._input(array, self.reader.converted(source, Tensor.numpy))
+        return self._input(array, self.guards.converted(source, Tensor.numpy))
 
-    def _tuple(self, value: tuple[Any, ...], source: Source) -> Any:
+    def _tuple(self, value: tuple[Any, ...], source: Provenance) -> Any:
         kind: Any = type(value)
         if kind is not tuple and not hasattr(kind, "_fields"):
-            self.reader.require_same(source, value)
+            self.guards.require_same(source, value)
             return value
-        self.reader.require("type({0}) is {1} and len({0}) == {2}", source, kind, len(value))
-        items = [self.rebind(x, self.reader.item(source, i)) for i, x in enumerate(value)]
+        self.guards.require("type({0}) is {1} and len({0}) == {2}", source, kind, len(value))
+        items = [self.rebind(x, self.guards.item(source, i)) for i, x in enumerate(value)]
         return tuple.__new__(kind if kind is tuple else objects.twin(kind, self), items)
 
-    def _function(self, function: FunctionType, source: Source) -> Any:
+    def _function(self, function: FunctionType, source: Provenance) -> Any:
         if isinstance(function.__globals__, Namespace):  # a copy, or made by one
             return function
         if self._is_users(function):
             # Reloading a module, as IPython does, gives its functions new code in place.
             same = "{0}.__code__ is {2} and ({0} is {1} or same_code({0}, {1}))"
-            self.reader.require(same, source, function, function.__code__)
+            self.guards.require(same, source, function, function.__code__)
             return self.functions.copy(function, source)
-        self.reader.require("{0} is {1}", source, function)
+        self.guards.require("{0} is {1}", source, function)
         if hasattr(function, "dispatch") and hasattr(function, "registry"):
             return functools.partial(self._dispatch_by_class, function)
         if self._is_users(inspect.unwrap(function)):
@@ -232,32 +202,17 @@ class Rebinder:
 
     def _is_users(self, function: Any) -> bool:
         code = getattr(function, "__code__", None)
-        return code is not None and libraries.is_users_file(code.co_filename, self.own_packages)
+        return code is not None and ownership.is_users_file(code.co_filename, self.own_packages)
 
-    def _method(self, method: Any, source: Source) -> Any:
-        self.reader.require_type(source, method)
+    def _method(self, method: Any, source: Provenance) -> Any:
+        self.guards.require_type(source, method)
         if effects.effect_of(method, source.name):
-            self.reader.require("{0} == {1}", source, method)
+            self.guards.require("{0} == {1}", source, method)
             return self.from_library(method, source.name)
         owner = self._part(method, source, "__self__")
         if isinstance(method, MethodType):
             return MethodType(self._part(method, source, "__func__"), owner)
         return getattr(owner, self._part(method, source, "__name__"))
-
-    def argument(self, value: Any, source: Source) -> Any:
-        """An argument, with the arrays in its records read at once and so in order."""
-        result = self.rebind(value, source)
-        if source.role is Role.DONATED or not self.session.reusable:
-            trees.flatten(result)
-        return result
-
-    def original_tree(self, tree: trees.Tree) -> trees.Tree:
-        """The nesting of a result, with the user's own classes and settings in it."""
-        keys = tuple(self.originals.get(id(key), key) for key in tree.keys)
-        children = tuple(map(self.original_tree, tree.children))
-        return replace(
-            tree, kind=self.originals.get(id(tree.kind), tree.kind), children=children, keys=keys
-        )
 
 
 def _is_bound_to_object(method: Any) -> bool:

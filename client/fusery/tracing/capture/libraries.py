@@ -3,11 +3,7 @@
 import functools
 import heapq
 import operator
-import os
-import sys
-import sysconfig
 from collections.abc import Callable, Hashable, MappingView, Sequence
-from pathlib import Path
 from types import MappingProxyType, ModuleType
 from typing import Any, get_args
 
@@ -20,36 +16,14 @@ from fusery.array.memory import ArrayMemory
 from fusery.array.recording import UnknownValueError
 from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph.spec import FLOAT64, INT64, SHORT_NAMES
-from fusery.tracing.containers import Outside
-from fusery.tracing.effects import Wrapper, module_of, unwrapped
+from fusery.tracing.capture.containers import Outside
+from fusery.tracing.capture.wrappers import Wrapper, unwrapped
+from fusery.tracing.effects import module_of
 
-OURS = (str(Path(__file__).parents[1]) + os.sep, str(Path(np.__file__).parent) + os.sep)
-_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _SCALAR_TYPES = {dtype.type for dtype in SHORT_NAMES}
 _JOINERS = {id(np.r_): np.hstack, id(np.c_): np.column_stack}
 _GRIDS = (np.mgrid, np.ogrid, np.r_, np.c_)
 _HEAP_WRITERS = (heapq.heappush, heapq.heappop, heapq.heappushpop, heapq.heapreplace, heapq.heapify)
-
-
-def installed_package(file: str) -> str | None:
-    """The top-level package that a file is part of, if that was installed by pip or the like."""
-    parts = Path(file).parts
-    found = [i for i, part in enumerate(parts[:-1]) if part in ("site-packages", "dist-packages")]
-    return parts[found[-1] + 1] if found else None
-
-
-def is_users_file(file: str, own_packages: set[str]) -> bool:
-    if file.startswith(OURS):
-        return False
-    package = installed_package(file)
-    return not file.startswith(_STANDARD) if package is None else package in own_packages
-
-
-def is_users_module(name: str, own_packages: set[str]) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None)
-    if file is None:
-        return name.partition(".")[0] not in sys.stdlib_module_names
-    return is_users_file(file, own_packages)
 
 
 def has_state(value: Any) -> bool:
