@@ -13,6 +13,7 @@ MOVED = {
     "fusery.http": "fusery.service.http",
     "fusery.job": "fusery.service.job",
     "fusery.lazy": "fusery.array.lazy",
+    "fusery.nn.activations": "fusery.nn.functional",
     "fusery.plugins": "fusery.service.plugins",
     "fusery.programs": "fusery.array.programs",
     "fusery.protocol": "fusery.service.protocol",

@@ -1,26 +1,15 @@
 """Layers as functions without state. Each takes arrays or Tensors, and gives a Tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from fusery.array import Tensor
 from fusery.errors import ArgumentError, DTypeError, ShapeError
-from fusery.graph import ops
-from fusery.graph.composites import activations
-from fusery.graph.composites.norms import moments, normalize
+from fusery.graph import Node, composites, ops
+from fusery.graph.composites import moments, normalize
 from fusery.graph.node import current_origin
 from fusery.graph.spec import DType
-from fusery.nn.activations import (
-    elu,
-    gelu,
-    leaky_relu,
-    log_softmax,
-    relu,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-    tanh,
-)
 from fusery.nn.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -62,6 +51,55 @@ __all__ = [
     "softplus",
     "tanh",
 ]
+
+
+def _in_floats(function: Callable[..., Node], x: Value, *settings: Any) -> Tensor:
+    dtype = float_type(x)
+    return result(function(wide(x, dtype), *settings), dtype)
+
+
+def relu(x: Value) -> Tensor:
+    """max(x, 0), with gradient 0 at 0."""
+    return Tensor(composites.relu(node_of(x)))
+
+
+def leaky_relu(x: Value, negative_slope: float = 0.01) -> Tensor:
+    return _in_floats(composites.leaky_relu, x, negative_slope)
+
+
+def elu(x: Value, alpha: float = 1.0) -> Tensor:
+    return _in_floats(composites.elu, x, alpha)
+
+
+def tanh(x: Value) -> Tensor:
+    return _in_floats(partial(ops.unary, "tanh"), x)
+
+
+def sigmoid(x: Value) -> Tensor:
+    return _in_floats(composites.sigmoid, x)
+
+
+def silu(x: Value) -> Tensor:
+    return _in_floats(composites.silu, x)
+
+
+def softplus(x: Value) -> Tensor:
+    """log(1 + exp(x))."""
+    return _in_floats(composites.softplus, x)
+
+
+def gelu(x: Value, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise ArgumentError(f"approximate is 'none' or 'tanh', not {approximate!r}")
+    return _in_floats(composites.gelu, x, approximate == "tanh")
+
+
+def softmax(x: Value, dim: int = -1) -> Tensor:
+    return _in_floats(composites.softmax, x, [dim])
+
+
+def log_softmax(x: Value, dim: int = -1) -> Tensor:
+    return _in_floats(composites.log_softmax, x, [dim])
 
 
 def linear(x: Value, weight: Value, bias: Value = None) -> Tensor:
@@ -132,7 +170,7 @@ def attention_weights(
     query: Value, key: Value, mask: Value, is_causal: bool, dtype: DType
 ) -> Tensor:
     q, k, seen = wide(query, dtype), wide(key, dtype), None if mask is None else node_of(mask)
-    return result(activations.attention_weights(q, k, seen, is_causal), dtype)
+    return result(composites.attention_weights(q, k, seen, is_causal), dtype)
 
 
 def scaled_dot_product_attention(

@@ -9,7 +9,7 @@ import numpy as np
 from fusery.array import Tensor, asarray
 from fusery.errors import ArgumentError, ShapeError
 from fusery.graph import Node, ops
-from fusery.graph.composites.norms import moments
+from fusery.graph.composites import moments
 from fusery.graph.node import current_origin
 from fusery.graph.primitives import StopGradient
 from fusery.nn import functional, random

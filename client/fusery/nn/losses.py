@@ -3,10 +3,10 @@
 from fusery.array import Tensor
 from fusery.errors import ArgumentError, DTypeError, ShapeError
 from fusery.graph import Node, ops
+from fusery.graph.composites import log_softmax, softplus
 from fusery.graph.node import current_origin
 from fusery.graph.primitives import Iota
-from fusery.graph.spec import DType, accumulator
-from fusery.nn.activations import log_softmax, softplus
+from fusery.graph.spec import DType
 from fusery.nn.operands import Value, float_type, node_of, result, wide
 
 
@@ -48,7 +48,7 @@ def huber_loss(x: Value, target: Value, reduction: str = "mean", delta: float = 
 
 def binary_cross_entropy_with_logits(x: Value, target: Value, reduction: str = "mean") -> Tensor:
     logits, truth, dtype = _pair(x, target)
-    return _reduced(softplus(Tensor(logits)).node - logits * truth, reduction, dtype)
+    return _reduced(softplus(logits) - logits * truth, reduction, dtype)
 
 
 def _labels(target: Value, scores: Node, dim: int, ignore_index: int) -> tuple[Node, Node]:
@@ -107,8 +107,8 @@ def cross_entropy(
 ) -> Tensor:
     """As `nll_loss`, but from logits."""
     dtype = float_type(x)
-    logits = result(node_of(x), accumulator(dtype))
-    scores = log_softmax(logits, min(1, logits.ndim - 1) if dim is None else dim)
+    logits = wide(x, dtype)
+    scores = Tensor(log_softmax(logits, [min(1, logits.ndim - 1) if dim is None else dim]))
     return result(
         nll_loss(scores, target, reduction, ignore_index, label_smoothing, dim).node, dtype
     )

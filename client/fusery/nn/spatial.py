@@ -5,9 +5,8 @@ from typing import TypeAlias
 
 from fusery.array import Tensor
 from fusery.errors import ArgumentError, ShapeError
-from fusery.graph import Node, ops
-from fusery.graph.composites import spatial
-from fusery.graph.composites.spatial import Window
+from fusery.graph import Node, composites, ops
+from fusery.graph.composites import Window
 from fusery.graph.node import current_origin
 from fusery.graph.spec import Shape
 from fusery.nn.operands import Value, as_type, by_channel, float_type, node_of, result, wide
@@ -56,7 +55,7 @@ def conv(
             message = f"padding is sizes, 'valid', or 'same' with stride 1, not {padding!r}"
             raise ArgumentError(message, where=current_origin())
         window = window.sharing([span - 1 for span in window.spans])
-    return _convolve(lambda image: spatial.conv(image, w, window, groups), x, w, bias)
+    return _convolve(lambda image: composites.conv(image, w, window, groups), x, w, bias)
 
 
 def conv_transpose(
@@ -76,7 +75,7 @@ def conv_transpose(
         raise ShapeError(message, where=current_origin())
     window = _window(w.shape[2:], stride, padding, dilation)
     extra = per_axis(output_padding, w.ndim - 2, "output_padding", least=0)
-    return _convolve(lambda y: spatial.conv_transpose(y, w, window, groups, extra), x, w, bias)
+    return _convolve(lambda y: composites.conv_transpose(y, w, window, groups, extra), x, w, bias)
 
 
 def _spatial(x: Node, sizes: Sizes, name: str) -> Shape:
@@ -94,7 +93,7 @@ def max_pool(
     node = node_of(x)
     kernel = _spatial(node, kernel_size, "kernel_size")
     window = _window(kernel, kernel if stride is None else stride, padding, dilation)
-    return Tensor(spatial.pool("max", node, window))
+    return Tensor(composites.pool("max", node, window))
 
 
 def avg_pool(
@@ -105,7 +104,7 @@ def avg_pool(
     node = wide(x, dtype)
     kernel = _spatial(node, kernel_size, "kernel_size")
     window = _window(kernel, kernel if stride is None else stride, padding, 1)
-    return result(spatial.average_pool(node, window, counted=window), dtype)
+    return result(composites.average_pool(node, window, counted=window), dtype)
 
 
 def adaptive_avg_pool(x: Value, output_size: Sizes) -> Tensor:
@@ -113,4 +112,4 @@ def adaptive_avg_pool(x: Value, output_size: Sizes) -> Tensor:
     dtype = float_type(x)
     node = wide(x, dtype)
     counts = _spatial(node, output_size, "output_size")
-    return result(spatial.adaptive_average_pool(node, counts), dtype)
+    return result(composites.adaptive_average_pool(node, counts), dtype)

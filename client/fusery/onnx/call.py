@@ -60,10 +60,6 @@ class Call:
     def name(self) -> str:
         return str(self.node.op_type)
 
-    @property
-    def output_count(self) -> int:
-        return len(self.node.output)
-
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:
             raise GraphError(f"{self.name} needs the attribute '{name}'")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
 
 import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
@@ -173,9 +173,11 @@ class Importer:
         operator.check(operands, attributes)
         attributes = operator.defaults | attributes
         if operator.rule is None:
-            resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
-            resolved.attribute.extend(_renamed(a, name) for name, a in attributes.items())
-            resolved.input[:] = ["" if x is None else n for n, x in zip(node.input, operands)]
+            names = ["" if x is None else name for name, x in zip(node.input, operands)]
+            resolved = NodeProto(op_type=node.op_type, input=names, output=node.output)
+            resolved.attribute.extend(attributes.values())
+            for copy, name in zip(resolved.attribute, attributes):
+                copy.name = name
             body = operator.body(resolved, operands, scope.opsets[""])
             inner = Scope(place, scope.opsets, attributes=attributes, expanding=where)
             return self._call(body, node, operands, replace(inner, depth=scope.depth + 1))
@@ -246,10 +248,3 @@ def _operator(node: NodeProto, scope: Scope) -> schemas.Operator:
     if domain_of(node.domain) or "" not in scope.opsets:
         raise UnsupportedError("it is not in ONNX's default domain, nor a function of the model")
     return schemas.operator(node.op_type, scope.opsets[""])
-
-
-def _renamed(attribute: AttributeProto, name: str) -> AttributeProto:
-    copy = AttributeProto()
-    copy.CopyFrom(attribute)
-    copy.name = name
-    return copy

@@ -4,38 +4,31 @@ import math
 from collections.abc import Sequence
 
 from fusery.errors import UnsupportedError
-from fusery.graph import Node, ops
-from fusery.graph.composites import activations
+from fusery.graph import Node, composites, ops
 from fusery.graph.spec import BOOL
 from fusery.onnx.call import Call, rule, widened
 
 
 @rule("Relu")
 def relu(op: Call, x: Node) -> Node:
-    return activations.relu(x)
+    return composites.relu(x)
 
 
 @rule("LeakyRelu")
 @widened
 def leaky_relu(op: Call, x: Node) -> Node:
-    return activations.leaky_relu(x, op["alpha"])
+    return composites.leaky_relu(x, op["alpha"])
 
 
 @rule("PRelu")
 def parametric_relu(op: Call, x: Node, slope: Node) -> Node:
-    return activations.leaky_relu(x, slope)
+    return composites.leaky_relu(x, slope)
 
 
-@rule("Sigmoid")
+@rule("Sigmoid", "Softplus")
 @widened
-def sigmoid(op: Call, x: Node) -> Node:
-    return activations.sigmoid(x)
-
-
-@rule("Softplus")
-@widened
-def softplus(op: Call, x: Node) -> Node:
-    return activations.softplus(x)
+def smooth(op: Call, x: Node) -> Node:
+    return composites.sigmoid(x) if op.name == "Sigmoid" else composites.softplus(x)
 
 
 def _row_axes(op: Call, x: Node) -> Sequence[int]:
@@ -47,13 +40,13 @@ def _row_axes(op: Call, x: Node) -> Sequence[int]:
 @rule("Softmax")
 @widened
 def softmax(op: Call, x: Node) -> Node:
-    return activations.softmax(x, _row_axes(op, x))
+    return composites.softmax(x, _row_axes(op, x))
 
 
 @rule("LogSoftmax")
 @widened
 def log_softmax(op: Call, x: Node) -> Node:
-    return activations.log_softmax(x, _row_axes(op, x))
+    return composites.log_softmax(x, _row_axes(op, x))
 
 
 @rule("Hardmax")

@@ -1,13 +1,45 @@
-"""Convolutions."""
+"""Convolutions, and the attributes that they share with pools."""
 
 import math
+from collections.abc import Sequence
 
-from fusery.graph import Node, ops
-from fusery.graph.composites import spatial
+from fusery.errors import ShapeError
+from fusery.graph import Node, composites, ops
+from fusery.graph.composites import Window
 from fusery.graph.primitives import Windows
+from fusery.graph.spec import Shape
 from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.rules.shapes import along
-from fusery.onnx.rules.window import auto_pad, stated_window, window_over
+
+
+def stated_window(op: Call, kernel: Sequence[int]) -> Window:
+    """The window with the node's explicit padding."""
+    rank = len(kernel)
+    pads = tuple(op.get("pads") or [0] * 2 * rank)
+    strides, dilations = (tuple(op.get(key) or [1] * rank) for key in ("strides", "dilations"))
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
+        raise ShapeError(f"the strides, dilations and pads do not fit a kernel of {rank} axes")
+    return Window(tuple(kernel), strides, dilations, pads[:rank], pads[rank:])
+
+
+def window_over(op: Call, kernel: Sequence[int], sizes: Shape) -> Window:
+    """The window over an input of these spatial sizes, with `auto_pad` resolved."""
+    if len(sizes) != len(kernel):
+        raise ShapeError(f"a kernel of shape {kernel} cannot slide over sizes {sizes}")
+    window, mode = stated_window(op, kernel), auto_pad(op)
+    if mode == "NOTSET":
+        return window
+    totals = [
+        0 if mode == "VALID" else max((-(-size // stride) - 1) * stride + span - size, 0)
+        for size, stride, span in zip(sizes, window.strides, window.spans)
+    ]
+    return window.sharing(totals, more_after=mode == "SAME_UPPER")
+
+
+def auto_pad(op: Call) -> str:
+    if op.get("auto_pad") == "":  # as some converters write it
+        return "NOTSET"
+    return op.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def _with_bias(y: Node, bias: Node | None) -> Node:
@@ -17,7 +49,7 @@ def _with_bias(y: Node, bias: Node | None) -> Node:
 @rule("Conv")
 def conv(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
     window = window_over(op, w.shape[2:], x.shape[2:])
-    return _with_bias(spatial.conv(x, w, window, op["group"]), bias)
+    return _with_bias(composites.conv(x, w, window, op["group"]), bias)
 
 
 @rule("ConvTranspose")
@@ -33,7 +65,7 @@ def conv_transpose(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node
         totals = [(n - 1) * stride + span + more - goal for n, stride, span, more, goal in terms]
         window = window.sharing([max(total, 0) for total in totals], mode == "SAME_UPPER")
         extra = [more - min(total, 0) for more, total in zip(extra, totals)]
-    return _with_bias(spatial.conv_transpose(x, w, window, op["group"], extra), bias)
+    return _with_bias(composites.conv_transpose(x, w, window, op["group"], extra), bias)
 
 
 @rule("Col2Im")

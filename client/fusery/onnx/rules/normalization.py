@@ -2,7 +2,7 @@
 
 from fusery.errors import UnsupportedError
 from fusery.graph import Node, ops
-from fusery.graph.composites.norms import inverse_deviation, moments, normalize, normalize_folded
+from fusery.graph.composites import inverse_deviation, moments, normalize, normalize_folded
 from fusery.graph.primitives import Pool
 from fusery.onnx.call import Call, rule, widen, widened
 from fusery.onnx.rules.reductions import norm

@@ -3,14 +3,13 @@
 import math
 
 from fusery.errors import UnsupportedError
-from fusery.graph import Node, ops
-from fusery.graph.composites import spatial
-from fusery.graph.composites.spatial import Window
+from fusery.graph import Node, composites, ops
+from fusery.graph.composites import Window
 from fusery.graph.primitives import Windows, identity
 from fusery.graph.spec import INT64
 from fusery.onnx.call import Call, rule, widened
+from fusery.onnx.rules.convolution import auto_pad, stated_window, window_over
 from fusery.onnx.rules.reductions import magnitude, norm, root
-from fusery.onnx.rules.window import auto_pad, stated_window, window_over
 
 
 def _window(op: Call, x: Node) -> Window:
@@ -22,7 +21,7 @@ def _window(op: Call, x: Node) -> Window:
 @rule("MaxPool")
 def max_pool(op: Call, x: Node) -> tuple[Node, ...]:
     window = _window(op, x)
-    y = spatial.pool("max", x, window)
+    y = composites.pool("max", x, window)
     return (y, _places(op, window, x, y)) if any(op.node.output[1:]) else (y,)
 
 
@@ -50,20 +49,20 @@ def _places(op: Call, window: Window, x: Node, y: Node) -> Node:
 def average_pool(op: Call, x: Node) -> Node:
     window = _window(op, x)
     if not op["count_include_pad"]:
-        return spatial.average_pool(x, window)
+        return composites.average_pool(x, window)
     stated = window_over(op, window.kernel, x.shape[2:])  # without what rounding up added
     if max(window.dilations) > 1 and any(a > b for a, b in zip(window.after, stated.after)):
         raise UnsupportedError(
             "ONNX's tests and ONNX Runtime disagree on what a dilated window divides by "
             "when it has both ceil_mode and count_include_pad"
         )
-    return spatial.average_pool(x, window, counted=stated)
+    return composites.average_pool(x, window, counted=stated)
 
 
 @rule("LpPool")
 @widened
 def lp_pool(op: Call, x: Node) -> Node:
-    return root(spatial.pool("add", magnitude(x, op["p"]), _window(op, x)), op["p"])
+    return root(composites.pool("add", magnitude(x, op["p"]), _window(op, x)), op["p"])
 
 
 @rule("GlobalAveragePool")

@@ -6,16 +6,12 @@ from functools import partial
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
-from fusery.graph.composites.activations import elu, leaky_relu, relu, sigmoid, softplus
+from fusery.graph.composites import clip, elu, leaky_relu, relu, sigmoid, softplus
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.rules.control import check_unrolling
 from fusery.onnx.rules.shapes import along, cut, pick, stack
 
 Activation = Callable[[Node], Node]
-
-
-def _clip(x: Node, low: float, high: float) -> Node:
-    return ops.binary("min", ops.binary("max", x, low), high)
 
 
 # Each function, with the defaults of the parameters that it takes.
@@ -37,7 +33,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Node], dict[str, float]]] = {
         {"alpha": 1.0, "beta": 1.0},
     ),
     "hardsigmoid": (
-        lambda x, alpha, beta: _clip(x * alpha + beta, 0, 1),
+        lambda x, alpha, beta: clip(x * alpha + beta, 0, 1),
         {"alpha": 0.2, "beta": 0.5},
     ),
 }
@@ -64,7 +60,7 @@ class _Cell:
 
     def gate(self, index: int, x: Node) -> Node:
         limit = self.op.get("clip")
-        return self.activations[index](x if limit is None else _clip(x, -limit, limit))
+        return self.activations[index](x if limit is None else clip(x, -limit, limit))
 
     def gates(self, x: Node) -> list[Node]:
         hidden = self.recurrence.shape[0]

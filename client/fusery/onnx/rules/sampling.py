@@ -6,6 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from fusery.graph import Node, ops
+from fusery.graph.composites import clip
 from fusery.graph.spec import INT64
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.rules.shapes import expand_axes, pick
@@ -19,10 +20,6 @@ class _Tap(NamedTuple):
     at: Node
     weight: Node
     inside: Node
-
-
-def _clamp(x: Node, size: int) -> Node:
-    return ops.binary("min", ops.binary("max", x, 0), size - 1)
 
 
 def _reflect(x: Node, size: int, aligned: bool) -> Node:
@@ -59,7 +56,7 @@ def _taps(op: Call, coordinate: Node, size: int) -> list[_Tap]:
     for offset, weight in weights.items():
         at = _reflect(base + offset, size, aligned) if padding == "reflection" else base + offset
         inside = ops.compare("ge", at, 0) & ops.compare("le", at, size - 1)
-        taps.append(_Tap(_clamp(ops.cast(at, INT64), size), weight, inside))
+        taps.append(_Tap(clip(ops.cast(at, INT64), 0, size - 1), weight, inside))
     return taps
 
 

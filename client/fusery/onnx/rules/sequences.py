@@ -47,7 +47,7 @@ def erase(op: Call, items: list[Node], position: Node | None = None) -> list[Nod
 def apply_to_each(op: Call, items: list[Node], *others: Node | list[Node]) -> tuple[Any, ...]:
     columns = [x if isinstance(x, list) else [x] * len(items) for x in others]
     rows = [op.run("body", row) for row in zip(items, *columns, strict=True)]
-    return tuple([row[i] for row in rows] for i in range(op.output_count))
+    return tuple([row[i] for row in rows] for i in range(len(op.node.output)))
 
 
 @rule("SplitToSequence")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusery.errors import ShapeError
 from fusery.graph import Node, ops
+from fusery.graph.composites import clip
 from fusery.onnx.call import Call, Value, rule
 
 
@@ -108,7 +109,7 @@ def concat(op: Call, *parts: Node) -> Node:
 
 @rule("Split")
 def split(op: Call, x: Node, sizes: Node | None = None) -> tuple[Node, ...]:
-    length, count = x.shape[op["axis"]], op.get("num_outputs", op.output_count)
+    length, count = x.shape[op["axis"]], op.get("num_outputs", len(op.node.output))
     each = math.ceil(length / count)
     even = [max(min(each, length - i * each), 0) for i in range(count)]
     return tuple(cut(x, op["axis"], op.ints(sizes, "split") or even))
@@ -164,7 +165,7 @@ def _extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
         raise ShapeError(f"cannot pad the empty axis {axis} of {x.spec} in {mode} mode")
     position = ops.iota([before + size + after], 0) - before
     if mode == "edge" or size == 1:
-        index = ops.binary("min", ops.binary("max", position, 0), size - 1)
+        index = clip(position, 0, size - 1)
     elif mode == "wrap":
         index = ops.binary("mod", position, size)
     else:
