@@ -18,7 +18,7 @@ from fusery.graph.interpreter import interpret
 from fusery.graph.primitives import Input
 from fusery.options import Options
 from fusery_compiler import driver
-from fusery_compiler.link.linker import link
+from fusery_compiler.driver import link
 
 SPEC = Spec(1000, "float32")
 STEPS = [

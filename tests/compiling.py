@@ -8,7 +8,7 @@ from fusery import runtime, targets
 from fusery.graph.interpreter import interpret
 from fusery.options import Options
 from fusery_compiler import driver
-from fusery_compiler.link.linker import link
+from fusery_compiler.driver import link
 
 compile_kernel = cache(driver.compile_kernel)
 

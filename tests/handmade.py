@@ -5,8 +5,8 @@ from functools import cache
 
 from fusery import runtime
 from fusery.graph import Binding, Port, Spec
+from fusery_compiler.driver import link
 from fusery_compiler.ir.plan import Check, CompiledKernel, Launch, Location, Plan
-from fusery_compiler.link.linker import link
 from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
 

@@ -1,27 +1,40 @@
 """The compiler's three steps: plan a graph, compile each of its kernels, and link them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from fusery import targets
 from fusery.formats.artifact import Artifact
 from fusery.graph import Graph, origin
 from fusery.options import Options
 from fusery.placement import CPU
-from fusery_compiler.backends.cpu import backend
-from fusery_compiler.backends.cpu.schedule import space_of
-from fusery_compiler.backends.gpu import backend as gpu_backend
+from fusery_compiler.backends.cpu.backend import CpuBackend
+from fusery_compiler.backends.gpu.cuda import CudaBackend
+from fusery_compiler.backends.gpu.opencl import OpenCLBackend
 from fusery_compiler.ir import dialect
+from fusery_compiler.ir.backend import Backend
+from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
-from fusery_compiler.link.linker import link
-from fusery_compiler.machines import host_machine
+from fusery_compiler.link import linker
+from fusery_compiler.link.jit import JitProgram
+from fusery_compiler.machines import host_machine, machine
 from fusery_compiler.passes import optimize
 from fusery_compiler.planner.placement import Placement
 from fusery_compiler.planner.planning import make_plan
 from fusery_compiler.planner.policy import Policy
 
-Observer = Callable[[str, Any], None]
+# For each kind of target, what makes the back end of one.
+BACKENDS: dict[targets.Backend, Callable[[str], Backend]] = {
+    "cpu": lambda target: CpuBackend(machine(target)),
+    "cuda": CudaBackend,
+    "opencl": OpenCLBackend,
+}
+
+
+def backend_of(target: str, device: str) -> Backend:
+    """The back end of one of the devices in a build for `target`."""
+    own = host_machine(target).target if device == CPU else device
+    return BACKENDS[targets.backend(own)](own)
 
 
 def plan_graph(
@@ -33,9 +46,8 @@ def plan_graph(
     place: Mapping[str, str] | None = None,
 ) -> Plan:
     """`plain_nodes` are those that a user's script will see, with None for all of them."""
-    placement = Placement.of(targets.resolve(target), place or {})
-    policy = Policy(host_machine(target), fuse=options.fuse, placement=placement)
-    policy = policy.plain() if plain_nodes is None else replace(policy, plain_nodes=plain_nodes)
+    placement = Placement.of(targets.resolve(target), place or {}, partial(backend_of, target))
+    policy = Policy(placement, options.fuse, plain_nodes is None, plain_nodes or frozenset())
     with origin(""):
         return make_plan(optimize(graph, options, observe), graph.slots, policy, observe)
 
@@ -47,30 +59,26 @@ def compile_kernel(
     choices: Mapping[str, int] | None = None,
     observe: Observer | None = None,
 ) -> CompiledKernel:
+    backend = backend_of(target, dialect.device_of(source))
     with origin(""):
-        if dialect.device_of(source) != CPU:
-            return gpu_backend.compile_kernel(source, options, choices, observe)
-        return backend.compile_kernel(source, host_machine(target), options, choices, observe)
+        return backend.compile(source, options, choices or {}, observe)
 
 
 def kernel_space(source: str, target: str, options: Options) -> tuple[str, dict[str, int]]:
-    """A kernel's built-in script, unresolved, and its default choices."""
     kernel = dialect.read(source)
-    if kernel.device != CPU:
-        payload = gpu_backend.payload_of(kernel, options)
-        return gpu_backend.script_of(payload.script), payload.choices
-    space = space_of(kernel, host_machine(target), options.vectorize)
-    return space.script, space.defaults
+    return backend_of(target, kernel.device).space(kernel, options)
 
 
-def compile_graph(
-    graph: Graph,
-    target: str,
-    options: Options | None = None,
-    place: Mapping[str, str] | None = None,
-) -> Artifact:
-    """All three steps in this process, with no cache."""
-    options = options or Options()
-    plan = plan_graph(graph, target, options, place=place)
-    kernels = {key: compile_kernel(text, target, options) for key, text in plan.kernels.items()}
-    return link(plan, kernels, target)
+def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Artifact:
+    used = {name: kernels[name] for name in plan.kernels}
+    return linker.link(plan, used, target, _backends(target, used.values()))
+
+
+def link_in_process(plan: Plan, kernel: CompiledKernel, target: str) -> JitProgram:
+    """`plan` is from `jit.plan_of`, and `target` is a CPU's."""
+    return JitProgram(plan, kernel, target, _backends(target, [kernel]))
+
+
+def _backends(target: str, kernels: Iterable[CompiledKernel]) -> dict[str, Backend]:
+    devices = dict.fromkeys([CPU, *(kernel.device for kernel in kernels)])
+    return {device: backend_of(target, device) for device in devices}

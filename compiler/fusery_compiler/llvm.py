@@ -1,13 +1,13 @@
 """LLVM IR to object code. The schedules have vectorised, and LLVM unrolls only where they ask."""
 
 import re
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as binding
 
 from fusery.errors import CompileError
+from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.machines import Machine
 
 # llvmlite cannot set string attributes, so they go into the text. Without these, LLVM turns loops
@@ -16,9 +16,7 @@ _ATTRIBUTES = 'nounwind "no-builtins" "no-stack-arg-probe"'
 _DEFINITION = re.compile(r"^(define [^!\n]*?)((?: !.*)? \{)$", re.MULTILINE)
 
 
-def emit_object(
-    llvm_ir: str, machine: Machine, observe: Callable[[str, Any], None] | None = None
-) -> bytes:
+def emit_object(llvm_ir: str, machine: Machine, observe: Observer | None = None) -> bytes:
     """Optimise a module and compile it to a position-independent object file."""
     text = _DEFINITION.sub(rf"\1 {_ATTRIBUTES}\2", llvm_ir)
     with binding.create_context() as context, _parse(text, machine, context) as module:

@@ -20,6 +20,7 @@ from fusery_compiler import driver
 from fusery_compiler.backends.cpu.backend import compile_whole
 from fusery_compiler.backends.cpu.whole import payload_of
 from fusery_compiler.ir import dialect, reference
+from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Launch, Location, Plan
 from fusery_compiler.link import jit
 from fusery_compiler.machines import host_machine, machine
@@ -49,7 +50,7 @@ def plan_scheduled(
     target: str,
     options: Options,
     schedule: Any,
-    observe: driver.Observer | None = None,
+    observe: Observer | None = None,
     place: Mapping[str, str] | None = None,
 ) -> tuple[Plan, dict[str, Recipe]]:
     """The plan, and the recipes of those of its kernels that `schedule` bears on."""
@@ -65,7 +66,7 @@ def compile_recipe(
     target: str,
     options: Options,
     recipe: Recipe,
-    observe: driver.Observer | None = None,
+    observe: Observer | None = None,
 ) -> CompiledKernel:
     if not recipe.plain:
         compiled = driver.compile_kernel(source, target, options, recipe.choices, observe)
@@ -87,7 +88,7 @@ def check(source: str, target: str, compiled: CompiledKernel) -> CompiledKernel:
     runnable = target in targets.runnable() and compiled.device == CPU
     if runnable:
         kernel = dialect.read(source)
-        code = jit.Jitted(jit.plan_of(kernel, source), compiled, target)
+        code = driver.link_in_process(jit.plan_of(kernel, source), compiled, target)
         Bench(reference.sample_of(kernel)).check(code)
         for sample in reference.one_sided_samples(kernel) if compiled.notes.get("script") else ():
             Bench(sample).check(code)
@@ -122,7 +123,7 @@ class _Planner:
         self.script = scope.without_scope(script)
         self._matches: dict[str, bool] = {}
 
-    def plan(self, observe: driver.Observer | None) -> tuple[Plan, dict[str, Recipe]]:
+    def plan(self, observe: Observer | None) -> tuple[Plan, dict[str, Recipe]]:
         wanted = taken = self._wanted()
         while True:  # a kernel is plain throughout, or not at all
             draft = self._draft(_nodes(taken))
@@ -165,9 +166,7 @@ class _Planner:
             )
         return set().union(*found)
 
-    def _draft(
-        self, nodes: frozenset[int] | None, observe: driver.Observer | None = None
-    ) -> _Draft:
+    def _draft(self, nodes: frozenset[int] | None, observe: Observer | None = None) -> _Draft:
         """A plan in which these nodes, or all, are left plain."""
         fusions: list[Fusion] = []
 

@@ -12,7 +12,7 @@ from fusery.errors import ScheduleError, SilenceableError, WrongResultError
 from fusery.graph.interpreter import interpret
 from fusery.options import Options
 from fusery_compiler import scheduling
-from fusery_compiler.link.linker import link
+from fusery_compiler.driver import link
 from fusery_compiler.transform import Script, mlir_context
 from tests.compiling import compile_kernel, plan_of
 from tests.scheduling import MATCH, TILE_AND_VECTORIZE, script, tiling

@@ -17,6 +17,7 @@ from fusery.graph.primitives.elementwise import BINARY, COMPARE, UNARY
 from fusery.options import Options
 from fusery.trees import flatten
 from fusery_compiler import driver
+from fusery_compiler.backends.cpu.backend import CpuBackend
 from fusery_compiler.machines import machine
 from fusery_compiler.passes import optimize
 from tests import gpus
@@ -37,8 +38,11 @@ def with_tiles_of(target, graph, arguments):
     """Runs the vectors and tiles of a processor that is not here, in this one's instructions."""
     tiles, here = machine(target), machine("host")
     hybrid = replace(tiles, target=here.target, triple=here.triple, cpu=here.cpu, fma=here.fma)
-    with mock.patch.object(driver, "host_machine", return_value=hybrid):
-        artifact = driver.compile_graph(graph, here.target)
+    with (
+        mock.patch.dict(driver.BACKENDS, cpu=lambda _: CpuBackend(hybrid)),
+        mock.patch("tests.compiling.compile_kernel", driver.compile_kernel),  # not the cached one
+    ):
+        artifact = artifact_of(graph)
     return flatten(runtime.load(artifact, graph.binding, graph.weights)(*arguments))[0]
 
 

@@ -16,10 +16,10 @@ from fusery.options import Options
 from fusery.schedule.source import EMPTY
 from fusery.tuning import bench
 from fusery.tuning.processors import cpu_model
-from fusery_compiler import search
+from fusery_compiler import driver, search
 from fusery_compiler.ir import dialect, plan_format, reference
 from fusery_compiler.ir.pass_events import reporting_to
-from fusery_compiler.link import jit, linker
+from fusery_compiler.link import jit
 from fusery_compiler.scheduling import Recipe, compile_recipe
 from fusery_compiler.transform import Script, mlir_context, policy, queries, scope
 
@@ -73,7 +73,7 @@ def compile_candidate(
 def link_candidate(source: str, kernel: bytes, target: str) -> Data:
     """A program of that one kernel, for a client to time."""
     plan = jit.plan_of(dialect.read(source), source)
-    artifact = linker.link(plan, {jit.NAME: plan_format.decode_kernel(kernel)}, target)
+    artifact = driver.link(plan, {jit.NAME: plan_format.decode_kernel(kernel)}, target)
     return {"manifest": artifact.manifest.to_bytes(), "blobs": dict(artifact.blobs)}
 
 
@@ -87,8 +87,8 @@ def measure(source: str, target: str, code: bytes, default: bytes | None, second
     kernel = dialect.read(source)
     plan = jit.plan_of(kernel, source)
 
-    def jitted(data: bytes) -> jit.Jitted:
-        return jit.Jitted(plan, plan_format.decode_kernel(data), target)
+    def jitted(data: bytes) -> jit.JitProgram:
+        return driver.link_in_process(plan, plan_format.decode_kernel(data), target)
 
     operands = bench.Bench(reference.sample_of(kernel))
     contenders = jitted(code), jitted(default) if default else None

@@ -42,7 +42,7 @@ def compile_kernel(source: str, target: str, options: Data, recipe: Data | None 
 
 def link_plan(plan: bytes, kernels: dict[str, bytes], target: str) -> Data:
     compiled = {name: plan_format.decode_kernel(data) for name, data in kernels.items()}
-    artifact = linker.link(plan_format.decode_plan(plan), compiled, target)
+    artifact = driver.link(plan_format.decode_plan(plan), compiled, target)
     return {"manifest": artifact.manifest.to_bytes(), "blobs": dict(artifact.blobs)}
 
 

@@ -6,10 +6,10 @@ from fusery.documents import Data
 from fusery.graph import Graph
 from fusery.placement import CPU
 from fusery.targets import CPU_TARGETS
+from fusery_compiler.driver import backend_of
 from fusery_compiler.explain.kernels import PlanReader
 from fusery_compiler.explain.values import Numbering
 from fusery_compiler.ir.plan import Plan
-from fusery_compiler.planner.placement import refusal
 from fusery_compiler.planner.planning import Fusion
 
 __all__ = ["Recorder", "describe_plan"]
@@ -53,5 +53,6 @@ def describe_plan(graph: Graph, plan: Plan, recorder: Recorder, target: str) -> 
 def _fallbacks(graph: Graph, target: str) -> list[str]:
     """Why nodes that the GPU was to run are on the CPU."""
     gpus = {target, *(node.device for node in graph.nodes)} - {"", CPU, *CPU_TARGETS}
-    reasons = [(node, refusal(node, gpu)) for gpu in gpus for node in graph.nodes]
+    backends = [backend_of(target, gpu) for gpu in gpus]
+    reasons = [(node, backend.unsupported(node)) for backend in backends for node in graph.nodes]
     return [f"{node.origin}: {node.op.tag} runs on the CPU: {why}" for node, why in reasons if why]

@@ -9,7 +9,6 @@ from fusery_compiler.explain.members import Members
 from fusery_compiler.ir.kernel import Buffer, Stage
 from fusery_compiler.ir.plan import Launch, Plan, Transfer
 from fusery_compiler.planner.planning import Fusion
-from fusery_compiler.planner.transfers import with_fitting_locals
 
 
 class PlanReader:
@@ -19,7 +18,7 @@ class PlanReader:
         self, fusion: Fusion, plan: Plan, slots: Sequence[Node], numbers: Mapping[Node, int]
     ) -> None:
         self._fusion, self._plan, self._slots, self._numbers = fusion, plan, slots, numbers
-        self._kernels = list(map(with_fitting_locals, fusion.prepare + fusion.run))
+        self._kernels = fusion.prepare + fusion.run
         self._launches = [step for step in (*plan.prepare, *plan.run) if isinstance(step, Launch)]
         self._members = Members(fusion.graph, slots, self._kernels)
 

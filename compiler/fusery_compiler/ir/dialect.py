@@ -21,6 +21,7 @@ from fusery.graph.spec import SHORT_NAMES, DType, Shape
 from fusery_compiler.ir.context import mlir_context
 from fusery_compiler.ir.emitter import Emitter, Value, declared, names, types
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Kind, Load, Stage, load
+from fusery_compiler.ir.layout import Layout
 
 _TYPES = {
     dtype: "i1" if name == "bool" else {"i": "s" + name, "u": "ui" + name[1:]}.get(name[0], name)
@@ -170,8 +171,17 @@ def read(source: str) -> Kernel:
                 sizes = tuple(op.operands[1].type.shape)
                 attributes["packs"] = bool(attributes["packs"])
                 attributes |= {"shift": next(iter(shift), None), "device": device}
-                stages.append(Stage(name, sizes, body, target, **attributes))
+                stages.append(_with_layout(Stage(name, sizes, body, target, **attributes)))
         return Kernel(_value(function.attributes["grid"]), tuple(stages), frozenset(private))
+
+
+def _with_layout(stage: Stage) -> Stage:
+    """The text gives a layout's depth as b's stride along the columns, which otherwise is 1."""
+    if not stage.panel or stage.packs or stage.column_axis is None:
+        return stage
+    b = stage.factors[1]
+    layout = Layout(stage.panel, b.strides[stage.column_axis], b.buffer.dtype)
+    return stage if layout.depth == 1 else dataclasses.replace(stage, layout=layout)
 
 
 def _value(attribute: Any) -> Any:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from fusery.graph import Node, Primitive, Spec
 from fusery.graph.primitives import Broadcast, Cast, Constant, Slice, Transpose, Windows
-from fusery.graph.spec import DType, Shape
+from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, DType, Shape
 from fusery_compiler.ir.kernel import (
     IOTA,
     Access,
@@ -68,6 +68,17 @@ class Formula:
     def is_row_major(self) -> bool:
         access = self.coalesced().access
         return access is not None and access.strides in ((), (1,))
+
+    @property
+    def before_widening(self) -> "Formula | None":
+        """What it was cast from, if it is half floats as float32."""
+        match self.body:
+            case Node(Cast(dtype), [x]) if dtype == FLOAT32 and x.dtype in (FLOAT16, BFLOAT16):
+                return replace(self, body=x)
+        return None
+
+    def is_contiguous(self, axis: int) -> bool:
+        return all(access.strides[axis] in (0, 1) for access in self.reads)
 
     def reshaped(self, shape: Sequence[int]) -> "Formula":
         return replace(self, shape=tuple(shape))

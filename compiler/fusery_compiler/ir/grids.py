@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fusery.placement import CPU
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, runs
 
 
@@ -49,11 +48,10 @@ class Member:
         return Member(self.stage, tuple(new))
 
     def splits_columns(self, grid_axis: int) -> bool:
-        """Whether a grid axis is only part of a product's columns, which panels do not allow."""
+        """Whether a grid axis is only part of a product's columns."""
         axis, _, size = self.digits[grid_axis]
         stage = self.stage
-        on_cpu = stage.kind == "matmul" and stage.device == CPU
-        return on_cpu and axis == stage.column_axis and size < stage.sizes[axis]
+        return stage.kind == "matmul" and axis == stage.column_axis and size < stage.sizes[axis]
 
     def on_grid(self) -> Stage:
         """The stage with the grid as its leading axes."""

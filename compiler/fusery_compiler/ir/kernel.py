@@ -16,7 +16,10 @@ from fusery.graph import Node, Primitive, Spec, topological
 from fusery.graph.primitives import Binary, Elementwise, Unary
 from fusery.graph.spec import INT64, DType, Shape
 from fusery.placement import CPU
+from fusery_compiler.ir.layout import Layout
 from fusery_compiler.ir.plan import Space
+
+SMALL_WORK = 200_000  # what one thread does sooner than several could share it
 
 
 @dataclass(eq=False)
@@ -131,7 +134,7 @@ def strides_in_order(sizes: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides.get(axis, 0) for axis in range(len(sizes)))
 
 
-def extent(sizes: Sequence[int], axes: Sequence[int]) -> int:
+def extent(sizes: Sequence[int], axes: Iterable[int]) -> int:
     return math.prod(sizes[axis] for axis in axes)
 
 
@@ -164,9 +167,8 @@ class Stage:
     sort     target = the indices that sort body, an int64, along the one serial axis
     scatter  target[shift] = `fn` of itself and body, in order of the serial axes
 
-    A matmul with a `panel` reads b that many columns at a time: a panel starts where the strides
-    say, and its columns are adjacent, filled up to a whole vector. One that `packs` makes those
-    panels itself, from a b that is strided as it seems.
+    A matmul with a `panel` reads b that many adjacent columns at a time. With a `layout`, b has
+    been packed into such panels. One that `packs` makes them itself, from a strided b.
     """
 
     kind: Kind
@@ -178,6 +180,7 @@ class Stage:
     shift: Node | None = None
     panel: int = 0
     packs: bool = False
+    layout: Layout | None = None
     device: str = CPU  # or a GPU target
     source: Node | None = field(default=None, compare=False)  # in the graph, for explanations
 
@@ -230,10 +233,12 @@ class Stage:
         return next((axis for axis in self.parallel_axes if strides[axis] == 1), None)
 
     @property
-    def is_packed(self) -> bool:
-        """Whether it is a matmul whose b was copied into panels, and so is not where it seems."""
-        column = self.column_axis if self.panel and not self.packs else None
-        return column is not None and self.factors[1].strides[column] != 1
+    def columns(self) -> int:
+        return 1 if self.column_axis is None else self.sizes[self.column_axis]
+
+    @property
+    def depth(self) -> int:
+        return extent(self.sizes, self.serial_axes)
 
     def reindexed(self, sizes: Sequence[int], change: Callable[[Access], Access]) -> "Stage":
         return replace(
@@ -255,7 +260,7 @@ class Stage:
         accesses = [self.target, *self.loads]
         order = sorted(self.parallel_axes, key=lambda axis: -abs(self.target.strides[axis]))
         parallel = runs(self.sizes, accesses, order)
-        if self.panel:  # the columns are not strided as they seem, so they stay apart
+        if self.panel:  # the columns are read by panels, so they merge with no other axis
             column = self.column_axis
             others = [axis for axis in order if axis != column]
             parallel = runs(self.sizes, accesses, others) + ([] if column is None else [[column]])

@@ -1,12 +1,16 @@
-"""Give every temporary buffer a place in one arena."""
+"""Give every temporary buffer a place in one arena, and size a GPU's share of a plan."""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fusery_compiler.ir.grids import Digit, Member, keeps_apart
 from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
-from fusery_compiler.ir.plan import ALIGNMENT
+from fusery_compiler.ir.plan import ALIGNMENT, Location, Plan, Step, locations_of
+
+_NOT_STAGED = 2**64 - 1
 
 
 def aligned(nbytes: int) -> int:
@@ -103,3 +107,45 @@ def kernel_can_replace(kernel: Kernel, new: Buffer, old: Buffer) -> bool:
         for access in stage.reads
         if access.buffer is old
     )
+
+
+def with_fitting_locals(kernel: Kernel, room: int) -> Kernel:
+    """Locals beyond `room` bytes for each point of the grid become ordinary buffers."""
+    fitting = set()
+    for buffer in sorted(kernel.buffers, key=lambda buffer: buffer.nbytes):
+        needed = aligned(buffer.nbytes // math.prod(kernel.grid))
+        if buffer in kernel.locals and needed <= room:
+            fitting.add(buffer)
+            room -= needed
+    return replace(kernel, locals=frozenset(fitting))
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """Sizes in bytes. After a call's buffers come copies of the caller's inputs and outputs."""
+
+    prepare_arena: int = 0
+    arena: int = 0
+    prepared: int = 0
+    staging: tuple[int, ...] = ()  # the offset of each input's copy, and then of each output's
+
+    @staticmethod
+    def of(plan: Plan) -> "GpuMemory":
+        used = {(at.space, at.index) for at in _locations(plan.run)}
+        ports = [("gpu_input", *each) for each in enumerate(plan.inputs)]
+        ports += [("gpu_output", *each) for each in enumerate(plan.outputs)]
+        staging, arena = [], _extent(plan.run, "gpu_arena")
+        for space, index, spec in ports:
+            staging.append(arena if (space, index) in used else _NOT_STAGED)
+            arena += aligned(spec.nbytes) if (space, index) in used else 0
+        prepared = _extent(plan.prepare, "gpu_prepared")
+        return GpuMemory(_extent(plan.prepare, "gpu_arena"), arena, prepared, tuple(staging))
+
+
+def _locations(steps: Sequence[Step]) -> list[Location]:
+    return [at for step in steps for at, _ in locations_of(step)]
+
+
+def _extent(steps: Sequence[Step], space: str) -> int:
+    ends = [at.index + at.nbytes for at in _locations(steps) if at.space == space]
+    return aligned(max(ends, default=0))

@@ -13,6 +13,7 @@ from fusery.graph.primitives.reductions import COMBINERS, widened
 from fusery.graph.spec import Array, Shape, accumulator, kind_of
 from fusery.tuning.sample import Sample, distance
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Load, Stage, readdress
+from fusery_compiler.ir.layout import Layout
 
 Arrays = dict[Buffer, Array]
 
@@ -192,9 +193,8 @@ def _multiply(stage: Stage, memory: Arrays, noise: int) -> None:
         values = _values(node, distinct, source, 0)
         return widened(values).reshape([sizes[axis] for axis in used]), used
 
-    column = stage.column_axis
-    if stage.is_packed and column is not None:
-        stage, memory = _unpacked(stage, memory, column)
+    if stage.layout and stage.column_axis is not None:
+        stage, memory = _unpacked(stage, memory, stage.layout, stage.column_axis)
     a, b = (factor(*each, memory, stage.sizes) for each in zip(stage.body.operands, stage.factors))
     kept = [axis for axis in stage.parallel_axes if axis in a[1] + b[1]]
     repeats = math.prod(stage.sizes[i] for i in stage.serial_axes if i not in a[1] + b[1])
@@ -205,21 +205,17 @@ def _multiply(stage: Stage, memory: Arrays, noise: int) -> None:
     _view(memory, stage.target, sizes)[...] = result
 
 
-def _unpacked(stage: Stage, memory: Arrays, column: int) -> tuple[Stage, Arrays]:
-    """The same product on a copy of b whose columns do lie where its strides say."""
+def _unpacked(stage: Stage, memory: Arrays, layout: Layout, column: int) -> tuple[Stage, Arrays]:
+    """The same product on a strided copy of b."""
     b = stage.factors[1]
-    sizes = tuple(n if b.strides[axis] else 1 for axis, n in enumerate(stage.sizes))
-    panels = []
-    for start in range(0, stage.sizes[column], stage.panel):
-        width = min(stage.panel, stage.sizes[column] - start)
-        strides = tuple(1 if axis == column else n for axis, n in enumerate(b.strides))
-        shape = tuple(width if axis == column else n for axis, n in enumerate(sizes))
-        panels.append(
-            _view(memory, Access(b.buffer, b.offset + start * b.strides[column], strides), shape)
-        )
+    first_panel = replace(b, strides=(*b.strides[:column], 1, *b.strides[column + 1 :]))
+    sizes = [n if stride else 1 for n, stride in zip(stage.sizes, b.strides)]
+    sizes[column] = layout.width
+    starts = range(0, layout.size(stage.columns), layout.panel_size)
+    panels = [_view(memory, first_panel.moved(start), tuple(sizes)) for start in starts]
     whole = np.ascontiguousarray(np.concatenate(panels, column))
     steps = tuple(step // whole.itemsize * (n > 1) for step, n in zip(whole.strides, whole.shape))
     copy = Access(Buffer(whole.size, b.buffer.dtype), 0, steps)
     first, second = stage.body.operands
     body = stage.body.with_operands([first, readdress(second, lambda _: copy)])
-    return replace(stage, body=body, panel=0), memory | {copy.buffer: whole.ravel()}
+    return replace(stage, body=body, panel=0, layout=None), memory | {copy.buffer: whole.ravel()}

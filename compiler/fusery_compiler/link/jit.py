@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import llvmlite.binding as binding
@@ -12,7 +12,9 @@ from fusery.placement import CPU
 from fusery.runtime import abi
 from fusery.runtime.library import Runtime
 from fusery_compiler import llvm, native
+from fusery_compiler.ir.backend import Backend
 from fusery_compiler.ir.kernel import Kernel
+from fusery_compiler.ir.label import label
 from fusery_compiler.ir.memory import aligned
 from fusery_compiler.ir.plan import (
     ALIGNMENT,
@@ -26,7 +28,6 @@ from fusery_compiler.ir.plan import (
 )
 from fusery_compiler.link.tables import tables
 from fusery_compiler.machines import machine
-from fusery_compiler.planner.planning import label
 
 NAME = "0" * 64  # of the kernel, within its plan
 
@@ -71,15 +72,17 @@ def _on_gpu(kernel: Kernel, ports: Sequence[Location], written: tuple[bool, ...]
     ]
 
 
-class Jitted:
+class JitProgram:
     """The same objects that `link` would join, so what runs here is what a client would run."""
 
     prepared: int | None = None
     launch = 0
 
-    def __init__(self, plan: Plan, compiled: CompiledKernel, target: str) -> None:
+    def __init__(
+        self, plan: Plan, compiled: CompiledKernel, target: str, backends: Mapping[str, Backend]
+    ) -> None:
         processor = machine(target)
-        table = llvm.emit_data(tables(plan, {NAME: compiled}, target), processor)
+        table = llvm.emit_data(tables(plan, {NAME: compiled}, target, backends), processor)
         builder = binding.JITLibraryBuilder()
         for code in (native.parts(processor.platform).entry, table, compiled.code):
             builder.add_object_img(code)

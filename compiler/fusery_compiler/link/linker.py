@@ -1,7 +1,7 @@
 """Joins a plan and its compiled kernels into an artifact."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fusery import targets
@@ -10,10 +10,11 @@ from fusery.errors import OutOfMemoryError
 from fusery.formats.artifact import ABI_VERSION, Artifact, KernelInfo, Manifest, Memory, StepInfo
 from fusery.placement import CPU
 from fusery_compiler import llvm, native, toolchain
-from fusery_compiler.backends.gpu.tables import GpuMemory
+from fusery_compiler.ir.backend import Backend
+from fusery_compiler.ir.memory import GpuMemory
 from fusery_compiler.ir.plan import Check, CompiledKernel, Connect, Launch, Plan, Step, Transfer
 from fusery_compiler.link.tables import ArenaLayout, tables
-from fusery_compiler.machines import Machine, host_machine
+from fusery_compiler.machines import host_machine
 from fusery_compiler.native import zig
 
 _ADDRESSABLE_BYTES = 2**56
@@ -25,14 +26,19 @@ def warm(target: str) -> None:
     toolchain.digest()
 
 
-def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Artifact:
+def link(
+    plan: Plan, kernels: Mapping[str, CompiledKernel], target: str, backends: Mapping[str, Backend]
+) -> Artifact:
     """The same plan and kernels always give the same bytes."""
-    _check_sizes(plan)
+    gpu = next((device for device in backends if device != CPU), "")
+    on_gpu = GpuMemory.of(plan) if gpu else GpuMemory()
+    _check_sizes(plan, on_gpu)
     processor = host_machine(target)
-    used = {name: kernels[name] for name in plan.kernels}
     parts = native.parts(processor.platform)
+    table = llvm.emit_data(tables(plan, kernels, processor.target, backends), processor)
+    on_cpu = [kernel.code for kernel in kernels.values() if kernel.device == CPU]
     blobs = {
-        "library": _library(plan, used, processor, parts.entry),
+        "library": _library([parts.entry, table, *on_cpu], processor.platform),
         "runtime": parts.runtime,
         "runner": parts.runner,
         "header": parts.header,
@@ -42,11 +48,9 @@ def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Arti
         name: KernelInfo(
             name, digest(kernel.code), kernel.tasks, kernel.scratch_bytes, kernel.notes
         )
-        for name, kernel in used.items()
+        for name, kernel in kernels.items()
     }
-    arena = ArenaLayout.of(plan.run, plan.arena_bytes, used)
-    gpu = next((kernel.device for kernel in used.values() if kernel.device != CPU), "")
-    on_gpu = GpuMemory.of(plan)
+    arena = ArenaLayout.of(plan.run, plan.arena_bytes, kernels)
     manifest = Manifest(
         target=targets.resolve(target),
         gpu=gpu,
@@ -76,9 +80,9 @@ def link(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> Arti
     return Artifact(manifest, {digests[role]: data for role, data in blobs.items()})
 
 
-def _check_sizes(plan: Plan) -> None:
+def _check_sizes(plan: Plan, gpu: GpuMemory) -> None:
     sizes = [plan.arena_bytes, plan.prepare_arena_bytes, plan.prepared_bytes]
-    sizes += [(gpu := GpuMemory.of(plan)).arena, gpu.prepare_arena, gpu.prepared]
+    sizes += [gpu.arena, gpu.prepare_arena, gpu.prepared]
     largest = max(sizes + [spec.nbytes for spec in (*plan.inputs, *plan.outputs)])
     if largest > _ADDRESSABLE_BYTES:
         raise OutOfMemoryError(
@@ -87,18 +91,14 @@ def _check_sizes(plan: Plan) -> None:
         )
 
 
-def _library(
-    plan: Plan, kernels: Mapping[str, CompiledKernel], processor: Machine, entry: bytes
-) -> bytes:
-    table = llvm.emit_data(tables(plan, kernels, processor.target), processor)
-    on_cpu = [kernel.code for kernel in kernels.values() if kernel.device == CPU]
-    objects = dict.fromkeys([entry, table, *on_cpu])
+def _library(codes: Sequence[bytes], platform: str) -> bytes:
+    objects = dict.fromkeys(codes)
     with tempfile.TemporaryDirectory(prefix="fusery-") as temporary:
         folder = Path(temporary)
         names = [f"{number}.o" for number in range(len(objects))]
         for name, code in zip(names, objects):
             (folder / name).write_bytes(code)
-        return zig.link_freestanding(names, processor.platform, folder, "model")
+        return zig.link_freestanding(names, platform, folder, "model")
 
 
 def _describe(step: Step) -> StepInfo:

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from fusery.errors import CompileError
 from fusery.placement import CPU
-from fusery_compiler.backends.gpu.tables import gpu_tables
+from fusery_compiler.ir.backend import Backend
 from fusery_compiler.ir.llvm_data import byte_array, structure
+from fusery_compiler.ir.memory import aligned
 from fusery_compiler.ir.plan import (
-    ALIGNMENT,
     Check,
     CompiledKernel,
     Connect,
@@ -27,7 +26,6 @@ _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(Gpu
 _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER = range(5)
 _LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
 _X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
-_MAX_TASKS = 2**31 - 1  # what the pool can count
 _POINTER_BYTES = 8
 
 
@@ -45,19 +43,22 @@ class ArenaLayout:
     ) -> "ArenaLayout":
         operands = max((len(locations_of(step)) for step in steps), default=0)
         scratch = [kernels[step.kernel].scratch_bytes for step in steps if isinstance(step, Launch)]
-        offset = _aligned(buffer_bytes)
+        offset = aligned(buffer_bytes)
         return ArenaLayout(
-            offset, offset + _aligned(operands * _POINTER_BYTES), _aligned(max(scratch, default=0))
+            offset, offset + aligned(operands * _POINTER_BYTES), aligned(max(scratch, default=0))
         )
 
 
-def tables(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> str:
-    """A module that defines `fusery_tables`."""
-    on_cpu = {name: kernel for name, kernel in kernels.items() if kernel.device == CPU}
-    on_gpu = {name: kernel for name, kernel in kernels.items() if kernel.device != CPU}
-    numbers = {name: number for table in (on_cpu, on_gpu) for number, name in enumerate(table)}
-    lines = [*_kernel_table(on_cpu), byte_array("constants", plan.constants)]
-    lines += gpu_tables(plan, on_gpu) if on_gpu else []
+def tables(
+    plan: Plan, kernels: Mapping[str, CompiledKernel], host: str, backends: Mapping[str, Backend]
+) -> str:
+    """A module that defines `fusery_tables`. `backends` are the CPU's, and perhaps a GPU's."""
+    lines = [byte_array("constants", plan.constants)]
+    numbers: dict[str, int] = {}
+    for device, backend in backends.items():
+        own = {name: kernel for name, kernel in kernels.items() if kernel.device == device}
+        numbers |= {name: number for number, name in enumerate(own)}
+        lines += backend.tables(plan, list(own.values()))
     phases = []
     for name, steps, buffer_bytes in (
         ("prepare", plan.prepare, plan.prepare_arena_bytes),
@@ -71,21 +72,11 @@ def tables(plan: Plan, kernels: Mapping[str, CompiledKernel], target: str) -> st
         layout = ArenaLayout.of(steps, buffer_bytes, kernels)
         sizes = len(steps), layout.operands_offset, layout.scratch_offset, layout.scratch_bytes
         phases += [f"ptr @{name}.steps", f"ptr @{name}.locations", *(f"i64 {n}" for n in sizes)]
-    level = _X86_LEVELS.get(target, 0)
+    level = _X86_LEVELS.get(host, 0)
     rest = ["ptr @kernels", "ptr @constants", f"i64 {plan.prepared_bytes}", f"i64 {level}"]
-    rest.append("ptr @gpu" if on_gpu else "ptr null")
+    rest.append("ptr @gpu" if len(backends) > 1 else "ptr null")
     lines.append(f"@fusery_tables = hidden constant {structure(phases + rest)}")
     return "\n".join(lines)
-
-
-def _kernel_table(kernels: Mapping[str, CompiledKernel]) -> list[str]:
-    declarations, fields = [], []
-    for kernel in kernels.values():
-        if not 0 <= kernel.tasks <= _MAX_TASKS:
-            raise CompileError(f"kernel {kernel.symbol} has {kernel.tasks} tasks")
-        declarations.append(f'declare hidden void @"{kernel.symbol}"(ptr, ptr, i64, i64)')
-        fields += [f'ptr @"{kernel.symbol}"', f"i64 {kernel.tasks}"]
-    return [*dict.fromkeys(declarations), f"@kernels = private constant {structure(fields)}"]
 
 
 def _step_tables(steps: Sequence[Step], numbers: Mapping[str, int]) -> tuple[bytes, bytes]:
@@ -93,10 +84,8 @@ def _step_tables(steps: Sequence[Step], numbers: Mapping[str, int]) -> tuple[byt
     for step in steps:
         match step:
             case Launch():
-                kind, argument = (
-                    _LAUNCH if step.device == CPU else _GPU_LAUNCH,
-                    numbers[step.kernel],
-                )
+                kind = _LAUNCH if step.device == CPU else _GPU_LAUNCH
+                argument = numbers[step.kernel]
             case Check():
                 kind, argument = _CHECK, step.size
             case Connect():
@@ -110,7 +99,3 @@ def _step_tables(steps: Sequence[Step], numbers: Mapping[str, int]) -> tuple[byt
             fields = _SPACES[at.space], written, at.index, at.nbytes, at.skipped
             packed_locations += _LOCATION.pack(*fields)
     return bytes(packed_steps), bytes(packed_locations)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

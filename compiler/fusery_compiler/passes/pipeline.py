@@ -4,9 +4,10 @@ from fusery.graph import Graph
 from fusery.graph.primitives import Gradient, StopGradient, Watch
 from fusery.options import Options
 from fusery_compiler.autodiff import differentiate
+from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement
 from fusery_compiler.passes.float_type import compute_in
-from fusery_compiler.passes.rewriting import Observer, Pass, rewrites, run_passes
+from fusery_compiler.passes.rewriting import Pass, rewrites, run_passes
 
 simplify = rewrites(
     "simplify",

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from fusery.errors import CompileError, FuseryError, GraphError
 from fusery.graph import Graph, Node, Primitive, origin
 from fusery.graph.node import PRIMITIVES
+from fusery_compiler.ir.pass_events import Observer
 
-Observer: TypeAlias = Callable[[str, Any], None]
 Rewrite: TypeAlias = Callable[[Node], Node | None]
 
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "ne"}

@@ -29,8 +29,9 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
             return node
         x, w = node.operands
         # Winograd's filters are larger, and worth making only if that can be done at load.
-        free = policy.on(node.device).machine and not policy.plain_nodes and w not in varying
-        tile = free and winograd.best_tile(node.op, x, w, node)
+        free = w not in varying and not (policy.plain or policy.plain_nodes)
+        pays = free and policy.on(node.device).backend.traits.winograd
+        tile = pays and winograd.best_tile(node.op, x, w, node)
         if not tile:
             return _by_phases(node.op, x, w)
         result = winograd.convolve(node.op, ops.move_axis(x, 1, -1), w, node.shape[2:], tile)

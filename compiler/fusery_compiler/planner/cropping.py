@@ -7,7 +7,6 @@ operands start. With that left to the launch, they are one kernel and compile on
 from collections import defaultdict
 from dataclasses import replace
 
-from fusery.placement import CPU
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel
 
 
@@ -30,13 +29,11 @@ def cropped(kernel: Kernel) -> tuple[Kernel, list[int]]:
 
 def _spans(kernel: Kernel) -> dict[Buffer, range]:
     """The elements that it may touch, for each operand of which that is known to be a part."""
-    if kernel.device != CPU:  # a GPU's wide loads rely on where a buffer starts
-        return {}
     ends: dict[Buffer, list[int]] = defaultdict(list)
     whole = set(kernel.locals)
     for stage in kernel.stages:
         whole |= stage.shifted
-        if stage.is_packed:
+        if stage.layout:
             whole.add(stage.factors[1].buffer)
         for access in (stage.target, *stage.reads):
             ends[access.buffer] += access.extremes(stage.sizes)

@@ -1,4 +1,4 @@
-"""Group stages into kernels. `grids` says what is legal; this says what pays."""
+"""Group stages into kernels. `grids` says what is legal; this and the back end say what pays."""
 
 import heapq
 import math
@@ -6,17 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fusery.placement import CPU
-from fusery_compiler.backends.gpu import fusion as gpu_fusion
 from fusery_compiler.ir import grids
 from fusery_compiler.ir.grids import Digit, Member
-from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
+from fusery_compiler.ir.kernel import SMALL_WORK, Access, Buffer, Kernel, Stage, extent
+from fusery_compiler.ir.memory import with_fitting_locals
 from fusery_compiler.planner.program import Program
 
 MOST_STAGES, MOST_COST = 24, 1200  # in one kernel, to bound its compile time
-SMALL_WORK = 200_000  # what one thread does sooner than several could share it
-ENOUGH_BLOCKS = 4
-CACHED_BYTES = 512 * 1024  # an operand this small can be reread for every block of rows
 SEARCH_LIMIT = 64  # kernels visited in looking for a cycle
 
 
@@ -52,6 +48,7 @@ class _Fuser:
         self.writers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.checked = program.checked
+        self.backends = program.policy.placement.backends
 
     def place(self, stage: Stage, position: int) -> None:
         before = self._predecessors(stage)
@@ -125,15 +122,16 @@ class _Fuser:
             for a, b in grids.conflicts(member.stage, stage, self.program.donated)
         ]
         members.append(new)
+        backend = self.backends[stage.device]
+        whole_columns = backend.traits.whole_columns
         grid = [
             Digit(axis, 1, digit.size)
             for axis, digit in enumerate(new.digits)
-            if not any(member.splits_columns(axis) for member in members)
+            if not (whole_columns and any(member.splits_columns(axis) for member in members))
             and all(grids.keeps_apart(member, a, new, b, axis) for member, a, b in pairs)
         ]
         members = [member.narrowed(grid) for member in members]
-        unprofitable = _unprofitable if stage.device == CPU else gpu_fusion.refusal
-        return unprofitable(group.members, alone, members) or members
+        return backend.refusal(group.members, alone, members) or members
 
     def _unsuited(self, group: _Group, stage: Stage, ours: Access) -> str | None:
         stages = [member.stage for member in group.members]
@@ -160,18 +158,16 @@ class _Fuser:
 
     def _chains(self, products: list[Stage], stage: Stage, group: _Group) -> bool:
         """Whether a product narrows what another has widened, as in attention."""
-        if len(products) != 1 or not self.program.policy.chain_products or stage.device != CPU:
-            return False
-        if not stage.panel:  # a user's script expects one product in a kernel
+        # Only products that go by panels can share a block. A user's script expects just one.
+        if len(products) != 1 or not stage.panel:
             return False
         reduces = any(member.stage.kind == "reduce" for member in group.members)
         if not reduces or group not in self.writers[stage.factors[0].buffer]:
             return False
         rows = math.prod(digit.size for digit in group.members[0].digits)
-        width = _depth(stage)
-        narrow = max(_depth(products[0]), _columns(stage)) <= width
+        narrow = max(products[0].depth, stage.columns) <= stage.depth
         return (
-            narrow and min(rows, extent(stage.sizes, stage.parallel_axes) // _columns(stage)) >= 256
+            narrow and min(rows, extent(stage.sizes, stage.parallel_axes) // stage.columns) >= 256
         )
 
     def kernels(self) -> list[Kernel]:
@@ -184,7 +180,9 @@ class _Fuser:
         kernels = []
         while ready:
             _, group = heapq.heappop(ready)
-            kernels.append(grids.make_kernel(group.members, self._private(group)))
+            kernel = grids.make_kernel(group.members, self._private(group))
+            room = self.backends[kernel.device].traits.local_bytes
+            kernels.append(kernel if room is None else with_fitting_locals(kernel, room))
             for follower in group.followers:
                 waiting[follower] -= 1
                 if not waiting[follower]:
@@ -213,48 +211,3 @@ def _leads_to(start: _Group, others: set[_Group]) -> bool:
                 seen.add(follower)
                 pending.append(follower)
     return False
-
-
-def _depth(product: Stage) -> int:
-    return extent(product.sizes, product.serial_axes)
-
-
-def _columns(product: Stage) -> int:
-    axis = product.column_axis
-    return 1 if axis is None else product.sizes[axis]
-
-
-def _blocks(members: Sequence[Member]) -> float:
-    """About how many blocks a grid has room for, given that a contiguous axis wants long ones."""
-    count = 1.0
-    largest = max(math.prod(member.stage.sizes) for member in members)
-    for axis, digit in enumerate(members[0].digits):
-        lengths = [
-            1024 if member.stage.kind == "reduce" else 64
-            for member in members
-            for access in (member.stage.target, *member.stage.reads)
-            if member.stride(access, axis) == 1 and access.footprint(member.stage.sizes) == largest
-        ]
-        count *= max(digit.size / max(lengths, default=1), 1)
-    return count
-
-
-def _unprofitable(old: list[Member], alone: Member, joined: list[Member]) -> str | None:
-    blocks = _blocks(joined)
-    for side in (old, [alone]):
-        busy = sum(member.stage.work for member in side) > SMALL_WORK
-        if busy and blocks < min(ENOUGH_BLOCKS, _blocks(side)):
-            return "one needs so much of the other at once that threads could not share the work"
-    for member in joined:
-        stage = member.stage
-        if stage.kind != "matmul" or stage.work <= SMALL_WORK:
-            continue
-        b = stage.factors[1]
-        rows = [axis for axis in stage.parallel_axes if not b.strides[axis]]
-        spread = math.prod(digit.size for digit in member.digits if digit.axis in rows)
-        if spread < extent(stage.sizes, rows):
-            return "a block of the product would have to take all of its rows"
-        whole_rows = stage.column_axis not in [digit.axis for digit in member.digits]
-        if whole_rows and _depth(stage) * _columns(stage) * b.buffer.dtype.itemsize > CACHED_BYTES:
-            return "a block of the product would have to take all of its columns"
-    return None

@@ -1,16 +1,16 @@
 """Cut a graph into kernels, hoist those that need only weights, and lay out their memory."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fusery.graph import Graph, Node, Spec, topological
+from fusery.graph import Graph, Node, origin, topological
 from fusery.graph.graph import input_of
-from fusery.graph.primitives import Binary, Compare, Constant, Unary
-from fusery.placement import CPU
-from fusery_compiler.backends.gpu.splitting import split_long_scans
+from fusery.graph.node import on_device
 from fusery_compiler.ir import dialect, memory
-from fusery_compiler.ir.kernel import Buffer, Kernel, Load
+from fusery_compiler.ir.kernel import Buffer, Kernel
+from fusery_compiler.ir.label import label
+from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import Check, Connect, Launch, Location, Plan, Step, Transfer
 from fusery_compiler.passes import Pass, run_passes
 from fusery_compiler.planner import placement
@@ -22,8 +22,6 @@ from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.scales import absorb_scales
 from fusery_compiler.planner.staging import stage_graph
 from fusery_compiler.planner.transfers import Move, Work, with_transfers
-
-Observer = Callable[[str, object], None]
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ def make_plan(
 ) -> Plan:
     """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
     graph = run_passes(graph, [absorb_scales, Pass("place", policy.placement.place)], observe)
-    graph = split_long_scans(expand_windows(graph, policy))
+    graph = _rewritten_by_backends(expand_windows(graph, policy), policy)
     placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, slots, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
@@ -55,28 +53,37 @@ def make_plan(
         observe("expand_windows", graph)
         observe("fuse", Fusion(graph, prepare, run, early_refusals + refusals))
 
-    layout = _Layout(program, slots)
-    connect = layout.connect() if any(k.device != CPU for k in (*prepare, *run)) else ()
+    allocator = _Allocator(program, slots)
+    connect = allocator.connect() if any(map(program.is_on_gpu, (*prepare, *run))) else ()
     (prepare_steps, prepare_arena), (run_steps, arena) = map(
-        layout.steps, with_transfers(program, prepare, run)
+        allocator.steps, with_transfers(program, prepare, run)
     )
     return Plan(
         inputs=tuple(node.spec for node in slots),
         weights=tuple(i for i, node in enumerate(slots) if input_of(node).weight),
         outputs=tuple(node.spec for node in graph.outputs),
         donated=tuple((index, slots.index(node)) for index, node in graph.donated.items()),
-        kernels=layout.sources,
+        kernels=allocator.sources,
         prepare=(*connect, *prepare_steps),
         run=run_steps,
         arena_bytes=arena,
         prepare_arena_bytes=prepare_arena,
-        prepared_bytes=layout.prepared.size,
-        constants=bytes(layout.constants),
+        prepared_bytes=allocator.prepared.size,
+        constants=bytes(allocator.constants),
     )
 
 
-class _Layout:
+def _rewritten_by_backends(graph: Graph, policy: Policy) -> Graph:
+    def rule(node: Node) -> Node:
+        with origin(node.origin), on_device(node.device):
+            return policy.on(node.device).backend.rewrite(node)
+
+    return graph.rewrite(rule)
+
+
+class _Allocator:
     def __init__(self, program: Program, slots: tuple[Node, ...]) -> None:
+        self.backends = program.policy.placement.backends
         self.bounds = {bounds.highest: bounds for bounds in program.bounds}
         self.slots_behind = _slots_behind([bounds.indices for bounds in program.bounds], slots)
         self.sources: dict[str, str] = {}
@@ -119,7 +126,8 @@ class _Layout:
     def _launch(self, kernel: Work) -> Launch | Transfer:
         if isinstance(kernel, Move):
             return Transfer(self._locate(kernel.source), self._locate(kernel.target))
-        general, skipped = cropped(kernel)
+        crops = self.backends[kernel.device].traits.offset_operands
+        general, skipped = cropped(kernel) if crops else (kernel, [0] * len(kernel.operands))
         source = dialect.write(general)
         digest = hashlib.sha256(source.encode()).hexdigest()
         self.sources[digest] = source
@@ -153,24 +161,3 @@ def _slots_behind(roots: list[Node], slots: tuple[Node, ...]) -> dict[Node, froz
         if node not in found:
             found[node] = frozenset().union(*(found[x] for x in node.operands))
     return found
-
-
-def label(kernel: Kernel) -> str:
-    """What a kernel does, in a few words."""
-    words = []
-    for stage in kernel.stages:
-        for node in [] if stage.kind == "matmul" else topological([stage.body]):
-            if isinstance(node.op, Unary | Binary | Compare):
-                words.append(node.op.fn)
-            elif not isinstance(node.op, Constant | Load):
-                words.append(node.op.tag)
-            elif node.operands:
-                words.append("gather")
-        if stage.kind != "map":
-            words.append(
-                stage.kind if stage.kind in ("matmul", "sort") else f"{stage.kind}.{stage.fn}"
-            )
-    last = kernel.stages[-1]
-    shape = [size for size, stride in zip(last.sizes, last.target.strides) if stride]
-    shown = [word for i, word in enumerate(words) if word == "matmul" or word not in words[:i]]
-    return f"{' '.join(shown) or 'copy'} -> {Spec(shape, last.target.buffer.dtype)}"

@@ -7,7 +7,7 @@ from typing import TypeVar
 from fusery.graph import Node
 from fusery.graph.spec import DType
 from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
-from fusery_compiler.ir.kernel import Access, Buffer, Stage, load, strides_in_order
+from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, load, strides_in_order
 from fusery_compiler.planner.policy import Policy
 
 T = TypeVar("T")
@@ -39,8 +39,14 @@ class Program:
 
     def is_fixed(self, *values: Formula) -> bool:
         """Whether these depend on weights and constants alone, so can be computed at load."""
-        buffers = [access.buffer for x in values for access in x.reads]
-        return all(b.space in ("prepared", "constant") or b in self.weights for b in buffers)
+        return all(self.holds_fixed(access.buffer) for x in values for access in x.reads)
+
+    def holds_fixed(self, buffer: Buffer) -> bool:
+        return buffer.space in ("prepared", "constant") or buffer in self.weights
+
+    def is_on_gpu(self, kernel: Kernel) -> bool:
+        """Whether it runs on a device with memory of its own."""
+        return self.policy.on(kernel.device).backend.traits.own_memory
 
     def buffer(self, size: int, dtype: DType, *made_from: Formula) -> Buffer:
         return Buffer(size, dtype, "prepared" if self.is_fixed(*made_from) else "arena")

@@ -8,8 +8,6 @@ import numpy as np
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import INT64, Shape, accumulator
-from fusery.placement import CPU
-from fusery_compiler.backends.gpu import splitting
 from fusery_compiler.ir.formulas import Formula, NotStridedError
 from fusery_compiler.ir.kernel import (
     Access,
@@ -39,7 +37,7 @@ def reduce(program: Program, fn: str, x: Formula, axes: Shape) -> Formula:
         return x.cast(dtype)
     kept = [axis for axis in range(len(x.axes)) if axis not in summed]
     order = x.storage_order(kept) if program.policy.relayout else kept
-    if program.policy.machine and kept:
+    if program.policy.simd and kept:
         x = _with_contiguous_columns(program, x, order[-1], extent(x.axes, summed))
     buffer = program.buffer(extent(x.axes, kept), x.dtype, x)
     target = Access(buffer, 0, strides_in_order(x.axes, order))
@@ -74,11 +72,11 @@ def add_reduction(program: Program, stage: Stage) -> None:
     largest = max(stage.loads, key=lambda a: a.footprint(stage.sizes), default=None)
     along_rows = stage.kind == "reduce" and largest is not None and abs(largest.strides[-1]) == 1
     limit = PRODUCT_CHUNK if stage.kind == "matmul" else ROW_CHUNK if along_rows else COLUMN_CHUNK
-    if stage.kind == "matmul" and program.policy.device != CPU:
-        limit = min(limit, splitting.product_chunk(stage))
+    if stage.kind == "matmul":
+        limit = min(limit, program.policy.backend.depth_chunk(stage) or limit)
     most = SERIAL_AXES[stage.kind]
-    short = extent(stage.sizes, stage.serial_axes) <= 2 * limit
-    if (short and stage.serial <= most) or not program.policy.split_reductions:
+    short = stage.depth <= 2 * limit
+    if (short and stage.serial <= most) or program.policy.plain:
         program.add(stage)
         return
 
@@ -117,7 +115,7 @@ def scan(program: Program, fn: str, x: Formula, axis: int) -> Formula:
     if x.shape[axis] == 1:
         return x
     terms = x.cast(accumulator(x.dtype))
-    if program.policy.machine:  # a map is vectorised, but a scan's own body would not be
+    if program.policy.simd:  # a map is vectorised, but a scan's own body would not be
         terms = program.stored(terms)
     return _along(program, "scan", fn, terms, axis).cast(x.dtype)
 

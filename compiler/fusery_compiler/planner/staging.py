@@ -1,12 +1,12 @@
 """Turn a graph into stages, writing elementwise work and views into whatever reads them."""
 
+from dataclasses import replace
 from functools import partial
 
 from fusery.errors import CompileError
 from fusery.graph import Graph, Node, origin
 from fusery.graph import primitives as p
 from fusery.graph.graph import input_of
-from fusery.placement import CPU
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
@@ -36,7 +36,7 @@ class _Stager:
     def run(self) -> Program:
         policy = self.program.policy
         for position, node in enumerate(self.graph.nodes):
-            chosen = policy.plain() if position in policy.plain_nodes else policy
+            chosen = replace(policy, plain=True) if position in policy.plain_nodes else policy
             self.program.policy = chosen.on(node.device)
             if node.spec.size:  # an empty array has no formula, and no rule asks for one
                 self.program.source = node
@@ -55,7 +55,8 @@ class _Stager:
         if node not in self.shared or isinstance(node.op, p.Broadcast | p.Windows):
             return False
         work = cost([value.body])
-        if not work or (work == 1 and node.device != CPU and products.before_widening(value)):
+        widens = self.program.policy.backend.traits.widening_loads and value.before_widening
+        if not work or (work == 1 and widens):
             return False
         whole = [a.buffer for a in value.reads if a.footprint(value.axes) == value.size]
         users = [user.op for user in self.graph.users[node]]

@@ -3,15 +3,11 @@
 A buffer crosses at most once in each direction, and what is fixed crosses only at load.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from fusery.placement import CPU
-from fusery_compiler.backends.gpu.hardware import LOCAL_BYTES
-from fusery_compiler.ir import memory
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel
 from fusery_compiler.ir.plan import Space
 from fusery_compiler.planner.program import Program
@@ -37,15 +33,14 @@ Work: TypeAlias = Kernel | Move
 def with_transfers(
     program: Program, prepare: Sequence[Kernel], run: Sequence[Kernel]
 ) -> tuple[Sequence[Work], Sequence[Work]]:
-    if all(kernel.device == CPU for kernel in (*prepare, *run)):
+    if not any(map(program.is_on_gpu, (*prepare, *run))):
         return prepare, run
-    prepare, run = ([with_fitting_locals(k) for k in kernels] for kernels in (prepare, run))
-    fixed = [(b, k.device != CPU) for k in run for b in k.operands if _is_fixed(program, b)]
+    fixed = [(b, program.is_on_gpu(k)) for k in run for b in k.operands if program.holds_fixed(b)]
     copies = _Copies(program, resident={buffer for buffer, on_gpu in fixed if on_gpu})
     at_load = copies.schedule(prepare, fixed)
     results = [b for k in run for b in k.operands if b.space == "output"]
     # Inputs go first, so that the launches after them are one CUDA graph.
-    inputs = [b for k in run if k.device != CPU for b in k.operands if b.space == "input"]
+    inputs = [b for k in run if program.is_on_gpu(k) for b in k.operands if b.space == "input"]
     uploads = copies.moves((buffer, True) for buffer in inputs)
     per_call = [*uploads, *copies.schedule(run, [(buffer, False) for buffer in results])]
     kept = {buffer for buffer, on_gpu in fixed if not on_gpu}
@@ -53,23 +48,6 @@ def with_transfers(
         if buffer.space == "prepared" and buffer not in kept:
             buffer.space = "arena"  # the host's copy is needed only until it has crossed
     return at_load, per_call
-
-
-def _is_fixed(program: Program, buffer: Buffer) -> bool:
-    return buffer.space in ("prepared", "constant") or buffer in program.weights
-
-
-def with_fitting_locals(kernel: Kernel) -> Kernel:
-    """Locals that a block's shared memory cannot hold become ordinary buffers."""
-    if kernel.device == CPU:
-        return kernel
-    fitting, room = set(), LOCAL_BYTES
-    for buffer in sorted(kernel.buffers, key=lambda buffer: buffer.nbytes):
-        needed = memory.aligned(buffer.nbytes // math.prod(kernel.grid))
-        if buffer in kernel.locals and needed <= room:
-            fitting.add(buffer)
-            room -= needed
-    return replace(kernel, locals=frozenset(fitting))
 
 
 class _Copies:
@@ -88,7 +66,7 @@ class _Copies:
         bounds = [(b, False) for each in self._program.bounds for b in (each.lowest, each.highest)]
         work: list[Work] = []
         for kernel in kernels:
-            on_gpu = kernel.device != CPU
+            on_gpu = self._program.is_on_gpu(kernel)
             if not kernel.written.isdisjoint(self._program.donated):
                 work += self.moves(bounds)
             work += self.moves((buffer, on_gpu) for buffer in kernel.operands)

@@ -14,7 +14,7 @@ from fusery.graph.interpreter import interpret
 from fusery.options import Options
 from fusery_compiler import driver
 from fusery_compiler.backends.gpu.thread import Thread
-from fusery_compiler.link.linker import link
+from fusery_compiler.driver import link
 from tests import gpus
 from tests.compiler import test_kernels as patterns
 from tests.compiler.gpu.forms import FORMS, LARGER_FORMS, form, product_in

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -116,7 +118,8 @@ def test_every_name_to_place_is_a_primitive():
 
 def test_a_node_or_a_kernel_without_a_device_is_rejected():
     graph = fy.trace(layer, X)
-    verify(Placement().place(graph), blame="place")
+    host = Placement.of("x86-64-v3", {}, partial(driver.backend_of, "x86-64-v3"))
+    verify(host.place(graph), blame="place")
     with pytest.raises(CompileError, match="after tracing, a unary node has no device"):
         verify(graph, blame="tracing")
     source = next(iter(plan_of(graph).kernels.values())).replace('device = "cpu", ', "")

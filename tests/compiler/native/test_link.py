@@ -11,9 +11,9 @@ from fusery.errors import CompileError
 from fusery.formats.artifact import Manifest
 from fusery.graph import Spec
 from fusery_compiler import native, toolchain
+from fusery_compiler.driver import link
 from fusery_compiler.ir import plan_format
 from fusery_compiler.ir.plan import Check, CompiledKernel, Location
-from fusery_compiler.link.linker import link
 from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
 from tests.handmade import at, build, kernel, launch, layer, plan_of

@@ -1,22 +1,68 @@
-"""Compile one kernel for a CPU."""
+"""A CPU's answers to the planner, and the compiling of one kernel for it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlir import ir
 
-from fusery.errors import ScheduleError
+from fusery.errors import CompileError, ScheduleError
+from fusery.graph import Node
 from fusery.options import Options
+from fusery_compiler.backends.cpu import fusion, products
 from fusery_compiler.backends.cpu.blocks import blocking
 from fusery_compiler.backends.cpu.lowering import Observer, lower
 from fusery_compiler.backends.cpu.schedule import space_of
 from fusery_compiler.backends.cpu.tasks import BlockedModule
 from fusery_compiler.backends.cpu.whole import WholeModule, payload_of
 from fusery_compiler.ir import dialect
+from fusery_compiler.ir.backend import Traits
 from fusery_compiler.ir.dialect import symbol_of
-from fusery_compiler.ir.plan import CompiledKernel
+from fusery_compiler.ir.kernel import Kernel, Stage
+from fusery_compiler.ir.llvm_data import structure
+from fusery_compiler.ir.plan import CompiledKernel, Plan
+from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.machines import Machine
 from fusery_compiler.transform import Script, apply, mlir_context, policy
+
+_MOST_TASKS = 2**31 - 1  # what the pool can count
+
+
+class CpuBackend:
+    traits = Traits(offset_operands=True, whole_columns=True, simd=True, winograd=True)
+    refusal = staticmethod(fusion.refusal)
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def unsupported(self, node: Node) -> None:
+        return None
+
+    def rewrite(self, node: Node) -> Node:
+        return node
+
+    def arrange(self, product: Product) -> Arrangement:
+        return products.arrange(self.machine, product)
+
+    def depth_chunk(self, product: Stage) -> None:
+        return None
+
+    def space(self, kernel: Kernel, options: Options) -> tuple[str, dict[str, int]]:
+        space = space_of(kernel, self.machine, options.vectorize)
+        return space.script, space.defaults
+
+    def compile(
+        self, source: str, options: Options, choices: Mapping[str, int], observe: Observer | None
+    ) -> CompiledKernel:
+        return compile_kernel(source, self.machine, options, choices, observe)
+
+    def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
+        declarations, fields = [], []
+        for kernel in kernels:
+            if not 0 <= kernel.tasks <= _MOST_TASKS:
+                raise CompileError(f"kernel {kernel.symbol} has {kernel.tasks} tasks")
+            declarations.append(f'declare hidden void @"{kernel.symbol}"(ptr, ptr, i64, i64)')
+            fields += [f'ptr @"{kernel.symbol}"', f"i64 {kernel.tasks}"]
+        return [*dict.fromkeys(declarations), f"@kernels = private constant {structure(fields)}"]
 
 
 def compile_kernel(

@@ -78,7 +78,7 @@ def streams_b(product: Stage) -> bool:
     b = product.factors[1]
     span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize
     rows = extent(product.sizes, [i for i in product.parallel_axes if not b.strides[i]])
-    return not (product.is_packed or product.packs) and span > 256 * 1024 and rows <= FEW_ROWS
+    return not (product.layout or product.packs) and span > 256 * 1024 and rows <= FEW_ROWS
 
 
 def goes_by_rows(product: Stage) -> bool:

@@ -3,33 +3,31 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusery.graph import ops
 from fusery_compiler.backends.cpu.nests import Loop, Nest, nest_of
 from fusery_compiler.ir.kernel import Access, Buffer, Stage, load
+from fusery_compiler.ir.layout import Layout
+from fusery_compiler.ir.product import into_panels
 
 
 class Panels:
-    """A buffer of [panel, row in the band, column in the panel], for one block's columns."""
+    """One band of one block's columns of b."""
 
     def __init__(self, b: Access, depth: Loop, columns: Loop, band: int, width: int) -> None:
-        self.b, self.depth, self.columns, self.band, self.width = b, depth, columns, band, width
-        self.buffer = Buffer(-(-columns.size // width) * band * width, b.buffer.dtype)
+        self.b, self.depth, self.columns = b, depth, columns
+        self.layout = Layout(width, band, b.buffer.dtype)
+        self.buffer = Buffer(self.layout.size(columns.size), self.layout.dtype)
 
     def factor(self, rank: int) -> Access:
         """How a stage with that many axes reads it."""
-        strides = {self.depth.axis: self.width, self.columns.axis: self.band}
+        strides = {self.depth.axis: self.layout.width, self.columns.axis: self.layout.depth}
         return Access(self.buffer, 0, tuple(strides.get(axis, 0) for axis in range(rank)))
 
     def copies(self, rows: int) -> Iterator[Nest]:
         """Fill its first rows. Their loads count from where the band starts in b."""
-        down, across, width = self.depth.stride(self.b), self.columns.stride(self.b), self.width
-        whole, rest = divmod(self.columns.size, width)
-        source = Access(self.b.buffer, 0, (width * across, down, across))
-        target = Access(self.buffer, 0, (self.band * width, width, 1))
-        copy = Stage("map", (whole, rows, width), load(source), target)
-        last = copy.narrowed(0, whole, 1)
-        zeros = replace(last, body=ops.constant(0, self.buffer.dtype))
-        for stage in [copy] * (whole > 0) + [zeros, last.narrowed(2, 0, rest)] * (rest > 0):
+        source = Access(self.b.buffer, 0, (self.columns.stride(self.b), self.depth.stride(self.b)))
+        target = Access(self.buffer, 0, (1, self.layout.width))
+        copy = Stage("map", (self.columns.size, rows), load(source), target)
+        for stage in into_panels(copy, self.layout):
             nest = nest_of(stage, stage.sizes)
-            in_order = sorted(nest.outer, key=lambda loop: -loop.stride(source))
+            in_order = sorted(nest.outer, key=lambda loop: [-loop.stride(a) for a in stage.reads])
             yield replace(nest, outer=tuple(in_order))

@@ -33,10 +33,10 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     """What a nest should fetch, each with the bytes to move on by for a row or lane of a step."""
     stage = nest.stage
     if nest.form == "product":
-        b, (rows, columns, *_) = stage.factors[1], nest.inner
-        if not stage.is_packed or goes_by_rows(stage) or b.buffer.nbytes <= CACHED_BYTES:
+        b, rows = stage.factors[1], nest.inner[0]
+        if not stage.layout or goes_by_rows(stage) or b.buffer.nbytes <= CACHED_BYTES:
             return {}
-        next_panel = b.moved(stage.panel * columns.stride(b))
+        next_panel = b.moved(stage.layout.panel_size)
         return {next_panel: stage.panel * b.buffer.dtype.itemsize / rows.size}
 
     if nest.form == "transpose":

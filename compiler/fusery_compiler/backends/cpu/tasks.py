@@ -85,7 +85,7 @@ class BlockedModule(KernelModule):
         panels = packing.Panels(b, depth, columns, band, stage.panel)
         self.reserve(panels.buffer)
         packed = panels.factor(len(stage.sizes))
-        part = replace(stage, body=load(a) * load(packed), packs=False)
+        part = replace(stage, body=load(a) * load(packed), packs=False, layout=panels.layout)
 
         def multiply(starts: Starts, steps: int, adds: bool) -> None:
             for copy in panels.copies(steps):

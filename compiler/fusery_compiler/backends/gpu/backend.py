@@ -1,84 +1,118 @@
-"""Compile one kernel for a GPU."""
+"""What all GPUs share: their answers to the planner, and a kernel as a `gpu.func`."""
 
 import math
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from typing import Any
 
 from mlir import ir
 
-from fusery import targets
+from fusery.graph import Node
+from fusery.graph.primitives import ArgSort
 from fusery.options import Options
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.gpu import languages, nvrtc
-from fusery_compiler.backends.gpu.hardware import THREADS, VECTOR_BYTES, Gpu, gpu
-from fusery_compiler.backends.gpu.printer import print_kernel
+from fusery_compiler.backends.gpu import fusion, splitting
+from fusery_compiler.backends.gpu.hardware import (
+    LOCAL_BYTES,
+    LONGEST_SORT,
+    THREADS,
+    VECTOR_BYTES,
+    Gpu,
+)
 from fusery_compiler.backends.gpu.products import Products
 from fusery_compiler.backends.gpu.rowwise import RowWise
 from fusery_compiler.backends.gpu.thread import FlatArray, Thread, memref_type
 from fusery_compiler.ir import dialect
+from fusery_compiler.ir.backend import Traits
 from fusery_compiler.ir.context import operations
-from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.emitter import Emitter, declared
+from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import Kernel
+from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel
+from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.transform import Script, apply, mlir_context
 
 _NARROW_ADDRESSES = 2**30  # with room for the spare threads of a last block
 
 
-def payload_of(
-    kernel: Kernel, options: Options, choices: Mapping[str, int] | None = None
-) -> RowWise | Products:
-    """How a kernel is laid over blocks and threads.Its `choices` has the defaults filled in."""
-    if kernel.stages[0].kind == "matmul":
-        return Products(kernel, choices or {}, gpu(kernel.device))
-    return RowWise(kernel, {**({} if options.vectorize else {"lanes": 1}), **(choices or {})})
+class GpuBackend(ABC):
+    # Wide loads rely on where a buffer starts, so operands have no offsets.
+    traits = Traits(own_memory=True, local_bytes=LOCAL_BYTES, widening_loads=True)
+    hardware: Gpu
+    rewrite = staticmethod(splitting.split_long_scan)
+    depth_chunk = staticmethod(splitting.depth_chunk)
+    refusal = staticmethod(fusion.refusal)
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+
+    @abstractmethod
+    def finish(
+        self, function: Any, index: str, draft: CompiledKernel, show: Observer
+    ) -> CompiledKernel:
+        """`draft` with the code of a `gpu.func`, in which an `index` fits in that type."""
+
+    def unsupported(self, node: Node) -> str | None:
+        if isinstance(node.op, ArgSort) and node.shape[node.op.axis] > LONGEST_SORT:
+            return f"a GPU sorts at most {LONGEST_SORT} elements along an axis"
+        return None
+
+    def arrange(self, product: Product) -> Arrangement:
+        def copies(x: Formula, side: list[int]) -> bool:
+            """Weights that wide loads could not read where they lie are copied at load."""
+            wide = x.is_contiguous(side[-1]) or x.is_contiguous(product.depth[-1])
+            return not wide and product.is_fixed(x)
+
+        # NumPy's product of bfloat16 arrays widens them, and would miss the tensor cores.
+        a, b = (x.before_widening or x for x in (product.a, product.b))
+        narrow = replace(product, a=a, b=b)
+        return Arrangement(narrow, copies(a, product.rows), copies(b, product.columns))
+
+    def space(self, kernel: Kernel, options: Options) -> tuple[str, dict[str, int]]:
+        payload = self._payload(kernel, options, {})
+        return _script(payload.script), payload.choices
+
+    def compile(
+        self, source: str, options: Options, choices: Mapping[str, int], observe: Observer | None
+    ) -> CompiledKernel:
+        show = observe or (lambda name, thing: None)
+        show("fusery", source)
+        kernel, symbol = dialect.read(source), dialect.symbol_of(source)
+        payload = self._payload(kernel, options, choices)
+        with mlir_context():
+            schedule = Script(_script(payload.script)).resolve({**choices, **payload.choices})
+            text = _module(kernel, payload, self.hardware, symbol)
+            show("linalg", text)
+            module = ir.Module.parse(text)
+            apply(schedule, module, expensive_checks=False)
+            function = next(op for op in operations(module.operation) if op.name == "gpu.func")
+            if observe:
+                observe("schedule", schedule.text)
+                observe("gpu", str(module))
+            notes = {"choices": payload.choices}
+            draft = CompiledKernel(symbol, b"", payload.blocks, 0, notes, self.target)
+            return self.finish(function, _index_type(kernel), draft, show)
+
+    def _payload(
+        self, kernel: Kernel, options: Options, choices: Mapping[str, int]
+    ) -> RowWise | Products:
+        """How a kernel is laid over blocks and threads. Its `choices` has the defaults too."""
+        if kernel.stages[0].kind == "matmul":
+            return Products(kernel, choices, self.hardware)
+        return RowWise(kernel, {**({} if options.vectorize else {"lanes": 1}), **choices})
 
 
 @cache
-def script_of(name: str) -> str:
+def _script(name: str) -> str:
     folder = resources.files(__package__) / "schedules"
     sequences = [(folder / f"{part}.mlir").read_text() for part in (name, "common")]
     aliases = ["!op = !transform.any_op", "!size = !transform.param<i64>"]
     module = "module attributes {transform.with_named_sequence} {"
     return "\n".join([*aliases, module, *sequences, "}"])
-
-
-def compile_kernel(
-    source: str,
-    options: Options,
-    choices: Mapping[str, int] | None = None,
-    observe: Callable[[str, Any], None] | None = None,
-) -> CompiledKernel:
-    show = observe or (lambda name, thing: None)
-    show("fusery", source)
-    kernel, symbol = dialect.read(source), symbol_of(source)
-    is_cuda = targets.backend(kernel.device) == "cuda"
-    payload = payload_of(kernel, options, choices)
-    with mlir_context():
-        schedule = Script(script_of(payload.script)).resolve({**(choices or {}), **payload.choices})
-        text = _module(kernel, payload, gpu(kernel.device), symbol)
-        show("linalg", text)
-        module = ir.Module.parse(text)
-        apply(schedule, module, expensive_checks=False)
-        function = next(op for op in operations(module.operation) if op.name == "gpu.func")
-        if observe:
-            observe("schedule", schedule.text)
-            observe("gpu", str(module))
-        language = languages.Cuda() if is_cuda else languages.OpenCL()
-        code = print_kernel(function, symbol, language, _index_type(kernel))
-    notes: dict[str, Any] = {"choices": payload.choices}
-    if not is_cuda:
-        show("opencl", languages.prelude("cl") + "\n" + code)
-        return CompiledKernel(symbol, code.encode(), payload.blocks, 0, notes, kernel.device)
-    code = languages.prelude("cu") + "\n" + code
-    show("cuda", code)
-    binary = nvrtc.compile_source(code, kernel.device.removeprefix("cuda:"))
-    show("ptx", binary.ptx)
-    notes |= binary.resources
-    return CompiledKernel(symbol, binary.cubin, payload.blocks, 0, notes, kernel.device, binary.ptx)
 
 
 def _module(kernel: Kernel, payload: RowWise | Products, device: Gpu, symbol: str) -> str:

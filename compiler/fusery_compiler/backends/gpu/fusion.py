@@ -11,7 +11,7 @@ LAUNCH_WORK = 100_000  # about what one block does in the time that another laun
 WARP = 32
 
 
-def refusal(old: Sequence[Member], alone: Member, joined: Sequence[Member]) -> str | None:
+def refusal(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str | None:
     stages = [member.stage for member in joined]
     if len({access.buffer for s in stages for access in (s.target, *s.reads)}) > MOST_OPERANDS:
         return "the kernel would have more operands than a GPU's launch takes"
@@ -23,7 +23,7 @@ def refusal(old: Sequence[Member], alone: Member, joined: Sequence[Member]) -> s
             return "on a GPU, only elementwise work on its own result follows a product"
         return None
     blocks = _blocks(joined)
-    for side in (old, [alone]):
+    for side in (old, [new]):
         work = sum(member.stage.work for member in side)
         if work / blocks - work / _blocks(side) > LAUNCH_WORK:
             return "one needs so much of the other at once that most of the GPU would be idle"

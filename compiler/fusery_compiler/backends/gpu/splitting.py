@@ -1,39 +1,28 @@
 """Cut work that would keep only a few blocks busy into parts that many can share."""
 
-import math
-
-from fusery.graph import Graph, Node, ops, origin
-from fusery.graph.node import on_device
+from fusery.graph import Node, ops
 from fusery.graph.primitives import Scan, identity
 from fusery.graph.spec import accumulator, kind_of
-from fusery.placement import CPU
 from fusery_compiler.backends.gpu.hardware import BUSY_BLOCKS, power_of_two, steps
-from fusery_compiler.ir.kernel import Stage
+from fusery_compiler.ir.kernel import Stage, extent
 
 SMALL_TILE = 32 * 32
 SHORTEST_DEPTH = 512
 SCAN_CHUNK = 2048  # what a block scans in one go
 
 
-def product_chunk(stage: Stage) -> int:
+def depth_chunk(product: Stage) -> int:
     """How much of a product's depth one block should take."""
-    tiles = steps(math.prod(stage.sizes[: len(stage.parallel_axes)]), SMALL_TILE)
-    depth = math.prod(stage.sizes[len(stage.parallel_axes) :])
-    return max(power_of_two(depth * tiles / BUSY_BLOCKS) // 2, SHORTEST_DEPTH)
+    tiles = steps(extent(product.sizes, product.parallel_axes), SMALL_TILE)
+    return max(power_of_two(product.depth * tiles / BUSY_BLOCKS) // 2, SHORTEST_DEPTH)
 
 
-def split_long_scans(graph: Graph) -> Graph:
+def split_long_scan(node: Node) -> Node:
     """Scan each chunk, and add what went before it. That keeps long sums accurate, too."""
-
-    def rule(node: Node) -> Node:
-        op = node.op
-        if not isinstance(op, Scan) or node.device == CPU or node.shape[op.axis] <= 8 * SCAN_CHUNK:
-            return node
-        with origin(node.origin), on_device(node.device):
-            x = ops.cast(node.operands[0], accumulator(node.dtype))
-            return ops.cast(_in_chunks(op, x), node.dtype)
-
-    return graph.rewrite(rule)
+    if not isinstance(node.op, Scan) or node.shape[node.op.axis] <= 8 * SCAN_CHUNK:
+        return node
+    x = ops.cast(node.operands[0], accumulator(node.dtype))
+    return ops.cast(_in_chunks(node.op, x), node.dtype)
 
 
 def _in_chunks(op: Scan, x: Node) -> Node:

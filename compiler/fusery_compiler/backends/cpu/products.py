@@ -1,0 +1,99 @@
+"""Which operand of a product runs along the vector lanes, and whether it is packed."""
+
+import math
+from dataclasses import replace
+
+from fusery.graph.spec import accumulator
+from fusery_compiler.backends.cpu import tiles
+from fusery_compiler.ir.formulas import Formula
+from fusery_compiler.ir.kernel import extent, runs
+from fusery_compiler.ir.product import Arrangement, Product
+from fusery_compiler.machines import Machine
+
+CACHED_BYTES = 512 * 1024  # an operand this small can be reread for every block of rows
+MANY_ROWS = 512  # beyond these, several blocks would each pack the same columns
+DEEP = 2048  # beyond this, the cache holds too few whole rows of a
+
+
+def arrange(machine: Machine, product: Product) -> Arrangement:
+    wide = accumulator(product.a.dtype)
+    product = replace(product, a=product.a.cast(wide), b=product.b.cast(wide))
+    if product.read_transposed:
+        product = product.swapped()
+    # The other way round, the result must be transposed, at about a cycle for each element.
+    turning = extent(product.sizes, product.batch + product.rows + product.columns)
+    if _time(machine, product.swapped()) + turning < _time(machine, product):
+        product = product.swapped()
+    how = Arrangement(product, _copies_a(product), panel=_shape_of_tile(machine, product)[0])
+    if not _packs_b(machine, product):
+        return how
+    return replace(how, packing="within" if _packs_as_it_goes(product) else "before")
+
+
+def _jumps(product: Product) -> bool:
+    """Whether every step along a's depth leads to a part of memory that nothing has fetched."""
+    access, itemsize = product.a.access, product.a.dtype.itemsize
+    far = access is not None and access.strides[product.depth[-1]] * itemsize >= 1024
+    return far and product.size_of(product.a) * itemsize > CACHED_BYTES
+
+
+def _copies_a(product: Product) -> bool:
+    """Whether a's depth strides so far that the cache would hold little of it."""
+    access, columns = product.a.access, extent(product.sizes, product.columns)
+    if access is None:
+        return False
+    stride = access.strides[product.depth[-1]] * product.a.dtype.itemsize
+    return stride % 512 == 0 and stride > 0 and columns >= 128
+
+
+def _packs_b(machine: Machine, product: Product) -> bool:
+    access, column = product.b.access, product.columns[-1]
+    lanes = tiles.lanes(machine, product.b.dtype)
+    if access is None or min(access.strides) < 0 or product.is_fixed(product.b):
+        return True
+    if access.strides[column] != 1 or product.sizes[column] % lanes:
+        return True
+    # In place, a panel is a line or two of each row. Rows a power of two apart share cache sets.
+    stride = access.strides[product.depth[-1]] * product.b.dtype.itemsize
+    taken = extent(product.sizes, product.depth) * max(math.gcd(stride, 4096), 64)
+    crowded = taken > 2 * machine.l1_bytes
+    return crowded and extent(product.sizes, product.rows) > tiles.FEW_ROWS
+
+
+def _packs_as_it_goes(product: Product) -> bool:
+    """Whether b changes with each call, and is too large for a packed copy to stay in the cache."""
+    b, column = product.b.access, product.columns[-1]
+    if b is None or min(b.strides) < 0 or product.is_fixed(product.b):
+        return False
+    rows, depth = extent(product.sizes, product.rows), extent(product.sizes, product.depth)
+    if rows > MANY_ROWS and depth <= DEEP:
+        return False
+    return depth * product.sizes[column] * b.buffer.dtype.itemsize > CACHED_BYTES
+
+
+def _shape_of_tile(machine: Machine, product: Product) -> tuple[int, float]:
+    """The best panel width, and the cycles that the product then takes."""
+    a, sizes = product.a.access, product.sizes
+    rows = extent(sizes, product.rows)
+    if a and len(runs(sizes, [a], product.rows)) > 1:
+        rows = sizes[product.rows[-1]]
+    columns = sizes[product.columns[-1]]
+    panel, cycles = tiles.best_panel(machine, product.a.dtype, rows, columns)
+    return panel, cycles * math.prod(sizes) / (rows * columns)
+
+
+def _time(machine: Machine, product: Product) -> float:
+    """Estimated cycles, copies included. Work on weights is free, being done at load."""
+
+    def copying(x: Formula, axis: int) -> float:
+        each = 0.3 if x.is_contiguous(axis) else 1.0
+        return 0 if product.is_fixed(x) else product.size_of(x) * each
+
+    time = _shape_of_tile(machine, product)[1]
+    if _packs_b(machine, product):
+        time += copying(product.b, product.columns[-1])
+    if product.a.access is None or _copies_a(product):
+        time += copying(product.a, product.depth[-1])
+    elif _jumps(product):
+        time += product.size_of(product.a) * 1.5
+    return time

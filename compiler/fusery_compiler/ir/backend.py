@@ -1,0 +1,56 @@
+"""All that the planner and the linker ask of a device. They never ask which one it is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from fusery.graph import Node
+from fusery.options import Options
+from fusery_compiler.ir.grids import Member
+from fusery_compiler.ir.kernel import Kernel, Stage
+from fusery_compiler.ir.pass_events import Observer
+from fusery_compiler.ir.plan import CompiledKernel, Plan
+from fusery_compiler.ir.product import Arrangement, Product
+
+
+@dataclass(frozen=True)
+class Traits:
+    own_memory: bool = False  # its operands must be copied to it, and its results back
+    local_bytes: int | None = None  # the most for a kernel's locals at one point of its grid
+    offset_operands: bool = False  # an operand may start anywhere in a buffer
+    whole_columns: bool = False  # a grid has all of a product's columns as one axis, or none
+    widening_loads: bool = False  # a product casts half floats as it reads them
+    simd: bool = False  # only maps and reductions along contiguous axes run in vectors
+    winograd: bool = False  # fewer multiplications pay for more passes over memory
+
+
+class Backend(Protocol):
+    """The questions come in the order of a build."""
+
+    traits: Traits
+
+    def unsupported(self, node: Node) -> str | None:
+        """Why it cannot run a node, if it cannot."""
+
+    def rewrite(self, node: Node) -> Node:
+        """A node of its own, or an equal one that suits it better."""
+
+    def arrange(self, product: Product) -> Arrangement:
+        """How it wants a product's operands."""
+
+    def depth_chunk(self, product: Stage) -> int | None:
+        """How much of a product's depth to sum in one go, if it has a limit."""
+
+    def refusal(self, old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str | None:
+        """Why a stage should not join a kernel, though it may."""
+
+    def space(self, kernel: Kernel, options: Options) -> tuple[str, dict[str, int]]:
+        """A kernel's built-in script, unresolved, and its default choices."""
+
+    def compile(
+        self, source: str, options: Options, choices: Mapping[str, int], observe: Observer | None
+    ) -> CompiledKernel:
+        """A kernel in the `fusery` dialect, with these choices in place of the defaults."""
+
+    def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
+        """Lines of LLVM IR that list its kernels for the runtime, as native/program.h has it."""

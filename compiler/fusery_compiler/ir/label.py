@@ -1,0 +1,25 @@
+"""What a kernel does, in a few words, for manifests, profiles and messages."""
+
+from fusery.graph import Spec, topological
+from fusery.graph.primitives import Binary, Compare, Constant, Unary
+from fusery_compiler.ir.kernel import Kernel, Load
+
+
+def label(kernel: Kernel) -> str:
+    words = []
+    for stage in kernel.stages:
+        for node in [] if stage.kind == "matmul" else topological([stage.body]):
+            if isinstance(node.op, Unary | Binary | Compare):
+                words.append(node.op.fn)
+            elif not isinstance(node.op, Constant | Load):
+                words.append(node.op.tag)
+            elif node.operands:
+                words.append("gather")
+        if stage.kind != "map":
+            words.append(
+                stage.kind if stage.kind in ("matmul", "sort") else f"{stage.kind}.{stage.fn}"
+            )
+    last = kernel.stages[-1]
+    shape = [size for size, stride in zip(last.sizes, last.target.strides) if stride]
+    shown = [word for i, word in enumerate(words) if word == "matmul" or word not in words[:i]]
+    return f"{' '.join(shown) or 'copy'} -> {Spec(shape, last.target.buffer.dtype)}"
