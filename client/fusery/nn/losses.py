@@ -108,7 +108,10 @@ def cross_entropy(
     """As `nll_loss`, but from logits."""
     dtype = float_type(x)
     logits = wide(x, dtype)
-    scores = Tensor(log_softmax(logits, [min(1, logits.ndim - 1) if dim is None else dim]))
+    dim = ops.normalize_axis(min(1, logits.ndim - 1) if dim is None else dim, logits.ndim)
+    if node_of(target).spec.kind != "f":  # an ignored row has gradient 0, whatever it holds
+        logits = ops.select(_labels(target, logits, dim, ignore_index)[1], logits, 0)
+    scores = Tensor(log_softmax(logits, [dim]))
     return result(
         nll_loss(scores, target, reduction, ignore_index, label_smoothing, dim).node, dtype
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.primitives import Gradient, SetSlice, Slice, StopGradient, Watch
+from fusery_compiler.autodiff import masks
 from fusery_compiler.autodiff.rules import RULES
 
 
@@ -43,23 +44,26 @@ def _backward(
     half = len(seeds) // 2
     results, cotangents = seeds[:half], seeds[half:]
     active = _between(watched, results, depths)
-    parts: dict[Node, list[Node]] = defaultdict(list)
+    parts: dict[Node, list[tuple[Node, masks.Mask]]] = defaultdict(list)
     for result, cotangent in zip(results, cotangents):
-        parts[result].append(cotangent)
+        parts[result].append((cotangent, None))
 
     found = {}
     for node in reversed(active):
         if node not in parts:
             continue
         with origin(node.origin):
-            found[node] = grad = _total(parts.pop(node))
+            terms, term_masks = zip(*parts.pop(node))
+            found[node] = grad = _total(terms)
             if not any(x in active for x in node.operands):
                 continue
+            mask = masks.union(term_masks)
             shares = RULES[type(node.op)](node.op, grad, node, *node.operands)
-        for x, share in zip(node.operands, shares):
-            if share is not None and x in active:
-                # A rule may answer for the source of a broadcast operand, already summed.
-                parts[x if share.shape == x.shape else x.operands[0]].append(share)
+            for x, share, kept in zip(node.operands, shares, masks.of_operands(node, mask)):
+                if share is not None and x in active:
+                    # A rule may answer for the source of a broadcast operand, already summed.
+                    source = x if share.shape == x.shape else x.operands[0]
+                    parts[source].append((masks.cleared(node, mask, share), kept))
     return found
 
 

@@ -183,9 +183,13 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
 
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
+    """Near 0 it is the Taylor series, since the derivatives of the quotient cancel there."""
     wide, dtype = floating(x)
-    angle = np.pi * np.where(wide == 0, 1, wide)
-    return np.where(wide == 0, 1, np.sin(angle) / angle).astype(dtype)
+    angle = np.pi * wide
+    square, series = angle * angle, 0.0
+    for n in reversed(range(10)):
+        series = 1 / math.factorial(2 * n + 1) - square * series
+    return np.where(square < 1, series, np.sin(angle) / angle).astype(dtype)
 
 
 @implements(np.real, as_is=True)

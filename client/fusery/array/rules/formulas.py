@@ -76,6 +76,10 @@ def _sign(x: Node) -> Node:
     return ops.select(isnan(x), math.nan, sign) if x.spec.kind == "f" else sign
 
 
+def _signbit(x: Node) -> Node:
+    return ops.compare("lt", ops.binary("copysign", 1, x), 0)
+
+
 def _power(base: Node, exponent: Node) -> Node:
     """Small literal exponents become products, and 0.5 a square root, as in NumPy."""
     if not isinstance(exponent.op, Constant):
@@ -128,7 +132,9 @@ def _heaviside(x: Node, at_zero: Node) -> Node:
 
 def _modf(x: Node) -> tuple[Node, Node]:
     whole = ops.unary("trunc", x)
-    return ops.binary("copysign", ops.select(isinf(x), 0, x - whole), x), whole
+    # A fraction of 0 has the sign of x. By copysign, its gradient would have that sign too.
+    fraction = ops.select(_signbit(x), -(whole - x), x - whole)
+    return ops.select(isinf(x), ops.binary("copysign", 0, x), fraction), whole
 
 
 def _ldexp(x: Node, exponent: Node) -> Node:
@@ -198,7 +204,7 @@ FORMULAS: dict[np.ufunc, Formula] = {
     np.fabs: _unary("abs"),
     np.invert: _unary("not"),
     np.sign: _sign,
-    np.signbit: lambda x: ops.compare("lt", ops.binary("copysign", 1, x), 0),
+    np.signbit: _signbit,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
     np.deg2rad: _TO_RADIANS,

@@ -136,7 +136,10 @@ def median(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
 
 @implements(np.nanmedian)
 def nanmedian(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    rows, shape = _sorted_rows(asarray(a), axis, keepdims)
+    x = asarray(a)
+    if x.node.spec.kind == "f":  # only a select tells the gradient what is left out
+        x = Tensor(ops.select((x != x).node, math.nan, x.node))
+    rows, shape = _sorted_rows(x, axis, keepdims)
     count = (~np.isnan(rows)).sum(-1, keepdims=True)
     middle = np.concatenate([(count - 1) // 2, count // 2], -1)
     return np.take_along_axis(rows, middle, -1).mean(-1).reshape(shape)

@@ -111,7 +111,8 @@ def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
     dtype = result_type(*options)
     index = no_negatives(_in_mode(a, len(options), mode), len(options))
     index, *nodes = ops.broadcast(index.node, *[node_as(option, dtype) for option in options])
-    stacked = asarray([Tensor(node) for node in nodes])
+    # Only a select tells the gradient what is left out.
+    stacked = asarray([np.where(Tensor(index) == i, Tensor(x), False) for i, x in enumerate(nodes)])
     return take_along_axis(stacked, Tensor(index)[None], 0)[0]
 
 
