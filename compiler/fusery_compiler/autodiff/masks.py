@@ -7,6 +7,7 @@ None stands for true everywhere.
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -31,7 +32,7 @@ Mask: TypeAlias = Node | None
 def union(masks: Sequence[Mask]) -> Mask:
     """The mask of a sum of cotangents."""
     known = dict.fromkeys(mask for mask in masks if mask is not None)
-    return None if None in masks else functools.reduce(Node.__or__, known)
+    return None if None in masks else functools.reduce(operator.or_, known)
 
 
 def cleared(node: Node, mask: Mask, share: Node) -> Node:
