@@ -9,8 +9,7 @@ from fusery.graph import Graph, origin
 from fusery.options import Options
 from fusery.placement import CPU
 from fusery_compiler.backends.cpu.backend import CpuBackend
-from fusery_compiler.backends.gpu.cuda import CudaBackend
-from fusery_compiler.backends.gpu.opencl import OpenCLBackend
+from fusery_compiler.backends.gpu.backend import CudaBackend, OpenCLBackend
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.backend import Backend
 from fusery_compiler.ir.pass_events import Observer

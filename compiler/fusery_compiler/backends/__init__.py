@@ -1,1 +1,1 @@
-"""From a kernel to code. Each device has a folder."""
+"""From a kernel to code. Each kind of device has a folder, and a `Backend` in it."""

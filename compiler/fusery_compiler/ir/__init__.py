@@ -1,1 +1,1 @@
-"""What the planner and the back ends share: kernels, plans, and their form in MLIR."""
+"""What the planner and the back ends share: kernels, plans, and the `Backend` protocol."""

@@ -31,15 +31,18 @@ class Backend(Protocol):
 
     def unsupported(self, node: Node) -> str | None:
         """Why it cannot run a node, if it cannot."""
+        return None
 
     def rewrite(self, node: Node) -> Node:
         """A node of its own, or an equal one that suits it better."""
+        return node
 
     def arrange(self, product: Product) -> Arrangement:
         """How it wants a product's operands."""
 
     def depth_chunk(self, product: Stage) -> int | None:
         """How much of a product's depth to sum in one go, if it has a limit."""
+        return None
 
     def refusal(self, old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str | None:
         """Why a stage should not join a kernel, though it may."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusery.graph.spec import Shape
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, runs
 
 
@@ -168,3 +169,11 @@ def _can_shrink(kernel: Kernel, buffer: Buffer) -> bool:
                 if access.offset % period + sum(s % period * (n - 1) for s, n in others) >= unit:
                     return False
     return True
+
+
+def within_block(address: int, local: Access, grid: Shape, block: Shape) -> int:
+    """An address or a stride in a local, once that has shrunk from the grid to one block of it."""
+    for unit, size, kept in sorted(zip(local.strides, grid, block), reverse=True):
+        periods, rest = divmod(address, unit * size)
+        address = periods * unit * kept + rest
+    return address

@@ -74,11 +74,7 @@ def evaluate(kernel: Kernel, operands: Arrays, noise: int = 0) -> Arrays:
 def _operands(kernel: Kernel, span: range) -> Arrays:
     """Floats are sixteenths, so that their sums and products are exact in any order."""
     random = np.random.default_rng(0)
-    depths = {
-        stage.factors[1].buffer: math.prod(stage.sizes[axis] for axis in stage.serial_axes)
-        for stage in kernel.stages
-        if stage.kind == "matmul"
-    }
+    depths = {s.factors[1].buffer: s.depth for s in kernel.stages if s.kind == "matmul"}
     memory = {}
     for buffer in kernel.operands:
         kind = kind_of(buffer.dtype)
@@ -180,10 +176,8 @@ def _run(stage: Stage, memory: Arrays, noise: int) -> None:
         values = COMBINERS[stage.fn].accumulate(wide, -1, wide.dtype)
     elif stage.kind == "sort":
         values = np.argsort(values, axis=-1, kind="stable")
-    rounds = stage.fn in ("add", "mul")
-    _view(memory, stage.target, values.shape)[...] = _perturbed(
-        values.astype(dtype), noise * rounds
-    )
+    result = _perturbed(values.astype(dtype), noise * (stage.fn in ("add", "mul")))
+    _view(memory, stage.target, values.shape)[...] = result
 
 
 def _multiply(stage: Stage, memory: Arrays, noise: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+from fusery.errors import CompileError
 from fusery.placement import CPU
 from fusery_compiler.ir.backend import Backend
 from fusery_compiler.ir.llvm_data import byte_array, structure
@@ -27,6 +28,7 @@ _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER = range(5)
 _LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
 _X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 _POINTER_BYTES = 8
+_MOST_TASKS = 2**31 - 1  # what the pool can count, and the blocks that a GPU can launch
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ def tables(
     plan: Plan, kernels: Mapping[str, CompiledKernel], host: str, backends: Mapping[str, Backend]
 ) -> str:
     """A module that defines `fusery_tables`. `backends` are the CPU's, and perhaps a GPU's."""
+    for kernel in kernels.values():
+        if not 0 <= kernel.tasks <= _MOST_TASKS:
+            raise CompileError(f"kernel {kernel.symbol} has {kernel.tasks} tasks")
     lines = [byte_array("constants", plan.constants)]
     numbers: dict[str, int] = {}
     for device, backend in backends.items():

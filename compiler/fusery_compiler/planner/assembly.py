@@ -13,7 +13,7 @@ from fusery_compiler.planner.program import Program
 def _blank(program: Program, shape: Shape, parts: Sequence[Formula], row_major: bool) -> Formula:
     """A new buffer, its dimensions in the order in which the largest part is stored."""
     order = list(range(len(shape)))
-    if program.policy.relayout and not row_major:
+    if not (program.policy.plain or row_major):
         largest = max(parts, key=lambda x: x.size if x.reads else 0)
         x, dimensions = largest.by_dimension()
         innermost = {axes[-1]: i for i, axes in enumerate(dimensions) if axes}

@@ -68,7 +68,7 @@ def make_plan(
         run=run_steps,
         arena_bytes=arena,
         prepare_arena_bytes=prepare_arena,
-        prepared_bytes=allocator.prepared.size,
+        prepared_bytes=allocator.prepared["prepared"].size,
         constants=bytes(allocator.constants),
     )
 
@@ -87,12 +87,12 @@ class _Allocator:
         self.bounds = {bounds.highest: bounds for bounds in program.bounds}
         self.slots_behind = _slots_behind([bounds.indices for bounds in program.bounds], slots)
         self.sources: dict[str, str] = {}
-        self.prepared, self.gpu_prepared = memory.Arena(), memory.Arena()
+        self.prepared = {"prepared": memory.Arena(), "gpu_prepared": memory.Arena()}
         self.constants = bytearray()
         self.offsets: dict[Buffer, int] = {}
 
     def connect(self) -> tuple[Connect]:
-        return (Connect(Location("prepared", self.prepared.allocate(8), 8)),)
+        return (Connect(Location("prepared", self.prepared["prepared"].allocate(8), 8)),)
 
     def steps(self, kernels: Sequence[Work]) -> tuple[tuple[Step, ...], int]:
         """The steps that run these kernels and moves, and the size of the host's arena."""
@@ -144,10 +144,8 @@ class _Allocator:
     def _locate(self, buffer: Buffer) -> Location:
         if buffer.space in ("input", "output", "gpu_input", "gpu_output"):
             return Location(buffer.space, buffer.index, buffer.nbytes)
-        if buffer not in self.offsets and buffer.space == "prepared":
-            self.offsets[buffer] = self.prepared.allocate(buffer.nbytes)
-        elif buffer not in self.offsets and buffer.space == "gpu_prepared":
-            self.offsets[buffer] = self.gpu_prepared.allocate(buffer.nbytes)
+        if buffer not in self.offsets and buffer.space in self.prepared:
+            self.offsets[buffer] = self.prepared[buffer.space].allocate(buffer.nbytes)
         elif buffer not in self.offsets:
             self.offsets[buffer] = len(self.constants)
             self.constants += buffer.data.ljust(memory.aligned(buffer.nbytes), b"\0")

@@ -24,11 +24,6 @@ class Policy:
         return self.placement.backends[self.device]
 
     @property
-    def relayout(self) -> bool:
-        """Whether a buffer may be in another order than row-major."""
-        return not self.plain
-
-    @property
     def simd(self) -> bool:
         """Whether a copy pays if it lets work run in vectors."""
         return self.backend.traits.simd and not self.plain

@@ -58,7 +58,7 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
     else:
         b = _view(program, product, product.b, how.copy_b)
     kept = sorted(product.batch + product.rows + product.columns)
-    order = product.batch + product.rows + product.columns if program.policy.relayout else kept
+    order = kept if program.policy.plain else product.batch + product.rows + product.columns
     buffer = program.buffer(extent(product.sizes, kept), wide, a, b)
     target = Access(buffer, 0, strides_in_order(product.sizes, order))
     body = ops.cast(a.body, wide) * ops.cast(b.body, wide)
@@ -88,7 +88,7 @@ def _view(program: Program, product: Product, x: Formula, copy: bool = False) ->
     sizes = tuple(product.sizes[axis] for axis in used)
     once = x.reindexed(sizes, sizes, lambda access: access.along(used))
     order = list(range(len(used)))
-    if program.policy.relayout and not copy:
+    if not (program.policy.plain or copy):
         order = once.storage_order(order)
     buffer = program.buffer(once.size, x.dtype, x)
     strides = strides_in_order(sizes, order)

@@ -73,7 +73,7 @@ class Program:
         if x.is_row_major if row_major else x.access:
             return x
         axes = range(len(x.axes))
-        order = x.storage_order(axes) if self.policy.relayout and not row_major else axes
+        order = axes if self.policy.plain or row_major else x.storage_order(axes)
         buffer = self.buffer(x.size, x.dtype, x)
         place = replace(x, body=load(Access(buffer, 0, strides_in_order(x.axes, order))))
         self.write(x, place)

@@ -36,7 +36,7 @@ def reduce(program: Program, fn: str, x: Formula, axes: Shape) -> Formula:
     if not summed:
         return x.cast(dtype)
     kept = [axis for axis in range(len(x.axes)) if axis not in summed]
-    order = x.storage_order(kept) if program.policy.relayout else kept
+    order = kept if program.policy.plain else x.storage_order(kept)
     if program.policy.simd and kept:
         x = _with_contiguous_columns(program, x, order[-1], extent(x.axes, summed))
     buffer = program.buffer(extent(x.axes, kept), x.dtype, x)
@@ -132,7 +132,7 @@ def _along(program: Program, kind: Kind, fn: str, x: Formula, dimension: int) ->
         raise NotStridedError
     (axis,) = dimensions[dimension]
     axes = range(len(x.axes))
-    order = x.storage_order(axes) if program.policy.relayout else axes
+    order = axes if program.policy.plain else x.storage_order(axes)
     target = Access(program.buffer(x.size, x.dtype, x), 0, strides_in_order(x.axes, order))
     stage = Stage(kind, x.axes, x.body, target, fn=fn)
     program.add(stage.regrouped([[i] for i in axes if i != axis], [[axis]]))

@@ -5,46 +5,35 @@ from dataclasses import replace
 
 from mlir import ir
 
-from fusery.errors import CompileError, ScheduleError
-from fusery.graph import Node
+from fusery.errors import ScheduleError
 from fusery.options import Options
 from fusery_compiler.backends.cpu import fusion, products
 from fusery_compiler.backends.cpu.blocks import blocking
-from fusery_compiler.backends.cpu.lowering import Observer, lower
+from fusery_compiler.backends.cpu.lowering import lower
 from fusery_compiler.backends.cpu.schedule import space_of
 from fusery_compiler.backends.cpu.tasks import BlockedModule
 from fusery_compiler.backends.cpu.whole import WholeModule, payload_of
 from fusery_compiler.ir import dialect
-from fusery_compiler.ir.backend import Traits
+from fusery_compiler.ir.backend import Backend, Traits
 from fusery_compiler.ir.dialect import symbol_of
-from fusery_compiler.ir.kernel import Kernel, Stage
+from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.ir.llvm_data import structure
+from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.machines import Machine
 from fusery_compiler.transform import Script, apply, mlir_context, policy
 
-_MOST_TASKS = 2**31 - 1  # what the pool can count
 
-
-class CpuBackend:
+class CpuBackend(Backend):
     traits = Traits(offset_operands=True, whole_columns=True, simd=True, winograd=True)
     refusal = staticmethod(fusion.refusal)
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
-    def unsupported(self, node: Node) -> None:
-        return None
-
-    def rewrite(self, node: Node) -> Node:
-        return node
-
     def arrange(self, product: Product) -> Arrangement:
         return products.arrange(self.machine, product)
-
-    def depth_chunk(self, product: Stage) -> None:
-        return None
 
     def space(self, kernel: Kernel, options: Options) -> tuple[str, dict[str, int]]:
         space = space_of(kernel, self.machine, options.vectorize)
@@ -53,42 +42,30 @@ class CpuBackend:
     def compile(
         self, source: str, options: Options, choices: Mapping[str, int], observe: Observer | None
     ) -> CompiledKernel:
-        return compile_kernel(source, self.machine, options, choices, observe)
+        show = observe or (lambda name, thing: None)
+        show("fusery", source)
+        with mlir_context(["arith", "func", "llvm", "ub", "vector"]):
+            kernel = dialect.read(source)
+            space = space_of(kernel, self.machine, options.vectorize)
+            chosen = space.defaults | dict(choices)
+            schedule = Script(space.script).resolve(chosen)
+            block = tuple(chosen[knob.name] for knob in space.blocks)
+            bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
+            written = BlockedModule(blocking(kernel, block, bands), self.machine, symbol_of(source))
+            show("linalg", written.text)
+            module = ir.Module.parse(written.text)
+            apply(schedule, module, expensive_checks=False)
+            if observe:
+                observe("schedule", schedule.text)
+                observe("scheduled", str(module))
+            return replace(lower(module, written, self.machine, observe), notes={"choices": chosen})
 
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
         declarations, fields = [], []
         for kernel in kernels:
-            if not 0 <= kernel.tasks <= _MOST_TASKS:
-                raise CompileError(f"kernel {kernel.symbol} has {kernel.tasks} tasks")
             declarations.append(f'declare hidden void @"{kernel.symbol}"(ptr, ptr, i64, i64)')
             fields += [f'ptr @"{kernel.symbol}"', f"i64 {kernel.tasks}"]
         return [*dict.fromkeys(declarations), f"@kernels = private constant {structure(fields)}"]
-
-
-def compile_kernel(
-    source: str,
-    machine: Machine,
-    options: Options,
-    choices: Mapping[str, int] | None = None,
-    observe: Observer | None = None,
-) -> CompiledKernel:
-    show = observe or (lambda name, thing: None)
-    show("fusery", source)
-    with mlir_context(["arith", "func", "llvm", "ub", "vector"]):
-        kernel = dialect.read(source)
-        space = space_of(kernel, machine, options.vectorize)
-        chosen = space.defaults | dict(choices or {})
-        schedule = Script(space.script).resolve(chosen)
-        block = tuple(chosen[knob.name] for knob in space.blocks)
-        blocks = blocking(kernel, block, {i: chosen[knob.name] for i, knob in space.bands.items()})
-        written = BlockedModule(blocks, machine, symbol_of(source))
-        show("linalg", written.text)
-        module = ir.Module.parse(written.text)
-        apply(schedule, module, expensive_checks=False)
-        if observe:
-            observe("schedule", schedule.text)
-            observe("scheduled", str(module))
-        return replace(lower(module, written, machine, observe), notes={"choices": chosen})
 
 
 def compile_whole(

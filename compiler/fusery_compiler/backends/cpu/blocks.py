@@ -4,12 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
 from fusery_compiler.backends.cpu import tiles
 from fusery_compiler.backends.cpu.nests import nest_of, streams_b
 from fusery_compiler.ir import memory
+from fusery_compiler.ir.grids import within_block
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.machines import Machine
 
@@ -55,14 +57,7 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
     def shrunk(access: Access) -> Access:
         if access.buffer not in kernel.locals:
             return access
-
-        def squeeze(distance: int) -> int:
-            for axis in sorted(range(len(block)), key=lambda axis: -access.strides[axis]):
-                unit = access.strides[axis]
-                periods, rest = divmod(distance, unit * kernel.grid[axis])
-                distance = periods * unit * block[axis] + rest
-            return distance
-
+        squeeze = partial(within_block, local=access, grid=kernel.grid, block=block)
         sizes[access.buffer] = squeeze(access.buffer.size) * access.buffer.dtype.itemsize
         return Access(access.buffer, squeeze(access.offset), tuple(map(squeeze, access.strides)))
 
@@ -175,7 +170,7 @@ def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block:
     grid, stage = kernel.grid, products[0]
     b, column = stage.factors[1], stage.column_axis
     assert column is not None
-    itemsize, depth = b.buffer.dtype.itemsize, extent(stage.sizes, stage.serial_axes)
+    itemsize, depth = b.buffer.dtype.itemsize, stage.depth
     vectors = stage.panel // tiles.lanes(machine, b.buffer.dtype)
     row_axes = [i for i in range(len(grid)) if not any(s.factors[1].strides[i] for s in products)]
     row_axes.sort(key=lambda axis: stage.target.strides[axis])

@@ -1,6 +1,5 @@
 """From scheduled linalg on tensors to an object file. What a schedule left undone becomes loops."""
 
-from collections.abc import Callable
 from typing import Any
 
 from mlir import ir
@@ -11,11 +10,9 @@ from fusery_compiler import llvm
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu import leftovers, prefetching, rewrites, strided
 from fusery_compiler.backends.cpu.entry import KernelModule
-from fusery_compiler.ir.pass_events import run_passes
+from fusery_compiler.ir.pass_events import Observer, run_passes
 from fusery_compiler.ir.plan import CompiledKernel
 from fusery_compiler.machines import Machine
-
-Observer = Callable[[str, Any], None]
 
 BUFFERIZE = """canonicalize, cse, eliminate-empty-tensors, one-shot-bufferize,
     canonicalize, cse, canonicalize"""

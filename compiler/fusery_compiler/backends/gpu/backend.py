@@ -1,8 +1,8 @@
-"""What all GPUs share: their answers to the planner, and a kernel as a `gpu.func`."""
+"""A GPU's answers to the planner, and a kernel as a `gpu.func` and then CUDA C++ or OpenCL C."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib import resources
@@ -14,32 +14,29 @@ from fusery.graph import Node
 from fusery.graph.primitives import ArgSort
 from fusery.options import Options
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.gpu import fusion, splitting
-from fusery_compiler.backends.gpu.hardware import (
-    LOCAL_BYTES,
-    LONGEST_SORT,
-    THREADS,
-    VECTOR_BYTES,
-    Gpu,
-)
+from fusery_compiler.backends.gpu import fusion, languages, nvrtc, splitting
+from fusery_compiler.backends.gpu.hardware import LOCAL_BYTES, THREADS, VECTOR_BYTES, Gpu
+from fusery_compiler.backends.gpu.printer import print_kernel
 from fusery_compiler.backends.gpu.products import Products
 from fusery_compiler.backends.gpu.rowwise import RowWise
+from fusery_compiler.backends.gpu.tables import gpu_tables
 from fusery_compiler.backends.gpu.thread import FlatArray, Thread, memref_type
 from fusery_compiler.ir import dialect
-from fusery_compiler.ir.backend import Traits
+from fusery_compiler.ir.backend import Backend, Traits
 from fusery_compiler.ir.context import operations
 from fusery_compiler.ir.emitter import Emitter, declared
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.ir.pass_events import Observer
-from fusery_compiler.ir.plan import CompiledKernel
+from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.transform import Script, apply, mlir_context
 
+LONGEST_SORT = 4096  # its time grows with the square of the length
 _NARROW_ADDRESSES = 2**30  # with room for the spare threads of a last block
 
 
-class GpuBackend(ABC):
+class GpuBackend(Backend):
     # Wide loads rely on where a buffer starts, so operands have no offsets.
     traits = Traits(own_memory=True, local_bytes=LOCAL_BYTES, widening_loads=True)
     hardware: Gpu
@@ -104,6 +101,39 @@ class GpuBackend(ABC):
         if kernel.stages[0].kind == "matmul":
             return Products(kernel, choices, self.hardware)
         return RowWise(kernel, {**({} if options.vectorize else {"lanes": 1}), **choices})
+
+
+class CudaBackend(GpuBackend):
+    hardware = Gpu(warp=32, tensor_cores=True)
+
+    def finish(
+        self, function: Any, index: str, draft: CompiledKernel, show: Observer
+    ) -> CompiledKernel:
+        code = print_kernel(function, draft.symbol, languages.Cuda(), index)
+        show("cuda", code := languages.prelude("cu") + "\n" + code)
+        binary = nvrtc.compile_source(code, self.target.removeprefix("cuda:"))
+        show("ptx", binary.ptx)
+        return replace(
+            draft, code=binary.cubin, ptx=binary.ptx, notes=draft.notes | binary.resources
+        )
+
+    def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
+        return gpu_tables(plan, kernels, architecture=int(self.target.removeprefix("cuda:sm_")))
+
+
+class OpenCLBackend(GpuBackend):
+    hardware = Gpu(warp=1, tensor_cores=False)
+
+    def finish(
+        self, function: Any, index: str, draft: CompiledKernel, show: Observer
+    ) -> CompiledKernel:
+        code = print_kernel(function, draft.symbol, languages.OpenCL(), index)
+        show("opencl", languages.prelude("cl") + "\n" + code)
+        return replace(draft, code=code.encode())
+
+    def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
+        parts = [languages.prelude("cl").encode(), *(kernel.code for kernel in kernels)]
+        return gpu_tables(plan, kernels, source=b"\n".join(parts))
 
 
 @cache

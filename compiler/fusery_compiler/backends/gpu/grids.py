@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from fusery_compiler.ir.grids import within_block
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage
 
 
@@ -44,13 +46,7 @@ def with_small_locals(kernel: Kernel) -> Kernel:
     def change(access: Access) -> Access:
         if access.buffer not in small:
             return access
-        digits = sorted(zip(access.strides, kernel.grid), reverse=True)
-
-        def squeezed(address: int) -> int:
-            for unit, size in digits:
-                address = address // (unit * size) * unit + address % unit
-            return address
-
+        squeezed = partial(within_block, local=access, grid=kernel.grid, block=(1,) * rank)
         strides = (0,) * rank + tuple(map(squeezed, access.strides[rank:]))
         return Access(small[access.buffer], squeezed(access.offset), strides)
 

@@ -6,7 +6,6 @@ THREADS = 256  # in every block; schedules/common.mlir and native/gpu.h say so t
 VECTOR_BYTES = 16  # the widest load, and so the alignment of every operand
 LOCAL_BYTES = 23 * 1024  # of shared memory for a kernel's locals; OpenCL promises 32 KiB in all
 MOST_OPERANDS = 512  # CUDA 12.0 passes a kernel at most 4 KiB of parameters
-LONGEST_SORT = 4096  # its time grows with the square of the length
 BUSY_BLOCKS = 128  # enough to give each multiprocessor of a large GPU a block
 
 

@@ -3,12 +3,9 @@
 import struct
 from collections.abc import Sequence
 
-from fusery.errors import CompileError
 from fusery_compiler.ir import llvm_data
 from fusery_compiler.ir.memory import GpuMemory
 from fusery_compiler.ir.plan import CompiledKernel, Plan
-
-_MOST_BLOCKS = 2**31 - 1
 
 
 def gpu_tables(
@@ -22,8 +19,6 @@ def gpu_tables(
         return f"ptr @gpu.{name}"
 
     for number, kernel in enumerate(kernels):
-        if kernel.tasks > _MOST_BLOCKS:
-            raise CompileError(f"kernel {kernel.symbol} has {kernel.tasks} blocks")
         fields.append(pointer(f"name.{number}", kernel.symbol.encode()))
         for part, data in (("cubin", kernel.code), ("ptx", kernel.ptx.encode())):
             fields.append("ptr null" if source else pointer(f"{part}.{number}", data))
