@@ -22,13 +22,13 @@ import fusery as fy
 from fusery.documents import digest
 from fusery.formats.artifact import Artifact
 from fusery.formats.release import Release, Shape
+from fusery.service import calls
 from fusery_registry.access.actor import Actor
-from fusery_registry.audit.view import CHECKPOINT
+from fusery_registry.audit.snapshot import CHECKPOINT
 from fusery_registry.builds.catalog import ArtifactKey, build_id
 from fusery_registry.jobs.table import Job
 from fusery_registry.registry import Registry
-from fusery_registry.service.builds import Desk
-from fusery_registry.service.releases import ReleaseDesk
+from fusery_registry.service import RegistryService
 from fusery_registry.stores import DirectoryStore, Store, Stored, open_store
 
 TAG, MOVE_EVERY = "model:prod", 100
@@ -89,8 +89,7 @@ class Filled:
 
     def _open(self, store: Store) -> None:
         self.registry = Registry(store, NoBroker())
-        self.builds = Desk(self.registry, remember_s=0)
-        self.desk = ReleaseDesk(self.registry, Actor("benchmark"))
+        self.service = RegistryService(self.registry, remember_s=0).acting_for(Actor("benchmark"))
 
     def key(self, number: int) -> ArtifactKey:
         graph, manifest = digest(f"graph {number}".encode()), self.manifest
@@ -113,24 +112,26 @@ class Filled:
         if number % MOVE_EVERY == 0:
             shape = Shape(key.graph, self.variant.binding, {key.target: manifest.digest})
             release = Release("model", (build,), (shape,), None, 0, {})
-            self.desk.move_tag(TAG, {"release": release.to_data()})
+            self.service.ask(calls.MoveTag(TAG, release=release.to_data()))
         if number % 1000 == 0:
             print(f"\r{number:,} of {self.size:,} builds ", end="", file=sys.stderr)
         return time.time()
 
 
 QUERIES: dict[str, Callable[[Filled, int], object]] = {
-    "Look up a build": lambda r, n: r.builds.build(r.build(n)),
-    "Resolve a tag": lambda r, n: r.desk.resolve(TAG),
-    "A tag at a past time": lambda r, n: r.desk.resolve(TAG, {"at": r.times[n]}),
-    "A tag's last 50 moves": lambda r, n: r.desk.history({"tag": TAG}),
-    "Versions of a graph": lambda r, n: r.desk.history({"graph": r.key(n).graph}),
-    "Builds with a rare kernel": lambda r, n: r.desk.history({"kernel": r.kernel(n)}),
-    "A page of those with a kernel that all have": lambda r, n: r.desk.history(
-        {"kernel": COMMON_KERNEL, "before": n + 51}
+    "Look up a build": lambda r, n: r.service.ask(calls.GetBuild(r.build(n))),
+    "Resolve a tag": lambda r, n: r.service.ask(calls.GetRelease(TAG)),
+    "A tag at a past time": lambda r, n: r.service.ask(calls.GetRelease(TAG, at=r.times[n])),
+    "A tag's last 50 moves": lambda r, n: r.service.ask(calls.GetHistory(tag=TAG)),
+    "Versions of a graph": lambda r, n: r.service.ask(calls.GetHistory(graph=r.key(n).graph)),
+    "Builds with a rare kernel": lambda r, n: r.service.ask(calls.GetHistory(kernel=r.kernel(n))),
+    "A page of those with a kernel that all have": lambda r, n: r.service.ask(
+        calls.GetHistory(kernel=COMMON_KERNEL, before=n + 51)
     ),
-    "The difference of two builds": lambda r, n: r.desk.diff(r.build(n), r.build(n // 2)),
-    "Why a request missed": lambda r, n: r.desk.why(r.build(n)),
+    "The difference of two builds": lambda r, n: r.service.ask(
+        calls.GetDiff(r.build(n), r.build(n // 2))
+    ),
+    "Why a request missed": lambda r, n: r.service.ask(calls.GetMiss(r.build(n))),
 }
 
 

@@ -26,6 +26,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 import fusery as fy
+from fusery.service import calls
 from fusery.service.http import HttpService
 from tests.servers import Fusery, Minio, Redis
 
@@ -91,8 +92,7 @@ def main() -> int:
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         url = start(folder, arguments.s3, running)
-        wanted = {"name": "benchmark", "role": "build"}
-        token = HttpService(url, None).ask("POST", "/v1/tokens", wanted)["token"]
+        token = HttpService(url, None).ask(calls.CreateToken("benchmark", "build"))["token"]
         graphs = [layer(width) for width in range(1, GRAPHS + 1)]
         fy.Client(url, token, folder / "cache").compile(graphs)
 

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 import fusery as fy
+from fusery.service import calls
 from tests.networks import affine
 from tests.servers import free_port
 
@@ -66,12 +67,12 @@ class PrivateService:
 
         self.folder, self.cache, self.store = store, cache_dir, open_store(str(store))
         self.store.durable = False
-        self.desk = LocalService(self.store, sandbox(), cache=False)
-        self.registry = self.desk.registry
+        self.service = LocalService(self.store, sandbox(), cache=False)
+        self.registry = self.service.registry
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.requests, self.meddle = [], None
-        self.app = create_app(self.desk)
+        self.app = create_app(self.service)
         self.app.after_request(self._pass_on)
         self._server = None
 
@@ -83,10 +84,10 @@ class PrivateService:
         return client.tag(tag, client.compile(model(scale, size), **how))
 
     def entries(self, **query):
-        return self.desk.releases.history(query)["entries"]
+        return self.service.ask(calls.GetHistory(**query))["entries"]
 
     def problems(self):
-        return [each["problem"] for each in self.desk.releases.verify({})["problems"]]
+        return [each["problem"] for each in self.service.ask(calls.Verify())["problems"]]
 
     def rewrite_answers(self, route, change):
         def meddle(path, body):

@@ -4,18 +4,18 @@ from importlib import metadata
 
 from apiflask import APIFlask
 
-from fusery_api import openapi, problems
+from fusery_api import problems
+from fusery_api.auth import Auth
 from fusery_api.bodies import Json, JsonRequest
-from fusery_api.gate import Gate
 from fusery_api.metrics import Metrics
 from fusery_api.pages import session, views
 from fusery_api.replay import Replay
-from fusery_api.routes import BLUEPRINTS
+from fusery_api.routes import calls, health, openapi
 from fusery_registry.access.tokens import Tokens
-from fusery_registry.service.builds import Desk
+from fusery_registry.service import RegistryService
 
 
-def create_app(desk: Desk, exposed: bool = False) -> APIFlask:
+def create_app(service: RegistryService, exposed: bool = False) -> APIFlask:
     """A service that is `exposed` beyond loopback admits nobody without a token."""
     version = metadata.version("fusery")
     app = APIFlask(
@@ -25,16 +25,16 @@ def create_app(desk: Desk, exposed: bool = False) -> APIFlask:
         docs_path=None,  # APIFlask's own pages load scripts from other sites
         static_folder=None,  # type: ignore[arg-type]  # as Flask documents it
     )
-    app.json, app.request_class = Json(app, desk.limits), JsonRequest
-    app.config["MAX_CONTENT_LENGTH"] = desk.limits.body_mb * 2**20
-    gate = Gate(Tokens(desk.registry.store), desk.limits, exposed)
-    app.extensions["fusery.desk"], app.extensions["fusery.gate"] = desk, gate
-    metrics = Metrics(app, desk.registry)  # first, to count refusals too
+    app.json, app.request_class = Json(app, service.limits), JsonRequest
+    app.config["MAX_CONTENT_LENGTH"] = service.limits.body_mb * 2**20
+    auth = Auth(Tokens(service.registry.store), service.limits, exposed)
+    app.extensions["fusery.service"], app.extensions["fusery.auth"] = service, auth
+    metrics = Metrics(app, service.registry)  # first, to count refusals too
     app.extensions["fusery.metrics"] = metrics
-    Replay(app, desk, gate, metrics)
-    app.before_request(gate.admit)
+    Replay(app, service, auth, metrics)
+    app.before_request(auth.admit)
     problems.install(app)
     openapi.install(app)
-    for blueprint in (*BLUEPRINTS, views.routes, session.routes):
+    for blueprint in (*calls.BLUEPRINTS.values(), health.routes, views.routes, session.routes):
         app.register_blueprint(blueprint)
     return app

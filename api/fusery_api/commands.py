@@ -46,7 +46,7 @@ def _run(arguments: Namespace, with_worker: bool) -> None:
         if with_worker:
             supervisor = Supervisor(settings, arguments.slots)
             cleanup.callback(supervisor.stop)
-            supervisor.await_ready(registry.roster)
+            supervisor.await_ready(registry.workers)
         server.serve(settings, host, port, arguments.processes)
 
 

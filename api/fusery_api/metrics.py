@@ -88,15 +88,15 @@ class _Fleet(Collector):
         )
 
     def _workers(self) -> Iterator[Metric]:
-        adverts = [advert for advert in self._registry.roster.workers() if advert.alive]
-        yield GaugeMetricFamily("fusery_workers", "Live workers", len(adverts))
-        slots = sum(advert.slots for advert in adverts)
+        records = [record for record in self._registry.workers.read() if record.alive]
+        yield GaugeMetricFamily("fusery_workers", "Live workers", len(records))
+        slots = sum(record.slots for record in records)
         yield GaugeMetricFamily("fusery_worker_slots", "Jobs that they can run at once", slots)
         labels = ["worker", "kind", "outcome"]
         runs = CounterMetricFamily("fusery_job_runs", "Times that a job was run", labels=labels)
         seconds = CounterMetricFamily("fusery_job_seconds", "Spent in those runs", labels=labels)
-        for advert in adverts:
-            for kind, outcome, count, total in advert.runs:
-                runs.add_metric([advert.id, kind, outcome], count)
-                seconds.add_metric([advert.id, kind, outcome], total)
+        for record in records:
+            for kind, outcome, count, total in record.runs:
+                runs.add_metric([record.id, kind, outcome], count)
+                seconds.add_metric([record.id, kind, outcome], total)
         yield from (runs, seconds)

@@ -8,8 +8,8 @@ from apiflask import APIFlask, HTTPError
 from flask import Response, g, jsonify, make_response, request
 
 from fusery.errors import FormatError, FuseryError, NotFoundError, TooLargeError
-from fusery_api.context import desk
-from fusery_api.gate import is_page
+from fusery_api.auth import is_page
+from fusery_api.context import shared
 from fusery_api.pages.session import failure_page
 
 CONTENT_TYPE = "application/problem+json"
@@ -54,7 +54,7 @@ def _from_http(error: HTTPError) -> Response:
 
 
 def _too_large() -> FuseryError:
-    limits = desk().limits
+    limits = shared().limits
     if request.max_content_length == limits.body_mb * 2**20:
         return limits.refusal("body_mb", "the request has too many megabytes", TooLargeError)
     return TooLargeError(f"this route takes at most {request.max_content_length:,} bytes")

@@ -14,11 +14,13 @@ from werkzeug import Request
 
 from fusery.documents import digest
 from fusery.errors import FuseryError
-from fusery_api.gate import Gate
+from fusery.service.calls import SubmitBuild
+from fusery_api.auth import Auth
 from fusery_api.metrics import Metrics
-from fusery_registry.service.builds import Desk
+from fusery_registry.service import RegistryService
 
-_ROUTE, _ENDPOINT = ("POST", "/v1/builds"), "builds.submit_build"
+_ROUTE = SubmitBuild.route
+_ADDRESS, _ENDPOINT = (_ROUTE.method, _ROUTE.path), f"{_ROUTE.group}.{_ROUTE.name}"
 _LARGEST = 1 << 16  # bytes of a request or an answer; a client asks by hash first
 _KEY = "fusery.replay"
 
@@ -29,22 +31,22 @@ def allow() -> None:
 
 
 class Replay:
-    """A request that it answers has passed the gate, and is counted, like any other."""
+    """A request that it answers is authorised and counted, like any other."""
 
-    def __init__(self, app: Flask, desk: Desk, gate: Gate, metrics: Metrics) -> None:
-        self._flask, self._answers = app.wsgi_app, desk.answers
-        self._gate, self._metrics = gate, metrics
+    def __init__(self, app: Flask, service: RegistryService, auth: Auth, metrics: Metrics) -> None:
+        self._flask, self._answers = app.wsgi_app, service.state.answers
+        self._auth, self._metrics = auth, metrics
         app.wsgi_app = self  # type: ignore[method-assign]
         app.after_request(self._keep)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         began, asked = time.perf_counter(), Request(environ, populate_request=False)
-        if (asked.method, asked.path) == _ROUTE and 0 < (asked.content_length or 0) <= _LARGEST:
+        if (asked.method, asked.path) == _ADDRESS and 0 < (asked.content_length or 0) <= _LARGEST:
             body = environ["wsgi.input"].read(asked.content_length)
             key = f"{digest(body)} {asked.content_type} {asked.query_string!r}"
             if answer := self._answers.get(key):
                 with suppress(FuseryError):  # which Flask will meet too, and report
-                    self._gate.check(asked, _ENDPOINT)
+                    self._auth.check(asked, _ENDPOINT, _ROUTE.role)
                     self._metrics.count_build(hit=True)
                     self._metrics.count_request(_ENDPOINT, 200, began)
                     start_response("200 OK", list(answer[0]))

@@ -19,7 +19,7 @@ from fusery_api.app import create_app
 from fusery_registry.deployment import Deployment
 from fusery_registry.jobs.table import Jobs
 from fusery_registry.logs import start_logging
-from fusery_registry.service.builds import Desk
+from fusery_registry.service import RegistryService
 from fusery_registry.settings import Settings
 
 _THREADS = 256  # each long poll holds one
@@ -97,7 +97,7 @@ def _load(settings: Settings, exposed: bool, ending: Connection) -> APIFlask:
     deployment.reaper.start()
     jobs = deployment.registry.jobs
     threading.Thread(target=_hurry_at_the_end, args=(ending, jobs), daemon=True).start()
-    return create_app(Desk(deployment.registry), exposed)
+    return create_app(RegistryService(deployment.registry), exposed)
 
 
 def _hurry_at_the_end(ending: Connection, jobs: Jobs) -> None:

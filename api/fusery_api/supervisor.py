@@ -8,7 +8,7 @@ import threading
 import time
 
 from fusery.errors import UnavailableError
-from fusery_registry.jobs.workers import Roster
+from fusery_registry.jobs.workers import WorkerDirectory
 from fusery_registry.settings import Settings
 
 _PAUSE_S = 1.0
@@ -25,9 +25,9 @@ class Supervisor:
         self._worker = self._spawn()
         self._keeper = threading.Thread(target=self._keep, daemon=True)
 
-    def await_ready(self, roster: Roster) -> None:
+    def await_ready(self, workers: WorkerDirectory) -> None:
         """Return once the worker is warm, and from then on replace it whenever it dies."""
-        while not any(w.state == "ready" and w.started > self._started for w in roster.workers()):
+        while not any(w.state == "ready" and w.started > self._started for w in workers.read()):
             if self._worker.poll() is not None:
                 raise UnavailableError("the worker could not start", hint="its message is above")
             time.sleep(0.05)

@@ -9,14 +9,14 @@ from fusery import moved
 
 if TYPE_CHECKING:
     from fusery.array import Tensor, asarray, erf
+    from fusery.builds.build import Build
+    from fusery.builds.job import Job
     from fusery.client import Client
     from fusery.errors import FuseryError
     from fusery.graph import Graph, Spec
     from fusery.loading import load
     from fusery.onnx import from_onnx, from_torch
     from fusery.schedule import Schedule
-    from fusery.service.build import Build
-    from fusery.service.job import Job
     from fusery.tracing import (
         Purity,
         grad,
@@ -59,11 +59,11 @@ sys.meta_path.append(moved.Importer())
 # A name is imported on first use, so that a process which only loads a model starts sooner.
 _HOMES = {
     "array": ("Tensor", "asarray", "erf"),
-    "service.build": ("Build",),
+    "builds.build": ("Build",),
     "client": ("Client",),
     "errors": ("FuseryError",),
     "graph": ("Graph", "Spec"),
-    "service.job": ("Job",),
+    "builds.job": ("Job",),
     "loading": ("load",),
     "onnx": ("from_onnx", "from_torch"),
     "schedule": ("Schedule",),

@@ -2,23 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fusery import targets as known_targets
-from fusery.documents import Data
-from fusery.errors import MissingExtraError
+from fusery.builds.build import Build
+from fusery.builds.job import Job
+from fusery.builds.request import Request
 from fusery.graph import Graph
-from fusery.graph.anonymous import anonymize
 from fusery.options import Options
-from fusery.service.build import Build
-from fusery.service.cache import Cache, LocalCache, default_folder
-from fusery.service.job import Job, Task
-from fusery.service.protocol import ReleaseService, Service
-from fusery.service.request import Request
-from fusery.trust.notes import Notes
-from fusery.trust.store import LocalTrust, Trust
+from fusery.service.calls import Revoke
+from fusery.service.connection import Connection
 
 if TYPE_CHECKING:
     from fusery.explain import Explanation, Explanations
@@ -37,10 +29,11 @@ class Client:
         token: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.url = url or os.environ.get("FUSERY_URL") or None
-        self._token = token or os.environ.get("FUSERY_TOKEN") or None
-        folder = Path(cache_dir) if cache_dir else default_folder()
-        self._cache = Cache(folder) if self.url else LocalCache(folder)
+        self.connection = Connection(url, token, cache_dir)
+
+    @property
+    def url(self) -> str | None:
+        return self.connection.url
 
     def compile(
         self,
@@ -63,7 +56,7 @@ class Client:
     ) -> Job:
         """Like `compile`, but return as soon as the service has accepted the work."""
         request = Request.of(graph, targets, schedule, place, options)
-        return Job(request, self._service, self._cache, self._trust)
+        return Job(request, self.connection)
 
     def tune(self, graph: Graph, budget_s: float = 60, **how: Any) -> "TuneResult":
         """Search for the fastest schedule of each costly kernel; docs/schedules.md gives `how`."""
@@ -82,7 +75,7 @@ class Client:
         """What `compile` does with these arguments, stage by stage. Nothing is built."""
         from fusery.explain import explain
 
-        return explain(self, Request.of(graph, targets, schedule, place, options))
+        return explain(self.connection, Request.of(graph, targets, schedule, place, options))
 
     def tag(
         self,
@@ -98,24 +91,24 @@ class Client:
         """
         from fusery.releases import publishing
 
-        return publishing.tag(self, name, source, weights, expect).release
+        return publishing.tag(self.connection, name, source, weights, expect).release
 
     def rollback(self, name: str, expect: "Release | str | None" = None) -> "Release":
         """Return a tag to the release that it had before. Doing so again goes further back."""
         from fusery.releases import publishing
 
-        return publishing.roll_back(self, name, expect).release
+        return publishing.roll_back(self.connection, name, expect).release
 
     def revoke(self, build: Build | str, reason: str = "", undo: bool = False) -> None:
         """Make every client that can reach the service refuse a build, in whatever release."""
         build_id = build.id if isinstance(build, Build) else build
-        self._releases.revoke({"build": build_id, "reason": reason, "undo": undo})
+        self.connection.ask(Revoke(build_id, reason, undo))
 
     def release(self, name: str, at: float | None = None) -> "Release":
         """The release that a tag or digest means, now or `at` a time in seconds since the epoch."""
-        from fusery.releases.answers import look_up
+        from fusery.releases.resolving import look_up
 
-        return look_up(self, name, at).release
+        return look_up(self.connection, name, at).release
 
     def load(
         self,
@@ -128,59 +121,8 @@ class Client:
         """`fy.load` for a release of this client's service."""
         from fusery.releases.fetching import Fetch
 
-        fetch = Fetch(self, [target or "host"], to_run=True, progress=progress)
+        fetch = Fetch(self.connection, [target or "host"], to_run=True, progress=progress)
         return fetch.bundle(name).load(target, weights, pad)
-
-    def _start(
-        self, kind: str, payload: Data, graph: Graph | None = None, target: str = "host"
-    ) -> Task:
-        """Have a worker that serves the target run a job of the named kind."""
-        request = {
-            "kind": kind,
-            "target": known_targets.resolve(target),
-            "payload": payload,
-            "graph": anonymize(graph).data if graph else None,
-        }
-        return Task(self._service, self._service.submit_job(request), graph)
-
-    @property
-    def _service(self) -> Service:
-        return _remote(self.url, self._token) if self.url else _local(self._cache.folder)
-
-    @property
-    def _releases(self) -> ReleaseService:
-        return self._service.releases
-
-    @property
-    def _notes(self) -> Notes:
-        return self._cache.notes(self.url or "")
-
-    @property
-    def _trust(self) -> Trust:
-        return (Trust if self.url else LocalTrust)(lambda: self._releases.keys(), self._notes)
 
     def __repr__(self) -> str:
         return f"<Client of {self.url or 'this machine'}>"
-
-
-@cache
-def _remote(url: str, token: str | None) -> Service:
-    from fusery.service.http import HttpService
-
-    return HttpService(url, token)
-
-
-def _local(folder: Path) -> Service:
-    from fusery.service import plugins
-
-    try:
-        service: Service = plugins.load("fusery.services", "local")(folder)
-    except ModuleNotFoundError:
-        raise MissingExtraError(
-            "there is no service to compile with",
-            hint='set FUSERY_URL, or pip install "fusery[server]" to compile on this machine',
-        ) from None
-    return service
-
-
-os.register_at_fork(after_in_child=_remote.cache_clear)  # a child must not share our connections

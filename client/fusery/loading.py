@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fusery.client import Client
 from fusery.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -32,5 +31,7 @@ def load(
             f"not a {type(source).__name__}"
         )
     if names_a_release(source):
+        from fusery.client import Client
+
         return Client().load(str(source), target, weights, pad, progress)
     return Bundle.read(source).load(target, weights, pad)

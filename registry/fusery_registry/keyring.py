@@ -13,6 +13,7 @@ from typing import Any
 
 from fusery.documents import Data
 from fusery.errors import ArgumentError, IntegrityError, UntrustedError
+from fusery.service.answers import KeysReport
 from fusery.trust import signing
 from fusery_registry.stores import Store, Stored, records
 from fusery_registry.stores.recent import Recent
@@ -39,7 +40,7 @@ class Keys:
         """For the audit log, which cannot be signed again when a key is retired."""
         return signing.verify(kind, signed, [*self.trusted, *self.retired], what)
 
-    def published(self) -> Data:
+    def published(self) -> KeysReport:
         return {
             "generation": self.generation,
             "keys": list(self.trusted),

@@ -8,7 +8,7 @@ from fusery_registry.builds.schedules import Schedules
 from fusery_registry.builds.tuning import Tuning
 from fusery_registry.jobs import entries
 from fusery_registry.jobs.table import Broker, Jobs
-from fusery_registry.jobs.workers import Roster
+from fusery_registry.jobs.workers import WorkerDirectory
 from fusery_registry.keyring import Keyring
 from fusery_registry.releases.catalog import Releases
 from fusery_registry.releases.tags import Tags
@@ -33,6 +33,6 @@ class Registry:
         self.releases = Releases(store, self.builds)
         self.tags = Tags(self.audit, self.releases)
         self.jobs = Jobs(job_store or store, broker, partial(entries.record_failure, self.audit))
-        self.roster = Roster(job_store or store)
+        self.workers = WorkerDirectory(job_store or store)
         self.tuning = Tuning(store)
         self.schedules = Schedules(store, self.jobs, self.tuning, self.keyring)

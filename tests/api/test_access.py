@@ -5,11 +5,12 @@ import re
 import pytest
 
 from fusery.errors import ArgumentError, UnavailableError
+from fusery.service import calls
 from fusery.service.protocol import ROLES
 from fusery_api import server
-from fusery_api.gate import COOKIE
+from fusery_api.auth import COOKIE
 from fusery_registry.access.actor import Actor
-from fusery_registry.access.tokens import TokenDesk
+from fusery_registry.access.tokens import TokenService
 from tests.networks import affine, branches
 from tests.servers import wait_until
 
@@ -41,8 +42,8 @@ ABSENT = "0" * 64
 @pytest.fixture
 def token(registry):
     def make(role, project=None, name=None):
-        desk = TokenDesk(registry.store, registry.audit, Actor("operator"))
-        return desk.create(name or role, role, project)["token"]
+        tokens = TokenService(registry.store, registry.audit, Actor("operator"))
+        return tokens.ask(calls.CreateToken(name or role, role, project))["token"]
 
     return make
 
@@ -110,7 +111,7 @@ def test_the_first_token_closes_the_service_and_losing_the_last_does_not_open_it
     for client in (http, start()):
         assert [client.get("/v1/tags", headers=h).status_code for h in ({}, admin)] == [401, 401]
 
-    entries = list(registry.audit.view().select())
+    entries = list(registry.audit.snapshot().select())
     assert [(each["who"], bool(each["token"]["revoked"])) for each in entries] == [
         ("root", True),
         ("anonymous", False),
@@ -176,8 +177,8 @@ def test_a_project_s_token_has_only_its_own_jobs(http, token, registry):
 
 def test_a_project_is_not_told_of_the_builds_of_another(site):
     def client(project):
-        desk = TokenDesk(site.store, site.registry.audit, Actor())
-        secrets[project] = desk.create("ci", "build", project)["token"]
+        tokens = TokenService(site.store, site.registry.audit, Actor())
+        secrets[project] = tokens.ask(calls.CreateToken("ci", "build", project))["token"]
         return site.client(token=secrets[project])
 
     def read(project, path):
@@ -206,7 +207,7 @@ def test_a_monitor_is_told_that_the_store_is_away(http, token, registry, monkeyp
     assert "fusery_store_up 1" in http.get("/metrics", headers=monitor).text
     for method in ("get", "list"):
         monkeypatch.setattr(registry.store, method, away)
-    http.application.extensions["fusery.gate"].forget()
+    http.application.extensions["fusery.auth"].forget()
     assert "fusery_store_up 0" in http.get("/metrics", headers=monitor).text
     assert http.get("/metrics", headers=bearer("fy_unknown")).status_code == 503
     assert http.get("/v1/tokens", headers=monitor).status_code == 503

@@ -14,6 +14,7 @@ from fusery.explain.pictures import graph_svg
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.graph.node import PRIMITIVES
+from fusery.service import calls
 from fusery_registry.access.limits import Limits
 from tests import deployments
 from tests.compiler.properties.random_graphs import random_case
@@ -107,7 +108,7 @@ def test_schemathesis_finds_no_500(kind, tmp_path):
     with deployments.running(kind, tmp_path) as site:
         client = site.api.client()
         client.tag("model:prod", client.compile(affine(3)))
-        token = client._service.ask("POST", "/v1/tokens", {"name": "the fuzzer", "role": "admin"})
+        token = client.connection.ask(calls.CreateToken("the fuzzer", "admin"))
         options = {
             "--checks": "not_a_server_error,response_schema_conformance,ignored_auth",
             "--header": f"Authorization: Bearer {token['token']}",

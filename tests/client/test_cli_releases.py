@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper, save
 import fusery as fy
 from fusery.cli import main
 from fusery.errors import IntegrityError
-from fusery_registry.audit.view import CHECKPOINT, entry_key
+from fusery_registry.audit.snapshot import CHECKPOINT, entry_key
 from fusery_registry.builds.catalog import KernelKey
 from fusery_registry.stores import records
 from fusery_workers.kinds import building

@@ -98,8 +98,9 @@ def test_no_name_weight_or_source_line_reaches_the_service(service, monkeypatch)
         131, ("secret_x", "secret_w", "secret_b"), dict.fromkeys(["secret_w", "secret_b"], marker)
     )
     client, sent = service.client(), []
-    ask = client._service.ask
-    monkeypatch.setattr(client._service, "ask", lambda *a, **k: sent.append(a) or ask(*a, **k))
+    pool = client.connection.service._pool
+    request = pool.request
+    monkeypatch.setattr(pool, "request", lambda *a, **k: sent.append(k["json"]) or request(*a, **k))
     check_affine(client.compile(graph), graph)
     traffic = json.dumps(sent)
     assert '"nodes"' in traffic

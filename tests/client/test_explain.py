@@ -245,5 +245,5 @@ def test_the_command_says_why_it_cannot_explain_compiled_code(capsys):
 @pytest.mark.parametrize("payload", [{"options": 3}, {"kernels": "a"}, {"schedule": 3}])
 def test_a_malformed_job_gets_a_plain_error(graph, payload):
     with pytest.raises(fy.FuseryError) as caught:
-        fy.Client()._start("explain", payload, graph).wait()
+        fy.Client().connection.start("explain", payload, graph).wait()
     assert "reproducer" not in str(caught.value)

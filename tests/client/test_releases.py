@@ -12,6 +12,7 @@ import pytest
 import fusery as fy
 from fusery import errors
 from fusery.formats.names import Reference, names_a_release
+from fusery.service import calls
 from fusery.service.cache import Cache
 from tests.networks import affine
 from tests.private_service import flip_a_byte, model, scale_of
@@ -164,7 +165,7 @@ def test_an_outage_does_not_bring_back_what_was_revoked_or_deleted(site):
         fy.load(name)
     build = site.client().compile(model(2))
     site.client().revoke(release.builds[0])
-    site.desk.releases.delete_tag("m:gone", {})
+    site.service.ask(calls.DeleteTag("m:gone"))
     with pytest.raises(errors.RevokedError):
         fy.load("m:prod")
     with pytest.raises(errors.NotFoundError):
@@ -182,7 +183,7 @@ def test_an_outage_does_not_bring_back_what_was_revoked_or_deleted(site):
 def test_an_outage_does_not_pass_one_cached_release_for_another(site):
     first, second = site.release("m:a", 1), site.release("m:b", 2)
     fy.load("m:b")
-    notes = site.client()._notes
+    notes = site.client().connection.notes
     for name in ("m:a", first.digest):
         notes.write(name, notes.read(second.digest))
     site.stop()

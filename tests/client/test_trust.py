@@ -10,8 +10,9 @@ import fusery as fy
 from fusery import errors
 from fusery.bundle import Bundle, Variant
 from fusery.releases.fetching import Fetch
+from fusery.service import calls
 from fusery.trust import signing
-from fusery_registry.audit.view import CHECKPOINT, entry_key
+from fusery_registry.audit.snapshot import CHECKPOINT, entry_key
 from fusery_registry.keyring import Keyring
 from fusery_registry.stores import DirectoryStore, records
 from tests.private_service import PrivateService, flip_a_byte, model, scale_of
@@ -22,7 +23,7 @@ SCRIPT = script(MATCH)
 
 
 def key_of(site):
-    return site.desk.releases.keys()["keys"][0]
+    return site.service.ask(calls.GetKeys())["keys"][0]
 
 
 def mixed(foreign, answer):
@@ -49,7 +50,7 @@ def test_a_changed_byte_in_any_part_of_a_release_is_refused_and_reported(site, t
         (path,) = site.folder.rglob(name)
         flip_a_byte(path)
         with pytest.raises(errors.IntegrityError):
-            Fetch(site.client(tmp_path / f"fresh{number}")).bundle("m:prod")
+            Fetch(site.client(tmp_path / f"fresh{number}").connection).bundle("m:prod")
         assert site.problems()
         flip_a_byte(path)
 
@@ -70,7 +71,9 @@ def test_a_manifest_that_was_swapped_in_the_store_is_reported_and_built_again(si
 def test_a_manifest_that_was_swapped_on_the_way_is_refused(site, fields):
     client = site.client()
     client.compile(model(2))
-    other = site.desk.build(client.compile(model(2), options={"fuse": False}).id)["artifacts"][0]
+    other = site.service.ask(calls.GetBuild(client.compile(model(2), options={"fuse": False}).id))[
+        "artifacts"
+    ][0]
 
     def swap(report):
         report["artifacts"][0].update({name: other[name] for name in fields})
@@ -95,11 +98,11 @@ def test_a_build_under_another_schedule_is_refused(site):
 
 def test_a_release_that_was_swapped_edited_or_replayed_is_refused(site, tmp_path):
     site.release("m:prod", 1)
-    old, then = site.desk.releases.resolve("m:prod"), time.time()
+    old, then = site.service.ask(calls.GetRelease("m:prod")), time.time()
     site.release("m:prod", 2)
     site.release("m:staging", 3)
     fy.load("m:prod")
-    other = site.desk.releases.resolve("m:staging")
+    other = site.service.ask(calls.GetRelease("m:staging"))
     changes = [
         lambda answer: other,
         lambda answer: old,
@@ -112,8 +115,10 @@ def test_a_release_that_was_swapped_edited_or_replayed_is_refused(site, tmp_path
             fy.load("m:prod")
 
     # A client that has seen nothing yet takes neither an old answer nor a fresh one about the past.
-    resolve = site.desk.releases.resolve
-    for change in (lambda _: old, lambda new: resolve("m:prod", nonce_of(new) | {"at": then})):
+    def about_the_past(new):
+        return site.service.ask(calls.GetRelease("m:prod", then, **nonce_of(new)))
+
+    for change in (lambda _: old, about_the_past):
         site.rewrite_answers("/v1/releases/", change)
         with pytest.raises(errors.IntegrityError):
             site.client(tmp_path / "fresh").load("m:prod")
@@ -159,21 +164,21 @@ def test_another_key_at_the_same_address_is_refused_until_the_first_is_forgotten
         for use in (lambda: site.client().compile(model(2)).load(), lambda: fy.load("m:prod")):
             with pytest.raises(errors.UntrustedError, match="key has changed"):
                 use()
-        site.client()._notes.forget()
+        site.client().connection.notes.forget()
         assert scale_of(fy.load("m:prod")) == 3
 
 
 def test_clients_follow_a_rotation_and_a_retirement(site, monkeypatch):
     site.release("m:prod", 2)
-    old, desk = key_of(site), site.desk.releases
-    new = desk.change_keys({})["keys"][0]
+    old, service = key_of(site), site.service
+    new = service.ask(calls.ChangeKeys())["keys"][0]
     for pinned in (old, new):
         monkeypatch.setenv("FUSERY_TRUSTED_KEYS", pinned)
         build = site.client().compile(model(2))
         assert build.cached and scale_of(build.load()) == scale_of(fy.load("m:prod")) == 2
     with pytest.raises(errors.ArgumentError):
-        desk.change_keys({"retire": new})
-    assert desk.change_keys({"retire": old})["keys"] == [new]
+        service.ask(calls.ChangeKeys(retire=new))
+    assert service.ask(calls.ChangeKeys(retire=old))["keys"] == [new]
     monkeypatch.setenv("FUSERY_TRUSTED_KEYS", old)
     with pytest.raises(errors.UntrustedError):
         fy.load("m:prod")
@@ -182,7 +187,7 @@ def test_clients_follow_a_rotation_and_a_retirement(site, monkeypatch):
     assert (
         build.kernels_compiled == 1 and scale_of(build.load()) == scale_of(fy.load("m:prod")) == 2
     )
-    assert site.client()._notes.read("keys")["keys"] == [new] and not site.problems()
+    assert site.client().connection.notes.read("keys")["keys"] == [new] and not site.problems()
 
 
 def test_a_key_from_the_environment_stays_out_of_the_store(tmp_path, monkeypatch):
@@ -226,7 +231,7 @@ def test_generated_keys_are_private_and_only_a_cache_replaces_damaged_ones(tmp_p
 
 def test_a_file_is_held_to_the_pinned_keys(site, tmp_path, monkeypatch):
     site.release("m:prod", 2)
-    pulled = Fetch(site.client()).bundle("m:prod")
+    pulled = Fetch(site.client().connection).bundle("m:prod")
     built = site.client().compile(model(2)).bundle()
     other = site.client().compile(model(2), options={"fuse": False}).bundle()
     (variant,) = pulled.variants

@@ -6,37 +6,38 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fusery.errors import IntegrityError, UnavailableError
+from fusery.service import calls
 from fusery_registry.access.actor import Actor
 from fusery_registry.audit import Subject, index
-from fusery_registry.audit.view import CHECKPOINT, entry_key
+from fusery_registry.audit.snapshot import CHECKPOINT, entry_key
 from fusery_registry.registry import Registry
-from fusery_registry.service.releases import ReleaseDesk
+from fusery_registry.service import RegistryService
 from fusery_registry.stores import DirectoryStore, MemoryStore, open_store
 from fusery_registry.upkeep import verifying
 
 KERNELS = [hashlib.sha256(bytes([number])).hexdigest() for number in range(2)]
 
 
-def desk_of(store):
-    return ReleaseDesk(Registry(store, None), Actor("ada"))
+def service_of(store):
+    return RegistryService(Registry(store, None)).acting_for(Actor("ada"))
 
 
-def fill(desk, count):
+def fill(service, count):
     for number in range(count):
-        desk.audit.record("tune", "ada", {"kernel": KERNELS[number % 2]})
+        service.registry.audit.record("tune", "ada", {"kernel": KERNELS[number % 2]})
 
 
-def numbers(desk, **query):
-    return [entry["number"] for entry in desk.history(query)["entries"]]
+def numbers(service, **query):
+    return [entry["number"] for entry in service.ask(calls.GetHistory(**query))["entries"]]
 
 
-def problems(desk):
-    return " ".join(each["problem"] for each in desk.verify({})["problems"])
+def problems(service):
+    return " ".join(each["problem"] for each in service.ask(calls.Verify())["problems"])
 
 
 @pytest.fixture
-def desk():
-    made = desk_of(MemoryStore())
+def service():
+    made = service_of(MemoryStore())
     fill(made, 5)
     assert not problems(made)
     return made
@@ -47,10 +48,10 @@ def test_racing_writers_make_one_chain(kind, request, tmp_path):
     s3 = kind == "s3"
     store = open_store(request.getfixturevalue("bucket")) if s3 else DirectoryStore(tmp_path, False)
     with ThreadPoolExecutor(4) as writers:
-        list(writers.map(lambda _: fill(desk_of(store), 2), range(4)))
-    desk = desk_of(store)
-    assert numbers(desk) == numbers(desk, action="tune") == list(range(8, 0, -1))
-    assert len(numbers(desk, kernel=KERNELS[0])) == 4 and not problems(desk)
+        list(writers.map(lambda _: fill(service_of(store), 2), range(4)))
+    service = service_of(store)
+    assert numbers(service) == numbers(service, action="tune") == list(range(8, 0, -1))
+    assert len(numbers(service, kernel=KERNELS[0])) == 4 and not problems(service)
 
 
 def test_pages_follow_each_other_across_the_folders_of_the_index(tmp_path):
@@ -60,130 +61,134 @@ def test_pages_follow_each_other_across_the_folders_of_the_index(tmp_path):
     assert list(subject.numbers(store, 1001)) == [1000, 999, 1]
 
 
-def test_history_is_paged_and_can_start_at_a_time(desk):
-    first = desk.history({"kernel": KERNELS[0][:12], "limit": 2})
+def test_history_is_paged_and_can_start_at_a_time(service):
+    first = service.ask(calls.GetHistory(kernel=KERNELS[0][:12], limit=2))
     assert [entry["number"] for entry in first["entries"]] == [5, 3]
-    last = desk.history({"kernel": KERNELS[0], "limit": 1, "before": first["next"]})
+    last = service.ask(calls.GetHistory(kernel=KERNELS[0], limit=1, before=first["next"]))
     assert (last["entries"][0]["number"], last["next"]) == (1, None)
-    assert numbers(desk, at=first["entries"][1]["time"]) == [3, 2, 1]
-    assert numbers(desk, at=0) == numbers(desk, kernel=KERNELS[0][:12] + "f" * 52) == []
+    assert numbers(service, at=first["entries"][1]["time"]) == [3, 2, 1]
+    assert numbers(service, at=0) == numbers(service, kernel=KERNELS[0][:12] + "f" * 52) == []
 
 
-def test_a_query_reads_no_more_of_a_longer_log(desk, monkeypatch):
-    store, read = desk.registry.store, []
+def test_a_query_reads_no_more_of_a_longer_log(service, monkeypatch):
+    store, read = service.registry.store, []
     plain = store.get
     monkeypatch.setattr(store, "get", lambda key: read.append(key) or plain(key))
 
     def cost():
         read.clear()
-        desk.history({"kernel": KERNELS[0], "limit": 2})
+        service.ask(calls.GetHistory(kernel=KERNELS[0], limit=2))
         return sum(key.startswith("audit/") for key in read)
 
     short = cost()
-    fill(desk, 100)
+    fill(service, 100)
     assert cost() == short
 
 
-def test_an_entry_counts_before_it_is_indexed(desk, monkeypatch):
+def test_an_entry_counts_before_it_is_indexed(service, monkeypatch):
     def full(keys):
         raise UnavailableError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(desk.registry.store, "mark", full)
-        fill(desk, 2)
-        assert numbers(desk, kernel=KERNELS[0]) == [6, 5, 3, 1] and not problems(desk)
-    fill(desk, 1)
-    assert desk.audit.view().tail == [] and numbers(desk, kernel=KERNELS[1]) == [7, 4, 2]
+        patch.setattr(service.registry.store, "mark", full)
+        fill(service, 2)
+        assert numbers(service, kernel=KERNELS[0]) == [6, 5, 3, 1] and not problems(service)
+    fill(service, 1)
+    assert service.registry.audit.snapshot().tail == [] and numbers(service, kernel=KERNELS[1]) == [
+        7,
+        4,
+        2,
+    ]
 
 
-def test_a_write_that_was_sent_twice_is_one_entry(desk, monkeypatch):
-    create = desk.registry.store.create
-    monkeypatch.setattr(desk.registry.store, "create", lambda *a: create(*a) and create(*a))
-    fill(desk, 1)
-    assert numbers(desk)[0] == 6
+def test_a_write_that_was_sent_twice_is_one_entry(service, monkeypatch):
+    create = service.registry.store.create
+    monkeypatch.setattr(service.registry.store, "create", lambda *a: create(*a) and create(*a))
+    fill(service, 1)
+    assert numbers(service)[0] == 6
 
 
 @pytest.mark.parametrize("key", [entry_key(3), entry_key(5), CHECKPOINT])
-def test_every_changed_byte_is_found(desk, key):
-    store = desk.registry.store
+def test_every_changed_byte_is_found(service, key):
+    store = service.registry.store
     good = store.get(key).data
     for place in range(0, len(good), 7):
         for bit in (0x01, 0x20):
             store.put(key, good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
-            assert problems(desk), place
+            assert problems(service), place
 
 
 @pytest.mark.parametrize("gone", [[1], [3], [5], [4, 5], [1, 2, 3, 4, 5]])
 @pytest.mark.parametrize("with_checkpoint", [False, True])
-def test_a_removed_entry_is_found(desk, gone, with_checkpoint):
+def test_a_removed_entry_is_found(service, gone, with_checkpoint):
     for key in [*map(entry_key, gone), *[CHECKPOINT] * with_checkpoint]:
-        desk.registry.store.delete(key)
-    assert "is missing" in problems(desk)
+        service.registry.store.delete(key)
+    assert "is missing" in problems(service)
 
 
-def test_a_cut_stays_visible_when_the_log_goes_on(desk):
-    desk.registry.store.delete(entry_key(5))
-    fill(desk, 1)
-    assert "audit entry 5 is missing" in problems(desk)
+def test_a_cut_stays_visible_when_the_log_goes_on(service):
+    service.registry.store.delete(entry_key(5))
+    fill(service, 1)
+    assert "audit entry 5 is missing" in problems(service)
 
 
-def test_entries_that_changed_places_are_found(desk):
-    store = desk.registry.store
+def test_entries_that_changed_places_are_found(service):
+    store = service.registry.store
     second, third = (store.get(entry_key(number)).data for number in (2, 3))
     store.put(entry_key(2), third)
     store.put(entry_key(3), second)
-    assert "a copy of another" in problems(desk)
+    assert "a copy of another" in problems(service)
 
 
-def test_the_index_is_checked_and_can_be_made_again(desk):
-    store = desk.registry.store
+def test_the_index_is_checked_and_can_be_made_again(service):
+    store = service.registry.store
     store.delete(next(store.list(f"{index.FOLDER}/kernel")).key)
-    assert "the index lacks" in problems(desk)
+    assert "the index lacks" in problems(service)
     store.delete(CHECKPOINT)
-    fill(desk, 1)
-    assert not problems(desk)
+    fill(service, 1)
+    assert not problems(service)
     for key in (next(store.list(f"{index.FOLDER}/kernel")).key, CHECKPOINT):
         store.delete(key)
-        assert len(desk.verify({"repair": True})["repaired"]) == 1 and store.stat(key)
+        assert len(service.ask(calls.Verify(repair=True))["repaired"]) == 1 and store.stat(key)
 
 
-def test_a_repair_leaves_the_log_and_the_tokens_alone(desk):
-    store = desk.registry.store
+def test_a_repair_leaves_the_log_and_the_tokens_alone(service):
+    store = service.registry.store
     store.put(entry_key(2), b"changed")
     store.put("tokens/only", b"damaged")
     store.delete(entry_key(5))
-    before = problems(desk)
-    assert not desk.verify({"repair": True})["repaired"] and problems(desk) == before
+    before = problems(service)
+    assert not service.ask(calls.Verify(repair=True))["repaired"] and problems(service) == before
     assert "cut off" in before and "entry 2 is damaged" in before and "checksum" in before
 
 
-def test_a_damaged_entry_is_not_skipped_when_the_checkpoint_is_gone_too(desk):
-    desk.registry.store.put(entry_key(5), b"changed")
-    desk.registry.store.delete(CHECKPOINT)
+def test_a_damaged_entry_is_not_skipped_when_the_checkpoint_is_gone_too(service):
+    service.registry.store.put(entry_key(5), b"changed")
+    service.registry.store.delete(CHECKPOINT)
     with pytest.raises(IntegrityError, match="entry 5"):
-        numbers(desk, kernel=KERNELS[0])
+        numbers(service, kernel=KERNELS[0])
 
 
-def test_an_entry_that_has_replaced_one_that_was_cut_off_is_found(desk):
-    desk.audit.record("revoke", "ada", {"manifests": KERNELS})
+def test_an_entry_that_has_replaced_one_that_was_cut_off_is_found(service):
+    service.registry.audit.record("revoke", "ada", {"manifests": KERNELS})
     for key in (entry_key(6), CHECKPOINT):
-        desk.registry.store.delete(key)
-    fill(desk, 1)
-    assert "audit entry 6 has taken the place" in problems(desk)
+        service.registry.store.delete(key)
+    fill(service, 1)
+    assert "audit entry 6 has taken the place" in problems(service)
 
 
-def test_a_process_reads_entries_under_a_key_that_another_has_just_added(desk):
-    other = desk_of(desk.registry.store)
-    desk.registry.keyring.refreshed()
-    other.change_keys({})
+def test_a_process_reads_entries_under_a_key_that_another_has_just_added(service):
+    other = service_of(service.registry.store)
+    service.registry.keyring.refreshed()
+    other.ask(calls.ChangeKeys())
     fill(other, 1)
-    assert numbers(desk, kernel=KERNELS[0]) == [7, 5, 3, 1]
+    assert numbers(service, kernel=KERNELS[0]) == [7, 5, 3, 1]
 
 
-def test_verifying_in_pages_misses_nothing(desk, monkeypatch):
-    whole = sum(desk.verify({})["checked"].values())
+def test_verifying_in_pages_misses_nothing(service, monkeypatch):
+    whole = sum(service.ask(calls.Verify())["checked"].values())
     monkeypatch.setattr(verifying, "_PAGE_S", 0)
-    pages = [desk.verify({})]
+    pages = [service.ask(calls.Verify())]
     while pages[-1]["next"]:
-        pages.append(desk.verify({"after": pages[-1]["next"]}))
+        pages.append(service.ask(calls.Verify(after=pages[-1]["next"])))
     assert sum(sum(page["checked"].values()) for page in pages) == whole == len(pages) - 1

@@ -8,6 +8,7 @@ import pytest
 
 import fusery as fy
 from fusery import errors
+from fusery.service import calls
 from fusery_registry.jobs.table import Job
 from fusery_registry.upkeep import collecting
 from tests.networks import branches
@@ -15,7 +16,7 @@ from tests.private_service import model, scale_of
 
 
 def collect(site, **request):
-    return site.desk.releases.collect({"grace_s": 0} | request)
+    return site.service.ask(calls.Collect(**{"grace_s": 0} | request))
 
 
 def test_it_frees_what_nothing_reaches_and_logs_that(site, tmp_path):
@@ -23,7 +24,7 @@ def test_it_frees_what_nothing_reaches_and_logs_that(site, tmp_path):
     site.release("m:prod", 1)
     site.release("m:prod", 2, size=9)
     dropped = site.release("m:dropped", 3, size=10)
-    site.desk.releases.delete_tag("m:dropped", {})
+    site.service.ask(calls.DeleteTag("m:dropped"))
     assert collect(site, grace_s=3600)["count"] == 0
     planned = collect(site, dry_run=True)
     assert all(map(site.store.stat, planned["keys"]))
@@ -36,7 +37,7 @@ def test_it_frees_what_nothing_reaches_and_logs_that(site, tmp_path):
     assert client.compile(model(5, size=9)).cached
     again = client.compile(model(5, size=10))
     assert again.kernels_compiled == 1
-    assert "deleted" in site.desk.releases.why(again.id)["artifacts"][0]["cause"]
+    assert "deleted" in site.service.ask(calls.GetMiss(again.id))["artifacts"][0]["cause"]
 
 
 def test_a_shorter_history_is_what_rollbacks_reach_and_what_was_current_lately(site):
@@ -67,7 +68,7 @@ def test_a_running_job_keeps_what_it_names_and_all_that_is_newer(site):
 @pytest.mark.parametrize("step", ["_garbage", "_sweep"])
 def test_what_is_tagged_after_it_was_marked_is_spared(site, monkeypatch, step):
     release = site.release("m:gone", 1)
-    site.desk.releases.delete_tag("m:gone", {})
+    site.service.ask(calls.DeleteTag("m:gone"))
     plain = getattr(collecting.Collector, step)
 
     def tag_first(*arguments):
@@ -82,12 +83,12 @@ def test_what_is_tagged_after_it_was_marked_is_spared(site, monkeypatch, step):
 
 def test_a_move_during_a_sweep_waits_and_finds_what_is_gone(site, monkeypatch):
     release = site.release("m:gone", 1)
-    desk, outcome, delete = site.desk.releases, [], site.store.delete
-    desk.delete_tag("m:gone", {})
+    service, outcome, delete = site.service, [], site.store.delete
+    service.ask(calls.DeleteTag("m:gone"))
 
     def move():
         with pytest.raises(errors.NotFoundError) as caught:
-            desk.registry.tags.move("m:prod", release, {}, "ada")
+            service.registry.tags.move("m:prod", release, calls.Conditional(), "ada")
         outcome.append(caught.value)
 
     mover = threading.Thread(target=move)
@@ -101,7 +102,7 @@ def test_a_move_during_a_sweep_waits_and_finds_what_is_gone(site, monkeypatch):
     monkeypatch.setattr(site.store, "delete", start_moving)
     collect(site)
     mover.join()
-    assert outcome and not desk.tags()["tags"]
+    assert outcome and not service.ask(calls.ListTags())["tags"]
 
 
 def test_a_build_survives_a_collection_after_each_of_its_writes(site, monkeypatch):
@@ -120,7 +121,7 @@ def test_a_build_survives_a_collection_after_each_of_its_writes(site, monkeypatc
 def test_a_build_that_was_collected_is_made_again_for_whoever_holds_it(site):
     client = site.client()
     job = client.submit(model(1))
-    site.desk.build(job.id, wait=60)
+    site.service.ask(calls.GetBuild(job.id, wait=60))
     assert collect(site)["folders"]["artifacts"] == 1
     build = job.wait()
     collect(site)

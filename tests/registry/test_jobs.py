@@ -7,7 +7,7 @@ import pytest
 
 from fusery.errors import CompileError, UnavailableError
 from fusery_registry.jobs.table import ATTEMPTS, LEASE_S, Job
-from fusery_registry.jobs.workers import Advert, queue_name
+from fusery_registry.jobs.workers import WorkerRecord, queue_name
 from fusery_registry.registry import Registry
 from fusery_registry.stores import DirectoryStore
 from fusery_registry.upkeep.reaper import Reaper
@@ -32,7 +32,7 @@ def job(job_id, parent=None, backend="cpu"):
 @pytest.fixture
 def registry(tmp_path):
     made = Registry(DirectoryStore(tmp_path, durable=False), ListBroker())
-    made.roster.announce(Advert("worker", {"cpu": TOOLCHAIN}, []))
+    made.workers.announce(WorkerRecord("worker", {"cpu": TOOLCHAIN}, []))
     return made
 
 

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import fusery as fy
 from fusery import schedule as fs
+from fusery.service import calls
 from fusery_registry.access.tokens import open_tokens
 from tests.deployments import Site, faults
 from tests.networks import affine
@@ -45,9 +46,11 @@ def ranker(rows):
 @pytest.fixture(scope="module")
 def contents(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
-    desk = open_tokens(folder / "data")
+    ask = open_tokens(folder / "data").ask
     holders = {"alice": ("admin", None), MARKUP: ("admin", None), "ads": ("read", "ads")}
-    tokens = {name: desk.create(name, *rights)["token"] for name, rights in holders.items()}
+    tokens = {
+        name: ask(calls.CreateToken(name, *rights))["token"] for name, rights in holders.items()
+    }
     with Fusery("serve", folder, settings=faults(folder)) as service:
         client = fy.Client(service.url, tokens["alice"])
         builds = [client.compile(ranker(8)), client.compile(ranker(8), ["host", "aarch64"])]
@@ -133,7 +136,7 @@ def test_search_by_name_target_and_digest(page, contents):
 
 def test_from_a_tag_s_history_to_the_code_of_a_kernel(page, contents):
     manifest = contents.builds[0].variants[0].artifact().manifest
-    (key,) = contents.client._releases.keys()["keys"]
+    (key,) = contents.client.connection.ask(calls.GetKeys())["keys"]
     page.goto(f"/tags/{TAG}")
     expect(page.locator("#history .state")).to_have_text(["rollback", "tag", "tag"])
     expect(page.locator("#history")).to_contain_text("alice")
@@ -182,7 +185,7 @@ def test_a_tuning_run_is_plotted(page, contents):
     graph = fy.trace(np.matmul, fy.Spec((8, 16)), fy.Spec((16, 16)))
     result = contents.client.tune(graph, 600, schedule=sizes)
     junk = {"type": "candidate_stop", "kernel": result.kernels[0].kernel, "status": "ok"}
-    contents.client._service.add_event(result.job, junk)
+    contents.client.connection.ask(calls.AddEvent(result.job, junk))
     page.goto("/jobs")
     page.locator("#tunings a").first.click()
     expect(page.locator(".plot circle")).to_have_count(3)

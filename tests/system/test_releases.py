@@ -6,6 +6,7 @@ import pytest
 
 from fusery.cli import main
 from fusery.errors import FormatError, IntegrityError, StaleTagWarning
+from fusery.service import calls
 from fusery_registry.stores import open_store
 from tests import servers
 from tests.private_service import model, scale_of
@@ -24,7 +25,9 @@ def test_a_release_on_a_bucket(redis_server, tmp_path, monkeypatch, capsys):
             client, store = service.client(), open_store(location)
             releases = [client.tag("team/m:prod", client.compile(model(n, SIZE))) for n in (1, 2)]
             with pytest.raises(FormatError, match="do not have the digest"):
-                client._releases.put_weights("team", "0" * 64, [bytes(17 << 20)], 17 << 20)
+                client.connection.ask(
+                    calls.PutWeights("team", "0" * 64, [bytes(17 << 20)], 17 << 20)
+                )
             assert len(list(store.list("weights"))) == 2
 
             key = f"weights/team/{releases[1].weights}"
@@ -33,7 +36,7 @@ def test_a_release_on_a_bucket(redis_server, tmp_path, monkeypatch, capsys):
             seen = []
             program = client.load("team/m:prod", progress=lambda done, _: seen.append(done))
             assert scale_of(program, SIZE) == 2 and seen[0] == 1000 + 2**20
-            assert client._releases._bucket_in_reach
+            assert client.connection.service._bucket_in_reach
             assert minio.url in {f"http://{k.key_host}:{k.key_port}" for k in pools(client)}
 
             assert client.rollback("team/m:prod") == releases[0]
@@ -55,4 +58,4 @@ def test_a_release_on_a_bucket(redis_server, tmp_path, monkeypatch, capsys):
 
 
 def pools(client):
-    return client._service._pool.pools.keys()
+    return client.connection.service._pool.pools.keys()

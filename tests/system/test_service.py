@@ -12,6 +12,7 @@ import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
 from fusery.errors import CancelledError, CompileError, TargetError
+from fusery.service import calls
 from tests import deployments
 from tests.deployments import CRASHES
 from tests.networks import affine, branches, check_affine
@@ -125,7 +126,7 @@ def test_a_shutdown_answers_long_polls_and_hands_its_jobs_back(site):
         part.start()
     check_affine(job.wait(), graph)
     (artifact,) = job._report["artifacts"]
-    assert site.api.client()._service.job(artifact["job"])["interruptions"] == 0
+    assert site.api.client().connection.ask(calls.GetJob(artifact["job"]))["interruptions"] == 0
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from fusery.errors import (
 )
 from fusery.graph import Graph, Spec, ops
 from fusery.graph.primitives import Input
+from fusery.service import calls
 from tests.networks import affine
 from tests.servers import Fusery
 
@@ -60,10 +61,10 @@ def test_tokens_are_made_in_the_store_and_then_through_the_service(api, token):
 
 
 def test_a_client_waits_out_the_rate_and_is_told_of_other_limits(api, token):
-    service = fy.Client(api.url, token(f"create bob --role build --data {api.data}"))._service
-    assert [service.ask("GET", "/v1/tags")["tags"] for _ in range(5)] == [[]] * 5
+    service = fy.Client(api.url, token(f"create bob --role build --data {api.data}")).connection
+    assert [service.ask(calls.ListTags())["tags"] for _ in range(5)] == [[]] * 5
     with pytest.raises(TooLargeError, match="FUSERY_MAX_BODY_MB"):
-        service.submit_build({"graph": "0" * 2**24, "targets": ["aarch64"]})
+        service.ask(calls.SubmitBuild(["aarch64"], "0" * 2**24))
     graph = Graph([ops.unary("neg", Input("x", Spec((1,) * 5))())])
     with pytest.raises(LimitError, match="5 axes"):
-        service.submit_build({"graph": graph.to_data(), "targets": ["aarch64"]})
+        service.ask(calls.SubmitBuild(["aarch64"], graph.to_data()))

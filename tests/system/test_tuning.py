@@ -11,6 +11,7 @@ from fusery import schedule as fs
 from fusery import targets
 from fusery.cli import main
 from fusery.errors import ArgumentError, TargetError
+from fusery.service import calls
 from fusery.tuning.processors import cpu_model
 from fusery_registry.builds.tuning import BUILT_IN, Tuning, TuningKey
 from fusery_registry.stores import DirectoryStore
@@ -54,7 +55,7 @@ def test_a_small_space_is_searched_in_full_and_then_not_again(client):
         assert {event["digest"] for event in own} == {trial.digest}
     names = {event.get("name") for event in events if event.get("index") == 1}
     assert {"transform.structured.tile_using_for", "one-shot-bufferize"} <= names
-    stream = client._service.job_events(result.job)["events"]
+    stream = client.connection.ask(calls.GetEvents(result.job))["events"]
     assert [record["event"] for record in stream] == events
 
     again = client.tune(product(24), FOREVER, schedule=schedule)
@@ -132,7 +133,7 @@ def test_a_running_evaluator_sees_cancellation_and_the_rest_never_run(client):
     result = client.tune(product(12), FOREVER, evaluator=evaluator, **how)
     assert (result.cancelled, seen) == (True, [True])
     assert [trial.status for trial in result.trials] == ["ok", "cancelled", "cancelled"]
-    assert client._service.job(result.job)["state"] == "cancelled"
+    assert client.connection.ask(calls.GetJob(result.job))["state"] == "cancelled"
 
 
 def test_a_candidate_that_compiles_too_slowly_times_out(client):

@@ -8,15 +8,14 @@ from contextlib import suppress
 import pytest
 
 from fusery.errors import UnavailableError
-from fusery_registry.access.actor import Actor
+from fusery.service import calls
 from fusery_registry.jobs.table import ATTEMPTS, LEASE_S
 from fusery_registry.registry import Registry
-from fusery_registry.service.builds import Desk
-from fusery_registry.service.releases import ReleaseDesk
+from fusery_registry.service import RegistryService
 from fusery_registry.stores import MemoryStore
 from fusery_registry.upkeep.reaper import Reaper
 from fusery_workers.sandbox.messages import dumps
-from fusery_workers.worker import Worker, advertise, compiler_sandbox
+from fusery_workers.worker import Worker, compiler_sandbox, describe_worker
 from tests.networks import branches
 from tests.registry.test_jobs import ListBroker
 
@@ -82,24 +81,23 @@ def test_a_build_survives_a_death_at_any_write(compiler, last_lands):
     for writes in itertools.count():
         store, accepted = MemoryStore(), None
         after = Registry(store, ListBroker())
-        after.roster.announce(advertise(["cpu"]))
+        after.workers.announce(describe_worker(["cpu"]))
         before = Registry(mortal := Mortal(store, writes, last_lands), ListBroker())
         with suppress(UnavailableError):
-            accepted = Desk(before).submit_build(REQUEST)
+            accepted = RegistryService(before).ask(calls.SubmitBuild(**REQUEST))
         work(before, compiler, dies=True)
 
-        desk, reaper = Desk(after, remember_s=0), Reaper(after, depth=lambda queue: 0)
-        auditor = ReleaseDesk(after, Actor())
-        assert auditor.verify({})["problems"] == [], writes
-        accepted = accepted or desk.submit_build(REQUEST)
+        service, reaper = RegistryService(after, remember_s=0), Reaper(after, depth=lambda queue: 0)
+        assert service.ask(calls.Verify())["problems"] == [], writes
+        accepted = accepted or service.ask(calls.SubmitBuild(**REQUEST))
         for _ in range(2):  # one to end the leases, and one to wake a parent
             reaper.sweep(time.time() + LEASE_S + 1)
             work(after, compiler)
-        report = desk.build(accepted["id"])
+        report = service.ask(calls.GetBuild(accepted["id"]))
         assert report["state"] == "done", (writes, report)
         assert list(after.jobs.active(abandoned_s=0)) == list(store.list("active")) == []
-        assert auditor.history({"build": accepted["id"]})["entries"], writes
-        assert auditor.verify({})["problems"] == [], writes
+        assert service.ask(calls.GetHistory(build=accepted["id"]))["entries"], writes
+        assert service.ask(calls.Verify())["problems"] == [], writes
         if not mortal.died:
             break
     assert writes > 30
@@ -120,29 +118,29 @@ def test_a_worker_outlasts_a_store_that_is_full_and_gives_the_true_reason(compil
 
     monkeypatch.setattr("fusery_workers.worker.PAUSE_S", 0)
     registry = Registry(store := MemoryStore(), ListBroker())
-    registry.roster.announce(advertise(["cpu"]))
+    registry.workers.announce(describe_worker(["cpu"]))
     put, swap, store.refusals = store.put, store.swap, 0
-    desk = Desk(registry)
+    service = RegistryService(registry)
     with monkeypatch.context() as patch:
         patch.setattr(store, "put", full_of_blobs)
         patch.setattr(store, "swap", swap_unless_refused)
-        build = desk.submit_build(REQUEST)["id"]
+        build = service.ask(calls.SubmitBuild(**REQUEST))["id"]
         work(registry, compiler)
-    error = desk.build(build)["artifacts"][0]["error"]
+    error = service.ask(calls.GetBuild(build))["artifacts"][0]["error"]
     assert error["detail"] == "the job was interrupted 3 times, last because no space is left"
-    assert not desk.submit_build(REQUEST)["cached"]
+    assert not service.ask(calls.SubmitBuild(**REQUEST))["cached"]
     work(registry, compiler)
-    assert desk.build(build)["state"] == "done"
+    assert service.ask(calls.GetBuild(build))["state"] == "done"
 
 
 def test_a_build_compiles_what_a_part_of_it_was_kept_from(compiler):
     registry = Registry(MemoryStore(), ListBroker())
-    registry.roster.announce(advertise(["cpu"]))
-    desk, jobs = Desk(registry), registry.jobs
-    build = desk.submit_build(REQUEST)["id"]
+    registry.workers.announce(describe_worker(["cpu"]))
+    service, jobs = RegistryService(registry), registry.jobs
+    build = service.ask(calls.SubmitBuild(**REQUEST))["id"]
     Worker(registry, compiler, slots=1).take(jobs.broker.pop())
     for _ in range(ATTEMPTS):
         jobs.interrupt(jobs.claim(jobs.broker.pop()), "its worker died")
     work(registry, compiler)
-    (artifact,) = desk.build(build)["artifacts"]
+    (artifact,) = service.ask(calls.GetBuild(build))["artifacts"]
     assert (artifact["state"], artifact["kernels_compiled"]) == ("done", 2)

@@ -37,24 +37,24 @@ def client(tmp_path, monkeypatch):
 
 
 def test_a_job_fans_out_and_reports_events(client):
-    task = client._start("total", {"numbers": list(range(100))})
+    task = client.connection.start("total", {"numbers": list(range(100))})
     assert list(task.events()) == [{"stage": "split"}, {"stage": "join"}]
     assert task.wait() == 328350
 
 
 def test_an_error_names_the_users_line(client):
     with pytest.raises(UnsupportedError, match=r"networks\.py:\d+: cannot do that"):
-        client._start("refuse", {}, affine(3)).wait()
+        client.connection.start("refuse", {}, affine(3)).wait()
 
 
 def test_a_fault_in_a_handler_fails_its_job_alone(client):
     with pytest.raises(CompileError, match="KeyError"):
-        client._start("stumble", {}).wait()
-    assert client._start("square", {"n": 3}).wait() == 9
+        client.connection.start("stumble", {}).wait()
+    assert client.connection.start("square", {"n": 3}).wait() == 9
 
 
 def test_a_wait_can_time_out_and_a_job_be_cancelled(client):
-    task = client._start("linger", {})
+    task = client.connection.start("linger", {})
     with pytest.raises(WaitError):
         task.wait(0.05)
     task.cancel()

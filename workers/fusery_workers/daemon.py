@@ -17,7 +17,7 @@ from fusery.errors import UnavailableError
 from fusery_registry.deployment import Deployment
 from fusery_registry.jobs.broker import TASK
 from fusery_registry.settings import Settings
-from fusery_workers.worker import Worker, advertise, compiler_sandbox
+from fusery_workers.worker import Worker, compiler_sandbox, describe_worker
 
 HEARTBEAT_S = 1.5
 _DRAIN_S = 5.0
@@ -38,7 +38,7 @@ class _PromptConsumer(Consumer):  # type: ignore[misc]
 class Daemon:
     def __init__(self, settings: Settings, backends: Sequence[str] | None, slots: int) -> None:
         self.deployment = Deployment(settings)
-        self.advert = replace(advertise(backends), slots=slots)
+        self.record = replace(describe_worker(backends), slots=slots)
         self.worker = Worker(self.deployment.registry, compiler_sandbox(), slots)
         self.stopping = threading.Event()
         self._warm = threading.Event()
@@ -82,8 +82,8 @@ class Daemon:
             log.warning("%s", error.message)
 
     def _announce(self, state: str) -> None:
-        advert = replace(self.advert, state=state, seen=time.time(), runs=self.worker.totals())
-        self.deployment.registry.roster.announce(advert)
+        record = replace(self.record, state=state, seen=time.time(), runs=self.worker.totals())
+        self.deployment.registry.workers.announce(record)
 
     def _consume(self) -> None:
         app = self.deployment.broker.app
@@ -94,8 +94,8 @@ class Daemon:
             pool_cls="solo",
             concurrency=1,
             consumer_cls=_PromptConsumer,
-            queues=self.advert.queues,
-            hostname=self.advert.id,
+            queues=self.record.queues,
+            hostname=self.record.id,
             without_gossip=True,
             without_mingle=True,
             without_heartbeat=True,
@@ -105,5 +105,5 @@ class Daemon:
 
     def _warm_up(self) -> None:
         self.worker.sandbox.start()
-        log.info("serving %s", ", ".join(self.advert.queues))
+        log.info("serving %s", ", ".join(self.record.queues))
         self._warm.set()

@@ -1,4 +1,4 @@
-"""The no-server mode: the service's own desk and worker, inside the client's process.
+"""The no-server mode: the registry's service and a worker, inside the client's process.
 
 Builds and kernels go into the client's cache folder. Jobs end with the process, so they are kept
 in memory, and the compiler starts only when one of them needs it.
@@ -11,17 +11,17 @@ import queue
 import threading
 from pathlib import Path
 
-from fusery.documents import Data
 from fusery.errors import NotFoundError
+from fusery.service.calls import CancelJob
+from fusery.service.protocol import A, Call
 from fusery_registry.access.actor import Actor
 from fusery_registry.access.limits import NO_LIMITS
 from fusery_registry.registry import Registry
-from fusery_registry.service.builds import Desk
-from fusery_registry.service.releases import ReleaseDesk
+from fusery_registry.service import RegistryService
 from fusery_registry.settings import Settings
 from fusery_registry.stores import DirectoryStore, MemoryStore, Store, open_store
 from fusery_workers.sandbox import Sandbox
-from fusery_workers.worker import Worker, advertise, compiler_sandbox, cores
+from fusery_workers.worker import Worker, compiler_sandbox, cores, describe_worker
 
 
 class _Inbox:
@@ -37,27 +37,22 @@ class _Inbox:
         return self.ids.qsize()
 
 
-class LocalService(Desk):
+class LocalService(RegistryService):
     def __init__(self, store: Store, sandbox: Sandbox, cache: bool = True) -> None:
         self._inbox = _Inbox()
         super().__init__(
             Registry(store, self._inbox, MemoryStore(), cache), remember_s=0, limits=NO_LIMITS
         )
-        self.releases = ReleaseDesk(self.registry, Actor(_user()))
-        self.registry.roster.announce(advertise())
+        self.actor = Actor(_user())
+        self.registry.workers.announce(describe_worker())
         self._worker_here = Worker(self.registry, sandbox, cores())
         threading.Thread(target=self._work, name="fusery-worker", daemon=True).start()
 
-    def submit_build(self, request: Data, wait: float = 0) -> Data:
-        return super().submit_build({"who": self.releases.actor.name} | request, wait)
-
-    def submit_job(self, request: Data, wait: float = 0) -> Data:
-        return super().submit_job({"who": self.releases.actor.name} | request, wait)
-
-    def cancel_job(self, job_id: str) -> Data:
-        report = super().cancel_job(job_id)
-        self._worker_here.renew_leases()
-        return report
+    def ask(self, call: Call[A], patience: float | None = None) -> A:
+        answer = super().ask(call)
+        if isinstance(call, CancelJob):
+            self._worker_here.renew_leases()  # there is no heartbeat to find that out
+        return answer
 
     def _work(self) -> None:
         while True:

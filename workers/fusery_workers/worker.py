@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from fusery.errors import CompileError, FuseryError, UnavailableError, missing_extra
 from fusery_compiler import toolchain
-from fusery_registry.jobs.workers import Advert
+from fusery_registry.jobs.workers import WorkerRecord
 from fusery_registry.registry import Registry
 from fusery_workers.kinds import KINDS
 from fusery_workers.run import Run, Suspend
@@ -31,7 +31,7 @@ def compiler_sandbox() -> Sandbox:
     return Sandbox("fusery_workers.steps:warm_up")
 
 
-def advertise(backends: Sequence[str] | None = None) -> Advert:
+def describe_worker(backends: Sequence[str] | None = None) -> WorkerRecord:
     """What this installation serves: the back ends asked for, or all that it can."""
     # PyTorch brings the bindings too, but not our NVRTC. A parent must be found before its child.
     has_nvrtc = all(map(find_spec, ("cuda", "cuda.bindings", "nvidia", "nvidia.cuda_nvrtc")))
@@ -39,7 +39,7 @@ def advertise(backends: Sequence[str] | None = None) -> Advert:
         raise missing_extra("the cuda back end", "cuda")
     served = backends or [backend for backend in BACKENDS if backend != "cuda" or has_nvrtc]
     public = [name for name, kind in KINDS.items() if kind.public]
-    return Advert(secrets.token_hex(8), dict.fromkeys(served, toolchain.digest()), public)
+    return WorkerRecord(secrets.token_hex(8), dict.fromkeys(served, toolchain.digest()), public)
 
 
 class Worker:

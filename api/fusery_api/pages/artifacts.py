@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from fusery.documents import Data
@@ -12,10 +12,11 @@ from fusery.explain.pictures import graph_svg
 from fusery.formats.artifact import KernelInfo, Manifest, StepInfo
 from fusery.graph import Graph
 from fusery.options import Options
+from fusery.service.calls import GetBuild
 from fusery.service.protocol import DEFAULT_SCHEDULE
 from fusery_registry.jobs.table import Job
 from fusery_registry.jobs.workers import queue_name
-from fusery_registry.service.builds import Desk
+from fusery_registry.service import RegistryService
 from fusery_registry.stores.records import digest_of
 from fusery_registry.upkeep.reaper import unserved
 
@@ -47,10 +48,10 @@ def _drawing(document: bytes) -> str:
 
 
 class Shown:
-    def __init__(self, desk: Desk, build_id: str, artifact: str | None) -> None:
-        self._desk, self._registry = desk, desk.registry
-        self.id, keys = build_id, desk.builds.build(build_id)
-        self.artifacts: list[Data] = desk.build(build_id)["artifacts"]
+    def __init__(self, service: RegistryService, build_id: str, artifact: str | None) -> None:
+        self._service, self._registry = service, service.registry
+        self.id, keys = build_id, service.registry.builds.build(build_id)
+        self.artifacts = service.ask(GetBuild(build_id))["artifacts"]
         self.index = next((n for n, key in enumerate(keys) if key.id == artifact), 0)
         self.report, self.key = self.artifacts[self.index], keys[self.index]
 
@@ -62,12 +63,12 @@ class Shown:
     @property
     def signers(self) -> list[str]:
         """An artifact is reported as done only once these signatures have been checked."""
-        trusted = self._registry.keyring.current().trusted
-        return [key for key in self.report["signature"]["signatures"] if key in trusted]
+        trusted, signed = self._registry.keyring.current().trusted, self.report["signature"] or {}
+        return [key for key in signed["signatures"] if key in trusted]
 
     @property
     def picture(self) -> str | None:
-        document = self._desk.builds.graph(self.key.graph)
+        document = self._registry.builds.graph(self.key.graph)
         if document is None or len(document) > _LARGEST_DRAWN:
             return None
         return _drawing(document)
@@ -77,25 +78,23 @@ class Shown:
         """Whether today's workers, who explain it, have another compiler than built it."""
         return self._toolchain() != self.key.toolchain
 
-    def explanation(self, who: str) -> Explanation:
-        document = self._desk.builds.graph(self.key.graph)
+    def explanation(self) -> Explanation:
+        document = self._registry.builds.graph(self.key.graph)
         if document is None:
             raise NotFoundError("the build's graph is no longer in the store")
         options = Options.of(self.key.options)
-        return Explanation(
-            Graph.from_json(document), self.key.target, options, partial(self._ask, who)
-        )
+        return Explanation(Graph.from_json(document), self.key.target, options, self._ask)
 
-    def _ask(self, who: str, kernels: list[str] | None) -> Data:
+    def _ask(self, kernels: list[str] | None) -> Data:
         """A job of a fixed id, so that a worker explains each kernel once for all visitors."""
-        jobs, queue = self._desk.jobs, queue_name(self.key.backend, self._toolchain())
+        jobs, queue = self._registry.jobs, queue_name(self.key.backend, self._toolchain())
         job_id = digest_of("stages", self.key.id, queue, kernels)
         if answer := self._answer(job_id):
             return answer
         payload = {"key": self.key.to_data(), "schedule": self._schedule(), "kernels": kernels}
-        self._desk.backlog.make_room([job_id])
-        jobs.submit(Job(job_id, "stages", queue, payload, who=who))
-        job = jobs.watch(lambda: jobs.get(job_id), lambda seen: seen.ended, _PATIENCE_S)
+        self._service.state.backlog.make_room([job_id])
+        jobs.submit(Job(job_id, "stages", queue, payload, who=self._service.actor.name))
+        job = jobs.await_end(job_id, _PATIENCE_S)
         if not job.ended:
             raise WaitError("a worker has yet to explain the build")
         if answer := self._answer(job_id):
@@ -103,20 +102,20 @@ class Shown:
         raise FuseryError.from_problem(job.error) if job.error else UnavailableError("try again")
 
     def _answer(self, job_id: str) -> Data | None:
-        job = self._desk.jobs.find(job_id)
+        job = self._registry.jobs.find(job_id)
         data = self._registry.blobs.find(job.result["blob"]) if job and job.result else None
         return dict(json.loads(data)) if data else None
 
     def _schedule(self) -> Data | None:
         if self.key.schedule == DEFAULT_SCHEDULE:
             return None
-        record = self._desk.builds.artifact(self.key)
+        record = self._registry.builds.artifact(self.key)
         if record is None:
             raise NotFoundError("a build under a schedule has stages to show only once it is done")
         return dict(record["schedule"])
 
     def _toolchain(self) -> str:
-        worker = self._registry.roster.newest(self.key.backend)
+        worker = self._registry.workers.newest(self.key.backend)
         if worker is None:
             raise unserved(self.key.backend)
         return worker.toolchains[self.key.backend]

@@ -8,10 +8,10 @@ from fusery.documents import Data
 from fusery.formats.names import checked_tag
 from fusery.targets import KNOWN
 from fusery_registry.access.actor import Actor
-from fusery_registry.audit import Subject, View, named
+from fusery_registry.audit import Snapshot, Subject, named
 from fusery_registry.audit.index import SHORT
+from fusery_registry.service import RegistryService
 from fusery_registry.service.history import shown
-from fusery_registry.service.releases import ReleaseDesk
 
 _DIGESTS = ("build", "artifact", "graph", "kernel", "release")
 _MOST_READ = 500  # builds that one page looks through for a target
@@ -25,30 +25,30 @@ class Found:
     before: int | None = None  # and that of builds
 
 
-def find(desk: ReleaseDesk, query: str, before: int | None, after: str, rows: int) -> Found:
-    view, words = desk.audit.view(), query.lower()
+def find(service: RegistryService, query: str, before: int | None, after: str, rows: int) -> Found:
+    snapshot, words = service.registry.audit.snapshot(), query.lower()
     if re.fullmatch(f"[0-9a-f]{{{SHORT},64}}", words):
-        about = view.select(*(Subject(kind, words) for kind in _DIGESTS), before=before)
+        about = snapshot.select(*(Subject(kind, words) for kind in _DIGESTS), before=before)
         entries = list(itertools.islice(about, rows))
         kernel = Subject("kernel", words)  # which many unrelated graphs share
-        seen = [e for e in entries if shown(desk.actor, e, knows_it=not kernel.concerns(e))]
+        seen = [e for e in entries if shown(service.actor, e, knows_it=not kernel.concerns(e))]
         moves = [entry for entry in seen if "tag" in entry and entry["release"]]
         builds = [entry for entry in seen if entry["action"] == "build"]
         return Found(moves, builds, None, entries[-1]["number"] if next(about, None) else None)
 
-    names = view.tags(desk.actor.project, after and checked_tag(after))
-    latest = (view.latest(named("tag", name)) for name in names if words in name.lower())
+    names = snapshot.tags(service.actor.project, after and checked_tag(after))
+    latest = (snapshot.latest(named("tag", name)) for name in names if words in name.lower())
     tags = list(itertools.islice((e for e in latest if e and e["release"]), rows + 1))
-    builds, older = _builds(view, desk.actor, words, before, rows)
+    builds, older = _builds(snapshot, service.actor, words, before, rows)
     return Found(tags[:rows], builds, tags[rows - 1]["tag"] if tags[rows:] else None, older)
 
 
 def _builds(
-    view: View, actor: Actor, words: str, before: int | None, rows: int
+    snapshot: Snapshot, actor: Actor, words: str, before: int | None, rows: int
 ) -> tuple[list[Data], int | None]:
     if not any(words in target for target in KNOWN):
         return [], None
-    entries = view.select(named("action", "build"), before=before)
+    entries = snapshot.select(named("action", "build"), before=before)
     found, last = [], None
     for entry in itertools.islice(entries, _MOST_READ):
         last = entry["number"]

@@ -7,8 +7,8 @@ from flask import redirect, render_template, request
 from werkzeug import Response
 
 from fusery.errors import FuseryError, UnauthorizedError
-from fusery_api.context import gate
-from fusery_api.gate import COOKIE
+from fusery_api.auth import COOKIE, PUBLIC, needs
+from fusery_api.context import auth
 
 routes = APIBlueprint("session", __name__, enable_openapi=False)
 
@@ -16,11 +16,12 @@ _LARGEST_FORM = 8192
 
 
 @routes.post("/sign-in")
+@needs(PUBLIC)
 def sign_in() -> Response | tuple[str, int]:
     request.max_content_length = _LARGEST_FORM
     secret, wanted = request.form.get("token", "").strip(), request.form.get("next", "")
     wanted = wanted if re.fullmatch(r"/(?![/\\])[!-~]*", wanted) else "/"  # never another site
-    if gate().identify(secret) is None:
+    if auth().identify(secret) is None:
         return render_template("sign_in.html", next=wanted, refused=True), 401
     response = redirect(wanted, 303)
     secure = (request.origin or request.url).startswith("https:")  # a proxy may end the TLS
@@ -29,6 +30,7 @@ def sign_in() -> Response | tuple[str, int]:
 
 
 @routes.post("/sign-out")
+@needs(PUBLIC)
 def sign_out() -> Response:
     response = redirect("/", 303)
     response.delete_cookie(COOKIE)

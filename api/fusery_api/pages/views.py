@@ -1,4 +1,4 @@
-"""The pages. Each gathers its facts from the desks, and a template of the same name shows them."""
+"""The pages. Each gathers its facts, and a template of the same name shows them."""
 
 import re
 from contextlib import suppress
@@ -9,10 +9,11 @@ from werkzeug import Response
 
 from fusery.documents import Data
 from fusery.errors import NotFoundError, WaitError
-from fusery_api.context import actor, desk, release_desk
+from fusery.service import calls
+from fusery_api.auth import needs
+from fusery_api.context import service
 from fusery_api.pages import filters, finding, tuning
 from fusery_api.pages.artifacts import Shown, launches
-from fusery_api.routes.jobs import check_owner
 
 routes = APIBlueprint(
     "pages",
@@ -40,38 +41,39 @@ def confine(response: Response) -> Response:
 
 
 @routes.get("/")
+@needs("read")
 def search() -> str | Response:
     query, before = request.args.get("q", "").strip(), _before()
     if re.fullmatch("[0-9a-f]{64}", query):
         with suppress(NotFoundError):
-            desk().builds.build(query)
+            service().registry.builds.build(query)
             return redirect(url_for(".build", build_id=query))
-    found = finding.find(release_desk(), query, before, request.args.get("after", ""), _ROWS)
+    found = finding.find(service(), query, before, request.args.get("after", ""), _ROWS)
     return render_template("search.html", query=query, found=found)
 
 
 @routes.get("/builds/<build_id>")
+@needs("read")
 def build(build_id: str) -> str:
-    shown, releases = Shown(desk(), build_id, request.args.get("artifact")), release_desk()
-    manifests = [item["manifest"] for item in shown.artifacts if "manifest" in item]
+    shown, ask = Shown(service(), build_id, request.args.get("artifact")), service().ask
+    manifests = [name for item in shown.artifacts if (name := item.get("manifest"))]
     return render_template(
         "build.html",
         shown=shown,
         launches=launches(shown.manifest) if shown.manifest else [],
-        revocations=releases.revocations(manifests)["revocations"],
-        history=releases.history({"build": build_id, "limit": _ROWS})["entries"],
-        cause=releases.why(build_id)["artifacts"][shown.index]["cause"],
+        revocations=ask(calls.FindRevocations(manifests))["revocations"],
+        history=ask(calls.GetHistory(build=build_id, limit=_ROWS))["entries"],
+        cause=ask(calls.GetMiss(build_id))["artifacts"][shown.index]["cause"],
     )
 
 
 @routes.get("/builds/<build_id>/stages")
+@needs("read")
 def stages(build_id: str) -> str | tuple[str, int]:
-    shown, kernel = (
-        Shown(desk(), build_id, request.args.get("artifact")),
-        request.args.get("kernel"),
-    )
+    shown = Shown(service(), build_id, request.args.get("artifact"))
+    kernel = request.args.get("kernel")
     try:
-        explanation = shown.explanation(actor().name)
+        explanation = shown.explanation()
         if not kernel and explanation.kernels:
             kernel = explanation.kernels[-1].hash
         stage, diff = request.args.get("stage", explanation.stages[0]), "diff" in request.args
@@ -83,20 +85,21 @@ def stages(build_id: str) -> str | tuple[str, int]:
 
 
 @routes.get("/tags/<path:name>")
+@needs("read")
 def tag(name: str) -> str:
     before = _before()
-    moves = release_desk().history({"tag": name, "before": before, "limit": _ROWS})
+    moves = service().ask(calls.GetHistory(tag=name, before=before, limit=_ROWS))
     if not moves["entries"] and not before:
         raise NotFoundError(f"there is no tag {name}")
     return render_template("tag.html", name=name, moves=moves, newest=not before)
 
 
 @routes.get("/releases/<path:reference>")
+@needs("read")
 def release(reference: str) -> str:
-    releases = release_desk()
-    answer = releases.resolve(reference)
+    answer = service().ask(calls.GetRelease(reference))
     status = answer["status"]["statement"]
-    history = releases.history({"release": status["release"], "limit": _ROWS})["entries"]
+    history = service().ask(calls.GetHistory(release=status["release"], limit=_ROWS))["entries"]
     return render_template(
         "release.html",
         release=answer["release"],
@@ -107,32 +110,35 @@ def release(reference: str) -> str:
 
 
 @routes.get("/jobs")
+@needs("read")
 def jobs() -> str:
-    registry = desk().registry
-    active = [job for job in registry.jobs.active() if not job.parent and actor().owns(job.who)]
+    registry, actor = service().registry, service().actor
+    active = [job for job in registry.jobs.active() if not job.parent and actor.owns(job.who)]
     return render_template(
         "jobs.html",
         count=len(active),
         jobs=sorted(active, key=lambda job: job.created)[:_MOST_JOBS],
-        workers=[advert for advert in registry.roster.lately() if advert.alive],
+        workers=[worker for worker in registry.workers.lately() if worker.alive],
         tunings=_latest("tune"),
         failures=_latest("failure"),
     )
 
 
 @routes.get("/jobs/<job_id>")
+@needs("read")
 def job(job_id: str) -> str:
-    found = desk().jobs.get(job_id)
-    events = desk().jobs.events(found, limit=tuning.MOST_EVENTS) if found.kind == "tune" else []
-    children = filter(None, map(desk().jobs.find, found.children))
+    jobs = service().registry.jobs
+    found = jobs.get(job_id)
+    events = jobs.events(found, limit=tuning.MOST_EVENTS) if found.kind == "tune" else []
+    children = filter(None, map(jobs.find, found.children))
     searches = tuning.searches([record["event"] for record in events])
     return render_template("job.html", job=found, children=list(children), searches=searches)
 
 
 @routes.post("/jobs/<job_id>/cancel")
+@needs("build")
 def cancel(job_id: str) -> Response:
-    check_owner(job_id)
-    desk().cancel_job(job_id)
+    service().ask(calls.CancelJob(job_id))
     return redirect(url_for(".job", job_id=job_id), 303)
 
 
@@ -143,4 +149,4 @@ def _before() -> int | None:
 
 
 def _latest(action: str) -> list[Data]:
-    return list(release_desk().history({"action": action, "limit": 10})["entries"])
+    return service().ask(calls.GetHistory(action=action, limit=10))["entries"]

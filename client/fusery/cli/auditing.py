@@ -8,6 +8,7 @@ from typing import Any
 from fusery.cli.command import Command, add_store_options, positive, report, service_of
 from fusery.cli.entries import describe, moment
 from fusery.documents import Data, expect_digest
+from fusery.service.calls import GetDiff, GetHistory, GetMiss
 
 _DIGESTS = {
     "graph": "every version of this graph, and the releases that hold it",
@@ -30,12 +31,12 @@ def _history_options(parser: ArgumentParser) -> None:
 
 
 def _history(arguments: Namespace) -> None:
-    service = service_of(arguments).releases
+    service = service_of(arguments)
     query = {name: getattr(arguments, name) for name in ("tag", *_DIGESTS, "action", "at")}
     entries: list[Data] = []
     before = arguments.before
     while room := min(arguments.limit - len(entries), _LONGEST_PAGE):
-        page = service.history(query | {"before": before, "limit": room})
+        page = service.ask(GetHistory(**query, before=before, limit=room))
         entries += page["entries"]
         if (before := page["next"]) is None:
             break
@@ -50,7 +51,7 @@ def _diff_options(parser: ArgumentParser) -> None:
 
 
 def _diff(arguments: Namespace) -> None:
-    found = service_of(arguments).releases.diff(arguments.first, arguments.second)
+    found = service_of(arguments).ask(GetDiff(arguments.first, arguments.second))
     lines = _changes(found["changes"], "")
     for artifact in found["artifacts"]:
         counts = ", ".join(f"{len(names)} {fate}" for fate, names in artifact["kernels"].items())
@@ -65,7 +66,7 @@ def _why_options(parser: ArgumentParser) -> None:
 
 
 def _why(arguments: Namespace) -> None:
-    found, lines = service_of(arguments).releases.why(expect_digest(arguments.build)), []
+    found, lines = service_of(arguments).ask(GetMiss(expect_digest(arguments.build))), []
     for artifact in found["artifacts"]:
         lines.append(
             f"graph {artifact['graph'][:12]} for {artifact['target']}: {artifact['cause']}"

@@ -12,6 +12,7 @@ from typing import Any
 
 from fusery.client import Client
 from fusery.service import plugins
+from fusery.service.connection import Connection
 from fusery.service.protocol import Service
 
 
@@ -45,6 +46,10 @@ def client_of(arguments: Namespace) -> Client:
     return Client(arguments.url, arguments.token)
 
 
+def connection_of(arguments: Namespace) -> Connection:
+    return client_of(arguments).connection
+
+
 def add_store_options(parser: ArgumentParser) -> None:
     """For a command that can also work on a server's store while the server is down."""
     add_client_options(parser)
@@ -65,7 +70,7 @@ def opens_store(arguments: Namespace) -> bool:
 
 def service_of(arguments: Namespace) -> Service:
     if not opens_store(arguments):
-        return client_of(arguments)._service
+        return connection_of(arguments)
     with plugins.needing_server("opening a store"):
         service: Service = plugins.load("fusery.services", "attached")(arguments.data)
     return service

@@ -7,12 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fusery.builds.build import Build
 from fusery.cli import arrays
 from fusery.cli.command import (
     Command,
     add_client_options,
     assignment,
     client_of,
+    connection_of,
     positive,
     progress,
     report,
@@ -24,7 +26,6 @@ from fusery.graph.gradients import with_gradients
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery.schedule.source import TUNED
-from fusery.service.build import Build
 
 _REDRAW_S = 0.5
 _NOT_NOTED = ("command", "url", "token", "json", "tag", "weights", "expect")
@@ -177,7 +178,7 @@ def _literal(text: str) -> Any:
 
 def _remember(arguments: Namespace, build: Build) -> None:
     """A build has no names or weights, so note which files had them, for `fusery tag`."""
-    notes, path = client_of(arguments)._notes, Path(arguments.model).absolute()
+    notes, path = connection_of(arguments).notes, Path(arguments.model).absolute()
     settings = {name: value for name, value in vars(arguments).items() if name not in _NOT_NOTED}
     models = notes.read(f"models {build.id}") or {}
     models[str(path)] = {"settings": settings, "modified": path.stat().st_mtime_ns}
@@ -186,7 +187,7 @@ def _remember(arguments: Namespace, build: Build) -> None:
 
 def recall(arguments: Namespace, build_id: str) -> Build | None:
     """The build of that id, with the names and weights that it was compiled with here."""
-    models = client_of(arguments)._notes.read(f"models {build_id}")
+    models = connection_of(arguments).notes.read(f"models {build_id}")
     if not models:
         return None
     (path, noted), *others = models.items()

@@ -3,12 +3,13 @@
 from argparse import ArgumentParser, Namespace
 
 from fusery.cli import compiling
-from fusery.cli.command import Command, add_client_options, client_of, report
+from fusery.cli.command import Command, add_client_options, connection_of, report
 from fusery.cli.entries import describe, moment
 from fusery.errors import ArgumentError
 from fusery.formats.names import checked_tag
 from fusery.releases import publishing
-from fusery.releases.answers import Answer, look_up
+from fusery.releases.resolving import Answer, look_up
+from fusery.service.calls import DeleteTag, ListTags, Revoke
 
 _PAGE = 200
 
@@ -28,7 +29,7 @@ def _tag_options(parser: ArgumentParser) -> None:
 
 
 def _tag(arguments: Namespace) -> None:
-    client, tag = client_of(arguments), arguments.tag
+    connection, tag = connection_of(arguments), arguments.tag
     changes = bool(arguments.source) + arguments.delete
     if changes + (arguments.at is not None) > bool(tag) or (arguments.expect and not changes):
         raise ArgumentError(
@@ -39,21 +40,21 @@ def _tag(arguments: Namespace) -> None:
         _list(arguments)
     elif arguments.delete:
         conditions = publishing.conditions(arguments.expect)
-        entry = client._releases.delete_tag(checked_tag(tag), conditions)
+        entry = connection.ask(DeleteTag(checked_tag(tag), **conditions))
         report(arguments, entry, describe(entry))
     elif arguments.source:
         source = compiling.recall(arguments, arguments.source) or arguments.source
-        _show(arguments, publishing.tag(client, tag, source, None, arguments.expect))
+        _show(arguments, publishing.tag(connection, tag, source, None, arguments.expect))
     else:
-        _show(arguments, look_up(client, tag, arguments.at))
+        _show(arguments, look_up(connection, tag, arguments.at))
 
 
 def _list(arguments: Namespace) -> None:
-    service = client_of(arguments)._releases
-    page = service.tags(limit=_PAGE)
+    service = connection_of(arguments)
+    page = service.ask(ListTags(limit=_PAGE))
     entries = page["tags"]
     while page["next"]:
-        page = service.tags(after=page["next"], limit=_PAGE)
+        page = service.ask(ListTags(after=page["next"], limit=_PAGE))
         entries += page["tags"]
     width = max((len(entry["tag"]) for entry in entries), default=0)
     lines = [f"{entry['tag']:{width}}  {entry['release']}" for entry in entries]
@@ -85,7 +86,9 @@ def _rollback_options(parser: ArgumentParser) -> None:
 
 
 def _rollback(arguments: Namespace) -> None:
-    _show(arguments, publishing.roll_back(client_of(arguments), arguments.tag, arguments.expect))
+    _show(
+        arguments, publishing.roll_back(connection_of(arguments), arguments.tag, arguments.expect)
+    )
 
 
 def _revoke_options(parser: ArgumentParser) -> None:
@@ -96,8 +99,7 @@ def _revoke_options(parser: ArgumentParser) -> None:
 
 
 def _revoke(arguments: Namespace) -> None:
-    request = {name: getattr(arguments, name) for name in ("build", "reason", "undo")}
-    entry = client_of(arguments)._releases.revoke(request)
+    entry = connection_of(arguments).ask(Revoke(arguments.build, arguments.reason, arguments.undo))
     report(arguments, entry, describe(entry))
 
 

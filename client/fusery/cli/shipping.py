@@ -4,7 +4,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from fusery.bundle import Bundle
-from fusery.cli.command import Command, client_of, report
+from fusery.cli.command import Command, connection_of, report
 from fusery.cli.compiling import add_model_options, build_model, build_settings
 from fusery.errors import ArgumentError
 from fusery.formats.names import names_a_release
@@ -26,7 +26,7 @@ def read_bundle(arguments: Namespace, to_run: bool = False) -> Bundle:
         )
     if released:
         wanted = build_settings(arguments)["targets"] if arguments.target or to_run else []
-        return Fetch(client_of(arguments), wanted, to_run).bundle(arguments.model)
+        return Fetch(connection_of(arguments), wanted, to_run).bundle(arguments.model)
     bundle = Bundle.read(arguments.model)
     return bundle.only(build_settings(arguments)["targets"]) if arguments.target else bundle
 

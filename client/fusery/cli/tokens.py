@@ -3,38 +3,13 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from datetime import UTC, datetime
-from typing import Protocol
 
-from fusery.cli.command import Command, add_store_options, client_of, report
-from fusery.documents import Data
+from fusery.cli.command import Command, add_store_options, connection_of, report
 from fusery.errors import ArgumentError
 from fusery.service import plugins
-from fusery.service.http import HttpService
-from fusery.service.protocol import ROLES
-
-
-class Keeper(Protocol):
-    """Where tokens are kept: behind a service, or in a store that we open ourselves."""
-
-    def create(self, name: str, role: str, project: str | None) -> Data: ...
-
-    def listing(self) -> list[Data]: ...
-
-    def revoke(self, wanted: str) -> list[Data]: ...
-
-
-class _Remote:
-    def __init__(self, service: HttpService) -> None:
-        self._ask = service.ask
-
-    def create(self, name: str, role: str, project: str | None) -> Data:
-        return self._ask("POST", "/v1/tokens", {"name": name, "role": role, "project": project})
-
-    def listing(self) -> list[Data]:
-        return list(self._ask("GET", "/v1/tokens")["tokens"])
-
-    def revoke(self, wanted: str) -> list[Data]:
-        return list(self._ask("POST", "/v1/tokens/revoke", {"token": wanted})["tokens"])
+from fusery.service.answers import TokenReport
+from fusery.service.calls import CreateToken, ListTokens, RevokeToken
+from fusery.service.protocol import ROLES, Service
 
 
 def _options(parser: ArgumentParser) -> None:
@@ -48,34 +23,34 @@ def _options(parser: ArgumentParser) -> None:
 
 
 def _run(arguments: Namespace) -> None:
-    keeper, action, name = _keeper(arguments), arguments.action, arguments.name
+    service, action, name = _service(arguments), arguments.action, arguments.name
     if action == "list":
-        tokens = keeper.listing()
+        tokens = service.ask(ListTokens())["tokens"]
         report(arguments, tokens, _table(tokens) if tokens else "there are no tokens")
     elif name is None:
         raise ArgumentError("which token?", hint=f"fusery token {action} NAME")
     elif action == "revoke":
-        tokens = keeper.revoke(name)
+        tokens = service.ask(RevokeToken(name))["tokens"]
         report(arguments, tokens, _table(tokens))
     else:
-        made = keeper.create(name, arguments.role, arguments.project)
+        made = service.ask(CreateToken(name, arguments.role, arguments.project))
         report(arguments, made, made["token"])
         if sys.stdout.isatty():
             print(f"This {made['role']} token will not be shown again.", file=sys.stderr)
 
 
-def _keeper(arguments: Namespace) -> Keeper:
-    client = client_of(arguments)
+def _service(arguments: Namespace) -> Service:
+    connection = connection_of(arguments)
     if arguments.url and arguments.data:
         raise ArgumentError("give --url or --data, not both")
-    if client.url and not arguments.data:
-        return _Remote(HttpService(client.url, client._token))
+    if connection.url and not arguments.data:
+        return connection
     with plugins.needing_server("fusery token with no --url"):
-        keeper: Keeper = plugins.load("fusery.services", "tokens")(arguments.data)
-    return keeper
+        service: Service = plugins.load("fusery.services", "tokens")(arguments.data)
+    return service
 
 
-def _table(tokens: list[Data]) -> str:
+def _table(tokens: list[TokenReport]) -> str:
     rows = [["ID", "NAME", "ROLE", "PROJECT", "CREATED", "REVOKED"]]
     for token in tokens:
         days = map(_day, (token["created"], token["revoked"]))

@@ -10,7 +10,7 @@ from fusery import placement
 from fusery.cli.command import (
     Command,
     add_store_options,
-    client_of,
+    connection_of,
     opens_store,
     progress,
     report,
@@ -20,10 +20,20 @@ from fusery.documents import Data
 from fusery.errors import ArgumentError, IntegrityError, NotFoundError
 from fusery.formats.names import Reference
 from fusery.service import plugins
-from fusery.service.job import Task
+from fusery.service.calls import (
+    ChangeKeys,
+    Collect,
+    GetHistory,
+    GetKeys,
+    GetRelease,
+    SubmitJob,
+    Verify,
+)
 from fusery.service.protocol import Service
+from fusery.service.task import Task
 from fusery.trust.signing import Signer
 
+_UPKEEP_S = 3600.0  # how long a large store may take to be swept
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AFTER_REPAIR = "compile and tag again what a tag lacks, and restore the rest from a backup"
 
@@ -80,20 +90,20 @@ def _check_store(
     arguments: Namespace, service: Service, show: Callable[[str], None]
 ) -> tuple[Counter[str], list[Data], list[Data]]:
     """How many keys of each folder were checked, what is wrong, and what was repaired."""
-    trust = None if opens_store(arguments) else client_of(arguments)._trust
+    trust = None if opens_store(arguments) else connection_of(arguments).trust
     challenge = trust.challenge() if trust else None
-    request = {"repair": arguments.repair} | (challenge.to_data() if challenge else {})
+    call = Verify(repair=arguments.repair, **challenge.to_data() if challenge else {})
     checked: Counter[str] = Counter()
     problems, repaired = [], []
     while True:
-        page = service.releases.verify(request)
+        page = service.ask(call, _UPKEEP_S)
         checked.update(page["checked"])
         problems += page["problems"]
         repaired += page["repaired"]
         show(f"checked {checked.total():,} keys")
         if page["next"] is None:
             break
-        request["after"] = page["next"]
+        call.after = page["next"]
     if trust and challenge:
         try:
             trust.advance(challenge, trust.verify("log", page["status"], "the log's checkpoint"))
@@ -106,7 +116,7 @@ def _to_rebuild(service: Service, builds: Sequence[str | None]) -> Iterator[Data
     """The latest entry of each artifact of the builds, or with none of all."""
     done = set()
     for build in builds or [None]:
-        page = service.releases.history({"action": "build", "build": build})
+        page = service.ask(GetHistory(action="build", build=build))
         if build and not page["entries"]:
             raise NotFoundError(f"there is no build {build}", hint="`fusery history` lists them")
         while True:
@@ -116,25 +126,20 @@ def _to_rebuild(service: Service, builds: Sequence[str | None]) -> Iterator[Data
                     yield entry
             if page["next"] is None:
                 break
-            query = {"action": "build", "build": build, "before": page["next"]}
-            page = service.releases.history(query)
+            page = service.ask(GetHistory(action="build", build=build, before=page["next"]))
 
 
 def _builds_of(service: Service, name: str) -> list[str]:
     reference = Reference.of(name)
-    if (
-        reference.name is None
-        and not service.releases.history({"release": reference.digest})["entries"]
-    ):
+    if reference.name is None and not service.ask(GetHistory(release=reference.digest))["entries"]:
         return [str(reference.digest)]
-    return list(service.releases.resolve(str(reference))["release"]["builds"])
+    return list(service.ask(GetRelease(str(reference)))["release"]["builds"])
 
 
 def _rebuild(service: Service, entry: Data) -> Data:
     target = entry["key"]["target"]
     worker = placement.gpu_of(target, entry["key"]["place"]) or target
-    request = {"kind": "rebuild", "target": worker, "payload": {"entry": entry["number"]}}
-    result: Data = Task(service, service.submit_job(request)).wait()
+    result: Data = Task(service, SubmitJob("rebuild", worker, {"entry": entry["number"]})).wait()
     return {"build": entry["build"], "target": target} | result
 
 
@@ -165,10 +170,10 @@ def _gc_options(parser: ArgumentParser) -> None:
 
 
 def _gc(arguments: Namespace) -> None:
-    request = {"grace_s": arguments.grace, "keep": arguments.keep, "dry_run": arguments.dry_run}
+    call = Collect(arguments.grace, arguments.keep, arguments.dry_run)
     with progress() as show:
         show("collecting")
-        found = service_of(arguments).releases.collect(request)
+        found = service_of(arguments).ask(call, _UPKEEP_S)
     verb = "would delete" if arguments.dry_run else "deleted"
     lines = [f"{count:>8,}  {folder}" for folder, count in found["folders"].items()]
     lines.append(f"{verb} {found['count']:,} keys, {found['bytes']:,} bytes")
@@ -199,14 +204,15 @@ def _keys(arguments: Namespace) -> None:
     elif arguments.forget:
         if arguments.data:
             raise ArgumentError("--forget is about this client, not a store", hint="pass --url")
-        client = client_of(arguments)
-        client._notes.forget()
-        report(arguments, {"forgotten": client.url}, f"forgot {client.url or 'this machine'}")
+        connection = connection_of(arguments)
+        connection.notes.forget()
+        report(
+            arguments, {"forgotten": connection.url}, f"forgot {connection.url or 'this machine'}"
+        )
     else:
-        service = service_of(arguments).releases
         changing = arguments.rotate or arguments.retire is not None
-        keys = service.change_keys({"retire": arguments.retire}) if changing else service.keys()
-        data = {name: keys[name] for name in ("keys", "retired")}
+        keys = service_of(arguments).ask(ChangeKeys(arguments.retire) if changing else GetKeys())
+        data = {"keys": keys["keys"], "retired": keys["retired"]}
         report(arguments, data, "\n".join(keys["keys"]))
 
 

@@ -2,23 +2,21 @@
 
 import json
 from functools import partial
-from typing import TYPE_CHECKING
 
+from fusery.builds.request import Request
 from fusery.documents import Data
 from fusery.explain.explanation import Explanation, Explanations
 from fusery.graph import Graph
-from fusery.service.request import Request
-
-if TYPE_CHECKING:
-    from fusery.client import Client
+from fusery.service.connection import Connection
 
 __all__ = ["Explanation", "Explanations", "explain"]
 
 
-def explain(client: "Client", request: Request) -> Explanation | Explanations:
+def explain(connection: Connection, request: Request) -> Explanation | Explanations:
     def ask(graph: Graph, target: str, kernels: list[str] | None) -> Data:
-        task = client._start("explain", request.settings() | {"kernels": kernels}, graph, target)
-        return dict(json.loads(client._cache.fetch(task.wait()["blob"], client._service)))
+        payload = request.settings() | {"kernels": kernels}
+        result = connection.start("explain", payload, graph, target).wait()
+        return dict(json.loads(connection.blob(result["blob"])))
 
     found = [
         Explanation(graph, target, request.options, partial(ask, graph, target))

@@ -100,7 +100,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryPlan:
     arena_bytes: int
     load_arena_bytes: int
     prepared_bytes: int
@@ -115,7 +115,7 @@ class Facts:
     output_names: list[str]
     kernels: list[Kernel]
     refusals: list[Refusal]
-    memory: Memory
+    memory: MemoryPlan
     notes: list[str]
 
     @cached_property
@@ -158,7 +158,7 @@ class Facts:
             list(map(printable, graph.output_names)),
             [Kernel(**item) for item in data["kernels"]],
             [Refusal(**item) for item in data["refusals"]],
-            Memory(**data["memory"] | {"buffers": buffers, "transfers": transfers}),
+            MemoryPlan(**data["memory"] | {"buffers": buffers, "transfers": transfers}),
             [printable(anonymous.restore(note)) for note in data["notes"]],
         )
 

@@ -9,8 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -21,9 +22,8 @@ from fusery.formats.release import Release
 from fusery.formats.weights import mapped_digest
 from fusery.graph.spec import Array
 from fusery.service.cache import LocalCache, mismatch
-
-if TYPE_CHECKING:
-    from fusery.client import Client
+from fusery.service.calls import GetBlob, GetWeights
+from fusery.service.connection import Connection
 
 Progress: TypeAlias = Callable[[int, int], None]  # bytes of weights so far, and in all
 
@@ -41,8 +41,8 @@ def on_terminal(verb: str) -> Progress:
 
 
 class Downloads:
-    def __init__(self, client: "Client", progress: Progress | None) -> None:
-        self._client, self._cache = client, client._cache
+    def __init__(self, connection: Connection, progress: Progress | None) -> None:
+        self._connection, self._cache = connection, connection.cache
         self._progress = progress or on_terminal("fetching")
         self._used: set[str] = set()
         self._grown = False
@@ -111,11 +111,11 @@ class Downloads:
                 raise mismatch(digest)
 
     def _chunks(self, digest: str, project: str | None, start: int, size: int) -> Iterator[bytes]:
-        stalls = 0
+        stalls, call = 0, GetWeights(project, digest) if project else GetBlob(digest)
         while True:
             asked_from = start
             try:
-                for chunk in self._client._releases.download(digest, start, project):
+                for chunk in self._connection.ask(replace(call, start=start, direct=True)):
                     start, stalls = start + len(chunk), 0
                     yield chunk
                 if start >= size or start == asked_from:  # else a proxy has ended it early

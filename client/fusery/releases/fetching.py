@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from fusery import targets
 from fusery.bundle import Bundle, Variant
@@ -23,13 +22,11 @@ from fusery.formats.names import Reference
 from fusery.formats.release import Release, Shape
 from fusery.formats.weights import view
 from fusery.graph.spec import Array
-from fusery.releases.answers import Answer, look_up
 from fusery.releases.downloads import Downloads, Progress
+from fusery.releases.resolving import Answer, look_up
+from fusery.service.connection import Connection
 from fusery.service.protocol import BRIEF_WAIT_S
 from fusery.trust import vouching
-
-if TYPE_CHECKING:
-    from fusery.client import Client
 
 _TO_RUN = ("library", "runtime")
 
@@ -39,14 +36,14 @@ class Fetch:
 
     def __init__(
         self,
-        client: "Client",
+        connection: Connection,
         wanted: Iterable[str] = (),
         to_run: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        self._client, self._notes, self._trust = client, client._notes, client._trust
+        self._connection, self._notes, self._trust = connection, connection.notes, connection.trust
         self._wanted, self._to_run = list(wanted), to_run
-        self._downloads = Downloads(client, progress)
+        self._downloads = Downloads(connection, progress)
         self._early: dict[str | None, Future[Array | None]] = {}
 
     def bundle(self, name: str) -> Bundle:
@@ -88,7 +85,7 @@ class Fetch:
         return note
 
     def _ask(self, reference: Reference, note: Data | None) -> Answer:
-        answer = look_up(self._client, str(reference), patience=BRIEF_WAIT_S if note else None)
+        answer = look_up(self._connection, str(reference), patience=BRIEF_WAIT_S if note else None)
         if note and reference.label and answer.status["number"] < note["number"]:
             raise IntegrityError(
                 f"the service gave an older state of {reference} than this client has seen",

@@ -3,59 +3,53 @@
 import hashlib
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fusery import runtime
+from fusery.builds.build import Build
+from fusery.builds.fetching import ATTEMPTS
 from fusery.documents import Data
 from fusery.errors import ArgumentError, NotFoundError
 from fusery.formats.names import Reference, checked_tag, model_of
 from fusery.formats.release import Release, Shape
 from fusery.formats.weights import WeightsFile
 from fusery.graph.spec import Array
-from fusery.releases.answers import Answer
 from fusery.releases.downloads import on_terminal
+from fusery.releases.resolving import Answer
 from fusery.runtime.loading import checked_weights
 from fusery.runtime.tied import untie
-from fusery.service.build import Build
-from fusery.service.source import ATTEMPTS
-
-if TYPE_CHECKING:
-    from fusery.client import Client
+from fusery.service.calls import MoveTag, PutWeights, RollBack
+from fusery.service.connection import Connection
 
 _CHUNK = 4 << 20
 
 
-def tag(client: "Client", name: str, source: Any, weights: Any, expect: Any) -> Answer:
+def tag(connection: Connection, name: str, source: Any, weights: Any, expect: Any) -> Answer:
     name, request = checked_tag(name), conditions(expect)
     if isinstance(source, Release | str):
         if weights is not None:
             raise ArgumentError("a release has its weights already", hint="tag a build instead")
         source = source.reference if isinstance(source, Release) else str(Reference.of(source))
-        return _move(client, name, request | {"source": source})
+        return Answer.ask(connection, MoveTag(name, source=source, **request))
     builds = _builds(source)
     release, file = _compose(model_of(name), builds, weights)
-    request["release"], size = release.to_data(), release.weights_bytes
+    call, size = MoveTag(name, release.to_data(), **request), release.weights_bytes
     for _ in range(ATTEMPTS):
         try:
-            return _move(client, name, request)
+            return Answer.ask(connection, call)
         except NotFoundError as error:  # the weights are new, or something has been collected
             if file and (lacking := error.details.get("weights")):
-                client._releases.put_weights(release.project, lacking, _sending(file, size), size)
+                connection.ask(PutWeights(release.project, lacking, _sending(file, size), size))
             else:
                 for build in builds:
-                    build._source.compile_again()
-    return _move(client, name, request)
+                    build._fetcher.compile_again()
+    return Answer.ask(connection, call)
 
 
-def roll_back(client: "Client", name: str, expect: Any) -> Answer:
-    request = {"tag": checked_tag(name), **conditions(expect)}
-    return Answer.ask(
-        lambda challenge: client._releases.roll_back(request | challenge),
-        Reference.of(name),
-        client._trust,
-    )
+def roll_back(connection: Connection, name: str, expect: Any) -> Answer:
+    return Answer.ask(connection, RollBack(checked_tag(name), **conditions(expect)))
 
 
 def conditions(expect: Any) -> Data:
@@ -71,14 +65,6 @@ def conditions(expect: Any) -> Data:
             )
         expect = reference.digest
     return {"expect": expect, "request_id": secrets.token_hex(16)}
-
-
-def _move(client: "Client", name: str, request: Data) -> Answer:
-    return Answer.ask(
-        lambda challenge: client._releases.move_tag(name, request | challenge),
-        Reference.of(name),
-        client._trust,
-    )
 
 
 def _builds(source: Any) -> list[Build]:

@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusery.errors import ArgumentError, ScheduleError
 from fusery.schedule import resolvers
 from fusery.schedule.choices import MAIN, Choice, Constraint, Selection
-from fusery.schedule.source import Source, clean
-
-if TYPE_CHECKING:
-    from fusery.client import Client
+from fusery.schedule.source import ScriptSource, clean
+from fusery.service.connection import Connected, Connection
 
 _ANY_CPU = "x86-64-v2"  # any worker that compiles for CPUs can read a script
 
@@ -37,14 +35,14 @@ class Schedule:
         sequence: str = MAIN,
         *,
         name: str = "schedule",
-        client: "Client | None" = None,
+        client: Connected | None = None,
     ) -> None:
         self.source = _source(source, sequence, name)
         self.client = client
 
     @staticmethod
     def from_file(
-        path: str | os.PathLike[str], sequence: str = MAIN, *, client: "Client | None" = None
+        path: str | os.PathLike[str], sequence: str = MAIN, *, client: Connected | None = None
     ) -> "Schedule":
         try:
             content = Path(path).read_bytes()
@@ -133,9 +131,8 @@ class Schedule:
 
     def _ask(self, query: str, **fields: Any) -> Mapping[str, Any]:
         request = {"query": query, "schedule": self.source.to_data(), **fields}
-        return dict(
-            (self.client or _default_client())._start("schedule", request, target=_ANY_CPU).wait()
-        )
+        connection = self.client.connection if self.client else Connection()
+        return dict(connection.start("schedule", request, target=_ANY_CPU).wait())
 
 
 class ResolvedSchedule(Schedule):
@@ -157,20 +154,14 @@ def as_schedule(given: Any) -> Schedule:
     )
 
 
-def _default_client() -> "Client":
-    from fusery.client import Client  # which imports this module
-
-    return Client()
-
-
-def _source(given: Any, sequence: str, name: str) -> Source:
+def _source(given: Any, sequence: str, name: str) -> ScriptSource:
     if isinstance(given, Schedule):
         source = given.source
-        return Source(
+        return ScriptSource(
             source.content, source.sequence if sequence == MAIN else sequence, source.name
         )
     if isinstance(given, str | bytes):
-        return Source(clean(given), sequence, name)
+        return ScriptSource(clean(given), sequence, name)
     if not hasattr(given, "operation"):
         raise ArgumentError(
             f"a schedule is text, bytecode or a parsed module, not {given!r:.60}",
@@ -181,7 +172,7 @@ def _source(given: Any, sequence: str, name: str) -> Source:
         if op.name == "transform.named_sequence" and sequence == MAIN:
             sequence = op.attributes["sym_name"].value
         op = op.parent
-    return Source(op.get_asm(enable_debug_info=True, use_local_scope=True), sequence, name)
+    return ScriptSource(op.get_asm(enable_debug_info=True, use_local_scope=True), sequence, name)
 
 
 def _plain_all(selections: Mapping[str, Any]) -> dict[str, Selection]:

@@ -21,7 +21,7 @@ EMPTY = f"""module attributes {{transform.with_named_sequence}} {{
 
 
 @dataclass(frozen=True)
-class Source:
+class ScriptSource:
     content: str | bytes  # text or bytecode
     sequence: str = MAIN
     name: str = "schedule"  # stands for it in locations
@@ -37,16 +37,16 @@ class Source:
         return {"bytecode": base64.b64encode(self.content).decode(), **data}
 
     @staticmethod
-    def from_data(data: Any) -> "Source":
+    def from_data(data: Any) -> "ScriptSource":
         """Read `to_data`'s form, or the text alone."""
         fields = {"text": data} if isinstance(data, str) else data
         if isinstance(fields, dict) and all(isinstance(value, str) for value in fields.values()):
             naming = fields.get("sequence", MAIN), fields.get("name", "schedule")
             if "text" in fields:
-                return Source(clean(fields["text"]), *naming)
+                return ScriptSource(clean(fields["text"]), *naming)
             if "bytecode" in fields:
                 try:
-                    return Source(clean(base64.b64decode(fields["bytecode"])), *naming)
+                    return ScriptSource(clean(base64.b64decode(fields["bytecode"])), *naming)
                 except binascii.Error:
                     raise ScheduleError("the schedule's bytecode is not base64") from None
         raise ScheduleError('a schedule is "tuned", {"text": ...} or {"bytecode": ...}')

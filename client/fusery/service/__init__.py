@@ -1,1 +1,1 @@
-"""The client's side of a service: its protocol, HTTP, and the cache of what it has sent."""
+"""The client's side of a service: its calls, HTTP, and the cache of what it has sent."""

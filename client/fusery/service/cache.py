@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fusery import documents, files
 from fusery.errors import ArgumentError, IntegrityError
+from fusery.service.calls import GetBlob
 from fusery.service.protocol import Service
 from fusery.trust.notes import Notes
 
@@ -56,7 +57,7 @@ class Cache:
         """A blob from the cache, or else from the service."""
         data = self.read(digest)
         if data is None:
-            data = b"".join(service.blob(digest))
+            data = b"".join(service.ask(GetBlob(digest)))
             if documents.digest(data) != digest:
                 raise mismatch(digest)
             files.write_if_possible(self.path(digest), data)

@@ -1,16 +1,19 @@
 """A service over HTTP. Whatever goes wrong on the way becomes one of our own errors."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 from urllib.parse import urlencode
 
 import urllib3
 
 from fusery.documents import Data
 from fusery.errors import ArgumentError, FuseryError, UnavailableError
-from fusery.releases.http import HttpReleases
+from fusery.service.calls import Download, PutWeights
+from fusery.service.protocol import A, Call, Place
 
 _CHUNK = 1 << 20
 _GO_TO_THE_BUCKET = 307
@@ -25,7 +28,7 @@ _RETRIES = urllib3.Retry(
 
 
 class HttpService:
-    """Implements `fusery.protocol.Service`."""
+    """Implements `fusery.service.protocol.Service`."""
 
     def __init__(self, url: str, token: str | None) -> None:
         self.url = url.rstrip("/")
@@ -37,36 +40,34 @@ class HttpService:
             raise ArgumentError("the token has characters that no token has", hint="copy it again")
         self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         self._pool = urllib3.PoolManager(maxsize=16, retries=_RETRIES)
-        self.releases = HttpReleases(self)
+        self._bucket_in_reach = True
 
-    def submit_build(self, request: Data, wait: float = 0) -> Data:
-        return self.ask("POST", "/v1/builds", request, wait=wait)
-
-    def build(self, wanted: str, wait: float = 0) -> Data:
-        return self.ask("GET", f"/v1/builds/{wanted}", wait=wait)
-
-    def submit_job(self, request: Data, wait: float = 0) -> Data:
-        return self.ask("POST", "/v1/jobs", request, wait=wait)
-
-    def job(self, job_id: str, wait: float = 0) -> Data:
-        return self.ask("GET", f"/v1/jobs/{job_id}", wait=wait)
-
-    def job_events(self, job_id: str, after: int = 0, wait: float = 0) -> Data:
-        return self.ask("GET", f"/v1/jobs/{job_id}/events", after=after, wait=wait)
-
-    def add_event(self, job_id: str, event: Data) -> Data:
-        return self.ask("POST", f"/v1/jobs/{job_id}/events", {"event": event})
-
-    def cancel_job(self, job_id: str) -> Data:
-        return self.ask("POST", f"/v1/jobs/{job_id}/cancel")
-
-    def blob(self, digest: str, start: int = 0) -> Iterator[bytes]:
-        return self.download(f"/v1/blobs/{digest}", start, direct=False)
-
-    def download(self, path: str, start: int, direct: bool) -> Iterator[bytes]:
-        """With `direct`, from wherever the service points. That place is not shown our token."""
+    def ask(self, call: Call[A], patience: float | None = None) -> A:
+        if isinstance(call, Download):
+            return cast(A, self._download(call))
         with self._reaching():
-            response = self._send("GET", path, None, start=start, direct=direct or None)
+            if isinstance(call, PutWeights):
+                self._upload(call)
+                return cast(A, None)
+            answer = _json_object(self._send(call, patience).data)
+        if answer is None:
+            raise self._stranger("something other than JSON")
+        return cast(A, answer)
+
+    def _download(self, call: Download) -> Iterator[bytes]:
+        """If `direct`, from the service's bucket if we can reach that, and else through the API."""
+        if call.direct and self._bucket_in_reach:
+            with suppress(UnavailableError):
+                return self._open(call)
+        chunks = self._open(replace(call, direct=False))
+        if call.direct:
+            self._bucket_in_reach = False  # since the API answers, it was not that
+        return chunks
+
+    def _open(self, call: Any) -> Iterator[bytes]:
+        """Wherever the service points is not shown our token."""
+        with self._reaching():
+            response, start = self._send(call), call.start
             if response.status == _GO_TO_THE_BUCKET:
                 response.drain_conn()
                 response = self._pool.request(
@@ -82,42 +83,35 @@ class HttpService:
                     raise UnavailableError(f"the bucket answered with HTTP {response.status}")
         return self._stream(response)
 
-    def upload(self, path: str, chunks: Iterable[bytes | memoryview], size: int) -> None:
-        with self._reaching():
-            response = self._pool.request(
-                "PUT",
-                self.url + path,
-                body=chunks,  # type: ignore[arg-type]
-                headers=self._headers | {"Content-Length": str(size)},
-                timeout=_ANSWER_S,
-                retries=False,  # the chunks can be read only once
-            )
-            self._accept(response)
+    def _upload(self, call: PutWeights) -> None:
+        response = self._pool.request(
+            call.route.method,
+            self._address(call),
+            body=call.chunks,  # type: ignore[arg-type]
+            headers=self._headers | {"Content-Length": str(call.size)},
+            timeout=_ANSWER_S,
+            retries=False,  # the chunks can be read only once
+        )
+        self._accept(response)
 
     def _stream(self, response: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
         with self._reaching():
             yield from response.stream(_CHUNK)
 
-    def ask(self, method: str, path: str, body: Data | None = None, **query: Any) -> Data:
-        """Send JSON, and get a JSON object back."""
-        with self._reaching():
-            answer = _json_object(self._send(method, path, body, **query).data)
-        if answer is None:
-            raise self._stranger("something other than JSON")
-        return answer
+    def _address(self, call: Call[Any]) -> str:
+        path = re.sub(r"<(?:path:)?(\w+)>", lambda name: getattr(call, name[1]), call.route.path)
+        query = urlencode(_fields(call, "query"))
+        return self.url + path + (f"?{query}" if query else "")
 
-    def _send(
-        self, method: str, path: str, body: Data | None, patience: float | None = None, **query: Any
-    ) -> urllib3.BaseHTTPResponse:
-        parameters = urlencode({name: value for name, value in query.items() if value is not None})
-        answer_s = patience or _ANSWER_S + query.get("wait", 0)
+    def _send(self, call: Call[Any], patience: float | None = None) -> urllib3.BaseHTTPResponse:
+        answer_s = patience or _ANSWER_S + getattr(call, "wait", 0)
         response = self._pool.request(
-            method,
-            self.url + path + (f"?{parameters}" if parameters else ""),
-            json=body,
+            call.route.method,
+            self._address(call),
+            json=_fields(call, "json") if "json" in call.route.places.values() else None,
             headers=self._headers,
             timeout=urllib3.Timeout(connect=min(_CONNECT_S, answer_s), read=answer_s),
-            redirect=not query.get("direct"),
+            redirect=not getattr(call, "direct", False),
             preload_content=False,
         )
         return response if response.status == _GO_TO_THE_BUCKET else self._accept(response)
@@ -147,6 +141,13 @@ class HttpService:
                 f"cannot reach the service at {self.url}: {reason}",
                 hint="start it with `fusery serve`, or check FUSERY_URL",
             ) from None
+
+
+def _fields(call: Call[Any], place: Place) -> Data:
+    """Those that travel there, unless they have their defaults."""
+    places, defaults = call.route.places, call.route.defaults
+    here = {name: value for name, value in vars(call).items() if places[name] == place}
+    return {k: value for k, value in here.items() if k not in defaults or value != defaults[k]}
 
 
 def _json_object(text: bytes) -> Data | None:

@@ -1,13 +1,14 @@
-"""What a client asks of a service, as JSON values; docs/service.md gives the fields.
+"""How a call to a service is declared and answered. `calls` has the table, `answers` the replies.
 
-`fusery.http` asks over HTTP. With no server, the registry's front desk answers in this process.
-A call with `wait` returns as soon as there is an end to report, or after that many seconds.
+Messages can grow. An answer is plain JSON, so its reader passes over what it does not know, and a
+request leaves out its defaults, so an older service refuses only what really is new to it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
-
-from fusery.documents import Data
+import re
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar, cast, dataclass_transform
 
 ENDED = ("done", "failed", "cancelled")  # the last states of a job
 DEFAULT_SCHEDULE = "default"  # in place of a digest, where a request gives no schedule
@@ -15,64 +16,86 @@ LONGEST_WAIT_S = 20.0
 BRIEF_WAIT_S = 3.0  # for a service that hangs, when the client can do without its answer
 ROLES = ("read", "build", "release", "admin")  # each may do all that those before it may
 
+A = TypeVar("A")
+C = TypeVar("C", bound="type[Call[Any]]")
+Place = Literal["path", "query", "json", "stream"]
 
-class ReleaseService(Protocol):
-    """A signed answer meets the `fusery.trust.Challenge` in its request. `patience` is seconds."""
 
-    def keys(self) -> Data: ...
+class Field:
+    """In `Annotated`: what the API says of a field and demands of it, as pydantic's `Field` has it.
 
-    def change_keys(self, request: Data) -> Data: ...
+    A request's field goes in the body if the method has one, unless its `place` is another.
+    """
 
-    def resolve(
-        self, reference: str, query: Data | None = None, patience: float | None = None
-    ) -> Data: ...
+    def __init__(self, about: str | None = None, place: Place | None = None, **rules: Any) -> None:
+        self.about, self.place, self.rules = about, place, rules
 
-    def tags(self, prefix: str = "", after: str = "", limit: int = 50) -> Data: ...
 
-    def move_tag(self, tag: str, request: Data) -> Data: ...
+class Call(Generic[A]):
+    """A request, whose answer is an `A`. Its docstring is its summary in /openapi.json."""
 
-    def roll_back(self, request: Data) -> Data: ...
+    route: ClassVar["Route"]
 
-    def delete_tag(self, tag: str, request: Data) -> Data: ...
 
-    def revoke(self, request: Data) -> Data: ...
+@dataclass(frozen=True)
+class Route:
+    call: Any  # the request's class
+    group: str
+    method: str
+    path: str  # with <field>, or <path:field> for one that may hold a slash
+    role: str  # the least that may call it
+    statuses: tuple[int, ...]  # those worth naming beside 200
 
-    def revocations(self, manifests: Sequence[str], patience: float | None = None) -> Data: ...
+    @cached_property
+    def name(self) -> str:
+        """`get_job` for `GetJob`."""
+        return re.sub("(?<!^)(?=[A-Z])", "_", self.call.__name__).lower()
 
-    def put_weights(
-        self, project: str, digest: str, chunks: Iterable[bytes | memoryview], size: int
-    ) -> None: ...
+    @property
+    def answer(self) -> Any:
+        return self.call.__orig_bases__[-1].__args__[0]
 
-    def download(self, digest: str, start: int = 0, project: str | None = None) -> Iterator[bytes]:
-        """A blob, or with a project its weights."""
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Where each field travels."""
+        usual: Place = "query" if self.method in ("GET", "DELETE") else "json"
+        places: dict[str, Place] = {}
+        for each in fields(self.call):
+            own = (note.place for note in getattr(each.type, "__metadata__", ()))
+            places[each.name] = next(filter(None, own), usual)
+        return places | dict.fromkeys(re.findall(r"(\w+)>", self.path), "path")
 
-    def history(self, query: Data) -> Data: ...
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        plain = {f.name: f.default for f in fields(self.call) if f.default is not MISSING}
+        made = (f for f in fields(self.call) if f.default_factory is not MISSING)
+        return plain | {f.name: cast(Any, f.default_factory)() for f in made}
 
-    def diff(self, first: str, second: str) -> Data: ...
 
-    def why(self, build: str) -> Data: ...
+ROUTES: list[Route] = []
 
-    def verify(self, request: Data) -> Data: ...
 
-    def collect(self, request: Data) -> Data: ...
+@dataclass_transform(field_specifiers=(field,))
+def route(group: str, address: str, role: str, *statuses: int) -> Callable[[C], C]:
+    """Make a class a dataclass, and give it a line in the table."""
+
+    def declare(call: C) -> C:
+        method, path = address.split()
+        dataclass(call, eq=False, repr=False)  # quicker to import
+        call.route = Route(call, group, method, path, role, statuses)
+        ROUTES.append(call.route)
+        return call
+
+    return declare
 
 
 class Service(Protocol):
-    @property
-    def releases(self) -> ReleaseService: ...
+    def ask(self, call: Call[A], patience: float | None = None) -> A:
+        """`patience` is the seconds after which a service that hangs counts as away."""
 
-    def submit_build(self, request: Data, wait: float = 0) -> Data: ...
 
-    def build(self, wanted: str, wait: float = 0) -> Data: ...
+class Handler:
+    """A `Service` in this process. `GetJob` goes to its method `get_job`, and so on."""
 
-    def submit_job(self, request: Data, wait: float = 0) -> Data: ...
-
-    def job(self, job_id: str, wait: float = 0) -> Data: ...
-
-    def job_events(self, job_id: str, after: int = 0, wait: float = 0) -> Data: ...
-
-    def add_event(self, job_id: str, event: Data) -> Data: ...
-
-    def cancel_job(self, job_id: str) -> Data: ...
-
-    def blob(self, digest: str, start: int = 0) -> Iterator[bytes]: ...
+    def ask(self, call: Call[A], patience: float | None = None) -> A:
+        return cast(A, getattr(self, call.route.name)(call))

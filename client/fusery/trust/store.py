@@ -1,7 +1,7 @@
 """What a client believes of a service: its keys, how far its audit log went, what it revoked."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ class Challenge:
 class Trust:
     """The keys are FUSERY_TRUSTED_KEYS, or else those of the first use and their successors."""
 
-    def __init__(self, ask_keys: Callable[[], Data], notes: Notes) -> None:
+    def __init__(self, ask_keys: Callable[[], Mapping[str, Any]], notes: Notes) -> None:
         self._ask_keys, self._notes = ask_keys, notes
 
     def verify(self, kind: str, signed: Any, what: str) -> Data:
@@ -51,7 +51,7 @@ class Trust:
             error.message, error.hint = f"{error.message}: the service's key has changed", _FORGET
             raise
 
-    def learn(self, published: Data) -> list[str]:
+    def learn(self, published: Mapping[str, Any]) -> list[str]:
         """Take note of the keys that the service gives, as far as they follow from ours."""
         known = self._notes.read("keys")
         with reading("the service's keys"):
@@ -98,7 +98,7 @@ class LocalTrust(Trust):
     def verify(self, kind: str, signed: Any, what: str) -> Data:
         return signing.verify(kind, signed, self._ask_keys()["keys"], what)
 
-    def learn(self, published: Data) -> list[str]:
+    def learn(self, published: Mapping[str, Any]) -> list[str]:
         return list(published["keys"])
 
 

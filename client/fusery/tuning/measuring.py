@@ -16,6 +16,7 @@ from fusery.documents import Data, digest
 from fusery.errors import ArgumentError, FuseryError, IntegrityError, WaitError
 from fusery.formats.artifact import Artifact, Manifest
 from fusery.schedule.choices import Selection
+from fusery.service.calls import GetBlob
 from fusery.service.protocol import Service
 from fusery.tuning.bench import Bench, Loaded
 from fusery.tuning.sample import Sample
@@ -99,7 +100,7 @@ class Measurer:
 
     def _blob(self, name: str) -> bytes:
         """Not through the cache, as nothing will want it again."""
-        data = b"".join(self._service.blob(name))
+        data = b"".join(self._service.ask(GetBlob(name)))
         if digest(data) != name:
             raise IntegrityError(f"blob {name[:12]} does not match its digest")
         return data

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from fusery import targets
 from fusery.documents import Data
@@ -14,14 +14,13 @@ from fusery.schedule import Schedule
 from fusery.schedule.choices import OTHERS
 from fusery.schedule.script import as_schedule
 from fusery.schedule.source import EMPTY, TUNED
+from fusery.service.calls import AddEvent, CancelJob, GetJob
+from fusery.service.connection import Connected, Connection
 from fusery.service.protocol import ENDED
 from fusery.tuning.measuring import Evaluator, Measurer
 from fusery.tuning.processors import processor_for
 from fusery.tuning.results import KernelResult, Trial, TuneResult
 from fusery.tuning.settings import Settings
-
-if TYPE_CHECKING:
-    from fusery.client import Client
 
 # Is given one kernel's trials that worked, and picks one. None keeps the default.
 Selector: TypeAlias = Callable[[Sequence[Trial]], Trial | None]
@@ -31,7 +30,7 @@ _LOOK_EVERY = 5  # glances
 
 
 def tune(
-    client: "Client",
+    client: Connected,
     graph: Graph,
     budget_s: float,
     *,
@@ -58,7 +57,7 @@ def tune(
         "options": Options.of(options).to_data(),
         "schedule": script and script.source.to_data(),
     }
-    session = _Session(client, graph, target, payload, on_event or (lambda event: None))
+    session = _Session(client.connection, graph, target, payload, on_event or (lambda event: None))
     session.follow(evaluator, cancel or threading.Event())
     selector = selector or (_lowest if evaluator else None)
     kernels = [session.outcome(kernel, selector) for kernel in session.kernels.values()]
@@ -86,14 +85,14 @@ def _lowest(trials: Sequence[Trial]) -> Trial:
 class _Session:
     def __init__(
         self,
-        client: "Client",
+        connection: Connection,
         graph: Graph,
         target: str,
         payload: Data,
         tell: Callable[[Data], None],
     ) -> None:
-        self.task = client._start("tune", payload, graph, target)
-        self.service, self.tell = client._service, tell
+        self.task = connection.start("tune", payload, graph, target)
+        self.service, self.tell = connection, tell
         self.kernels: dict[str, Data] = {}
         self.trials: dict[int, Data] = {}
         self.cancelled = False
@@ -109,7 +108,7 @@ class _Session:
                     self._note(event)
                 elif not self._stopped.is_set():
                     answer = {"type": "answer", "answers": event["id"], **measurer.answer(event)}
-                    self.service.add_event(self.task.id, answer)
+                    self.service.ask(AddEvent(self.task.id, answer))
                 if cancel.is_set() and not self._stopped.is_set():
                     self._cancel()
             self.task.wait()
@@ -156,23 +155,23 @@ class _Session:
             {"type": "search_stop", "status": "cancelled", "candidates": len(self.trials)}
         )
         for event in events:
-            self.service.add_event(self.task.id, event)
+            self.service.ask(AddEvent(self.task.id, event))
             self._note(event)
 
     def _cancel(self) -> None:
         self._stopped.set()
         with suppress(FuseryError):
-            self.service.cancel_job(self.task.id)
+            self.service.ask(CancelJob(self.task.id))
 
     def _watch(self, cancel: threading.Event) -> None:
         """Pass on a cancellation, the caller's or anyone's, while the other thread is busy."""
-        glances = 0
+        glances, look = 0, GetJob(self.task.id)
         while not self._over.wait(_GLANCE_S):
             if cancel.is_set():
                 self._cancel()
                 return
             glances += 1
             with suppress(FuseryError):
-                if glances % _LOOK_EVERY == 0 and self.service.job(self.task.id)["state"] in ENDED:
+                if glances % _LOOK_EVERY == 0 and self.service.ask(look)["state"] in ENDED:
                     self._stopped.set()
                     return

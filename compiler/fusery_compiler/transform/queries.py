@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from mlir import ir
 
 from fusery.errors import ArgumentError, ScheduleError
-from fusery.schedule.source import Source
+from fusery.schedule.source import ScriptSource
 from fusery_compiler.ir.context import failure, mlir_context, plain
 from fusery_compiler.transform import policy, scope
 from fusery_compiler.transform.interpreter import apply
@@ -19,7 +19,7 @@ MAX_CANDIDATES = 20_000
 
 def read(data: Any) -> Script:
     """A schedule as it comes in a request, in the current context."""
-    source = Source.from_data(data)
+    source = ScriptSource.from_data(data)
     return Script(source.content, source.sequence, source.name)
 
 

@@ -5,11 +5,13 @@ import secrets
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
-from fusery.documents import Data, digest
+from fusery.documents import digest
 from fusery.errors import ArgumentError, NotFoundError
 from fusery.formats.names import checked_project
-from fusery.service.protocol import ROLES
+from fusery.service import answers, calls
+from fusery.service.protocol import ROLES, Handler
 from fusery_registry import keyring
 from fusery_registry.access.actor import Actor
 from fusery_registry.audit import Audit
@@ -34,6 +36,9 @@ class Token:
         """A project's admin chooses its names, and must not be able to pass for anyone else."""
         return Actor(f"{self.project}/{self.name}" if self.project else self.name, self.project)
 
+    def report(self) -> answers.TokenReport:
+        return cast(answers.TokenReport, vars(self))
+
     def has(self, role: str) -> bool:
         return ROLES.index(self.role) >= ROLES.index(role)
 
@@ -51,29 +56,29 @@ class Tokens:
         return token if token and token.revoked is None else None
 
 
-class TokenDesk:
+class TokenService(Handler):
     """Tokens, as one actor may see and change them."""
 
     def __init__(self, store: Store, audit: Audit | None, actor: Actor) -> None:
         self.store, self.audit, self.actor = store, audit, actor
 
-    def create(self, name: str, role: str, project: str | None) -> Data:
-        """The new token's fields and, this once, the `token` itself."""
+    def create_token(self, call: calls.CreateToken) -> answers.NewToken:
+        name, role, project = call.name, call.role, call.project
         self.actor.check(project)
         _check(name, role, project)
         secret = _PREFIX + secrets.token_urlsafe(32)
         token = Token(secrets.token_hex(6), name, role, project)
         self._log(token)  # first, so that no token works without its entry
         self._write(_key(secret), token)
-        return vars(token) | {"token": secret}
+        return {**token.report(), "token": secret}
 
-    def listing(self) -> list[Data]:
+    def list_tokens(self, call: calls.ListTokens) -> answers.TokenList:
         tokens = sorted(self._visible().values(), key=lambda token: token.created)
-        return [vars(token) for token in tokens]
+        return {"tokens": [token.report() for token in tokens]}
 
-    def revoke(self, wanted: str) -> list[Data]:
+    def revoke_token(self, call: calls.RevokeToken) -> answers.TokenList:
         """Revoke the token of this id, or all of this name, which may be PROJECT/NAME."""
-        tokens = self._visible()
+        tokens, wanted = self._visible(), call.token
         found = {k: t for k, t in tokens.items() if wanted in (t.id, t.actor.name)}
         found = found or {k: t for k, t in tokens.items() if wanted == t.name}
         if not found:
@@ -87,7 +92,7 @@ class TokenDesk:
                 found[key] = replace(token, revoked=time.time())
                 self._write(key, found[key])  # first, so that a log that fails cannot prevent it
                 self._log(found[key])
-        return [vars(token) for token in found.values()]
+        return {"tokens": [token.report() for token in found.values()]}
 
     def _visible(self) -> dict[str, Token]:
         tokens = {item.key: _read(self.store, item.key) for item in self.store.list("tokens")}
@@ -102,7 +107,7 @@ class TokenDesk:
         self.store.put(key, records.encode("token", vars(token)))
 
 
-def open_tokens(data: Path | None) -> TokenDesk:
+def open_tokens(data: Path | None) -> TokenService:
     """For `fusery token` on a service's own machine. Whoever can write the store is its admin.
 
     Without the service's signing key nothing is logged: an entry under another would not verify.
@@ -110,7 +115,7 @@ def open_tokens(data: Path | None) -> TokenDesk:
     store = open_store(Settings.from_environment(data).store)
     has_key = os.environ.get(keyring.SETTING) or store.stat(keyring.SECRETS)
     audit = Audit(store, keyring.Keyring(store)) if has_key else None
-    return TokenDesk(store, audit, Actor("operator"))
+    return TokenService(store, audit, Actor("operator"))
 
 
 def _read(store: Store, key: str) -> Token | None:

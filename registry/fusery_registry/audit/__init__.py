@@ -2,6 +2,6 @@
 
 from fusery_registry.audit.index import Subject, named
 from fusery_registry.audit.log import Audit
-from fusery_registry.audit.view import View
+from fusery_registry.audit.snapshot import Snapshot
 
-__all__ = ["Audit", "Subject", "View", "named"]
+__all__ = ["Audit", "Snapshot", "Subject", "named"]

@@ -12,7 +12,7 @@ from typing import Any
 from fusery.documents import Data, canonical_json
 from fusery.documents import digest as sha256
 from fusery.errors import FuseryError, IntegrityError, ScheduleError, UnavailableError
-from fusery.schedule.source import TUNED, Source
+from fusery.schedule.source import TUNED, ScriptSource
 from fusery_registry.builds.catalog import ArtifactKey
 from fusery_registry.builds.tuning import Tuning
 from fusery_registry.jobs.table import Job, Jobs
@@ -66,7 +66,7 @@ class Schedules:
         """What a worker needs to settle the schedule."""
         given = {TUNED: ""} if given == TUNED else given
         if not isinstance(given, dict) or TUNED not in given:
-            return {"schedule": Source.from_data(given).to_data()}
+            return {"schedule": ScriptSource.from_data(given).to_data()}
         if not isinstance(given[TUNED], str):
             raise ScheduleError(f'"{TUNED}" takes the name of a processor model')
         return {
@@ -80,7 +80,7 @@ class Schedules:
 
     def _ask(self, job: Job) -> Data:
         self.jobs.submit(job, needed=lambda: self._alias(job.id) is None)
-        job = self.jobs.watch(lambda: self.jobs.get(job.id), lambda seen: seen.ended, _PATIENCE_S)
+        job = self.jobs.await_end(job.id, _PATIENCE_S)
         if alias := self._alias(job.id):
             return alias
         if job.error:

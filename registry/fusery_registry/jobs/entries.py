@@ -7,7 +7,7 @@ from fusery.errors import FuseryError
 from fusery.formats.artifact import Manifest
 from fusery_registry.audit.index import Subject
 from fusery_registry.audit.log import Audit
-from fusery_registry.audit.view import View
+from fusery_registry.audit.snapshot import Snapshot
 from fusery_registry.jobs.table import Job
 
 _ERROR_KEPT = 1000  # characters
@@ -30,8 +30,8 @@ def record_failure(audit: Audit, job: Job) -> None:
     error = {"code": problem.get("code"), "detail": problem.get("detail", "")[:_ERROR_KEPT]}
     fields = {"job": job.id, "run": job.run, "kind": job.kind, "error": error}
 
-    def unless_logged(view: View) -> Data | None:
-        logged = view.latest(Subject("run", job.run))
+    def unless_logged(snapshot: Snapshot) -> Data | None:
+        logged = snapshot.latest(Subject("run", job.run))
         return None if logged else fields | (_of_request(job) if job.kind == "build" else {})
 
     try:

@@ -12,10 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from fusery.documents import Data
 from fusery.errors import CancelledError, FuseryError, NotFoundError, UnavailableError
+from fusery.service.answers import Event, JobReport, JobState
 from fusery.service.protocol import ENDED
 from fusery_registry.stores import Store, records
 
@@ -23,7 +24,6 @@ LEASE_S = 8.0
 ATTEMPTS = 3
 _CHILD = ".child"
 
-State: TypeAlias = Literal["queued", "running", "waiting", "done", "failed", "cancelled"]
 T = TypeVar("T")
 log = logging.getLogger("fusery.jobs")
 
@@ -45,7 +45,7 @@ class Job:
     parent: str | None = None
     who: str | None = None
     run: str = field(default_factory=lambda: secrets.token_hex(8))  # new each time an id is reused
-    state: State = "queued"
+    state: JobState = "queued"
     created: float = field(default_factory=time.time)
     updated: float = field(default_factory=time.time)
     interruptions: int = 0
@@ -70,11 +70,12 @@ class Job:
         """The fields of a line in the log that is about this job."""
         return {"job": self.id, "kind": self.kind, "parent": self.parent, "who": self.who}
 
-    def report(self) -> Data:
+    def report(self) -> JobReport:
         """What a client may see."""
         shown = "id", "kind", "state", "created", "updated", "interruptions", "result", "error"
         progress = [len(self.children) - len(self.pending), len(self.children)]
-        return {name: getattr(self, name) for name in shown} | {"progress": progress}
+        fields = {name: getattr(self, name) for name in shown}
+        return cast(JobReport, fields | {"progress": progress})
 
 
 class Jobs:
@@ -214,13 +215,13 @@ class Jobs:
             beyond *= 2
         return bisect.bisect_left(range(1, beyond), True, key=missing)
 
-    def events(self, job: Job, after: int = 0, limit: int = 1000) -> list[Data]:
-        found: list[Data] = []
+    def events(self, job: Job, after: int = 0, limit: int = 1000) -> list[Event]:
+        found: list[Event] = []
         for number in range(after + 1, after + 1 + limit):
             record = records.read(self.store, _event_key(job, number), "event")
             if record is None:
                 break
-            found.append({"number": number, **record})
+            found.append({"number": number, "time": record["time"], "event": record["event"]})
         return found
 
     def watch(self, look: Callable[[], T], enough: Callable[[T], bool], seconds: float) -> T:
@@ -241,6 +242,10 @@ class Jobs:
                     self._watchers += 1
                     self._changed.wait(min(pause, seconds - elapsed))
                     self._watchers -= 1
+
+    def await_end(self, job_id: str, seconds: float) -> Job:
+        """The job, once it has ended or the time is up."""
+        return self.watch(lambda: self.get(job_id), lambda job: job.ended, seconds)
 
     def stop_watching(self) -> None:
         """End every `watch` at its next look, since the process is about to end."""

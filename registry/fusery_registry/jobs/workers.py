@@ -17,7 +17,7 @@ def queue_name(backend: str, toolchain: str) -> str:
 
 
 @dataclass(frozen=True)
-class Advert:
+class WorkerRecord:
     id: str
     toolchains: dict[str, str]  # by back end
     kinds: Sequence[str]  # the jobs that a client may submit by name
@@ -36,40 +36,40 @@ class Advert:
         return [queue_name(backend, toolchain) for backend, toolchain in self.toolchains.items()]
 
 
-class Roster:
+class WorkerDirectory:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._known: list[Advert] = []
+        self._known: list[WorkerRecord] = []
         self._expires = 0.0
 
-    def announce(self, advert: Advert) -> None:
-        self.store.put(f"workers/{advert.id}", records.encode("worker", vars(advert)))
+    def announce(self, worker: WorkerRecord) -> None:
+        self.store.put(f"workers/{worker.id}", records.encode("worker", vars(worker)))
 
-    def workers(self) -> list[Advert]:
+    def read(self) -> list[WorkerRecord]:
         found = [
             records.read(self.store, item.key, "worker") for item in self.store.list("workers")
         ]
-        self._known = [Advert(**fields) for fields in found if fields]
+        self._known = [WorkerRecord(**fields) for fields in found if fields]
         self._expires = time.monotonic() + _FRESH_S
         return self._known
 
-    def lately(self) -> list[Advert]:
+    def lately(self) -> list[WorkerRecord]:
         """The workers as they were at most a second ago."""
-        return self._known if time.monotonic() < self._expires else self.workers()
+        return self._known if time.monotonic() < self._expires else self.read()
 
-    def newest(self, backend: str) -> Advert | None:
+    def newest(self, backend: str) -> WorkerRecord | None:
         """The worker whose toolchain new requests get. One that is gone still names past builds."""
         if time.monotonic() < self._expires and (found := _newest(self._known, backend)):
             return found
-        return _newest(self.workers(), backend)
+        return _newest(self.read(), backend)
 
-    def forget_departed(self, adverts: Sequence[Advert]) -> None:
-        for advert in adverts:
-            needed = any(_newest(adverts, backend) is advert for backend in advert.toolchains)
-            if not needed and time.time() - advert.seen > _FORGET_S:
-                self.store.delete(f"workers/{advert.id}")
+    def forget_departed(self, workers: Sequence[WorkerRecord]) -> None:
+        for worker in workers:
+            needed = any(_newest(workers, backend) is worker for backend in worker.toolchains)
+            if not needed and time.time() - worker.seen > _FORGET_S:
+                self.store.delete(f"workers/{worker.id}")
 
 
-def _newest(adverts: Sequence[Advert], backend: str) -> Advert | None:
-    serving = [advert for advert in adverts if backend in advert.toolchains]
-    return max(serving, key=lambda advert: (advert.alive, advert.started), default=None)
+def _newest(workers: Sequence[WorkerRecord], backend: str) -> WorkerRecord | None:
+    serving = [worker for worker in workers if backend in worker.toolchains]
+    return max(serving, key=lambda worker: (worker.alive, worker.started), default=None)

@@ -18,7 +18,8 @@ from fusery.errors import (
 )
 from fusery.formats.names import project_of
 from fusery.formats.release import Release
-from fusery_registry.audit import Audit, Subject, View, named
+from fusery.service.calls import Conditional
+from fusery_registry.audit import Audit, Snapshot, Subject, named
 from fusery_registry.releases.catalog import Releases
 from fusery_registry.releases.sweep_lease import SweepLease
 
@@ -32,24 +33,23 @@ class _Sweeping(Exception):
     pass
 
 
-def revocations(view: View, manifests: Iterable[str]) -> list[Data]:
+def revocations(snapshot: Snapshot, manifests: Iterable[str]) -> list[Data]:
     """The entries by which any of the manifests stands revoked."""
-    found = (view.latest(Subject("revocation", manifest)) for manifest in set(manifests))
+    found = (snapshot.latest(Subject("revocation", manifest)) for manifest in set(manifests))
     return list({e["number"]: e for e in found if e and e["action"] == "revoke"}.values())
 
 
 class Tags:
-    """A request may hold `expect`, the release that the tag must be at, and a `request_id`.
-
-    Each change returns the entry that the tag then stands at, and the log up to there.
-    """
+    """Each change returns the entry that the tag then stands at, and the log up to there."""
 
     def __init__(self, audit: Audit, releases: Releases) -> None:
         self.audit, self.releases = audit, releases
 
-    def move(self, tag: str, release: Release, request: Data, who: str) -> tuple[Data, View]:
-        def decide(view: View, current: Data | None) -> Data | None:
-            contents = self._admit(view, release)
+    def move(
+        self, tag: str, release: Release, request: Conditional, who: str
+    ) -> tuple[Data, Snapshot]:
+        def decide(snapshot: Snapshot, current: Data | None) -> Data | None:
+            contents = self._admit(snapshot, release)
             self.releases.put(release)
             if current and current["release"] == release.digest:
                 return None
@@ -57,31 +57,31 @@ class Tags:
 
         return self._change("tag", tag, request, who, decide)
 
-    def roll_back(self, tag: str, request: Data, who: str) -> tuple[Data, View]:
-        def decide(view: View, current: Data | None) -> Data:
+    def roll_back(self, tag: str, request: Conditional, who: str) -> tuple[Data, Snapshot]:
+        def decide(snapshot: Snapshot, current: Data | None) -> Data:
             back = existing(tag, current)["back"]
             if back is None:
                 raise ConflictError(
                     f"{tag} has no earlier release to roll back to",
                     hint=f"`fusery history {tag}` lists its moves, and `fusery tag` goes to any",
                 )
-            earlier = view.entry(back)
+            earlier = snapshot.entry(back)
             release = self.releases.get(earlier["project"], earlier["release"])
-            return self._admit(view, release) | {"back": earlier["back"]}
+            return self._admit(snapshot, release) | {"back": earlier["back"]}
 
         return self._change("rollback", tag, request, who, decide)
 
-    def delete(self, tag: str, request: Data, who: str) -> tuple[Data, View]:
-        def decide(view: View, current: Data | None) -> Data:
+    def delete(self, tag: str, request: Conditional, who: str) -> tuple[Data, Snapshot]:
+        def decide(snapshot: Snapshot, current: Data | None) -> Data:
             existing(tag, current)
             return {"release": None}
 
         return self._change("untag", tag, request, who, decide)
 
-    def _admit(self, view: View, release: Release) -> Data:
-        if SweepLease(view.store).held():
+    def _admit(self, snapshot: Snapshot, release: Release) -> Data:
+        if SweepLease(snapshot.store).held():
             raise _Sweeping
-        for entry in revocations(view, release.manifests):
+        for entry in revocations(snapshot, release.manifests):
             raise RevokedError.of(entry, hint="point the tag at another release with `fusery tag`")
         return self.releases.check_whole(release)
 
@@ -89,35 +89,35 @@ class Tags:
         self,
         action: str,
         tag: str,
-        request: Data,
+        request: Conditional,
         who: str,
-        decide: Callable[[View, Data | None], Data | None],
-    ) -> tuple[Data, View]:
-        subject, request_id = named("tag", tag), request.get("request_id")
+        decide: Callable[[Snapshot, Data | None], Data | None],
+    ) -> tuple[Data, Snapshot]:
+        subject, request_id = named("tag", tag), request.request_id
 
-        def attempt(view: View) -> Data | None:
-            moves = _recent_moves(view, subject, action == "tag" and not request.get("expect"))
+        def attempt(snapshot: Snapshot) -> Data | None:
+            moves = _recent_moves(snapshot, subject, action == "tag" and not request.expect)
             if request_id and any(move["request_id"] == request_id for move in moves):
                 return None
             current = moves[0] if moves and moves[0]["release"] else None
             was = current and current["release"]
-            if request.get("expect") not in (None, was or ABSENT):
+            if request.expect not in (None, was or ABSENT):
                 raise ConflictError(
                     f"{tag} is at {was}" if was else f"{tag} does not exist",
                     hint=f"that is not what was expected; see `fusery history {tag}`",
                     details={"current": was},
                 )
-            fields = decide(view, current)
+            fields = decide(snapshot, current)
             common = {"tag": tag, "project": project_of(tag), "was": was, "request_id": request_id}
             return fields and fields | common
 
         deadline = time.monotonic() + _PATIENCE_S
         while time.monotonic() < deadline:
             with suppress(_Sweeping):
-                view = self.audit.append(action, who, attempt)
-                moves = _recent_moves(view, subject, forgiving=True)
+                snapshot = self.audit.append(action, who, attempt)
+                moves = _recent_moves(snapshot, subject, forgiving=True)
                 own = (move for move in moves if request_id and move["request_id"] == request_id)
-                return next(own, moves[0]), view
+                return next(own, moves[0]), snapshot
             time.sleep(0.05)
         raise UnavailableError("garbage collection is under way", hint="try again")
 
@@ -128,11 +128,11 @@ def existing(tag: str, entry: Data | None) -> Data:
     return entry
 
 
-def _recent_moves(view: View, subject: Subject, forgiving: bool) -> list[Data]:
+def _recent_moves(snapshot: Snapshot, subject: Subject, forgiving: bool) -> list[Data]:
     """If `forgiving`, even the latest may be damaged: a plain move does not depend on it."""
     moves: list[Data] = []
     try:
-        for move in itertools.islice(view.select(subject), _REPEATS_SOUGHT):
+        for move in itertools.islice(snapshot.select(subject), _REPEATS_SOUGHT):
             moves.append(move)
     except IntegrityError:
         if not (moves or forgiving):

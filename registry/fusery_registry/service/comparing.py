@@ -10,8 +10,9 @@ from fusery.documents import Data
 from fusery.errors import NotFoundError
 from fusery.formats.artifact import Manifest
 from fusery.formats.release import Release
+from fusery.service.answers import DiffReport, MissReport
 from fusery_registry.access.actor import Actor
-from fusery_registry.audit import Subject, View
+from fusery_registry.audit import Snapshot, Subject
 from fusery_registry.builds.catalog import ArtifactKey
 from fusery_registry.registry import Registry
 
@@ -54,7 +55,7 @@ class Side:
         return {"targets": self.targets, "shapes": len({each.graph for each in self.manifests})}
 
 
-def diff(first: Side, second: Side) -> Data:
+def diff(first: Side, second: Side) -> DiffReport:
     """`changes` maps each fact that differs to its two values, as does each of `artifacts`."""
     changes = _changes(first.summary, second.summary)
     if first.facts and second.facts:
@@ -63,10 +64,11 @@ def diff(first: Side, second: Side) -> Data:
     return {"same": not (changes or artifacts), "changes": changes, "artifacts": artifacts}
 
 
-def why(registry: Registry, actor: Actor, build: str) -> Data:
+def why(registry: Registry, actor: Actor, build: str) -> MissReport:
     """For each artifact of a build, the nearest that existed before it and how the two differ."""
-    view = registry.audit.view()
-    return {"artifacts": [_explain_miss(view, actor, key) for key in registry.builds.build(build)]}
+    snapshot = registry.audit.snapshot()
+    keys = registry.builds.build(build)
+    return {"artifacts": [_explain_miss(snapshot, actor, key) for key in keys]}
 
 
 def _changes(first: Data, second: Data) -> dict[str, list[Any]]:
@@ -119,12 +121,12 @@ def _facts(manifest: Manifest) -> Data:
     }
 
 
-def _explain_miss(view: View, actor: Actor, key: ArtifactKey) -> Data:
-    attempts = list(itertools.islice(view.select(Subject("artifact", key.id)), 2))
+def _explain_miss(snapshot: Snapshot, actor: Actor, key: ArtifactKey) -> Data:
+    attempts = list(itertools.islice(snapshot.select(Subject("artifact", key.id)), 2))
     cause, nearest = "no earlier build is like it", None
     report: Data = {"graph": key.graph, "target": key.target, "changes": {}}
     before = attempts[0]["number"] if attempts else None
-    same_graph = _built(view, Subject("graph", key.graph), before)
+    same_graph = _built(snapshot, Subject("graph", key.graph), before)
     if len(attempts) == 2:
         nearest = attempts[1]
         failed = nearest["action"] == "failure"
@@ -133,7 +135,7 @@ def _explain_miss(view: View, actor: Actor, key: ArtifactKey) -> Data:
         nearest = min(same_graph, key=lambda entry: len(_changes(entry["key"], key.to_data())))
         report["changes"] = _changes(nearest["key"], key.to_data())
         cause = f"the graph had been built only with another {' and '.join(report['changes'])}"
-    elif attempts and (kin := _next_of_kin(view, actor, attempts[0])):
+    elif attempts and (kin := _next_of_kin(snapshot, actor, attempts[0])):
         nearest, ours = kin, attempts[0]
         report["changes"] = _changes(*({**e["key"], "types": e["types"]} for e in (kin, ours)))
         shared = len(set(kin["kernels"]) & set(ours["kernels"]))
@@ -143,16 +145,16 @@ def _explain_miss(view: View, actor: Actor, key: ArtifactKey) -> Data:
     return report | {"cause": cause, "nearest": nearest}
 
 
-def _built(view: View, subject: Subject, before: int | None) -> list[Data]:
-    entries = itertools.islice(view.select(subject, before=before), _NEIGHBOURS)
+def _built(snapshot: Snapshot, subject: Subject, before: int | None) -> list[Data]:
+    entries = itertools.islice(snapshot.select(subject, before=before), _NEIGHBOURS)
     return [entry for entry in entries if entry["action"] == "build"]
 
 
-def _next_of_kin(view: View, actor: Actor, entry: Data) -> Data | None:
+def _next_of_kin(snapshot: Snapshot, actor: Actor, entry: Data) -> Data | None:
     """The earlier build that has the most of this one's kernels."""
     found: dict[int, Data] = {}
     for kernel in entry.get("kernels", [])[:_KERNELS_TRIED]:
-        others = _built(view, Subject("kernel", kernel), entry["number"])
+        others = _built(snapshot, Subject("kernel", kernel), entry["number"])
         for other in [each for each in others if actor.owns(each["who"])][:1]:
             found[other["number"]] = other
     shared = Counter({n: len(set(e["kernels"]) & set(entry["kernels"])) for n, e in found.items()})

@@ -7,6 +7,8 @@ from contextlib import suppress
 from fusery.documents import Data
 from fusery.errors import ArgumentError, NotFoundError
 from fusery.formats.names import checked_tag, project_of
+from fusery.service.answers import HistoryPage
+from fusery.service.calls import GetHistory
 from fusery_registry.access.actor import Actor
 from fusery_registry.audit import Subject, named
 from fusery_registry.audit.index import SHORT
@@ -18,20 +20,21 @@ _OF_BUILDS = ("build", "failure", "tune", "revoke", "reinstate")  # these belong
 _MOST_READ = 2000  # a page ends early if so many entries have been passed over
 
 
-def page(registry: Registry, actor: Actor, query: Data) -> Data:
+def page(registry: Registry, actor: Actor, query: GetHistory) -> HistoryPage:
     """The entries that meet every filter, newest first, and the `before` of the next page."""
-    filters = [_subjects(registry, actor, kind, query[kind]) for kind in FILTERS if query.get(kind)]
-    view, limit, before = registry.audit.view(), query.get("limit") or 50, query.get("before")
-    if query.get("at") is not None:
-        before = min(before or view.end + 1, view.number_at(query["at"]) + 1)
-    candidates = view.select(*(filters[0] if filters else ()), before=before)
+    given = {kind: value for kind in FILTERS if (value := getattr(query, kind))}
+    filters = [_subjects(registry, actor, kind, value) for kind, value in given.items()]
+    snapshot, before = registry.audit.snapshot(), query.before
+    if query.at is not None:
+        before = min(before or snapshot.end + 1, snapshot.number_at(query.at) + 1)
+    candidates = snapshot.select(*(filters[0] if filters else ()), before=before)
     found, last = [], None
     for entry in itertools.islice(candidates, _MOST_READ):
-        visible = shown(actor, entry, knows_it=bool(query.get("build") or query.get("graph")))
+        visible = shown(actor, entry, knows_it=bool(query.build or query.graph))
         if visible and all(any(each.concerns(entry) for each in either) for either in filters[1:]):
             found.append(entry)
         last = entry["number"]
-        if len(found) == limit:
+        if len(found) == query.limit:
             break
     return {"entries": found, "next": last if next(candidates, None) else None}
 
@@ -45,7 +48,7 @@ def shown(actor: Actor, entry: Data, knows_it: bool) -> bool:
 
 def manifests_of(registry: Registry, build: str) -> list[str]:
     """Every manifest that was ever made for a build, even if it is no longer in the store."""
-    entries = registry.audit.view().select(*_of_build(registry, build))
+    entries = registry.audit.snapshot().select(*_of_build(registry, build))
     manifests = sorted({entry["manifest"] for entry in entries if entry["action"] == "build"})
     if not manifests:
         raise NotFoundError(f"there is no build {build}", hint="`fusery history` lists them")

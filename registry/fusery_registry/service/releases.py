@@ -1,10 +1,7 @@
-"""The desk for releases, keys and the audit log, as one actor may use it.
-
-The API puts it behind HTTP, and the no-server mode calls it directly.
-"""
+"""Releases, their tags and weights, revocations, and the keys that sign them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fusery.documents import Data
@@ -19,145 +16,118 @@ from fusery.formats.names import (
     weights_path,
 )
 from fusery.formats.release import Release
+from fusery.service import answers, calls
 from fusery.service.cache import blob_path
-from fusery_registry.access.actor import Actor
-from fusery_registry.audit import Subject, View, named
-from fusery_registry.registry import Registry
+from fusery_registry.audit import Snapshot, Subject, named
 from fusery_registry.releases.tags import existing, revocations
-from fusery_registry.service import comparing, history
+from fusery_registry.service import history
+from fusery_registry.service.state import GroupService
 from fusery_registry.stores.records import checked_id
-from fusery_registry.upkeep.collecting import Collector
-from fusery_registry.upkeep.verifying import Verifier
 
 _LINK_S = 900  # how long a presigned URL lasts
 
 
-class ReleaseDesk:
-    """Implements `fusery.protocol.ReleaseService`."""
+class ReleaseService(GroupService):
+    def get_release(self, call: calls.GetRelease) -> answers.ReleaseReport:
+        wanted, snapshot = Reference.of(call.reference), self.audit.snapshot()
+        entry = self._find(snapshot, wanted, call.at)
+        return self._answer(str(wanted), entry, snapshot, call, call.at)
 
-    def __init__(self, registry: Registry, actor: Actor) -> None:
-        self.registry, self.actor = registry, actor
-        self.audit, self.releases = registry.audit, registry.releases
-
-    def keys(self) -> Data:
-        return self.registry.keyring.current().published()
-
-    def change_keys(self, request: Data) -> Data:
-        self.actor.check(None)
-        keyring, retired = self.registry.keyring, request.get("retire")
-        keys = keyring.rotate() if retired is None else keyring.retire(retired)
-        self.audit.record("keys", self.actor.name, {"keys": keys.trusted, "retired": keys.retired})
-        return keys.published()
-
-    def resolve(
-        self, reference: str, query: Data | None = None, patience: float | None = None
-    ) -> Data:
-        wanted, view, query = Reference.of(reference), self.audit.view(), query or {}
-        return self._answer(str(wanted), self._find(view, wanted, query.get("at")), view, query)
-
-    def tags(self, prefix: str = "", after: str = "", limit: int = 50) -> Data:
-        view = self.audit.view()
-        names = view.tags(self.actor.project, after and checked_tag(after))
-        latest = (view.latest(named("tag", name)) for name in names if name.startswith(prefix))
+    def list_tags(self, call: calls.ListTags) -> answers.TagPage:
+        snapshot, limit = self.audit.snapshot(), call.limit
+        names = snapshot.tags(self.actor.project, call.after and checked_tag(call.after))
+        latest = (snapshot.latest(named("tag", n)) for n in names if n.startswith(call.prefix))
         found = list(itertools.islice((e for e in latest if e and e["release"]), limit + 1))
         return {"tags": found[:limit], "next": found[limit - 1]["tag"] if found[limit:] else None}
 
-    def move_tag(self, tag: str, request: Data) -> Data:
-        """To a new `release`, or to the one that `source` names."""
-        tag = self._own(tag)
-        if request.get("source") is None:
-            release = Release.from_data(request.get("release"))
+    def move_tag(self, call: calls.MoveTag) -> answers.ReleaseReport:
+        tag = self._own(call.tag)
+        if call.source is None:
+            release = Release.from_data(call.release)
             if release.name != model_of(tag):
                 raise ArgumentError(f"a release of {release.name} cannot be tagged {tag}")
             self.releases.check_origin(release)
         else:
-            source = self._release(self._find(self.audit.view(), Reference.of(request["source"])))
+            source = self.named(Reference.of(call.source))
             self.releases.copy_weights(source, project_of(tag))
             release = replace(source, name=model_of(tag))
-        entry, view = self.registry.tags.move(tag, release, request, self.actor.name)
-        return self._answer(tag, entry, view, request)
+        entry, snapshot = self.registry.tags.move(tag, release, call, self.actor.name)
+        return self._answer(tag, entry, snapshot, call)
 
-    def roll_back(self, request: Data) -> Data:
-        tag = self._own(request["tag"])
-        entry, view = self.registry.tags.roll_back(tag, request, self.actor.name)
-        return self._answer(tag, entry, view, request)
+    def delete_tag(self, call: calls.DeleteTag) -> answers.EntryData:
+        return self.registry.tags.delete(self._own(call.tag), call, self.actor.name)[0]
 
-    def delete_tag(self, tag: str, request: Data) -> Data:
-        return self.registry.tags.delete(self._own(tag), request, self.actor.name)[0]
+    def roll_back(self, call: calls.RollBack) -> answers.ReleaseReport:
+        tag = self._own(call.tag)
+        entry, snapshot = self.registry.tags.roll_back(tag, call, self.actor.name)
+        return self._answer(tag, entry, snapshot, call)
 
-    def revoke(self, request: Data) -> Data:
-        """Equal requests share a build whoever makes them, so this is no single project's act."""
-        self.actor.check(None)
-        build, undo = checked_id(request["build"], "build"), bool(request.get("undo"))
-        manifests = history.manifests_of(self.registry, build)
-        fields = {"build": build, "manifests": manifests, "reason": request.get("reason", "")}
-        view = self.audit.append(
-            "reinstate" if undo else "revoke", self.actor.name, lambda _: fields
-        )
-        return view.entry(view.end)
+    def put_weights(self, call: calls.PutWeights) -> None:
+        self._key(call)
+        self.releases.put_weights(call.project, call.digest, call.chunks)
 
-    def revocations(self, manifests: Sequence[str], patience: float | None = None) -> Data:
-        names = [checked_id(name, "manifest") for name in manifests]
-        return {"revocations": revocations(self.audit.view(), names)}
-
-    def put_weights(
-        self, project: str, digest: str, chunks: Iterable[bytes | memoryview], size: int
-    ) -> None:
-        self._key(digest, project)
-        self.releases.put_weights(project, digest, chunks)
-
-    def download(self, digest: str, start: int = 0, project: str | None = None) -> Iterator[bytes]:
-        chunks = self.registry.store.stream(self._key(digest, project), start)
+    def get_weights(self, call: calls.GetWeights) -> Iterator[bytes]:
+        chunks = self.registry.store.stream(self._key(call), call.start)
         if chunks is None:
             raise NotFoundError(
-                f"the service has lost {digest}", hint="compile and tag the model again"
+                f"the service has lost {call.digest}", hint="compile and tag the model again"
             )
         return chunks
 
-    def link(self, digest: str, project: str | None = None) -> str | None:
-        """A URL from which the store itself serves a download, if it can."""
-        return self.registry.store.presign(self._key(digest, project), _LINK_S)
-
-    def history(self, query: Data) -> Data:
-        return history.page(self.registry, self.actor, query)
-
-    def diff(self, first: str, second: str) -> Data:
-        return comparing.diff(self._side(first), self._side(second))
-
-    def why(self, build: str) -> Data:
-        return comparing.why(self.registry, self.actor, build)
-
-    def verify(self, request: Data) -> Data:
+    def revoke(self, call: calls.Revoke) -> answers.EntryData:
+        """Equal requests share a build whoever makes them, so this is no single project's act."""
         self.actor.check(None)
-        return Verifier(self.registry, self.actor.name, bool(request.get("repair"))).run(request)
+        manifests = history.manifests_of(self.registry, checked_id(call.build, "build"))
+        fields = {"build": call.build, "manifests": manifests, "reason": call.reason}
+        action = "reinstate" if call.undo else "revoke"
+        snapshot = self.audit.append(action, self.actor.name, lambda _: fields)
+        return snapshot.entry(snapshot.end)
 
-    def collect(self, request: Data) -> Data:
+    def find_revocations(self, call: calls.FindRevocations) -> answers.Revocations:
+        names = [checked_id(name, "manifest") for name in call.manifests]
+        return {"revocations": revocations(self.audit.snapshot(), names)}
+
+    def get_keys(self, call: calls.GetKeys) -> answers.KeysReport:
+        return self.registry.keyring.current().published()
+
+    def change_keys(self, call: calls.ChangeKeys) -> answers.KeysReport:
         self.actor.check(None)
-        collector = Collector(self.registry, request["grace_s"], request.get("keep"))
-        return collector.run(self.actor.name, bool(request.get("dry_run")))
+        keyring = self.registry.keyring
+        keys = keyring.rotate() if call.retire is None else keyring.retire(call.retire)
+        self.audit.record("keys", self.actor.name, {"keys": keys.trusted, "retired": keys.retired})
+        self.state.forget_hits()
+        return keys.published()
+
+    def named(self, wanted: Reference) -> Release:
+        return self._release(self._find(self.audit.snapshot(), wanted))
+
+    def link(self, call: calls.GetBlob | calls.GetWeights) -> str | None:
+        return self.registry.store.presign(self._key(call), _LINK_S)
 
     def _own(self, tag: str) -> str:
         tag = checked_tag(tag)
         self.actor.check(project_of(tag))
         return tag
 
-    def _key(self, digest: str, project: str | None) -> str:
-        if project is None:
-            return blob_path(checked_id(digest, "blob"))
-        self.actor.check(project if project == NO_PROJECT else checked_project(project))
-        return weights_path(project, checked_id(digest, "set of weights"))
+    def _key(self, call: calls.GetBlob | calls.GetWeights | calls.PutWeights) -> str:
+        if isinstance(call, calls.GetBlob):
+            return blob_path(checked_id(call.digest, "blob"))
+        self.actor.check(
+            NO_PROJECT if call.project == NO_PROJECT else checked_project(call.project)
+        )
+        return weights_path(call.project, checked_id(call.digest, "set of weights"))
 
-    def _find(self, view: View, wanted: Reference, at: float | None = None) -> Data:
+    def _find(self, snapshot: Snapshot, wanted: Reference, at: float | None = None) -> Data:
         """The entry that makes a reference mean a release."""
         if wanted.name:
             self.actor.check(project_of(wanted.name))
-        before = None if at is None else view.number_at(at) + 1
+        before = None if at is None else snapshot.number_at(at) + 1
         if wanted.digest is None:
-            entry = view.latest(named("tag", str(wanted)), before)
+            entry = snapshot.latest(named("tag", str(wanted)), before)
             return existing(str(wanted) if at is None else f"{wanted} at that time", entry)
 
         def moves(kind: str) -> Iterator[Data]:
-            for entry in view.select(Subject(kind, str(wanted.digest)), before=before):
+            for entry in snapshot.select(Subject(kind, str(wanted.digest)), before=before):
                 visible = "tag" in entry and self.actor.sees(entry["project"])
                 if visible and wanted.name in (None, model_of(entry["tag"])):
                     yield entry
@@ -180,27 +150,26 @@ class ReleaseDesk:
     def _release(self, entry: Data) -> Release:
         return self.releases.get(entry["project"], entry["release"])
 
-    def _answer(self, reference: str, entry: Data, view: View, request: Data) -> Data:
+    def _answer(
+        self,
+        reference: str,
+        entry: Data,
+        snapshot: Snapshot,
+        call: calls.Challenged,
+        at: float | None = None,
+    ) -> answers.ReleaseReport:
         release = self._release(entry)
-        status = view.attest(request) | {
+        status = snapshot.attest(call) | {
             "reference": reference,
-            "at": request.get("at"),
+            "at": at,
             "release": release.digest,
             "number": entry["number"],
-            "revocations": revocations(view, release.manifests),
+            "revocations": revocations(snapshot, release.manifests),
         }
         return {
             "release": release.to_data(),
-            "signature": view.keys.sign("release", release.statement()),
-            "status": view.keys.sign("status", status),
+            "signature": snapshot.keys.sign("release", release.statement()),
+            "status": snapshot.keys.sign("status", status),
             "entry": entry,
-            "keys": view.keys.published(),
+            "keys": snapshot.keys.published(),
         }
-
-    def _side(self, name: str) -> comparing.Side:
-        """A build by its id, or else a release."""
-        wanted = Reference.of(name)
-        if wanted.name is None and self.registry.store.stat(f"builds/{wanted.digest}"):
-            return comparing.Side.of_build(self.registry, str(wanted.digest))
-        release = self._release(self._find(self.audit.view(), wanted))
-        return comparing.Side.of_release(self.registry, release)

@@ -16,8 +16,9 @@ from functools import partial
 from fusery.documents import Data
 from fusery.errors import NotFoundError
 from fusery.formats.names import weights_path
+from fusery.service.answers import CollectReport
 from fusery.service.cache import blob_path
-from fusery_registry.audit import View, named
+from fusery_registry.audit import Snapshot, named
 from fusery_registry.builds.catalog import ArtifactKey
 from fusery_registry.jobs.table import Job, Jobs
 from fusery_registry.registry import Registry
@@ -57,9 +58,9 @@ class Collector:
         self._live: set[str] = set()  # keys, and the folders of kernels
         self._seen = 0  # the log has been marked from up to here
 
-    def run(self, who: str, dry_run: bool) -> Data:
+    def run(self, who: str, dry_run: bool) -> CollectReport:
         self._mark_jobs()
-        self._mark_tags(self.registry.audit.view())
+        self._mark_tags(self.registry.audit.snapshot())
         garbage = list(self._garbage())
         if not dry_run:
             garbage = self._sweep(garbage, who)
@@ -84,25 +85,25 @@ class Collector:
         if job.kind == "build":  # its other targets may have been hits
             self._mark_record(f"builds/{job.payload['build']}")
 
-    def _mark_tags(self, view: View) -> None:
-        for tag in view.tags():
-            for entry in self._history(view, tag):
+    def _mark_tags(self, snapshot: Snapshot) -> None:
+        for tag in snapshot.tags():
+            for entry in self._history(snapshot, tag):
                 if entry["release"]:
                     self._mark_release(entry["project"], entry["release"])
-        self._seen = view.end
+        self._seen = snapshot.end
 
-    def _history(self, view: View, tag: str) -> Iterator[Data]:
+    def _history(self, snapshot: Snapshot, tag: str) -> Iterator[Data]:
         """The moves that are kept. Those that stood during the grace period always are."""
-        for entry in view.select(named("tag", tag)):
+        for entry in snapshot.select(named("tag", tag)):
             yield entry
             deleted = entry["release"] is None  # and its history with it
             if entry["time"] < self._cutoff and (deleted or self._keep is not None):
                 break
-        move = view.latest(named("tag", tag)) if self._keep else None
+        move = snapshot.latest(named("tag", tag)) if self._keep else None
         for _ in range(self._keep or 0):
             if not (move and move.get("back")):
                 break
-            yield (move := view.entry(move["back"]))
+            yield (move := snapshot.entry(move["back"]))
 
     def _mark_release(self, project: str, name: str) -> None:
         if release_path(project, name) in self._live:
@@ -178,14 +179,14 @@ class Collector:
             time.sleep(0.06 if garbage else 0)  # so that a tag that waits can move
         return deleted
 
-    def _confirm(self, batch: list[Listed], view: View) -> Data | None:
+    def _confirm(self, batch: list[Listed], snapshot: Snapshot) -> Data | None:
         """Take out of a batch what has been tagged or built since it was marked."""
-        for entry in map(view.entry, range(self._seen + 1, view.end + 1)):
+        for entry in map(snapshot.entry, range(self._seen + 1, snapshot.end + 1)):
             if entry.get("release"):
                 self._mark_release(entry["project"], entry["release"])
             elif entry["action"] == "build":
                 self._mark_manifest(entry["manifest"])
-        self._seen = view.end
+        self._seen = snapshot.end
         batch[:] = [item for item in batch if item.key not in self._live and self._is_old(item)]
         fields = {"keys": [item.key for item in batch], "bytes": sum(item.size for item in batch)}
         return fields if batch else None

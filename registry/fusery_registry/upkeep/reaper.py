@@ -36,7 +36,7 @@ class Reaper:
     """`depth` gives the number of messages that the broker holds for a queue."""
 
     def __init__(self, registry: Registry, depth: Callable[[str], int]) -> None:
-        self.jobs, self.roster, self.depth = registry.jobs, registry.roster, depth
+        self.jobs, self.workers, self.depth = registry.jobs, registry.workers, depth
         self._unserved_since: dict[str, float] = {}
         self._steady_since = time.time()
 
@@ -69,9 +69,9 @@ class Reaper:
             elif now - job.updated > LEASE_S and now - self._steady_since > LEASE_S / 2:
                 self.jobs.interrupt(job, "its worker died, or lost the store")
 
-        adverts = self.roster.workers()
-        self.roster.forget_departed(adverts)
-        served = {queue for advert in adverts if advert.alive for queue in advert.queues}
+        records = self.workers.read()
+        self.workers.forget_departed(records)
+        served = {queue for worker in records if worker.alive for queue in worker.queues}
         self._unserved_since = {
             queue: self._unserved_since.get(queue, now) for queue in queued.keys() - served
         }

@@ -9,8 +9,10 @@ from functools import partial
 from fusery.documents import Data
 from fusery.errors import FuseryError, IntegrityError, NotFoundError, UnavailableError, VersionError
 from fusery.graph import Graph
+from fusery.service.answers import VerifyReport
+from fusery.service.calls import Verify
 from fusery_registry.audit import index, named
-from fusery_registry.audit.view import CHECKPOINT, ENTRIES, entry_key
+from fusery_registry.audit.snapshot import CHECKPOINT, ENTRIES, entry_key
 from fusery_registry.builds import tuning
 from fusery_registry.builds.catalog import ArtifactKey, KernelKey
 from fusery_registry.registry import Registry
@@ -32,7 +34,11 @@ class Verifier:
     """
 
     def __init__(self, registry: Registry, who: str, repair: bool) -> None:
-        self.registry, self.store, self.view = registry, registry.store, registry.audit.view()
+        self.registry, self.store, self.snapshot = (
+            registry,
+            registry.store,
+            registry.audit.snapshot(),
+        )
         self._who, self._repair = who, repair
         self._problems: list[Data] = []
         self._repaired: list[Data] = []
@@ -54,14 +60,15 @@ class Verifier:
             "weights": self._content,
         }
 
-    def run(self, request: Data) -> Data:
+    def run(self, call: Verify) -> VerifyReport:
         """Check from the key `after` on. If `next` is not None, call again with that."""
-        after, checked = request.get("after") or "", dict.fromkeys(self._checks, 0)
-        report = {
+        after, checked = call.after or "", dict.fromkeys(self._checks, 0)
+        report: VerifyReport = {
             "checked": checked,
             "problems": self._problems,
             "repaired": self._repaired,
-            "status": self.view.keys.sign("log", self.view.attest(request)),
+            "status": self.snapshot.keys.sign("log", self.snapshot.attest(call)),
+            "next": None,
         }
         if not after:
             self._try(self._checkpoint, CHECKPOINT)
@@ -72,7 +79,7 @@ class Verifier:
                 checked[folder] += 1
                 if time.monotonic() > deadline:
                     return report | {"next": item.key}
-        return report | {"next": None}
+        return report
 
     def _try(self, check: Callable[[str], object], key: str) -> None:
         try:
@@ -106,24 +113,24 @@ class Verifier:
         stored, write_again = self.store.get(key), self.registry.audit.bring_index_up_to_date
         if stored is None:
             # A crash can come between the first entries and the first checkpoint, but no later.
-            if self.view.end > 1 and self._indexed(self.view.entry(1)):
+            if self.snapshot.end > 1 and self._indexed(self.snapshot.entry(1)):
                 self._mend(key, "the audit log's checkpoint is missing", write_again)
             return
         try:
-            head = self.view.unseal("checkpoint", stored.data, "the audit log's checkpoint")
+            head = self.snapshot.unseal("checkpoint", stored.data, "the audit log's checkpoint")
         except IntegrityError as error:
             return self._mend(key, error.message, write_again)
-        if (found := self.view.digest_at(head["number"])) != head["digest"]:
+        if (found := self.snapshot.digest_at(head["number"])) != head["digest"]:
             fate = "has changed" if found else "is missing: the log was cut off"
             raise IntegrityError(f"audit entry {head['number']}, of the checkpoint, {fate}")
 
     def _entry(self, key: str) -> None:
         number = _number(key.split("/")[-2:])
-        entry = self.view.entry(number)
-        if (previous := self.view.digest_at(number - 1)) != entry["previous"]:
+        entry = self.snapshot.entry(number)
+        if (previous := self.snapshot.digest_at(number - 1)) != entry["previous"]:
             fate = "has changed" if previous else "is missing"
             raise IntegrityError(f"the chain is broken: audit entry {number - 1} {fate}")
-        if number <= self.view.indexed and not self._indexed(entry):
+        if number <= self.snapshot.indexed and not self._indexed(entry):
             mark = partial(self.store.mark, index.keys(entry))
             self._mend(key, f"the index lacks audit entry {number}", mark)
 
@@ -132,16 +139,16 @@ class Verifier:
 
     def _marker(self, key: str) -> None:
         number = index.LAST_NUMBER - _number(key.split("/")[-2:])
-        if number > self.view.end and self.store.stat(entry_key(number)) is None:
+        if number > self.snapshot.end and self.store.stat(entry_key(number)) is None:
             raise IntegrityError(f"audit entry {number} is missing: the log was cut off")
         if key.startswith(_CROSS_CHECKED):
             with suppress(IntegrityError):  # which the check of the entry reports
-                if key not in index.keys(self.view.entry(number)):
+                if key not in index.keys(self.snapshot.entry(number)):
                     problem = f"audit entry {number} has taken the place of one that was cut off"
                     self._problems.append({"key": key, "problem": problem})
 
     def _tag(self, key: str) -> None:
-        entry = self.view.latest(named("tag", index.tag_of(key)))
+        entry = self.snapshot.latest(named("tag", index.tag_of(key)))
         if entry and entry["release"]:
             self.registry.releases.get(entry["project"], entry["release"])
 
@@ -197,7 +204,7 @@ class Verifier:
         self._present([record["manifest"], *record["blobs"]])
 
     def _signed(self, kind: str, record: Data, what: str) -> Data:
-        return self.view.keys.verify_past(kind, record.get("signature"), what)
+        return self.snapshot.keys.verify_past(kind, record.get("signature"), what)
 
     def _present(self, blobs: list[str]) -> None:
         for blob in blobs:

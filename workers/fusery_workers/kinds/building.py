@@ -54,7 +54,7 @@ def build(run: Run) -> Data | Suspend:
 def rebuild(run: Run) -> Data:
     """Make the artifact of an audit entry again, from no stored kernel, and keep none of it."""
     number = run.payload.get("entry")
-    view = run.registry.audit.view()
+    view = run.registry.audit.snapshot()
     if (
         type(number) is not int
         or not 0 < number <= view.end

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusery import targets
-from fusery.documents import Data
+from fusery.builds.fetching import Fetcher
+from fusery.builds.request import Request
 from fusery.errors import FuseryError
 from fusery.formats.artifact import Artifact, Manifest
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
-from fusery.service.request import Request
-from fusery.service.source import Source
+from fusery.service.answers import ArtifactReport, BuildReport
 
 if TYPE_CHECKING:
     from fusery.bundle import Bundle
@@ -23,38 +23,44 @@ Fetch: TypeAlias = Callable[[str], bytes]  # a blob, by its digest, already chec
 class Variant:
     """One graph of a build. Its names and weights are the requester's, whoever compiled it."""
 
-    def __init__(self, graph: Graph, reports: list[Data], request: Request, source: Source) -> None:
+    def __init__(
+        self, graph: Graph, reports: list[ArtifactReport], request: Request, fetcher: Fetcher
+    ) -> None:
         self.graph_hash, self.binding, self.weights = graph.hash, graph.binding, graph.weights
         self.manifests = {r["target"]: r["manifest"] for r in reports if r["state"] == "done"}
-        self.errors = {
-            r["target"]: anonymize(graph).error(r["error"]) for r in reports if r.get("error")
-        }
+        failed = ((r["target"], problem) for r in reports if (problem := r.get("error")))
+        self.errors = {target: anonymize(graph).error(problem) for target, problem in failed}
         self.targets = tuple(target for target in request.targets if target in self.manifests)
         self.reports = {r["target"]: r for r in reports}
-        self._request, self._source = request, source
+        self._request, self._fetcher = request, fetcher
 
     def artifact(self, target: str | None = None) -> Artifact:
         """The artifact for a target, by default the best that this machine runs."""
         if target is not None and targets.resolve(target) in self.errors:
             raise self.errors[targets.resolve(target)]
         target = targets.choose(self.targets, target)
-        manifest = self._source.manifest(self.reports[target], self._request)
-        return Artifact(manifest, _Blobs(manifest, self._source.blob))
+        manifest = self._fetcher.manifest(self.reports[target], self._request)
+        return Artifact(manifest, _Blobs(manifest, self._fetcher.blob))
 
 
 class Build:
     """`cached` says that this request started no work, and `kernels_compiled` how much it did."""
 
     def __init__(
-        self, report: Data, request: Request, source: Source, cached: bool, kernels_compiled: int
+        self,
+        report: BuildReport,
+        request: Request,
+        fetcher: Fetcher,
+        cached: bool,
+        kernels_compiled: int,
     ) -> None:
-        self.id: str = report["id"]
+        self.id = report["id"]
         self.cached, self.kernels_compiled = cached, kernels_compiled
-        reports: dict[str, list[Data]] = {}
+        reports: dict[str, list[ArtifactReport]] = {}
         for item in report["artifacts"]:
             reports.setdefault(item["graph"], []).append(item)
-        self.variants = tuple(Variant(g, reports[g.hash], request, source) for g in request.graphs)
-        self._source = source
+        self.variants = tuple(Variant(g, reports[g.hash], request, fetcher) for g in request.graphs)
+        self._fetcher = fetcher
 
     @property
     def errors(self) -> dict[str, FuseryError]:
@@ -95,12 +101,13 @@ class Build:
         from fusery.trust import vouching
 
         wanted = list(targets or self.targets or self.errors)
-        variants, signatures = [], []
+        variants = []
+        signatures: list[Any] = []
         for variant in self.variants:
             artifacts = {each.manifest.target: each for each in map(variant.artifact, wanted)}
             variants.append(bundle.Variant(variant.binding, artifacts))
             signatures += [variant.reports[target]["signature"] for target in artifacts]
-        self._source.refuse_revoked([each["statement"]["manifest"] for each in signatures])
+        self._fetcher.refuse_revoked([each["statement"]["manifest"] for each in signatures])
         weights = {name: array for each in self.variants for name, array in each.weights.items()}
         return bundle.Bundle(variants, weights, vouching.of_manifests(signatures))
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from apiflask import APIFlask
 
-from fusery_api import problems, roles
-from fusery_api.schemas import Problem
+from fusery.service.answers import ProblemData
+from fusery_api import problems
+from fusery_api.auth import PUBLIC, role_of
+from fusery_api.routes.schemas import answer_model
 
 _PROBLEM = {
     "description": "A problem document",
@@ -26,11 +28,11 @@ def _complete(app: APIFlask, document: Any) -> Any:
     schemas = components.setdefault("schemas", {})
     for unused in ("HTTPError", "ValidationError"):
         schemas.pop(unused, None)
-    schemas["Problem"] = Problem.model_json_schema()
+    schemas["Problem"] = answer_model(ProblemData).model_json_schema()
     for rule in app.url_map.iter_rules():
         operations = document["paths"].get(re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule), {})
         for method in {method.lower() for method in rule.methods or ()} & operations.keys():
-            _describe(operations[method], roles.needed(rule.endpoint))
+            _describe(operations[method], role_of(app, rule.endpoint))
     return document
 
 
@@ -38,5 +40,5 @@ def _describe(operation: dict[str, Any], role: str) -> None:
     responses = operation["responses"]
     responses |= {status: _PROBLEM for status in responses if str(status) >= "400"}
     responses["default"] = _PROBLEM
-    if role != roles.PUBLIC:
+    if role != PUBLIC:
         operation["security"] = [{"token": [role]}]

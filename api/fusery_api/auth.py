@@ -2,27 +2,48 @@
 
 import ipaddress
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import flask
 from werkzeug import Request
 
 from fusery.errors import BusyError, ForbiddenError, UnauthorizedError, UnavailableError
-from fusery_api import roles
 from fusery_api.throttle import Throttle
 from fusery_registry.access.limits import Limits
 from fusery_registry.access.tokens import Token, Tokens
 from fusery_registry.stores.recent import Recent
 
 COOKIE = "fusery_token"
+PUBLIC = "public"  # in place of a role
 _PAGES = ("pages", "session")  # the blueprints that a browser uses
 
 _ANYONE = Token("", "anonymous", "admin")  # the caller of a service without tokens
 _PROBES = ("health.get_health", "health.get_readiness")
+_BUILT_IN = ("openapi.spec", "pages.static")  # Flask's own routes, which are public
+
+V = TypeVar("V")
 
 
-class Gate:
+def needs(role: str) -> Callable[[V], V]:
+    """Mark a view with the least role that may use it. One with no mark is for admins alone."""
+
+    def mark(view: V) -> V:
+        vars(view)["role"] = role
+        return view
+
+    return mark
+
+
+def role_of(app: flask.Flask, endpoint: str) -> str:
+    if endpoint in _BUILT_IN:
+        return PUBLIC
+    return getattr(app.view_functions[endpoint], "role", "admin") if endpoint else "read"
+
+
+class Auth:
     """What the store says of tokens is believed for `remember_s` seconds.
 
     A service that is `exposed` beyond loopback needs tokens even if the store has lost them all.
@@ -41,11 +62,11 @@ class Gate:
         request, endpoint = flask.request, flask.request.endpoint or ""
         if endpoint not in _PROBES:  # they tell nothing, and must not depend on the store
             flask.g.token = self._caller(request, endpoint)
-            _check_role(request, endpoint, flask.g.token)
+            _check_role(request, endpoint, role_of(flask.current_app, endpoint), flask.g.token)
 
-    def check(self, request: Request, endpoint: str) -> None:
+    def check(self, request: Request, endpoint: str, role: str) -> None:
         """The same, for a request that Flask has not seen."""
-        _check_role(request, endpoint, self._caller(request, endpoint))
+        _check_role(request, endpoint, role, self._caller(request, endpoint))
 
     def identify(self, secret: str) -> Token | None:
         token = self._found.get(secret)
@@ -99,9 +120,8 @@ def _offered(request: Request, endpoint: str) -> str:
     return request.cookies.get(COOKIE, "") if is_page(request, endpoint) else ""
 
 
-def _check_role(request: Request, endpoint: str, token: Token | None) -> None:
-    role = roles.needed(endpoint) if endpoint else "read"
-    if role == roles.PUBLIC:
+def _check_role(request: Request, endpoint: str, role: str, token: Token | None) -> None:
+    if role == PUBLIC:
         return
     if token is None:
         offered = _offered(request, endpoint)

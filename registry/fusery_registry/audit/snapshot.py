@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from fusery.documents import Data, canonical_json, digest, parse_json
 from fusery.errors import FormatError, IntegrityError, VersionError
+from fusery.service.calls import Challenged
 from fusery_registry.audit import index
 from fusery_registry.audit.index import Subject
 from fusery_registry.keyring import Keyring, Keys
@@ -40,7 +41,7 @@ def _unseal(keys: Keys, kind: str, data: bytes, what: str) -> Data:
     raise IntegrityError(f"{what} is damaged", hint=_RESTORE)
 
 
-class View:
+class Snapshot:
     """Entries count from 1. Those up to the stored checkpoint are indexed, and few come after."""
 
     def __init__(self, store: Store, keyring: Keyring) -> None:
@@ -70,12 +71,12 @@ class View:
     def checkpoint(self) -> Data | None:
         return {"number": self.end, "digest": self.digest} if self.end else None
 
-    def attest(self, challenge: Data) -> Data:
+    def attest(self, call: Challenged) -> Data:
         """What a signed answer says of the log, to a client that sent `seen` and a `nonce`."""
         return {
             "checkpoint": self.checkpoint(),
-            "seen": self.digest_at(challenge.get("seen", 0)),
-            "nonce": challenge.get("nonce"),
+            "seen": self.digest_at(call.seen),
+            "nonce": call.nonce,
         }
 
     def digest_at(self, number: int) -> str | None:

@@ -1,41 +1,42 @@
 """What a service says that a reference means, once it has been checked."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
 from fusery.documents import Data, reading
 from fusery.errors import IntegrityError
 from fusery.formats.names import Reference
 from fusery.formats.release import Release
+from fusery.service.answers import ReleaseReport
+from fusery.service.calls import GetRelease, MoveTag, RollBack
+from fusery.service.connection import Connection
 from fusery.trust.store import Trust
-
-if TYPE_CHECKING:
-    from fusery.client import Client
 
 
 @dataclass(frozen=True)
 class Answer:
     release: Release
     status: Data
-    data: Data  # as it came, signatures and all
+    data: ReleaseReport  # as it came, signatures and all
 
     @staticmethod
     def ask(
-        question: Callable[[Data], Data], wanted: Reference, trust: Trust, at: float | None = None
+        connection: Connection, call: GetRelease | MoveTag | RollBack, patience: float | None = None
     ) -> "Answer":
-        """`question` sends a request, to which it adds the fields that it is given."""
+        name, at = (call.reference, call.at) if isinstance(call, GetRelease) else (call.tag, None)
+        trust = connection.trust
         challenge = trust.challenge()
-        data = question(challenge.to_data())
+        data = connection.ask(replace(call, **challenge.to_data()), patience)
         with reading("the service's answer"):
             trust.learn(data["keys"])
-        answer = Answer.of(data, wanted, trust, at)
+        answer = Answer.of(data, Reference.of(name), trust, at)
         trust.advance(challenge, answer.status)
         trust.note_revocations(answer.release.manifests, answer.status["revocations"])
         return answer
 
     @staticmethod
-    def of(data: Data, wanted: Reference, trust: Trust, at: float | None = None) -> "Answer":
+    def of(
+        data: ReleaseReport, wanted: Reference, trust: Trust, at: float | None = None
+    ) -> "Answer":
         with reading("the service's answer"):
             status = trust.verify("status", data["status"], f"the answer about {wanted}")
             signed = trust.verify("release", data["signature"], f"the release of {wanted}")
@@ -51,12 +52,6 @@ class Answer:
 
 
 def look_up(
-    client: "Client", name: str, at: float | None = None, patience: float | None = None
+    connection: Connection, name: str, at: float | None = None, patience: float | None = None
 ) -> Answer:
-    wanted = Reference.of(name)
-    return Answer.ask(
-        lambda challenge: client._releases.resolve(str(wanted), challenge | {"at": at}, patience),
-        wanted,
-        client._trust,
-        at,
-    )
+    return Answer.ask(connection, GetRelease(str(Reference.of(name)), at), patience)

@@ -1,7 +1,7 @@
 """What a caller asks to have built, checked before anything is sent."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusery import placement
@@ -11,6 +11,8 @@ from fusery.errors import ArgumentError, NotFoundError, VersionError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
 from fusery.options import Options
+from fusery.service.answers import BuildReport
+from fusery.service.calls import SubmitBuild
 from fusery.service.protocol import Service
 
 
@@ -49,15 +51,15 @@ class Request:
         options = {k: value for k, value in vars(self.options).items() if value != defaults[k]}
         return {"schedule": self.schedule, "place": self.place, "options": options}
 
-    def send(self, service: Service) -> Data:
+    def send(self, service: Service) -> BuildReport:
         """Ask by hash, and upload the graphs only if they turn out to be needed."""
-        body = {"targets": list(self.targets), **self.settings()}
         hashes = [graph.hash for graph in self.graphs]
+        settings = {name: value for name, value in self.settings().items() if value}
+        call = SubmitBuild(list(self.targets), graphs=list(hashes), **settings)
         try:
-            report = service.submit_build(body | {"graphs": hashes})
+            report = service.ask(call)
         except NotFoundError:
-            documents = [anonymize(graph).data for graph in self.graphs]
-            report = service.submit_build(body | {"graphs": documents})
+            report = service.ask(replace(call, graphs=[anonymize(g).data for g in self.graphs]))
         if {item["graph"] for item in report["artifacts"]} != set(hashes):
             raise VersionError(
                 "the service answered for another graph than the one it was sent",

@@ -1,0 +1,41 @@
+"""The table of calls, and how its messages grow."""
+
+import inspect
+import json
+
+import pytest
+from flask import request
+
+from fusery.service import calls
+from fusery.service.protocol import ROUTES
+from fusery_registry.service import HANDLERS, RegistryService
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
+def test_the_registry_answers_each_call_with_its_declared_type(registry, route):
+    service = RegistryService(registry)
+    handler = HANDLERS[route.group](service.state, service.actor)
+    declared = inspect.get_annotations(getattr(handler, route.name))
+    assert declared == {
+        "call": route.call,
+        "return": None if route.answer is type(None) else route.answer,
+    }
+
+
+def test_defaults_stay_out_of_a_request(site):
+    bodies = []
+    site.app.before_request(lambda: bodies.append(request.get_data()))
+    site.client().connection.ask(calls.GetHistory(action="tag", before=0, limit=50))
+    site.client().connection.ask(calls.Collect(0, dry_run=False))
+    assert site.requests == ["GET /v1/audit?action=tag&before=0", "POST /v1/gc?"]
+    assert json.loads(bodies[1]) == {"grace_s": 0}
+
+
+def test_a_client_passes_over_what_is_new_in_an_answer(site):
+    site.rewrite_answers("/v1/tags/", lambda answer: answer | {"novelty": 1})
+    assert site.release("m:prod", 2) == site.client().release("m:prod")
+
+
+def test_each_faulty_field_is_named(http):
+    answer = http.post("/v1/revocations", json={"build": "x", "reason": "x" * 1001, "new": 1})
+    assert (answer.status_code, set(answer.json["details"])) == (422, {"build", "reason", "new"})
