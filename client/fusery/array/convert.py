@@ -33,7 +33,8 @@ def asarray(a: Any, dtype: Any = None) -> Tensor:
         tensor = _shared(a)
     if dtype is None or as_dtype(dtype) == tensor.dtype:
         return tensor
-    return Tensor(ops.cast(tensor.node, dtype))
+    converted: Tensor = tensor.astype(dtype)
+    return converted
 
 
 def _shared(a: Any) -> Tensor:

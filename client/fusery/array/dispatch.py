@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusery import trees
-from fusery.array import recording, table
+from fusery.array import masked, recording, table
 from fusery.array.convert import destination, node_as
 from fusery.array.memory import ArrayMemory, keeps_axis_order
 from fusery.array.tensor import Tensor
@@ -28,6 +28,9 @@ _IRRELEVANT = ("subok", "like", "device")  # keywords: there is one class of arr
 @table.dispatcher
 def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to arguments among which are tensors."""
+    axis = masked.is_elementwise(function, args) and masked.axis_among([*args, *kwargs.values()])
+    if axis:
+        return masked.mapped(axis, function, *args, **kwargs)
     if "out" in kwargs and recording.active.get() is None:
         (out, *others) = kwargs["out"] if isinstance(kwargs["out"], tuple) else (kwargs["out"],)
         if isinstance(out, np.ndarray) and not others:  # `array += lazy` cannot wait
@@ -85,6 +88,8 @@ def fresh(result: Any, row_major: bool = True) -> Any:
     """A result as new arrays. As in NumPy, one without axes is an immutable scalar."""
     if isinstance(result, tuple):
         return tuple(fresh(part, row_major) for part in result)
+    if isinstance(result, masked.Masked):
+        return masked.Masked(fresh(result.whole), result.axis)
     node = result if isinstance(result, Node) else result.node
     return Tensor.over(ArrayMemory(node, row_major), scalar=not node.shape)
 
@@ -93,6 +98,8 @@ def in_axis_order(args: Iterable[Any]) -> bool:
     """Whether every tensor among the arguments has its axes in the order of its memory."""
     for arg in args:
         for x in arg if isinstance(arg, list | tuple) else (arg,):
+            if isinstance(x, masked.Masked):
+                continue
             if isinstance(x, Tensor) and not keeps_axis_order(x.storage):
                 return False
     return True

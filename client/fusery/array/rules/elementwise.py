@@ -19,6 +19,7 @@ from fusery.array.convert import (
     truth,
     weak_type,
 )
+from fusery.array.masked import Masked
 from fusery.array.memory import ArrayMemory, keeps_axis_order
 from fusery.array.rules import formulas
 from fusery.array.rules.ufuncs import loop_of
@@ -33,6 +34,8 @@ from fusery.graph.spec import as_dtype
 
 def erf(x: Any) -> Tensor:
     """The error function, which NumPy lacks."""
+    if isinstance(x, Masked):
+        return Masked(erf(x.whole), x.axis)
     value = operand(x)
     result: Tensor = dispatch.fresh(ops.unary("erf", node_as(value, loop_of(np.tanh, [value])[0])))
     return result

@@ -1,20 +1,21 @@
 """Reading and writing by index, with NumPy's rules for basic and advanced indices."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fusery.array import dispatch, lazy, recording, table
+from fusery.array import dispatch, lazy, masked, recording, table
 from fusery.array.convert import asarray, destination, node_as, operand, result_type
+from fusery.array.masked import Masked, MaskedAxis
 from fusery.array.memory import keeps_axis_order
 from fusery.array.rules.reductions import combiner
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import OutOfRangeError, ShapeError, UnsupportedError
 from fusery.graph import ops
-from fusery.graph.node import Node
+from fusery.graph.node import Node, current_origin
 from fusery.graph.primitives import SetSlice
 from fusery.graph.spec import BOOL, INT64, Shape
 
@@ -113,6 +114,7 @@ class _Selection:
     perm: list[int]  # brings the indexed axes to the front
     indices: list[Node]  # of one shape
     position: int  # where that shape goes among the other axes
+    axis: MaskedAxis | None  # of the indices, if they come from a mask that is not known
 
     @property
     def order(self) -> list[int]:
@@ -132,33 +134,114 @@ class _Selection:
 
     def write(self, whole: Node, part: Node, fn: str = "set") -> Node:
         updates = ops.transpose(fitted(part, self.shape), _inverse(self.order))
-        result = ops.scatter(fn, ops.transpose(whole, self.perm), updates, *self.indices)
+        whole = ops.transpose(whole, self.perm)
+        if self.axis is None:
+            result = ops.scatter(fn, whole, updates, *self.indices)
+        else:  # what the mask leaves out goes to a second copy, which is dropped
+            kept, rest = self.axis.kept, (1,) * (whole.ndim - len(self.indices))
+            updates = ops.select(ops.reshape(kept, kept.shape + rest), updates, 0)
+            twice = ops.broadcast_to(whole, (2, *whole.shape))
+            twice = ops.scatter(fn, twice, updates, ~kept, *self.indices)
+            result = ops.reshape(ops.slice_axis(twice, 0, 0, 1), whole.shape)
         return ops.transpose(result, _inverse(self.perm))
+
+    @property
+    def result_axis(self) -> MaskedAxis | None:
+        """The masked axis, as an axis of what is read or written."""
+        behind = len(self.perm) - len(self.indices) - self.position
+        return self.axis and replace(self.axis, index=self.axis.index - behind)
+
+    def operand(self, value: Any) -> Any:
+        """A value to write, as an ordinary array."""
+        axis = self.result_axis
+        return operand(axis.whole(value) if axis else value)
 
 
 def _inverse(perm: list[int]) -> list[int]:
     return [perm.index(axis) for axis in range(len(perm))]
 
 
+def _positions(mask: Tensor) -> list[Tensor]:
+    """`mask.nonzero()`."""
+    shape = mask.shape or (1,)
+    if masked.is_unknown(mask):
+        axis = MaskedAxis(mask.node, -1, current_origin())
+        return [Masked(Tensor(ops.iota(shape, i)).ravel(), axis) for i in range(len(shape))]
+    value = lazy.concrete(mask.node, "the shape of x[mask]", table.KEEP_THE_SHAPE)
+    return [Tensor(recording.literal(index)) for index in value.reshape(shape).nonzero()]
+
+
 def _selection(x: Tensor, items: list[Any]) -> _Selection:
     basic: list[Any] = []
-    axes, indices, places = [], [], []
-    for place, item in enumerate(items):
+    axes, arrays = [], []
+    for item in items:
         if not isinstance(item, Tensor | int):
             basic += [] if item is Ellipsis else [item]
             continue
-        places.append(place)
-        arrays = [asarray(item).node]
-        if _is_mask(item):
-            mask = lazy.concrete(arrays[0], "the shape of x[mask]", table.KEEP_THE_SHAPE)
-            arrays = [recording.literal(index) for index in np.atleast_1d(mask).nonzero()]
-        for array in arrays:
+        for array in _positions(asarray(item)) if _is_mask(item) else [asarray(item)]:
             axes.append(len(basic))
-            indices.append(array)
+            arrays.append(array)
             basic.append(_ALL if _width(item) else None)
-    adjacent = places[-1] - places[0] == len(places) - 1
-    perm = [*axes, *(axis for axis in range(len(basic)) if axis not in axes)]
-    return _Selection(_basic(x, basic), perm, ops.as_indices(*indices), axes[0] if adjacent else 0)
+    if axis := masked.axis_among(arrays):  # an index that is left out may be out of range
+        arrays = [Tensor(ops.select(axis.kept, axis.whole(index).node, 0)) for index in arrays]
+    indices = ops.as_indices(*[index.node for index in arrays])
+    perm = [*axes, *(i for i in range(len(basic)) if i not in axes)]
+    return _Selection(_basic(x, basic), perm, indices, axes[0] if _adjacent(items) else 0, axis)
+
+
+def _adjacent(items: list[Any]) -> bool:
+    """Whether nothing parts the index arrays. If something does, their axes come first."""
+    places = [i for i, item in enumerate(items) if isinstance(item, Tensor | int)]
+    return places[-1] - places[0] == len(places) - 1
+
+
+def _is_integer(item: Tensor) -> bool:
+    return item.scalar and not _is_mask(item)
+
+
+def _axes_left_by(items: list[Any]) -> int:
+    return sum(item is None or isinstance(item, slice) for item in items)
+
+
+@dataclass(frozen=True)
+class _UnderMask:
+    """The elements that one mask picks out of a view. Selecting them needs no index arrays."""
+
+    view: Tensor
+    mask: Tensor
+    start: int  # the first axis of the view that the mask covers
+    position: int  # of the one axis that NumPy makes of those
+
+    @staticmethod
+    def of(x: Tensor, items: list[Any]) -> "_UnderMask | None":
+        at = [i for i, y in enumerate(items) if isinstance(y, Tensor) and not _is_integer(y)]
+        if len(at) != 1 or not _is_mask(mask := items[at[0]]):
+            return None
+        key = [*items[: at[0]], *[_ALL] * mask.ndim, *items[at[0] + 1 :]]
+        view = getitem(x, (*(item for item in key if item is not Ellipsis), ...))
+        start = _axes_left_by(items[: at[0]])
+        return _UnderMask(view, mask, start, start if _adjacent(items) else 0)
+
+    @property
+    def behind(self) -> Shape:
+        return self.view.shape[self.start + self.mask.ndim :]
+
+    def read(self) -> Masked:
+        merged = (*self.view.shape[: self.start], self.mask.size, *self.behind)
+        whole = ops.move_axis(ops.reshape(self.view.node, merged), self.start, self.position)
+        axis = MaskedAxis(self.mask.node, self.position - whole.ndim, current_origin())
+        return Masked(Tensor(whole), axis)
+
+    def write(self, value: Any) -> bool:
+        """Assign, unless it takes the mask's positions to spread the value over them."""
+        old = self.read()
+        if not isinstance(value, Masked) and not old.axis.repeats(value):
+            return False
+        new = fitted(node_as(old.axis.whole(value), old.dtype), old.whole.shape)
+        new = ops.reshape(ops.move_axis(new, self.position, self.start), self.view.shape)
+        mask = ops.reshape(self.mask.node, self.mask.shape + (1,) * len(self.behind))
+        self.view.storage.store(ops.select(mask, new, self.view.node))
+        return True
 
 
 def fitted(value: Node, shape: Shape) -> Node:
@@ -172,15 +255,20 @@ def fitted(value: Node, shape: Shape) -> Node:
 
 @implements(operator.getitem, as_is=True)
 def getitem(x: Tensor, key: Any) -> Any:
+    if isinstance(x, Masked):
+        return _beside_masked_axis(x, _parsed(x.whole, key))
     items = _parsed(x, key)
     arrays = [item for item in items if isinstance(item, Tensor)]
     if not arrays:
         result = _basic(x, items)
+    elif (under := _UnderMask.of(x, items)) and masked.is_unknown(under.mask):
+        return under.read()
     else:
         selection = _selection(x, items)
-        if not all(index.scalar and not _is_mask(index) for index in arrays):
+        if not all(map(_is_integer, arrays)):
             in_order = selection.perm == sorted(selection.perm) and keeps_axis_order(x.storage)
-            return dispatch.fresh(selection.read(selection.view.node), in_order)
+            copy = dispatch.fresh(selection.read(selection.view.node), in_order)
+            return Masked(copy, axis) if (axis := selection.result_axis) else copy
         # An integer gives a view, even one that is only known at run time.
         strides = selection.view.storage.strides
         kept = strides and tuple(strides[axis] for axis in selection.perm[len(selection.indices) :])
@@ -189,30 +277,26 @@ def getitem(x: Tensor, key: Any) -> Any:
     return dispatch.fresh(result) if is_element else result
 
 
+def _beside_masked_axis(x: Masked, items: list[Any]) -> Masked:
+    """Basic indices that leave the masked axis whole, as in `x[mask][:, None]`."""
+    if any(isinstance(item, Tensor) for item in items):
+        x.axis.refuse()
+    at = [i for i, item in enumerate(items) if _width(item)][x.axis.index]
+    if items[at] != _ALL:
+        x.axis.refuse()
+    return Masked(_basic(x.whole, items), replace(x.axis, index=-_axes_left_by(items[at:])))
+
+
 @implements(operator.setitem, as_is=True)
 def setitem(x: Tensor, key: Any, value: Any) -> None:
-    items = _parsed(destination(x), key)
-    arrays = [item for item in items if isinstance(item, Tensor)]
-    new = node_as(operand(value), x.dtype)
-    if not arrays:
+    items, value = _parsed(destination(x), key), operand(value)
+    if not any(isinstance(item, Tensor) for item in items):
         view = _basic(x, items)
-        view.storage.store(fitted(new, view.shape))
-    elif len(arrays) > 1 or not _is_mask(arrays[0]) or not _set_masked(x, items, new):
+        view.storage.store(fitted(node_as(value, x.dtype), view.shape))
+    elif not ((under := _UnderMask.of(x, items)) and under.write(value)):
         selection = _selection(x, items)
+        new = node_as(selection.operand(value), x.dtype)
         selection.view.storage.store(selection.write(selection.view.node, new))
-
-
-def _set_masked(x: Tensor, items: list[Any], value: Node) -> bool:
-    """Assign under one mask, unless the value differs from one masked element to the next."""
-    at = next(i for i, item in enumerate(items) if isinstance(item, Tensor))
-    mask = items[at].node
-    trailing = sum(item is None or isinstance(item, slice) for item in items[at + 1 :])
-    if value.spec.size != 1 and value.ndim > trailing:
-        return False
-    view = _basic(x, [*items[:at], *[_ALL] * mask.ndim, *items[at + 1 :]])
-    spread = ops.reshape(mask, mask.shape + (1,) * trailing)
-    view.storage.store(ops.select(spread, fitted(value, view.shape), view.node))
-    return True
 
 
 @implements(np.ufunc.at, as_is=True)
@@ -232,7 +316,8 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     dtype = result_type(x, value)
     if dtype.kind != x.dtype.kind and x.dtype.kind in "biu" and dtype.kind not in "iu":
         raise UnsupportedError(f"cannot accumulate {dtype} in {x.dtype}", hint="cast it first")
-    selection, updates = _selection(x, items), node_as(value, dtype)
+    selection = _selection(x, items)
+    updates = node_as(selection.operand(value), dtype)
     whole = ops.cast(selection.view.node, dtype)
     result = selection.write(whole, -updates if subtracts else updates, fn)
     selection.view.storage.store(ops.cast(result, x.dtype))

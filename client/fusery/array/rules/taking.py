@@ -19,7 +19,8 @@ from fusery.graph.spec import BOOL, INT64
 
 def _in_mode(indices: Any, size: int, mode: str) -> Any:
     index = asarray(indices)
-    index = index.astype(INT64) if index.dtype == BOOL or not index.size else index
+    if index.dtype == BOOL or (index.dtype.kind == "f" and not index.size):  # such as []
+        index = index.astype(INT64)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode is 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode == "raise":

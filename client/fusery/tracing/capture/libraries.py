@@ -90,7 +90,8 @@ class NumPyFunction(Wrapper):
             return stand_in(real(*args, **kwargs))
         traced = holds_arrays([*args, *kwargs.values()])
         if isinstance(real, type) and traced:  # np.float32(x)
-            return dispatch.fresh(asarray(args[0], real))
+            x = asarray(args[0], real)
+            return x if x.ndim else dispatch.fresh(x)
         if traced and isinstance(real, np.ufunc):
             return dispatch.call(np.ufunc.__call__, real, *args, **kwargs)
         if traced and isinstance(ufunc := getattr(real, "__self__", None), np.ufunc):

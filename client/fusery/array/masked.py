@@ -1,0 +1,132 @@
+"""`x[mask]` where only the program knows the mask, as in `x[mask] = f(x[mask], y[mask])`.
+
+Its size is unknown, so it is held as all the elements that the mask could select. Elementwise work
+is done on all of them, and an assignment under the same mask keeps those that count. Anything else
+would need the size, and is refused.
+"""
+
+import operator
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fusery.array import recording, table
+from fusery.array.convert import asarray
+from fusery.array.tensor import Tensor
+from fusery.graph import ops
+from fusery.graph.node import Node
+from fusery.graph.primitives import Reshape
+from fusery.graph.spec import DType
+
+# Besides these and the ufuncs, a rule takes a masked axis if it is written with them alone.
+_ELEMENTWISE = {
+    *(np.where, np.select, np.clip, np.round, np.around, np.nan_to_num, np.astype),
+    *(np.copy, np.array, np.asarray, np.zeros_like, np.ones_like, np.full_like),
+}
+
+
+@dataclass(frozen=True)
+class MaskedAxis:
+    """An axis of which only the places where a mask is true exist."""
+
+    mask: Node  # its elements in row-major order, whatever its shape
+    index: int  # counted from the end, so that broadcasting keeps it
+    line: str  # at which it was indexed
+
+    def refuse(self) -> NoReturn:
+        message = "the shape of x[mask] depends on the mask, which is only known at run time"
+        hint = f"assign it under that mask, as y[mask] = 2 * x[mask]; or {table.KEEP_THE_SHAPE}"
+        raise recording.limit(recording.UnknownValueError(message, hint=hint, where=self.line))
+
+    def repeats(self, x: Any) -> bool:
+        """Whether an ordinary operand is the same all along this axis."""
+        is_array = isinstance(x, Sized) and not isinstance(x, str | np.dtype)
+        shape = asarray(x).shape if is_array else ()
+        return len(shape) < -self.index or shape[self.index] == 1
+
+    def whole(self, x: Any) -> Any:
+        """An operand of elementwise work, over all the places of this axis."""
+        if not isinstance(x, Masked):
+            return x if self.repeats(x) else self.refuse()
+        same = x.axis.index == self.index and _same_elements(x.axis.mask, self.mask)
+        return x.whole if same else x.axis.refuse()
+
+    @property
+    def kept(self) -> Node:
+        """The mask, shaped to broadcast along this axis."""
+        return ops.reshape(self.mask, (self.mask.spec.size,) + (1,) * (-self.index - 1))
+
+
+class Masked(Tensor):
+    """An array with a masked axis. It has no storage, so all that asks for one is refused."""
+
+    __slots__ = ("axis", "whole")
+
+    def __init__(self, whole: Tensor, axis: MaskedAxis) -> None:
+        self.whole, self.axis, self.scalar, self.weak = whole, axis, False, False
+
+    @property
+    def storage(self) -> NoReturn:  # type: ignore[override]
+        self.axis.refuse()
+
+    @property
+    def dtype(self) -> DType:
+        return self.whole.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.whole.ndim
+
+    def __repr__(self) -> str:
+        return f"{self.whole}[mask]"
+
+
+def is_unknown(mask: Tensor) -> bool:
+    """Outside a trace, a mask is computed when it is needed."""
+    return recording.active.get() is not None and recording.folded(mask.node) is None
+
+
+def axis_among(values: Iterable[Any]) -> MaskedAxis | None:
+    for x in values:
+        if isinstance(x, Masked):
+            return x.axis
+        if isinstance(x, list | tuple) and (axis := axis_among(x)):
+            return axis
+    return None
+
+
+def is_elementwise(function: Any, args: tuple[Any, ...]) -> bool:
+    if function in (np.ufunc.__call__, operator.call):
+        return args[0].signature is None
+    return function in _ELEMENTWISE and (function is not np.where or len(args) > 1)
+
+
+def mapped(axis: MaskedAxis, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """An elementwise function of operands among which some have a masked axis."""
+
+    def whole(x: Any) -> Any:
+        is_nest = isinstance(x, list | tuple) and (function is np.select or axis_among(x))
+        return type(x)(map(whole, x)) if is_nest else axis.whole(x)
+
+    def masked(result: Tensor) -> Masked:
+        fits = result.shape[axis.index :][:1] == (axis.mask.spec.size,)
+        return Masked(result, axis) if fits else axis.refuse()
+
+    result = table.call(function, *map(whole, args), **{k: whole(x) for k, x in kwargs.items()})
+    return tuple(map(masked, result)) if isinstance(result, tuple) else masked(result)
+
+
+def _same_elements(a: Node, b: Node) -> bool:
+    """Whether two masks are computed alike, as those of `x[x > 1] = x[x > 1] * 2` are."""
+    a, b = (x.operands[0] if isinstance(x.op, Reshape) else x for x in (a, b))
+    pending, seen = [(a, b)], set()
+    while pending:
+        a, b = pair = pending.pop()
+        if a is not b and pair not in seen:
+            if a.op != b.op or a.op.distinct or len(a.operands) != len(b.operands):
+                return False
+            seen.add(pair)
+            pending += zip(a.operands, b.operands)
+    return True
