@@ -5,7 +5,14 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import fusery as fy
+from fusery.graph.interpreter import interpret
+
 IR_VERSION = 10
+
+
+def floats(*values):
+    return np.array(values, np.float32)
 
 
 def parse(text, opset=18, **initializers):
@@ -56,3 +63,8 @@ def assert_close(ours, theirs, tolerance=1e-5):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
         np.testing.assert_allclose(got, expected, 0, tolerance * largest)
+
+
+def assert_as_onnx_runtime(operator, opset, operands, outputs=1, **attributes):
+    model, feeds = one_node(operator, opset, operands, outputs, **attributes)
+    assert_close(interpret(fy.from_onnx(model), **feeds), onnx_runtime(model, feeds))

@@ -128,4 +128,17 @@ def _model(program: Any, state: Mapping[str, Array], first_names: Mapping[str, s
     for value in [*graph.inputs, *(y for node in graph.all_nodes() for y in node.outputs)]:
         if value.name in state or value.name in arrays:
             value.name += "'"
+    _keep_scales_exact(graph)
     return Model(program.model_proto, arrays)
+
+
+def _keep_scales_exact(graph: Any) -> None:
+    """As a float32, which is what ONNX stores, `scale_factor=1 / 7` would pick other elements."""
+    from onnxscript import ir
+
+    for node in graph.all_nodes():
+        scales = node.inputs[2] if node.op_type == "Resize" else None
+        constant = None if scales is None else scales.producer()
+        if constant is not None and "value_floats" in constant.attributes:
+            exact = np.array(constant.attributes.pop("value_floats").value, np.float64)
+            constant.attributes.add(ir.AttrTensor("value", ir.tensor(exact)))

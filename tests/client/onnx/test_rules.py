@@ -7,18 +7,10 @@ import pytest
 
 import fusery as fy
 from fusery.graph.interpreter import interpret
-from tests.onnx_models import assert_close, one_node, onnx_runtime, parse
+from tests.onnx_models import assert_as_onnx_runtime as check
+from tests.onnx_models import assert_close, floats, one_node, onnx_runtime, parse
 
 IMAGE = (2, 4, 7, 6)
-
-
-def floats(*values):
-    return np.array(values, np.float32)
-
-
-def check(operator, opset, operands, outputs=1, **attributes):
-    model, feeds = one_node(operator, opset, operands, outputs, **attributes)
-    assert_close(interpret(fy.from_onnx(model), **feeds), onnx_runtime(model, feeds))
 
 
 @pytest.mark.parametrize("opset", [7, 10, 12, 17, 21])

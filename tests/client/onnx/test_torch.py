@@ -4,6 +4,7 @@ import pytest
 import fusery as fy
 from fusery.errors import ArgumentError, TraceError
 from fusery.graph.gradients import with_gradients
+from fusery.graph.interpreter import interpret
 from tests.onnx_models import assert_close
 
 
@@ -94,3 +95,18 @@ def test_fine_tuning_the_last_layer_of_minilm_gives_pytorchs_gradients():
         # A key's bias has no effect on a softmax, so its gradient is rounding error alone.
         tolerance = 1e-4 * max(np.abs(expected).max(), 1)
         np.testing.assert_allclose(gradients[name], expected, 0, tolerance, err_msg=name)
+
+
+def test_interpolation_reads_the_elements_that_eager_does():
+    import torch
+
+    cases = [{"size": 4}, *({"scale_factor": scale} for scale in (1 / 7, 0.6, 0.3, 1.2))]
+
+    class Resized(torch.nn.Module):
+        def forward(self, x):
+            return [torch.nn.functional.interpolate(x, **how) for how in cases]
+
+    x = torch.arange(28.0).reshape(1, 1, 28)
+    ours = interpret(fy.from_torch(Resized().eval(), (x,)), x.numpy())
+    assert ours[0].ravel().tolist() == ours[1].ravel().tolist() == [0, 7, 14, 21]
+    assert_close(ours, [y.numpy() for y in Resized()(x)], 0)

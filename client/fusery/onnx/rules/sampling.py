@@ -1,6 +1,7 @@
 """Sampling at places that are known only at run time."""
 
 import itertools
+import math
 import operator
 from functools import reduce
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from typing import NamedTuple
 from fusery.graph import Node, ops
 from fusery.graph.composites import clip
 from fusery.graph.spec import INT64
-from fusery.onnx.call import Call, rule, widen
-from fusery.onnx.rules.shapes import expand_axes, pick
+from fusery.onnx.call import Call, rule, widen, widened
+from fusery.onnx.rules.shapes import expand_axes, pick, stack
 
 _CUBIC_A = -0.75
 
@@ -75,3 +76,18 @@ def grid_sample(op: Call, x: Node, grid: Node) -> Node:
         weight = reduce(operator.mul, (tap.weight for tap in corner))
         terms.append(values * ops.cast(expand_axes(weight, [-1]), values.dtype))
     return ops.cast(ops.move_axis(reduce(operator.add, terms), -1, 1), x.dtype)
+
+
+@rule("AffineGrid")
+@widened
+def affine_grid(op: Call, theta: Node, size: Node) -> Node:
+    """ONNX's own function fails on a batch of one."""
+    sizes = op.ints(size, "size")[2:]
+    coordinates = []
+    for axis, count in reversed(list(enumerate(sizes))):
+        offsets = ops.cast(ops.iota(sizes, axis) * 2 - (count - 1), theta.dtype)  # from the centre
+        coordinates.append(offsets / (max(count - 1, 1) if op["align_corners"] else count))
+    points = stack([*coordinates, ops.full(sizes, 1, theta.dtype)], -1)
+    rows = ops.reshape(points, (math.prod(sizes), len(sizes) + 1))
+    moved = ops.matmul(rows, ops.move_axis(theta, -1, -2))
+    return ops.reshape(moved, (theta.shape[0], *sizes, len(sizes)))

@@ -110,7 +110,7 @@ def concat(op: Call, *parts: Node) -> Node:
 @rule("Split")
 def split(op: Call, x: Node, sizes: Node | None = None) -> tuple[Node, ...]:
     length, count = x.shape[op["axis"]], op.get("num_outputs", len(op.node.output))
-    each = math.ceil(length / count)
+    each = -(-length // count)
     even = [max(min(each, length - i * each), 0) for i in range(count)]
     return tuple(cut(x, op["axis"], op.ints(sizes, "split") or even))
 
@@ -143,7 +143,7 @@ def pad(
     value: Node | None = None,
     axes: Node | None = None,
 ) -> Node:
-    widths, chosen = op.ints(pads, "pads"), op.ints(axes, "axes") or range(x.ndim)
+    widths, chosen = op.ints(pads, "pads"), op.ints(axes, "axes") if axes else range(x.ndim)
     before, after = [0] * x.ndim, [0] * x.ndim
     for axis, a, b in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
         before[axis], after[axis] = a, b
