@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from onnx import AttributeProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, NodeProto, helper
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
 from fusery.graph.spec import Array, accumulator
 from fusery.onnx.static import StaticValues
+from fusery.onnx.tensors import Stored
 
 Value: TypeAlias = Node | list[Node] | None  # a tensor, a sequence, or an absent optional
 Rule: TypeAlias = Callable[..., Value | tuple[Value, ...]]
@@ -53,7 +54,7 @@ class Call:
     version: int  # the opset in which the operator last changed
     attributes: Mapping[str, AttributeProto]  # the schema's defaults included
     statics: StaticValues
-    tensor: Callable[[TensorProto], Node]  # imports one that is in an attribute
+    tensor: Callable[[Stored], Node]  # imports one that is in an attribute
     run: Callable[[str, Sequence[Value]], list[Value]]  # imports an attribute's graph, on inputs
 
     @property
@@ -71,7 +72,9 @@ class Call:
         return helper.get_attribute_value(attribute)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self.attributes else default
+        """An optional attribute. Converters write an empty list for one that they leave out."""
+        value = self[name] if name in self.attributes else default
+        return default if isinstance(value, list) and not value else value
 
     def choice(self, name: str, *allowed: str) -> str:
         """An attribute that is one of a few words. Opsets that lack it mean the first."""

@@ -28,8 +28,8 @@ _LOOKALIKES = (
     (rb"\x1f\x8b", "a gzip archive", "unpack it first"),
     (rb"GGUF", "a GGUF file", "export the original model to ONNX"),
     (rb"\x89HDF", "an HDF5 file, such as a Keras model", "export it to ONNX"),
-    (rb".{4}TFL3", "a TensorFlow Lite model", "convert it to ONNX"),
-    (rb".{4}ORTM", "in ONNX Runtime's own format", "use the .onnx file that it was made from"),
+    (rb"..\0\0TFL3", "a TensorFlow Lite model", "convert it to ONNX"),
+    (rb"..\0\0ORTM", "in ONNX Runtime's own format", "use the .onnx file that it was made from"),
     (rb"\s*<(!(?i:doctype)|html|\?xml)", "a web page", "download the raw file, not its page"),
     (rb'(\xef\xbb\xbf)?\s*\{\s*"', "JSON", "read a Fusery graph with fy.Graph.from_json"),
 )

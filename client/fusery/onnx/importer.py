@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
+from onnx import FunctionProto, GraphProto, NodeProto
 
 import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
@@ -21,10 +21,11 @@ from fusery.graph.spec import Array
 from fusery.onnx import dims as dimensions
 from fusery.onnx import schemas
 from fusery.onnx.call import Call, Value
-from fusery.onnx.model import Model, domain_of, opsets_of
+from fusery.onnx.model import Model, domain_of, initializers_of, inputs_of, opsets_of
 from fusery.onnx.refusals import Refusals
 from fusery.onnx.scope import Scope
 from fusery.onnx.static import Dependence, StaticValues
+from fusery.onnx.tensors import Stored
 
 _MAX_DEPTH = 64
 _LARGEST_LITERAL = 32  # elements: some exporters store their weights in Constant nodes
@@ -107,24 +108,21 @@ class Importer:
         return self._weights[place]
 
     def _subgraph(self, proto: GraphProto, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
-        if len(arguments) != len(proto.input):
-            raise GraphError(f"its body takes {len(proto.input)} inputs, not {len(arguments)}")
+        inputs = proto.input if len(arguments) == len(proto.input) else inputs_of(proto)
+        if len(arguments) != len(inputs):
+            raise GraphError(f"its body takes {len(inputs)} inputs, not {len(arguments)}")
         self._initialize(proto, scope)
-        scope.values.update(zip([value.name for value in proto.input], arguments))
+        scope.values.update(zip([value.name for value in inputs], arguments))
         return self._body(proto.node, scope, [value.name for value in proto.output])
 
     def _initialize(self, proto: GraphProto, scope: Scope) -> None:
-        for tensor in proto.initializer:
-            name, place = tensor.name, f"{scope.place}:{tensor.name}"
+        for name, tensor in initializers_of(proto).items():
+            place = f"{scope.place}:{name}"
             try:
                 scope.values[name] = self._weight(place, name, self.model.array(place, tensor))
             except UnsupportedError as error:
                 self._refusals.add("initializer", place, f'"{name}"', error.message)
                 scope.values[name] = _BLOCKED
-        for sparse in proto.sparse_initializer:
-            name = sparse.values.name
-            self._refusals.add("sparse initializer", name, f'"{name}"', "store it densely")
-            scope.values[name] = _BLOCKED
 
     def _body(self, nodes: Iterable[NodeProto], scope: Scope, outputs: Iterable[str]) -> list[Any]:
         if scope.depth > _MAX_DEPTH:
@@ -182,7 +180,7 @@ class Importer:
             inner = Scope(place, scope.opsets, attributes=attributes, expanding=where)
             return self._call(body, node, operands, replace(inner, depth=scope.depth + 1))
 
-        def tensor(proto: TensorProto) -> Node:
+        def tensor(proto: Stored) -> Node:
             if scope.expanding or math.prod(proto.dims) <= _LARGEST_LITERAL:
                 return ops.constant(self.model.tensors.read(proto))
             return self._weight(place, node.output[0], self.model.array(place, proto))

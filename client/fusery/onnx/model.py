@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-from onnx import ModelProto, OperatorSetIdProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, OperatorSetIdProto, ValueInfoProto
 
 from fusery.errors import ArgumentError, FormatError, VersionError
 from fusery.graph.spec import Array
 from fusery.onnx import files
-from fusery.onnx.tensors import TensorReader
+from fusery.onnx.tensors import Stored, TensorReader
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
@@ -22,7 +22,20 @@ def domain_of(name: str) -> str:
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(entry.domain): entry.version for entry in imports}
+    """Of a domain that is listed twice, the higher version counts."""
+    ascending = sorted(imports, key=lambda entry: entry.version)
+    return {domain_of(entry.domain): entry.version for entry in ascending}
+
+
+def initializers_of(graph: GraphProto) -> dict[str, Stored]:
+    dense = {tensor.name: tensor for tensor in graph.initializer}
+    return {**dense, **{tensor.values.name: tensor for tensor in graph.sparse_initializer}}
+
+
+def inputs_of(graph: GraphProto) -> list[ValueInfoProto]:
+    """What a caller passes: older exporters list the initializers here too."""
+    initialized = initializers_of(graph)
+    return [value for value in graph.input if value.name not in initialized]
 
 
 class Model:
@@ -45,6 +58,7 @@ class Model:
                 f"an ONNX model is a path or an onnx.ModelProto, not {type(source).__name__}",
                 hint="use fy.from_torch for a PyTorch module",
             )
+        self.inputs = inputs_of(self.proto.graph)
         self.weights = weights or {}
         self.opsets = opsets_of(self.proto.opset_import)
         self.functions = {
@@ -73,13 +87,7 @@ class Model:
                 where=where,
             )
 
-    @property
-    def inputs(self) -> list[ValueInfoProto]:
-        """What a caller passes: older exporters list the initializers here too."""
-        initialized = {tensor.name for tensor in self.proto.graph.initializer}
-        return [value for value in self.proto.graph.input if value.name not in initialized]
-
-    def array(self, place: str, tensor: TensorProto) -> Array:
+    def array(self, place: str, tensor: Stored) -> Array:
         if place not in self._arrays:
             self._arrays[place] = self.tensors.read(tensor)
         return self._arrays[place]

@@ -1,14 +1,18 @@
 """ONNX's tensors as read-only arrays, memory-mapped where they can be."""
 
+from copy import deepcopy
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from fusery.errors import FormatError, UnsupportedError
 from fusery.graph.spec import SHORT_NAMES, Array, DType, Spec
 from fusery.onnx.files import THIS_FILE, refuse_lookalike
 from fusery.onnx.wire import LARGE
+
+Stored: TypeAlias = TensorProto | SparseTensorProto
 
 ELEMENT_TYPES: dict[DType, int] = {d: helper.np_dtype_to_tensor_dtype(d) for d in SHORT_NAMES}
 DTYPES: dict[int, DType] = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
@@ -22,6 +26,15 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
+def _without_empty_bytes(tensor: TensorProto) -> TensorProto:
+    """An empty `raw_data` would hide the numbers in another field."""
+    if not tensor.HasField("raw_data") or tensor.raw_data:
+        return tensor
+    copy = deepcopy(tensor)
+    copy.ClearField("raw_data")
+    return copy
+
+
 class TensorReader:
     """Reads the tensors of one model. `path` is its file, if it came from one."""
 
@@ -29,25 +42,41 @@ class TensorReader:
         self._path = path
         self._maps: dict[Path, Array] = {}
 
-    def read(self, tensor: TensorProto) -> Array:
+    def read(self, tensor: Stored) -> Array:
+        array = self._dense(tensor) if isinstance(tensor, TensorProto) else self._sparse(tensor)
+        array.flags.writeable = False
+        return array
+
+    def _sparse(self, tensor: SparseTensorProto) -> Array:
+        values = self._dense(tensor.values)
+        try:
+            array = np.zeros(tuple(tensor.dims), values.dtype)
+            if values.size:  # each place is flat, or has a number for each axis
+                places = self._dense(tensor.indices)
+                shape = array.shape if places.ndim == 2 else (array.size,)
+                columns = tuple(places.reshape(len(values), -1).T)
+                array.flat[np.ravel_multi_index(columns, shape)] = values
+        except (MemoryError, TypeError, ValueError) as error:
+            message = f"its indices do not fit its values and its shape: {error}"
+            raise FormatError(message, where=f'tensor "{tensor.values.name}"') from None
+        return array
+
+    def _dense(self, tensor: TensorProto) -> Array:
         spec = Spec(tensor.dims, dtype_of(tensor.data_type))
         where = f'tensor "{tensor.name}"'
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
-                array = self._external(tensor, spec, where)
-            else:
-                array = numpy_helper.to_array(tensor)
+                return self._external(tensor, spec, where)
+            return numpy_helper.to_array(_without_empty_bytes(tensor))
         except ValueError as error:
             if isinstance(error, FormatError):
                 raise
             raise FormatError(f"its data do not make a {spec}: {error}", where=where) from None
-        array.flags.writeable = False
-        return array
 
     def _external(self, tensor: TensorProto, spec: Spec, where: str) -> Array:
         place = {entry.key: entry.value for entry in tensor.external_data}
         file = self._locate(place.get("location", ""), where)
-        start, length = int(place.get("offset", 0)), int(place.get("length", spec.nbytes))
+        start, length = int(place.get("offset", 0)), int(place.get("length", 0)) or spec.nbytes
         if start < 0 or length != spec.nbytes:
             raise ValueError(f"it has {length} bytes at offset {start}")
         try:

@@ -5,6 +5,7 @@ format, and rewrite each large tensor as external data that points into the file
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from mmap import mmap
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ _CHILDREN: dict[str, dict[int, str]] = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": {4: "payload", 9: "payload", 10: "payload"},  # floats, raw bytes, doubles
 }
+_SINGLE = ("attribute", "tensor")  # they have one such field, unless it is written in pieces
 
 
 class WireError(ValueError):
@@ -92,16 +94,19 @@ def without_large_tensors(data: mmap, location: str) -> bytes:
     """The model in `data`, with references to `location` in the place of its large tensors."""
 
     def rewrite(message: str, start: int, end: int, depth: int) -> bytes:
-        parts = []
+        children, parts, references = _CHILDREN[message], [], []
+        pieces = (field for field in _fields(data, start, end) if field.number in children)
+        if message in _SINGLE and len(list(islice(pieces, 2))) != 1:
+            return data[start:end]  # protobuf knows how to join them, and to read other encodings
         for field in _fields(data, start, end):
-            child = _CHILDREN[message].get(field.number)
+            child = children.get(field.number)
             if child is None or field.end - field.payload < LARGE or depth > _MAX_DEPTH:
                 parts.append(data[field.start : field.end])
             elif child == "payload":
-                parts.append(_reference(location, field))
+                references.append(_reference(location, field))
             else:
                 body = rewrite(child, field.payload, field.end, depth + 1)
                 parts += [_varint(field.number << 3 | _SIZED), _varint(len(body)), body]
-        return b"".join(parts)
+        return b"".join(parts + references)  # last, to override a data_location of DEFAULT
 
     return rewrite("model", 0, len(data), 0)

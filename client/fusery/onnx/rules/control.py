@@ -30,6 +30,12 @@ def _stacked(steps: Sequence[Node], declared: ValueInfoProto, axis: int = 0) -> 
     return ops.move_axis(ops.full((0, *spec.shape), 0, spec.dtype), 0, axis)
 
 
+def _as_declared(scalar: Node, declared: ValueInfoProto) -> Node:
+    """Some exporters make the counter and the condition vectors of one element."""
+    tensor = declared.type.tensor_type
+    return ops.reshape(scalar, (1,) * len(tensor.shape.dim)) if tensor.HasField("shape") else scalar
+
+
 @rule("If")
 def branch(op: Call, condition: Node) -> tuple[Value, ...]:
     return tuple(op.run("then_branch" if op.scalar(condition, "condition") else "else_branch", []))
@@ -43,14 +49,14 @@ def loop(
     state: list[Any] = list(initial)
     declared = op["body"].output[1 + len(state) :]
     collected: list[list[Any]] = [[] for _ in declared]
+    # Only the start may be left out: the body's own condition counts, as it does in ONNX Runtime.
     going: Any = condition or ops.constant(True)
     for step in itertools.count():
-        if count is not None and step >= count:
-            break
-        if condition is not None and not op.scalar(going, "condition"):
+        if (count is not None and step >= count) or not op.scalar(going, "condition"):
             break
         check_unrolling(step + 1)
-        going, *results = op.run("body", [ops.constant(step, INT64), going, *state])
+        counters = map(_as_declared, [ops.constant(step, INT64), going], op["body"].input)
+        going, *results = op.run("body", [*counters, *state])
         state = results[: len(state)]
         for steps, value in zip(collected, results[len(state) :]):
             steps.append(value)

@@ -21,10 +21,10 @@ def constant(op: Call) -> Node:
     [form] = op.attributes
     if form in _LISTED:
         tensor = numpy_helper.from_array(np.array(op[form], _LISTED[form]))
-    elif form == "value":
+    elif form in ("value", "sparse_value"):
         tensor = op[form]
     else:
-        raise UnsupportedError(f"its {form} is not a dense tensor of numbers")
+        raise UnsupportedError(f"its {form} is not a tensor of numbers")
     return op.tensor(tensor)
 
 
