@@ -2,6 +2,12 @@
 
 from pathlib import Path
 
+from fusery import targets
+from fusery.options import Options
+from fusery_compiler import scheduling
+from fusery_compiler.driver import link
+from tests.compiling import compile_kernel
+
 TILE_AND_VECTORIZE = Path(__file__).parent / "data/schedules/tile_and_vectorize.mlir"
 MATCH = '%m = transform.structured.match ops{["linalg.matmul"]} in %root : (!op) -> !op'
 MATMUL = """
@@ -24,6 +30,29 @@ transform.yield
 }}
 {beside}
 }}"""
+
+
+# It looks for nothing in particular, so it applies to every kernel.
+EVERY_KERNEL = script("transform.apply_cse to %root : !op")
+
+
+def planned(graph, text, target="host"):
+    text = getattr(text, "text", text)
+    return scheduling.plan_scheduled(graph, targets.resolve(target), Options(), text)
+
+
+def scheduled_artifact(graph, text, target="host", check=True):
+    """Built in this process, as a worker would."""
+    target = targets.resolve(target)
+    plan, recipes = planned(graph, text, target)
+    kernels = {}
+    for name, source in plan.kernels.items():
+        if name in recipes:
+            compiled = scheduling.compile_recipe(source, target, Options(), recipes[name])
+            kernels[name] = scheduling.check(source, target, compiled) if check else compiled
+        else:
+            kernels[name] = compile_kernel(source, target, Options())
+    return link(plan, kernels, target)
 
 
 def knob(name, options):

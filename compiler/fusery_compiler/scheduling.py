@@ -17,7 +17,7 @@ from fusery.placement import CPU, gpu_of
 from fusery.schedule.choices import OTHERS, Selection
 from fusery.tuning.bench import Bench
 from fusery_compiler import driver
-from fusery_compiler.backends.cpu.backend import compile_whole
+from fusery_compiler.backends.cpu.backend import CpuBackend
 from fusery_compiler.backends.cpu.whole import payload_of
 from fusery_compiler.ir import dialect, reference
 from fusery_compiler.ir.pass_events import Observer
@@ -77,7 +77,8 @@ def compile_recipe(
         )
     with mlir_context(), origin(""):
         script = recipe.script and _vetted(queries.read(recipe.script), recipe.choices)
-        compiled = compile_whole(source, machine(target), script or None, recipe.shared, observe)
+        backend = CpuBackend(machine(target))
+        compiled = backend.compile_whole(source, script or None, recipe.shared, observe)
     notes = {"scheduled": bool(script), "script": recipe.script_digest, "choices": recipe.choices}
     return replace(compiled, notes=notes)
 

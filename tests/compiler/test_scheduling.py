@@ -12,10 +12,9 @@ from fusery.errors import ScheduleError, SilenceableError, WrongResultError
 from fusery.graph.interpreter import interpret
 from fusery.options import Options
 from fusery_compiler import scheduling
-from fusery_compiler.driver import link
 from fusery_compiler.transform import Script, mlir_context
 from tests.compiling import compile_kernel, plan_of
-from tests.scheduling import MATCH, TILE_AND_VECTORIZE, script, tiling
+from tests.scheduling import MATCH, TILE_AND_VECTORIZE, planned, scheduled_artifact, script, tiling
 
 HOST = targets.host()
 EVERY_OP = "%all = transform.structured.match interface{LinalgOp} in %root : (!op) -> !op"
@@ -25,25 +24,9 @@ def normal(*shape, dtype="float32"):
     return np.random.default_rng(len(shape) + sum(shape)).standard_normal(shape).astype(dtype)
 
 
-def planned(graph, text):
-    return scheduling.plan_scheduled(graph, HOST, Options(), getattr(text, "text", text))
-
-
-def built(graph, text):
-    plan, recipes = planned(graph, text)
-    kernels = {}
-    for name, source in plan.kernels.items():
-        if name in recipes:
-            compiled = scheduling.compile_recipe(source, HOST, Options(), recipes[name])
-            kernels[name] = scheduling.check(source, HOST, compiled)
-        else:
-            kernels[name] = compile_kernel(source, HOST, Options())
-    return link(plan, kernels, HOST)
-
-
 def assert_right(function, text, *args):
     graph = fy.trace(function, *args)
-    artifact = built(graph, text)
+    artifact = scheduled_artifact(graph, text)
     results = runtime.load(artifact, graph.binding, graph.weights).flat(*args)
     results = results if isinstance(results, tuple) else [results]
     for ours, theirs in zip(results, interpret(graph, *args), strict=True):
@@ -189,7 +172,7 @@ def test_working_in_place_survives_any_order():
     )
     x = normal(4, 16)
     expected = x - x.max(1, keepdims=True)
-    runtime.load(built(graph, text), graph.binding).flat(x)
+    runtime.load(scheduled_artifact(graph, text), graph.binding).flat(x)
     np.testing.assert_array_equal(x, expected)
 
 
@@ -246,7 +229,9 @@ def test_naming_an_absent_kernel_lists_those_there_are():
 )
 def test_a_script_that_goes_wrong_on_a_kernel_says_so(line, error, message):
     with pytest.raises(error, match=message):
-        built(fy.trace(np.matmul, normal(512, 512), normal(512, 512)), script(MATCH, line))
+        scheduled_artifact(
+            fy.trace(np.matmul, normal(512, 512), normal(512, 512)), script(MATCH, line)
+        )
 
 
 @pytest.mark.parametrize(("reduction", "neutral"), [(np.max, "0xFF800000"), (np.min, "0x7F800000")])
@@ -261,7 +246,7 @@ def test_the_check_catches_an_extreme_padded_with_zeros(reduction, neutral):
     arguments = (-abs(normal(3, 77)),)
     assert assert_right(lambda x: reduction(x, 1), padding_with(neutral), *arguments)
     with pytest.raises(WrongResultError):
-        built(fy.trace(lambda x: reduction(x, 1), *arguments), padding_with("0.0"))
+        scheduled_artifact(fy.trace(lambda x: reduction(x, 1), *arguments), padding_with("0.0"))
 
 
 def test_the_check_catches_another_kernels_code():

@@ -9,7 +9,7 @@ import fusery as fy
 from fusery import targets
 from fusery.cli import main
 from fusery.errors import ScheduleError, SilenceableError
-from tests.scheduling import MATCH, MATMUL, TILE_AND_VECTORIZE, script, tiling
+from tests.scheduling import EVERY_KERNEL, MATCH, MATMUL, TILE_AND_VECTORIZE, script, tiling
 
 A, B = np.random.default_rng(6).standard_normal((2, 64, 64), np.float32)
 GRAPH = fy.trace(lambda a, b: (a @ b, np.exp(a[:5]).sum(1)), A, B)
@@ -43,6 +43,18 @@ def test_a_selection_is_a_build_of_its_own_whatever_its_spelling(client):
 
     kernels = client.compile(fy.trace(np.matmul, A, B)).variants[0].artifact().manifest.kernels
     assert not any(kernel.notes.get("scheduled") for kernel in kernels)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int32", "uint8"])
+def test_long_and_short_sorts_under_a_script(client, dtype):
+    def sorts(x):
+        return np.sort(x), np.argsort(x, kind="stable"), np.argsort(x, 0, kind="stable")
+
+    x = np.random.default_rng(0).uniform(0, 200, (3, 1000)).astype(dtype)
+    build = client.compile(fy.trace(sorts, x), schedule=EVERY_KERNEL)
+    assert len(notes(build)["scheduled"]) == len(build.variants[0].artifact().manifest.kernels)
+    for ours, theirs in zip(build.load()(x), sorts(x), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def test_the_manifest_says_when_the_worker_could_not_check(client):

@@ -60,33 +60,28 @@ class CpuBackend(Backend):
                 observe("scheduled", str(module))
             return replace(lower(module, written, self.machine, observe), notes={"choices": chosen})
 
+    def compile_whole(
+        self, source: str, script: Script | None, shared: Sequence[int], observe: Observer | None
+    ) -> CompiledKernel:
+        """Under a user's script, in its context, instead of the built-in blocks and schedule."""
+        show = observe or (lambda name, thing: None)
+        show("fusery", source)
+        kernel = dialect.read(source)
+        payload = payload_of(kernel)
+        show("linalg", str(payload))
+        if script:
+            show("schedule", script.text)
+            _apply_guarded(script, payload)
+            show("scheduled", str(payload))
+        written = WholeModule(kernel, symbol_of(source), payload, shared)
+        return lower(ir.Module.parse(written.text), written, self.machine, observe)
+
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
         declarations, fields = [], []
         for kernel in kernels:
             declarations.append(f'declare hidden void @"{kernel.symbol}"(ptr, ptr, i64, i64)')
             fields += [f'ptr @"{kernel.symbol}"', f"i64 {kernel.tasks}"]
         return [*dict.fromkeys(declarations), f"@kernels = private constant {structure(fields)}"]
-
-
-def compile_whole(
-    source: str,
-    machine: Machine,
-    script: Script | None,
-    shared: Sequence[int],
-    observe: Observer | None = None,
-) -> CompiledKernel:
-    """Under a user's script, in its context, instead of the built-in blocks and schedule."""
-    show = observe or (lambda name, thing: None)
-    show("fusery", source)
-    kernel = dialect.read(source)
-    payload = payload_of(kernel)
-    show("linalg", str(payload))
-    if script:
-        show("schedule", script.text)
-        _apply_guarded(script, payload)
-        show("scheduled", str(payload))
-    written = WholeModule(kernel, symbol_of(source), payload, shared)
-    return lower(ir.Module.parse(written.text), written, machine, observe)
 
 
 def _apply_guarded(script: Script, payload: ir.Module) -> None:

@@ -1,6 +1,6 @@
 """Finishes what a user's script leaves, and the built-in schedules never do.
 
-That is packs and pads, parallel loops, huge vectors, and allocations, which a kernel may not make.
+That is packs and pads, parallel loops, long sums, and allocations, which a kernel may not make.
 """
 
 import math
@@ -10,7 +10,7 @@ from importlib import resources
 from mlir import ir
 
 from fusery.graph.spec import as_dtype
-from fusery_compiler.backends.cpu import contractions
+from fusery_compiler.backends.cpu import sums
 from fusery_compiler.backends.cpu.entry import advanced, memref_at
 from fusery_compiler.backends.cpu.rewrites import copy_by_loops, find
 from fusery_compiler.backends.cpu.splicing import Patch, move_body
@@ -56,8 +56,9 @@ def on_buffers(module: ir.Module, functions: Iterable[str], used: int) -> tuple[
         calls[name].erase()
         symbols.erase(symbols[name])
     tasks = _share_out(entry)
-    run_passes("scf-forall-to-for, canonicalize", module)
-    contractions.roll_up(entry)
+    run_passes("scf-forall-to-for, canonicalize, linalg-generalize-named-ops", module)
+    sums.widen(entry)
+    sums.roll_up(entry)
     used = _use_scratch(entry, used)
     for copy in find(entry, "memref.copy"):
         copy_by_loops(copy)
@@ -97,23 +98,20 @@ def _share_out(entry: ir.Operation) -> int:
 def _use_scratch(entry: ir.Operation, used: int) -> int:
     """Give each allocation a place in the scratch after its first `used` bytes. Gives its size."""
     scratch = entry.regions[0].blocks[0].arguments[1]
-    ops = list(operations(entry))
-    memrefs = [r.type for op in ops for r in op.results if isinstance(r.type, ir.MemRefType)]
-    shapes = [type.shape for type in memrefs if type.has_static_shape]
+    types = [result.type for op in operations(entry) for result in op.results]
+    shapes = [t.shape for t in types if isinstance(t, ir.MemRefType) and t.has_static_shape]
     longest = max((size for shape in shapes for size in shape), default=1)
     largest = max(map(math.prod, shapes), default=1)
-    for op in [op for op in ops if op.name.startswith(("memref.alloc", "memref.dealloc"))]:
-        if op.name in ("memref.alloc", "memref.alloca"):
-            type = op.result.type
-            # A size known only at run time is that of a tile, which is no larger than the whole.
-            dynamic = iter(op.operands)
-            sizes = [_most(next(dynamic), longest) if n < 0 else n for n in type.shape]
-            count = math.prod(sizes) if type.has_static_shape else min(math.prod(sizes), largest)
-            nbytes = aligned(count * _bytes(type.element_type))
-            _place(op, scratch, used, nbytes)
-            used += nbytes
-        elif op.name == "memref.dealloc":
-            op.erase()
+    for op in find(entry, "memref.dealloc"):
+        op.erase()
+    for op in find(entry, "memref.alloc") + find(entry, "memref.alloca"):
+        type, dynamic = op.result.type, iter(op.operands)
+        # A size known only at run time is that of a tile, which is no larger than the whole.
+        sizes = [_most(next(dynamic), longest) if n < 0 else n for n in type.shape]
+        count = math.prod(sizes) if type.has_static_shape else min(math.prod(sizes), largest)
+        nbytes = aligned(count * _bytes(type.element_type))
+        _place(op, scratch, used, nbytes)
+        used += nbytes
     return used
 
 

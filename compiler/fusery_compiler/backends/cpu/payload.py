@@ -105,9 +105,7 @@ class _Generic:
         if access.buffer is IOTA:
             return address
         address = self.emit.op("arith.addi", address, shift) if shift else address
-        memory = self.operands.memory[access.buffer]
-        element = elementwise.storage_type(access.buffer.dtype)
-        return self.emit.value(f"memref.load {memory}[{address}] : {memory.type}", element)
+        return tensors.load(self.emit, self.operands.memory[access.buffer], address)
 
     def _gather(self, access: Access, shift: Value | None) -> Value:
         emit = self.emit

@@ -2,6 +2,7 @@
 
 from fusery.graph.spec import FLOAT32, FLOAT64
 from fusery_compiler.backends import bodies, elementwise
+from fusery_compiler.backends.cpu import tensors
 from fusery_compiler.backends.cpu.nests import Nest
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.ir.emitter import Emitter, Value
@@ -25,7 +26,8 @@ class VectorSum:
     def __init__(self, emit: Emitter, nest: Nest, operands: Operands, totals: Buffer) -> None:
         self.emit, self.nest, self.operands = emit, nest, operands
         self.totals = operands.memory[totals]
-        self.type = f"vector<{LANES}x{elementwise.storage_type(nest.stage.body.dtype)}>"
+        self.scalar = elementwise.storage_type(nest.stage.body.dtype)
+        self.type = f"vector<{LANES}x{self.scalar}>"
         self.count = nest.inner[-1].size // LANES * LANES
 
     def along_row(self) -> None:
@@ -38,14 +40,12 @@ class VectorSum:
                 mask = list(range(LANES - step, 2 * LANES - step))
                 text = f"vector.shuffle {nothing}, {sums} {mask} : {self.type}, {self.type}"
                 sums = emit.op("arith.addf", sums, emit.value(text, self.type))
-            before = emit.value(f"memref.load {self.totals}[{first}] : {self.totals.type}", "f64")
+            before = tensors.load(emit, self.totals, first)
             spread = emit.convert("vector.broadcast", before, _TOTALS)
             result = emit.op("arith.addf", spread, self._as(sums, _TOTALS))
             self._write(result, [(index, 1)])
-            last = emit.value(
-                f"vector.extract {sums}[{LANES - 1}] : {self._scalar} from {self.type}",
-                self._scalar,
-            )
+            text = f"vector.extract {sums}[{LANES - 1}] : {self.scalar} from {self.type}"
+            last = emit.value(text, self.scalar)
             total = emit.op("arith.addf", before, self._as(last, "f64"))
             emit.line(f"memref.store {total}, {self.totals}[{first}] : {self.totals.type}")
 
@@ -58,10 +58,6 @@ class VectorSum:
             totals = emit.op("arith.addf", emit.value(f"vector.load {where}", _TOTALS), terms)
             emit.line(f"vector.store {totals}, {where}")
             self._write(totals, [(row, down.stride(target)), (column, 1)])
-
-    @property
-    def _scalar(self) -> str:
-        return elementwise.storage_type(self.nest.stage.body.dtype)
 
     def _as(self, value: Value, type: str) -> Value:
         name = "arith.extf" if "f64" in type else "arith.truncf"

@@ -7,17 +7,13 @@ from fusery.graph import Node
 from fusery.graph.primitives import identity
 from fusery.graph.spec import FLOAT32, FLOAT64
 from fusery_compiler.backends import bodies, elementwise
-from fusery_compiler.backends.cpu import scans
+from fusery_compiler.backends.cpu import scans, tensors
 from fusery_compiler.backends.cpu.nests import Loop, Nest
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.ir.emitter import Emitter, Value
-from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Stage
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer
 
 LONG_SORT = 100  # keys, from which counting them into 256 buckets beats comparing them
-
-
-def _sorter(stage: Stage) -> str:
-    return "radix_sort" if stage.sizes[-1] >= LONG_SORT else "merge_sort"
 
 
 def workspace(nest: Nest) -> Buffer | None:
@@ -60,17 +56,14 @@ class _Loops:
         return [values[root] for root in roots]
 
     def load(self, buffer: Buffer, address: Value) -> Value:
-        memory, element = self.operands.memory[buffer], elementwise.storage_type(buffer.dtype)
-        return self.emit.value(f"memref.load {memory}[{address}] : {memory.type}", element)
+        return tensors.load(self.emit, self.operands.memory[buffer], address)
 
     def get(self, buffer: Buffer, address: Value) -> Value:
         return elementwise.from_storage(self.emit, self.load(buffer, address), buffer.dtype)
 
     def put(self, buffer: Buffer, address: Value, value: Value) -> None:
-        memory, raw = (
-            self.operands.memory[buffer],
-            elementwise.to_storage(self.emit, value, buffer.dtype),
-        )
+        memory = self.operands.memory[buffer]
+        raw = elementwise.to_storage(self.emit, value, buffer.dtype)
         self.emit.line(f"memref.store {raw}, {memory}[{address}] : {memory.type}")
 
 
@@ -128,12 +121,10 @@ def _sort(emit: Emitter, loops: _Loops, nest: Nest, space: Buffer) -> None:
     count, memory = emit.constant(loop.size), loops.operands.memory[space]
     with loops.over(loop) as (index,):
         loops.put(space, index, *loops.compute(stage.body))
-        loops.put(
-            space,
-            emit.op("arith.addi", index, count),
-            emit.convert("arith.index_cast", index, "i64"),
-        )
-    call = f"func.call @{_sorter(stage)}({memory}, {count}) : ({memory.type}, index) -> index"
+        position = emit.convert("arith.index_cast", index, "i64")
+        loops.put(space, emit.op("arith.addi", index, count), position)
+    routine = "radix_sort" if loop.size >= LONG_SORT else "merge_sort"
+    call = f"func.call @{routine}({memory}, {count}) : ({memory.type}, index) -> index"
     indices = emit.value(call, "index")
     with loops.over(loop) as (index,):
         position = loops.get(space, emit.op("arith.addi", indices, index))

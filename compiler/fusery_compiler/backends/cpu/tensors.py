@@ -49,6 +49,10 @@ def empty(emit: Emitter, sizes: Sequence[int], dtype: DType) -> Value:
     return emit.value(f"tensor.empty() : {type}", type)
 
 
+def load(emit: Emitter, flat: Value, address: Value) -> Value:
+    return emit.value(f"memref.load {flat}[{address}] : {flat.type}", linalg.element_of(flat))
+
+
 def extract(emit: Emitter, flat: Value, address: Value) -> Value:
     return emit.value(f"tensor.extract {flat}[{address}] : {flat.type}", linalg.element_of(flat))
 
