@@ -9,10 +9,10 @@ import numpy as np
 from fusery.array import lazy, recording
 from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import ESCAPED, Tensor
-from fusery.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
+from fusery.errors import ArgumentError, DTypeError, ShapeError, TraceError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node, current_origin
-from fusery.graph.spec import FLOAT64, DType, Shape, accumulator, as_dtype, kind_of
+from fusery.graph.spec import FLOAT64, INT64, DType, Shape, accumulator, as_dtype, kind_of
 
 Axes: TypeAlias = int | Iterable[int] | None
 
@@ -33,6 +33,8 @@ def asarray(a: Any, dtype: Any = None) -> Tensor:
         tensor = _shared(a)
     if dtype is None or as_dtype(dtype) == tensor.dtype:
         return tensor
+    if weak_type(a):
+        return Tensor(node_as(a, as_dtype(dtype)))
     converted: Tensor = tensor.astype(dtype)
     return converted
 
@@ -115,6 +117,26 @@ def checked(number: Node, valid: Node) -> Node:
     """An int64 scalar that the program reports as out of range unless it is valid."""
     outside = ops.select(ops.compare("eq", number, -1), 1, number)  # -1 would be a valid index
     return ops.gather(ops.reshape(number, (1,)), ops.select(valid, 0, outside))
+
+
+def provided(valid: Any, x: Any, problem: str) -> Any:
+    """`x`, if all of `valid` is true. Where only the program can tell, it reports a bad index."""
+    holds = ops.reduce("min", truth(valid))
+    known = recording.obvious_value(holds)
+    if known is None:
+        node = asarray(x).node
+        return Tensor(ops.gather(ops.reshape(node, (1, *node.shape)), ops.cast(~holds, INT64)))
+    if not known:
+        raise ValueError(problem)
+    return x
+
+
+def check_cast(x: Any, target: DType, casting: Any) -> None:
+    """Refuse an operand that the rule does not let become `target`."""
+    weak = None if casting == "equiv" else weak_type(x)
+    source = np.result_type(weak(), target) if weak else dtype_of(x)
+    if not np.can_cast(source, target, casting):
+        raise DTypeError(f"cannot cast {source} to {target} under the rule '{casting}'")
 
 
 def promoted(*values: Any) -> list[Node]:

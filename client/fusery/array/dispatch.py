@@ -1,6 +1,8 @@
 """The one way from a NumPy function to its rule."""
 
+import functools
 import inspect
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,15 +24,18 @@ from fusery.errors import (
 from fusery.graph.node import Node, current_origin
 from fusery.graph.spec import SHORT_NAMES
 
+_NO_VALUE = vars(np)["_NoValue"]  # the default that wrappers of NumPy pass on
 _IRRELEVANT = ("subok", "like", "device")  # keywords: there is one class of array
 
 
 @table.dispatcher
-def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to arguments among which are tensors."""
     axis = masked.is_elementwise(function, args) and masked.axis_among([*args, *kwargs.values()])
     if axis:
         return masked.mapped(axis, function, *args, **kwargs)
+    if function in table.RULES and len(args) > (first := _named_parameters(function))[0]:
+        args, kwargs = _by_name(*first, args, kwargs)
     if "out" in kwargs and recording.active.get() is None:
         (out, *others) = kwargs["out"] if isinstance(kwargs["out"], tuple) else (kwargs["out"],)
         if isinstance(out, np.ndarray) and not others:  # `array += lazy` cannot wait
@@ -53,10 +58,36 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     return as_literals(function(*known[0], **known[1]), operands)
 
 
+@functools.cache
+def _named_parameters(function: Any) -> tuple[int, list[str]]:
+    """The place of `out` or `subok` in NumPy's signature, and the parameters from there on."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # before 2.4, what NumPy writes in C has no signature
+        parameters = inspect.Signature().parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    first = next((i for i, name in enumerate(names) if name in ("out", "subok")), sys.maxsize)
+    return first, names[first:]
+
+
+def _by_name(first: int, names: list[str], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Rules take those by name. Too many arguments, or one given twice, are left to fail."""
+    named = dict(zip(names, args[first:]))
+    if len(named) < len(args) - first or named.keys() & kwargs.keys():
+        return args, kwargs
+    return args[:first], named | kwargs
+
+
 def _apply(function: Any, rule: table.Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     out = None if rule.as_is else kwargs.get("out")
     handled = _IRRELEVANT if rule.as_is else (*_IRRELEVANT, "out")
-    kwargs = {key: value for key, value in kwargs.items() if key not in handled}
+    kwargs = {
+        key: value for key, value in kwargs.items() if key not in handled and value is not _NO_VALUE
+    }
+    if isinstance(out, tuple):
+        (out,) = out
+    if out is not None and "out" in inspect.signature(rule.function).parameters:
+        kwargs["out"] = destination(out)  # for its dtype
     try:
         result = rule.function(*args, **kwargs)
     except FuseryError:
@@ -77,7 +108,7 @@ def _reworded(
     try:
         inspect.signature(rule.function).bind(*args, **kwargs)
     except TypeError as mismatch:
-        return UnsupportedError(f"{name} on traced arrays: {mismatch}", hint="leave that out")
+        return UnsupportedError(f"{name} on traced arrays: {mismatch}", hint=table.CALL_OUTSIDE)
     if isinstance(error, np.exceptions.AxisError):
         return ShapeError(f"{name}: {error}")
     kind = OutOfRangeError if isinstance(error, IndexError) else ArgumentError

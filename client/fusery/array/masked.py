@@ -25,6 +25,8 @@ _ELEMENTWISE = {
     *(np.where, np.select, np.clip, np.round, np.around, np.nan_to_num, np.astype),
     *(np.copy, np.array, np.asarray, np.zeros_like, np.ones_like, np.full_like),
 }
+# These are elementwise in the argument at one place, and take the others as tables.
+_ELEMENTWISE_IN = {np.polyval: 1, np.searchsorted: 1, np.interp: 0, np.digitize: 0, np.isin: 0}
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ def axis_among(values: Iterable[Any]) -> MaskedAxis | None:
 def is_elementwise(function: Any, args: tuple[Any, ...]) -> bool:
     if function in (np.ufunc.__call__, operator.call):
         return args[0].signature is None
+    if (at := _ELEMENTWISE_IN.get(function)) is not None:
+        return any(isinstance(x, Masked) for x in args[at : at + 1])
     return function in _ELEMENTWISE and (function is not np.where or len(args) > 1)
 
 
@@ -114,6 +118,8 @@ def mapped(axis: MaskedAxis, function: Any, *args: Any, **kwargs: Any) -> Any:
         fits = result.shape[axis.index :][:1] == (axis.mask.spec.size,)
         return Masked(result, axis) if fits else axis.refuse()
 
+    if (at := _ELEMENTWISE_IN.get(function)) is not None:
+        return masked(table.call(function, *args[:at], whole(args[at]), *args[at + 1 :], **kwargs))
     result = table.call(function, *map(whole, args), **{k: whole(x) for k, x in kwargs.items()})
     return tuple(map(masked, result)) if isinstance(result, tuple) else masked(result)
 

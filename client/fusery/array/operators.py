@@ -83,7 +83,7 @@ class Operators:
     argmax, argmin = _method(np.argmax), _method(np.argmin)
     argpartition, argsort = _method(np.argpartition), _method(np.argsort)
     astype, view = _method(np.astype), _method(np.ndarray.view)
-    choose, clip, round = _method(np.choose), _method(np.clip), _method(np.round)
+    clip, round = _method(np.clip), _method(np.round)
     cumprod, cumsum = _method(np.cumprod), _method(np.cumsum)
     diagonal, dot, trace = _method(np.diagonal), _method(np.dot), _method(np.trace)
     max, min = _method(np.max), _method(np.min)
@@ -103,6 +103,9 @@ class Operators:
 
     def transpose(self, *axes: Any) -> Any:
         return call(np.transpose, self, _one_or_many(axes) if axes else None)
+
+    def choose(self, *choices: Any, **options: Any) -> Any:
+        return call(np.choose, self, _one_or_many(choices), **options)
 
     def copy(self, order: str = "C") -> Any:
         return call(np.copy, self, order)

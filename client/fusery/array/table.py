@@ -31,7 +31,7 @@ def dispatcher(function: F) -> F:
     return function
 
 
-def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _dispatchers[-1](function, *args, **kwargs)
 
 
@@ -47,6 +47,7 @@ def implements(
     return enter
 
 
+CALL_OUTSIDE = "call it outside and pass the result in, or write it with supported functions"
 KEEP_THE_SHAPE = "keep the shape and mask instead: np.where(mask, x, 0), or np.sum(x, where=mask)"
 _DATA_DEPENDENT = {
     **dict.fromkeys(
@@ -76,6 +77,5 @@ def unsupported(function: Any) -> UnsupportedError:
     if function in _DATA_DEPENDENT:
         problem, hint = "gives a shape that depends on the data", _DATA_DEPENDENT[function]
     else:
-        problem = "is not supported on traced arrays"
-        hint = "call it outside and pass the result in, or write it with supported functions"
+        problem, hint = "is not supported on traced arrays", CALL_OUTSIDE
     return UnsupportedError(f"{name_of(function)} {problem}", hint=hint, where=current_origin())

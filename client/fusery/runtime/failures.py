@@ -42,8 +42,11 @@ class Failure:
     def _out_of_range(self, step: StepInfo, index: int) -> OutOfRangeError:
         names = [f"'{port.name}'" for port in self.binding.inputs if port.slot in step.sources]
         hint = f"use indices from {-step.size} to {step.size - 1}" if step.size else None
-        if step.size == 1:  # which is also how a traced function checks a Python int
-            hint = f"{hint}; an int argument must fit the dtype beside it, and 2 ** n needs n >= 0"
+        if step.size == 1:  # which is also how a traced function checks a value
+            hint = (
+                f"{hint}; an int argument must fit the dtype beside it, 2 ** n needs n >= 0, and "
+                "bins, ranges and weights must be ones that NumPy accepts"
+            )
         return OutOfRangeError(
             f"index {index} is out of range for an axis of size {step.size}",
             where=f"input {listed(names)}" if names else None,

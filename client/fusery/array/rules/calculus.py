@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from fusery.array import recording
 from fusery.array.convert import Axes, asarray, axes_of, integers, operand, promoted, result_type
 from fusery.array.rules.shapes import moveaxis
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
-from fusery.errors import ShapeError, UnsupportedError
+from fusery.errors import ShapeError
 from fusery.graph import ops
 from fusery.graph.node import Node
-from fusery.graph.primitives import Conv
-from fusery.graph.spec import BOOL, INT64
+from fusery.graph.primitives import Conv, Windows
+from fusery.graph.spec import BOOL, INT64, accumulator
 
 
 def _part(x: Any, axis: int, start: int | None, stop: int | None = None) -> Any:
@@ -22,10 +23,13 @@ def _part(x: Any, axis: int, start: int | None, stop: int | None = None) -> Any:
 @implements(np.diff)
 def diff(a: Any, n: Any = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     x: Any = asarray(a)
-    (axis,), (order,) = axes_of(axis, x.ndim), integers(n)
+    (order,) = integers(n)
+    if not order:
+        return x
+    (axis,) = axes_of(axis, x.ndim)
     if order < 0:
         raise ValueError(f"the order must not be negative, not {order}")
-    if order and (prepend is not None or append is not None):
+    if prepend is not None or append is not None:
         edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         parts = [asarray(part) for part in (prepend, x, append) if part is not None]
         x = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
@@ -35,44 +39,69 @@ def diff(a: Any, n: Any = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return x
 
 
-implements(np.ediff1d)(lambda ary: diff(asarray(ary).ravel()))
+@implements(np.ediff1d)
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
+    x = asarray(ary).ravel()
+    parts = [asarray(p).ravel() for p in (to_begin, x[1:] - x[:-1], to_end) if p is not None]
+    return np.concatenate(parts, dtype=x.dtype)
 
 
-def _derivative(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
-    def part(start: int | None, stop: int | None = None) -> Any:
-        return _part(f, axis, start, stop)
-
-    if f.shape[axis] <= edge_order:
-        raise ShapeError(f"axis {axis} of {f.node.spec} is too short for a numerical gradient")
-    if np.ndim(spacing):
-        if edge_order != 1:
-            raise UnsupportedError("np.gradient takes edge_order=2 with even spacing only")
-        gaps = diff(spacing).reshape([-1 if i == axis else 1 for i in range(f.ndim)])
-        slopes = diff(f, axis=axis) / gaps
-        back, ahead = _part(gaps, axis, 0, -1), _part(gaps, axis, 1)
-        inner = (_part(slopes, axis, 0, -1) * ahead + _part(slopes, axis, 1) * back) / (
-            back + ahead
-        )
-        return np.concatenate([_part(slopes, axis, 0, 1), inner, _part(slopes, axis, -1)], axis)
-    inner = (part(2) - part(0, -2)) / (2.0 * spacing)
+def _evenly(f: Any, step: Any, edge_order: int) -> list[Any]:
+    """The derivative along the first axis: at its start, inside, and at its end."""
+    inner = (f[2:] - f[:-2]) / (2.0 * step)
     if edge_order == 1:
-        first, last = part(1, 2) - part(0, 1), part(-1) - part(-2, -1)
+        return [(f[1:2] - f[:1]) / step, inner, (f[-1:] - f[-2:-1]) / step]
+    first = _weighted(f[:3], -1.5 / step, 2.0 / step, -0.5 / step)
+    return [first, inner, _weighted(f[-3:], 0.5 / step, -2.0 / step, 1.5 / step)]
+
+
+def _unevenly(f: Any, gaps: Any, edge_order: int) -> list[Any]:
+    """The same, from the parabola through each three points."""
+    back, ahead = gaps[:-1], gaps[1:]
+    span = back + ahead
+    a, b, c = back * span, back * ahead, ahead * span
+    inner = _weighted(f, -ahead / a, (ahead - back) / b, back / c)
+    if edge_order == 1:
+        return [(f[1:2] - f[:1]) / gaps[:1], inner, (f[-1:] - f[-2:-1]) / gaps[-1:]]
+    first = _weighted(f, -(back + span) / a, span / b, -back / c)
+    return [first[:1], inner, _weighted(f, ahead / a, -span / b, (ahead + span) / c)[-1:]]
+
+
+def _weighted(f: Any, before: Any, at: Any, after: Any) -> Any:
+    return before * f[:-2] + at * f[1:-1] + after * f[2:]
+
+
+def _derivative(x: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
+    if x.shape[axis] <= edge_order:
+        raise ShapeError(f"axis {axis} of {x.node.spec} is too short for a numerical gradient")
+    f = moveaxis(x, axis, 0)
+    if not np.ndim(spacing):
+        parts = _evenly(f, spacing, edge_order)
+    elif spacing.shape != f.shape[:1]:
+        raise ShapeError(f"coordinates {spacing.node.spec} do not fit axis {axis} of {x.node.spec}")
     else:
-        first = -1.5 * part(0, 1) + 2.0 * part(1, 2) - 0.5 * part(2, 3)
-        last = 0.5 * part(-3, -2) - 2.0 * part(-2, -1) + 1.5 * part(-1)
-    return np.concatenate([first / spacing, inner, last / spacing], axis)
+        # As floats, since differences of integers may wrap around.
+        gaps = diff(asarray(spacing, result_type(spacing, 1.0))).reshape(-1, *[1] * (f.ndim - 1))
+        # NumPy takes even gaps for one step, and then a NaN does not reach its own derivative.
+        pairs = zip(_evenly(f, gaps[:1], edge_order), _unevenly(f, gaps, edge_order))
+        even = (gaps == gaps[:1]).all()
+        parts = [np.where(even, *pair) for pair in pairs]
+    return np.concatenate([moveaxis(part, 0, axis) for part in parts], axis, dtype=x.dtype)
 
 
 @implements(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> Any:
     x = asarray(f)
-    x, axes = asarray(x, result_type(x, 1.0)), axes_of(axis, x.ndim)
+    axes = axes_of(axis, x.ndim)
+    if x.dtype == BOOL and axes:
+        raise TypeError("booleans cannot be subtracted")
     if edge_order not in (1, 2):
         raise ValueError(f"edge_order is 1 or 2, not {edge_order}")
-    spacings = [operand(spacing) for spacing in varargs or (1.0,)]
-    spacings *= len(axes) if len(spacings) == 1 else 1
-    pairs = zip(axes, spacings, strict=True)
-    results = tuple(_derivative(x, i, step, edge_order).astype(x.dtype) for i, step in pairs)
+    x, spacings = asarray(x, result_type(x, 1.0)), [operand(step) for step in varargs or (1.0,)]
+    spacings *= len(axes) if len(spacings) == 1 and not np.ndim(spacings[0]) else 1
+    if len(spacings) != len(axes):
+        raise ValueError(f"{len(spacings)} spacings do not fit {len(axes)} axes")
+    results = tuple(_derivative(x, i, step, edge_order) for i, step in zip(axes, spacings))
     return results[0] if len(results) == 1 else results
 
 
@@ -108,22 +137,37 @@ def _correlate(signal: Node, kernel: Node, mode: str) -> Node:
     dtype = INT64 if signal.dtype == BOOL else signal.dtype
     x, w = (ops.reshape(ops.cast(a, dtype), (1, 1, *a.shape)) for a in (signal, kernel))
     result = Conv((1,), (1,), (before,), (after,), (1,))(x, w)
-    return ops.cast(ops.reshape(result, result.shape[2:]), signal.dtype)
+    result = ops.cast(ops.reshape(result, result.shape[2:]), signal.dtype)
+    known = recording.obvious_value(kernel)
+    if kernel.spec.kind != "f" or not before or (known is not None and np.isfinite(known).all()):
+        return result
+    # The padding's zeros would make NaN of an infinity in the kernel, where NumPy has no term.
+    parts = [_overhang(signal, kernel, before), ops.slice_axis(result, 0, before, -after or None)]
+    if after:
+        parts.append(ops.flip(_overhang(ops.flip(signal, [0]), ops.flip(kernel, [0]), after), [0]))
+    return ops.concat(parts, 0)
 
 
-def _vectors(a: Any, v: Any) -> list[Node]:
-    return promoted(*np.atleast_1d(asarray(a), asarray(v)))
+def _overhang(signal: Node, kernel: Node, count: int) -> Node:
+    """The first results, for which the kernel starts from `count` to 1 places before the signal."""
+    (size,), wide = kernel.shape, accumulator(kernel.dtype)
+    start = ops.pad(ops.slice_axis(signal, 0, 0, size - 1), [count], [0])
+    terms = ops.cast(Windows((size,), (1,), (1,))(start), wide) * ops.cast(kernel, wide)
+    inside = ops.compare("ge", ops.iota(terms.shape, 0) + ops.iota(terms.shape, 1), count)
+    return ops.cast(ops.reduce("add", ops.select(inside, terms, 0), [1]), kernel.dtype)
 
 
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Node:
-    signal, kernel = sorted(_vectors(a, v), key=lambda x: -x.spec.size)
+    signal, kernel = sorted(
+        promoted(*np.atleast_1d(asarray(a), asarray(v))), key=lambda x: -x.spec.size
+    )
     return _correlate(signal, ops.flip(kernel, [0]), mode)
 
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Node:
-    signal, kernel = _vectors(a, v)
+    signal, kernel = promoted(asarray(a), asarray(v))
     if kernel.spec.size > signal.spec.size:
         return ops.flip(_correlate(kernel, signal, mode), [0])
     return _correlate(signal, kernel, mode)

@@ -26,14 +26,28 @@ def copy(a: Any, order: str = "K") -> Tensor:
 
 @implements(np.array, creates=True)
 def array(
-    object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", ndmin: int = 0
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    ndmin: int = 0,
+    ndmax: int | None = None,
 ) -> Tensor:
-    x = convert.asarray(object, dtype)
+    x = given = convert.asarray(object, dtype)
+    if ndmax is not None and ndmax < max(x.ndim, ndmin):
+        raise ValueError(f"the array would have more than {ndmax} axes")
     if order in ("C", "F") and not copy:
         x = _contiguous(x) if order == "C" else _contiguous(x.T).T
     elif copy:
         x = x.copy(order)
+    if copy is False and (given is not object or _is_copy(x, given)):
+        raise ValueError("this takes a copy, which copy=False forbids")
     return x if x.ndim >= ndmin else shapes.reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
+
+
+def _is_copy(x: Tensor, of: Tensor) -> bool:
+    return x.storage.memory is not of.storage.memory
 
 
 def _contiguous(x: Tensor) -> Tensor:
@@ -63,6 +77,8 @@ def asfortranarray(a: Any, dtype: Any = None) -> Tensor:
 
 @implements(np.full, creates=True)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
+    if order not in ("C", "F"):
+        raise ValueError(f"order is 'C' or 'F', not {order!r}")
     value = operand(fill_value)
     node = convert.asarray(value).node if dtype is None else node_as(value, as_dtype(dtype))
     return Tensor.over(ArrayMemory(ops.broadcast_to(node, integers(shape)), order == "C"))
@@ -78,6 +94,7 @@ def full_like(
 ) -> Tensor:
     x = convert.asarray(a)
     order = "C" if order != "F" and keeps_axis_order(x.storage) else order
+    order = "C" if order == "C" else "F"  # which stands for any other layout
     dtype = x.dtype if dtype is None else dtype
     return full(x.shape if shape is None else shape, fill_value, dtype, order)
 
@@ -130,10 +147,12 @@ def linspace(
     ends, (num,) = (operand(start), operand(stop)), integers(num)
     working = result_type(*ends, 1.0)
     first, last = (Tensor(node_as(end, working)) for end in ends)
-    intervals = num - 1 if endpoint else num
-    step = (last - first) / intervals if intervals > 0 else (last - first) * math.nan
-    counter = count_to(num).astype(working).reshape((num,) + (1,) * step.ndim)
-    result = counter * (step if intervals > 0 else last - first) + first
+    span, intervals = last - first, num - 1 if endpoint else num
+    step = span / intervals if intervals > 0 else Tensor(ops.constant(math.nan))
+    counter = count_to(num).astype(working).reshape((num,) + (1,) * span.ndim)
+    result = counter * (step if intervals > 0 else span) + first
+    if step.ndim and intervals > 0:  # NumPy scales all lines so, if one of them stands still
+        result = np.where((step == 0).any(), counter / intervals * span + first, result)
     if endpoint and num > 1:
         result = np.where(count_to(num).reshape(counter.shape) == num - 1, last, result)
     if dtype is not None:
@@ -144,15 +163,26 @@ def linspace(
 
 @implements(np.logspace)
 def logspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
 ) -> Any:
-    return convert.asarray(np.power(base, linspace(start, stop, num, endpoint)), dtype)
+    if np.ndim(base):  # it broadcasts against the ends
+        start, stop, base = shapes.broadcast_arrays(start, stop, base)
+    powers = np.power(base, linspace(start, stop, num, endpoint))
+    return convert.asarray(shapes.moveaxis(powers, 0, axis), dtype)
 
 
 @implements(np.eye, creates=True)
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: str = "C") -> Any:
     rows, columns = integers((N, N if M is None else M))
-    return (count_to(columns) == count_to(rows)[:, None] + k).astype(dtype or float)
+    return full(
+        (rows, columns), count_to(columns) == count_to(rows)[:, None] + k, dtype or float, order
+    )
 
 
 implements(np.identity, creates=True)(lambda n, dtype=None: eye(n, dtype=dtype))
@@ -189,6 +219,8 @@ def fromfunction(function: Any, shape: Any, *, dtype: Any = float, **kwargs: Any
 @implements(np.vander, row_major=True)
 def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
     column = convert.asarray(x)
+    if column.ndim != 1:
+        raise ValueError(f"it takes a vector, not {column.node.spec}")
     column = column.astype(np.promote_types(column.dtype, INT64))[:, None]
     factors = np.where(count_to(len(column) if N is None else N) == 0, 1, column)
     powers = np.cumprod(factors, 1)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fusery.array import dispatch
-from fusery.array.convert import asarray, result_type
+from fusery.array.convert import asarray, check_cast, destination, result_type
 from fusery.array.rules import shapes
 from fusery.array.rules.formulas import FORMULAS
 from fusery.array.rules.products import grouped, multiply_matrices
@@ -32,18 +32,29 @@ class Term(NamedTuple):
 
 
 @implements(np.einsum, as_is=True)
-def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = None) -> Any:
+def einsum(
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    order: str = "K",
+    casting: Any = "safe",
+    optimize: Any = None,
+) -> Any:
     tensors, inputs, output = _parsed(operands)
     distinct = [_diagonals(x, labels) for x, labels in zip(tensors, inputs)]
-    dtype = result_type(*tensors) if dtype is None else as_dtype(dtype)
+    if dtype is None:
+        dtype = result_type(*tensors, *[] if out is None else [destination(out)])
+    dtype = as_dtype(dtype)
     (x, labels), *others = distinct
-    if not others and len(labels) == len(output) > 0 and dtype == x.dtype:
-        result = shapes.transpose(x, [labels.index(label) for label in output])
-    else:
-        terms = [Term(ops.cast(x.node, dtype), labels) for x, labels in distinct]
-        node = ops.cast(_contracted(terms, output), dtype)
-        result = dispatch.fresh(node, row_major=node.ndim < 2)
-    return result if out is None else dispatch.write_out(out, result)
+    if not others and len(labels) == len(output) and out is None:  # a view, whatever the dtype
+        view = shapes.transpose(x, [labels.index(label) for label in output])
+        return view if output else dispatch.fresh(view)
+    for x in tensors:
+        check_cast(x, dtype, casting)
+    terms = [Term(ops.cast(x.node, dtype), labels) for x, labels in distinct]
+    node = ops.cast(_contracted(terms, output), dtype)
+    result = dispatch.fresh(node, row_major=node.ndim < 2 or order == "C")
+    return result if out is None else dispatch.write_out(out, result, casting)
 
 
 def _parsed(operands: Sequence[Any]) -> tuple[list[Tensor], list[Labels], Labels]:
@@ -101,6 +112,13 @@ def _contracted(terms: list[Term], output: Labels) -> Node:
                 raise ShapeError(f"np.einsum: axis '{label}' has sizes {sizes[label]} and {size}")
     # An axis of size 1 broadcasts, which is the same as not being there.
     terms = [_summed(t, {x for x, n in zip(t.labels, t.node.shape) if n != 1}) for t in terms]
+    shape, dtype = [sizes.get(label, 1) for label in output], terms[0].node.dtype
+    if 0 in sizes.values():  # no terms at all, so no 0 * inf either
+        return ops.full(shape, 0, dtype)
+    uses = [*output, *(label for term in terms for label in term.labels)]
+    if len(terms) > 2 or any(uses.count(label) == 1 for label in sizes):
+        # There are intermediate results, which NumPy does not round to half precision.
+        terms = [Term(ops.cast(term.node, accumulator(dtype)), term.labels) for term in terms]
 
     def needed_beyond(pair: tuple[int, int]) -> set[Hashable]:
         return set(output).union(*[t.labels for i, t in enumerate(terms) if i not in pair])
@@ -116,7 +134,7 @@ def _contracted(terms: list[Term], output: Labels) -> Node:
         terms = [*(term for i, term in enumerate(terms) if i not in pair), product]
     last = _summed(terms[0], output)
     ordered = ops.transpose(last.node, last.axes([label for label in output if label in sizes]))
-    return ops.reshape(ordered, [sizes.get(label, 1) for label in output])
+    return ops.reshape(ordered, shape)
 
 
 def _summed(term: Term, keep: Collection[Hashable]) -> Term:

@@ -1,6 +1,8 @@
 """Elementwise functions that are not ufuncs, and questions about an array's type."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from fusery.array import dispatch, table
 from fusery.array.convert import (
     asarray,
+    check_cast,
     floating,
     holds_arrays,
     node_as,
@@ -22,14 +25,14 @@ from fusery.array.convert import (
 from fusery.array.masked import Masked
 from fusery.array.memory import ArrayMemory, keeps_axis_order
 from fusery.array.rules import formulas
-from fusery.array.rules.ufuncs import loop_of
+from fusery.array.rules.ufuncs import loop_of, stored
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ArgumentError, DTypeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Bitcast
-from fusery.graph.spec import as_dtype
+from fusery.graph.spec import BOOL, as_dtype
 
 
 def erf(x: Any) -> Tensor:
@@ -57,6 +60,8 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 
 @implements(np.select)
 def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Node:
+    if not len(condlist) or any(asarray(condition).dtype != BOOL for condition in condlist):
+        raise TypeError("the conditions must be one boolean array or more")
     result, *choices = promoted(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         result = ops.select(truth(condition), choice, result)
@@ -72,18 +77,26 @@ def clip(
     *,
     min: Any = None,
     max: Any = None,
+    dtype: Any = None,
+    **options: Any,
 ) -> Any:
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise ValueError("give a_min and a_max, or min and max, not both")
     x = asarray(a)
     bounds = {"max": min if a_min is None else a_min, "min": max if a_max is None else a_max}
     given = {fn: operand(bound) for fn, bound in bounds.items() if bound is not None}
-    dtype = result_type(x, *given.values())
+    if dtype is None:
+        dtype = result_type(x, *given.values())
+    dtype = as_dtype(dtype)
+    for value in (x, *given.values()):
+        check_cast(value, dtype, options.get("casting", "same_kind"))
     node = ops.cast(x.node, dtype)
     for fn, bound in given.items():
         if weak_type(bound) is int and dtype.kind in "iu":
             bound = _within(bound, np.iinfo(dtype), fn)
         node = ops.binary(fn, node, node_as(bound, dtype))
     result = dispatch.fresh(node, dispatch.in_axis_order([x, *given.values()]))
-    return result if out is None else dispatch.write_out(out, result)
+    return stored(result, out, **options)
 
 
 def _within(bound: Any, limits: Any, fn: str) -> Any:
@@ -124,6 +137,8 @@ def round_(a: Any, decimals: Any = 0) -> Any:
         return x
     if digits == 0:
         return np.rint(x)
+    if x.dtype == BOOL:
+        raise TypeError("booleans have no decimals")
     scale = 10.0 ** abs(digits)
     rounded = np.rint(x * scale) / scale if digits > 0 else np.rint(x / scale) * scale
     return rounded.astype(x.dtype)
@@ -205,16 +220,25 @@ def imag(val: Any) -> Node:
     return ops.full_like(asarray(val).node, 0)
 
 
-@implements(np.piecewise)
-def piecewise(x: Any, condlist: Sequence[Any], funclist: Sequence[Any]) -> Any:
-    """Each function sees the whole array, so it must work element by element."""
+@implements(np.piecewise, as_is=True)
+def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Any:
+    """Each function is given `x[condition]`, which refuses all but elementwise work."""
     x = asarray(x)
-    if len(funclist) not in (len(condlist), len(condlist) + 1):
+    if not isinstance(condlist, list | tuple):
+        condlist = condlist if np.ndim(condlist) > min(x.ndim, 1) else [condlist]
+    elif x.ndim and not np.ndim(condlist[0]):
+        condlist = [condlist]
+    conditions = [asarray(condition, BOOL) for condition in condlist]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~functools.reduce(operator.or_, conditions))
+    if len(funclist) != len(conditions):
         raise ArgumentError("np.piecewise takes one function for each condition, or one more")
-    values = [asarray(f(x) if callable(f) else f, x.dtype) for f in funclist]
-    result = values.pop() if len(values) > len(condlist) else np.zeros_like(x)
-    for condition, value in zip(condlist, values):
-        result = np.where(condition, value, result)
+    result = np.zeros_like(x)
+    for condition, f in zip(conditions, funclist):
+        if not callable(f):
+            result[condition] = f
+        elif isinstance(piece := x[condition], Masked) or piece.size:
+            result[condition] = f(piece, *args, **kw)
     return result
 
 
@@ -231,7 +255,8 @@ def _about_types(function: Any) -> None:
 
     @implements(function, as_is=True)
     def ask(*args: Any, **kwargs: Any) -> Any:
-        return dispatch.as_literals(function(*map(example, args), **kwargs))
+        named = {name: example(value) for name, value in kwargs.items()}
+        return dispatch.as_literals(function(*map(example, args), **named))
 
 
 for _function in (

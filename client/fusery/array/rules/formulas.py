@@ -226,7 +226,7 @@ FORMULAS: dict[np.ufunc, Formula] = {
     np.fmod: _binary("fmod"),
     np.divmod: lambda a, b: (ops.binary("floordiv", a, b), ops.binary("mod", a, b)),
     np.power: _power_rounded_once,
-    np.float_power: _power,
+    np.float_power: _binary("pow"),
     np.maximum: _binary("max"),
     np.minimum: _binary("min"),
     np.fmax: _ignoring_nan("max"),

@@ -186,7 +186,10 @@ def _selection(x: Tensor, items: list[Any]) -> _Selection:
         arrays = [Tensor(ops.select(axis.kept, axis.whole(index).node, 0)) for index in arrays]
     indices = ops.as_indices(*[index.node for index in arrays])
     perm = [*axes, *(i for i in range(len(basic)) if i not in axes)]
-    return _Selection(_basic(x, basic), perm, indices, axes[0] if _adjacent(items) else 0, axis)
+    view = _basic(x, basic)
+    if indices[0].spec.size and not axis and any(view.shape[i] == 0 for i in axes):
+        raise OutOfRangeError(f"any index is out of range for an empty axis of {x.node.spec}")
+    return _Selection(view, perm, indices, axes[0] if _adjacent(items) else 0, axis)
 
 
 def _adjacent(items: list[Any]) -> bool:

@@ -1,46 +1,70 @@
-"""Functions that copy elements into a new array: joining, padding, repeating and triangles."""
+"""Functions that copy elements into a new array: joining, repeating and triangles."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fusery.array import recording
-from fusery.array.convert import Axes, asarray, axes_of, integers, promoted, static
+from fusery.array.convert import (
+    Axes,
+    asarray,
+    axes_of,
+    check_cast,
+    integers,
+    node_as,
+    operand,
+    result_type,
+    static,
+)
 from fusery.array.rules import shapes
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
-from fusery.errors import ShapeError, UnsupportedError
+from fusery.errors import ShapeError
 from fusery.graph import ops
 from fusery.graph.node import Node
+from fusery.graph.spec import BOOL, as_dtype
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Node:
-    parts = promoted(*arrays) if dtype is None else [asarray(a, dtype).node for a in arrays]
+def concatenate(
+    arrays: Any,
+    axis: int | None = 0,
+    *,
+    out: Any = None,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> Node:
+    if out is not None and dtype is not None:
+        raise TypeError("out= and dtype= cannot both be given")
+    parts = [operand(a) for a in arrays]
+    dtype = result_type(*parts) if dtype is None else as_dtype(dtype)
+    dtype = dtype if out is None else out.dtype
+    for part in parts:
+        check_cast(part, dtype, casting)
+    nodes = [node_as(part, dtype) for part in parts]
     if axis is None:
-        parts, axis = [ops.reshape(x, (x.spec.size,)) for x in parts], 0
-    return ops.concat(parts, axis)
+        nodes, axis = [ops.reshape(x, (x.spec.size,)) for x in nodes], 0
+    return ops.concat(nodes, axis)
 
 
 @implements(np.stack)
-def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Node:
+def stack(arrays: Any, axis: int = 0, *, out: Any = None, **options: Any) -> Node:
     tensors = [asarray(a) for a in arrays]
     if len(found := {x.shape for x in tensors}) > 1:
         raise ShapeError(f"np.stack needs arrays of one shape, not {sorted(found)}")
-    return concatenate([shapes.expand_dims(x, axis) for x in tensors], axis, dtype=dtype)
+    return concatenate([shapes.expand_dims(x, axis) for x in tensors], axis, out=out, **options)
 
 
 @implements(np.vstack)
-def vstack(tup: Any, *, dtype: Any = None) -> Node:
-    return concatenate([np.atleast_2d(asarray(a)) for a in tup], 0, dtype=dtype)
+def vstack(tup: Any, **options: Any) -> Node:
+    return concatenate([np.atleast_2d(asarray(a)) for a in tup], 0, **options)
 
 
 @implements(np.hstack)
-def hstack(tup: Any, *, dtype: Any = None) -> Node:
+def hstack(tup: Any, **options: Any) -> Node:
     parts = [np.atleast_1d(asarray(a)) for a in tup]
-    return concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+    return concatenate(parts, min(parts[0].ndim - 1, 1), **options)
 
 
 @implements(np.dstack)
@@ -64,6 +88,8 @@ def block(arrays: Any) -> Node:
 
     def join(item: Any) -> Node:
         if isinstance(item, list):
+            if len(set(map(depth, item))) > 1:
+                raise ValueError("the lists must be nested to one depth")
             return concatenate([join(part) for part in item], -depth(item))
         x = asarray(item).node
         return ops.reshape(x, (1,) * (ndim - x.ndim) + x.shape)
@@ -87,7 +113,10 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
 @implements(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     x, axis = (asarray(arr).ravel(), 0) if axis is None else (asarray(arr), axis)
-    (axis,), where = axes_of(axis, x.ndim), static(obj, "np.insert")
+    (axis,) = axes_of(axis, x.ndim)
+    where = static(range(x.shape[axis])[obj] if isinstance(obj, slice) else obj, "np.insert")
+    if where.dtype == BOOL or not where.size:
+        where = np.flatnonzero(where)
     new = asarray(values, x.dtype)
     new = new.reshape((1,) * (x.ndim - new.ndim) + new.shape)
     new = new if where.ndim else shapes.moveaxis(new, 0, axis)
@@ -122,6 +151,8 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
 def resize(a: Any, new_shape: Any) -> Any:
     a, shape = asarray(a), integers(new_shape)
     size = math.prod(shape)
+    if not a.size:
+        return ops.full(shape, 0, a.dtype)
     return Tensor(tile(a.ravel(), -(-size // a.size)))[:size].reshape(shape)
 
 
@@ -141,64 +172,6 @@ def roll(a: Any, shift: Any, axis: Axes = None) -> Node:
             halves = [ops.slice_axis(x, along, cut, None), ops.slice_axis(x, along, 0, cut)]
             x = ops.concat(halves, along)
     return x
-
-
-def _pairs(value: Any, ndim: int) -> Any:
-    """One value for each side of each axis."""
-    return shapes.broadcast_to(value, (ndim, 2))
-
-
-def _runs(x: Node, axis: int, positions: Sequence[int]) -> list[Node]:
-    """The elements at some positions along an axis, as a slice or broadcast where that does."""
-    if not positions:
-        return []
-    first, last, steps = positions[0], positions[-1], set(np.diff(positions).tolist())
-    if steps <= {0}:
-        shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
-        return [ops.broadcast_to(ops.slice_axis(x, axis, first, first + 1), shape)]
-    if steps in ({1}, {-1}):
-        run = ops.slice_axis(x, axis, min(first, last), max(first, last) + 1)
-        return [run if first < last else ops.flip(run, [axis])]
-    return [ops.take(x, recording.literal(positions), axis)]
-
-
-_COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
-_STATISTICS = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
-
-
-@implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Node:
-    x = asarray(array).node
-    widths = np.broadcast_to(static(pad_width, "the width of np.pad"), (x.ndim, 2))
-    if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise ValueError(f"widths must be integers that are not negative, not {pad_width}")
-    if mode in ("constant", "empty") and not asarray(constant_values).ndim:
-        value = ops.cast(asarray(constant_values).node, x.dtype)
-        return ops.pad(x, widths[:, 0].tolist(), widths[:, 1].tolist(), value)
-    for axis, (before, after) in enumerate(widths.tolist()):
-        size = x.shape[axis]
-        if mode in _COPYING_MODES:
-            source = np.pad(np.arange(size), (before, after), mode).tolist()
-            sides = _runs(x, axis, source[:before]), _runs(x, axis, source[before + size :])
-        else:
-            low, high = _fillers(Tensor(x), axis, mode, constant_values)
-            sides = _runs(low, axis, [0] * before), _runs(high, axis, [0] * after)
-        x = ops.concat([*sides[0], x, *sides[1]], axis)
-    return x
-
-
-def _fillers(x: Tensor, axis: int, mode: Any, constants: Any) -> list[Node]:
-    """What to pad each side of an axis with, at size 1 along that axis."""
-    if mode == "constant":
-        values = list(_pairs(constants, x.ndim)[axis])
-    elif mode in _STATISTICS:
-        value = _STATISTICS[mode](x, axis, keepdims=True)  # type: ignore[operator]
-        values = [np.round(value) if x.dtype.kind in "iu" else value] * 2
-    else:
-        modes = ", ".join(["constant", *_COPYING_MODES, *_STATISTICS])
-        raise UnsupportedError(f"np.pad has no mode {mode!r} here", hint=f"use one of {modes}")
-    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return [ops.broadcast_to(ops.cast(value.node, x.dtype), shape) for value in values]
 
 
 def below_diagonal(rows: int, columns: int, k: Any) -> Any:

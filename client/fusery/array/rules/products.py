@@ -1,10 +1,12 @@
 """Matrix products and norms."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
+from fusery.array import table
 from fusery.array.convert import Axes, asarray, axes_of, floating, integers, promoted
 from fusery.array.rules import ufuncs
 from fusery.array.rules.shapes import moveaxis
@@ -72,27 +74,53 @@ def vdot(a: Any, b: Any) -> Any:
     return dot(asarray(a).ravel(), asarray(b).ravel())
 
 
-@implements(np.outer, np.linalg.outer, row_major=True)
+@implements(np.outer, row_major=True)
 def outer(a: Any, b: Any) -> Any:
     return asarray(a).ravel()[:, None] * asarray(b).ravel()
 
 
+@implements(np.linalg.outer, row_major=True)
+def outer_of_vectors(x1: Any, x2: Any) -> Any:
+    if asarray(x1).ndim != 1 or asarray(x2).ndim != 1:
+        raise ValueError("it takes two vectors")
+    return outer(x1, x2)
+
+
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
+def vecdot(x1: Any, x2: Any, *, axis: int = -1, keepdims: bool = False) -> Any:
     x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if x.shape[-1] != y.shape[-1]:
         raise ShapeError(f"vectors of {x.shape[-1]} and {y.shape[-1]} elements have no product")
-    return np.einsum("...i,...i->...", x, y)
+    result = np.einsum("...i,...i->...", x, y)
+    return np.expand_dims(result, axis) if keepdims else result
+
+
+def matvec(a: Tensor, x: Tensor) -> Any:
+    if a.ndim < 2 or not x.ndim:
+        raise ShapeError(f"it takes a matrix and a vector, not {a.node.spec} and {x.node.spec}")
+    return Tensor(matmul(a, x[..., None]))[..., 0]
+
+
+def vecmat(x: Tensor, a: Tensor) -> Any:
+    if a.ndim < 2 or not x.ndim:
+        raise ShapeError(f"it takes a vector and a matrix, not {x.node.spec} and {a.node.spec}")
+    return Tensor(matmul(x[..., None, :], a))[..., 0, :]
 
 
 if hasattr(np, "matvec"):  # since NumPy 2.2
-    implements(np.matvec)(lambda a, x: Tensor(matmul(a, x[..., None]))[..., 0])
-    implements(np.vecmat)(lambda x, a: Tensor(matmul(x[..., None, :], a))[..., 0, :])
+    implements(np.matvec)(matvec)
+    implements(np.vecmat)(vecmat)
 
 
 @implements(np.linalg.multi_dot, row_major=True)
 def multi_dot(arrays: Any) -> Any:
     chain = [asarray(a) for a in arrays]
+    if len(chain) == 2:
+        return dot(*chain)
+    if len(chain) < 2 or any(x.ndim != 2 for x in chain[1:-1]):
+        raise ValueError("it takes two arrays or more, with only matrices between the ends")
+    if any(x.shape[-1] != y.shape[0] for x, y in itertools.pairwise(chain)):
+        raise ShapeError(f"cannot multiply a chain of shapes {[x.shape for x in chain]}")
     operands: list[Any] = []
     for i, x in enumerate(chain):
         operands += [x, [i, i + 1] if x.ndim == 2 else [max(i, 1)]]
@@ -109,6 +137,8 @@ def matrix_power(a: Any, n: Any) -> Any:
         raise UnsupportedError(
             "a negative matrix power needs np.linalg.inv, which is not supported"
         )
+    if exponent == 3:  # NumPy's order, which shows in where infinities become NaN
+        return square @ square @ square
     result = None
     while exponent:
         if exponent & 1:
@@ -130,14 +160,33 @@ def kron(a: Any, b: Any) -> Any:
     return (x * y).reshape([m * n for m, n in zip(coarse, fine)])
 
 
-@implements(np.cross, np.linalg.cross)
-def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    x, y = (moveaxis(node, axis, 0) for node in promoted(asarray(a), asarray(b)))
+@implements(np.cross)
+def cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Any:
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    x, y = (
+        list(moveaxis(*pair, 0)) for pair in zip(promoted(asarray(a), asarray(b)), (axisa, axisb))
+    )
+    if not {len(x), len(y)} <= {2, 3}:
+        raise ShapeError(f"a cross product takes vectors of 2 or 3, not {len(x)} and {len(y)}")
+
+    def minor(i: int, j: int) -> Any:
+        """A vector of 2 has no third element, rather than a 0 that an infinity could meet."""
+        if i >= len(x) or j >= len(y):
+            return -(x[j] * y[i])
+        return x[i] * y[j] if j >= len(x) or i >= len(y) else x[i] * y[j] - x[j] * y[i]
+
     if len(x) == len(y) == 2:
-        return x[0] * y[1] - x[1] * y[0]
-    if len(x) != 3 or len(y) != 3:
-        raise ShapeError(f"a cross product takes vectors of 3, not {len(x)} and {len(y)}")
-    return np.stack([x[i] * y[j] - x[j] * y[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
+        return minor(0, 1)
+    return np.stack([minor(1, 2), minor(2, 0), minor(0, 1)], axisc)
+
+
+@implements(np.linalg.cross)
+def cross_of_three(x1: Any, x2: Any, *, axis: int = -1) -> Any:
+    if asarray(x1).shape[axis] != 3 or asarray(x2).shape[axis] != 3:
+        raise ValueError("it takes vectors of 3")
+    return cross(x1, x2, axis=axis)
 
 
 @implements(np.trace)
@@ -153,6 +202,7 @@ def stacked_trace(x: Any, *, offset: int = 0, dtype: Any = None) -> Any:
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Any:
     wide, dtype = floating(x)
+    axis = axes_of(axis, wide.ndim)
     if ord == 2:
         result = np.sqrt((wide * wide).sum(axis, keepdims=keepdims))
     elif ord == math.inf:
@@ -170,6 +220,8 @@ def vector_norm(x: Any, *, axis: Axes = None, keepdims: bool = False, ord: Any =
 def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
     tensor = asarray(x)
     axes = axes_of(axis, tensor.ndim)
+    if axis is not None and len(axes) not in (1, 2):
+        raise ValueError(f"a norm is over one axis or two, not {len(axes)}")
     if ord is None or (len(axes) == 2 and ord in ("fro", "f")):
         return vector_norm(tensor, axis=axes, keepdims=keepdims)
     if len(axes) == 1 and not isinstance(ord, str):
@@ -177,7 +229,7 @@ def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> 
     if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
         raise UnsupportedError(
             f"the norm of order {ord!r} over {len(axes)} axes is not supported",
-            hint="a matrix norm may be 'fro', 1, -1, inf or -inf",
+            hint=table.CALL_OUTSIDE,
         )
     summed, compared = axes if abs(ord) == 1 else reversed(axes)
     sums = vector_norm(tensor, axis=summed, keepdims=True, ord=1)

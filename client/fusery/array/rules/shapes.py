@@ -1,5 +1,6 @@
 """Functions that give views: the same elements in another shape or order."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -36,7 +37,10 @@ def _resolved(x: Tensor, shape: Any) -> Shape:
 
 def _is_fortran(x: Tensor, order: str | None) -> bool:
     if order in ("K", "A") and not keeps_axis_order(x.storage):
-        raise UnsupportedError(f"order='{order}' depends on the memory layout", hint="use C or F")
+        raise UnsupportedError(
+            f"order='{order}' depends on the memory layout",
+            hint="say which is meant: 'C' for rows first, or 'F' for columns first",
+        )
     return order == "F"
 
 
@@ -44,6 +48,8 @@ def _is_fortran(x: Tensor, order: str | None) -> bool:
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
     x = asarray(a)
     old, new, strides = x.shape, _resolved(x, shape), x.storage.strides
+    if order == "K":
+        raise ValueError("order is 'C', 'F' or 'A' here, not 'K'")
     if _is_fortran(x, order):
         return transpose(reshape(transpose(x), new[::-1], copy=copy))
     if strides is not None:
@@ -51,6 +57,8 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -
     same_axes = [size for size in old if size != 1] == [size for size in new if size != 1]
     if not copy and (strides is not None or same_axes):
         return x.viewed(lambda v: ops.reshape(v, new), lambda _, v: ops.reshape(v, old), strides)
+    if copy is False:
+        raise UnsupportedError("this may take a copy, which copy=False forbids")
     memory = ArrayMemory(ops.reshape(x.node, new))
     if not copy and x.storage.strides is None:
         memory.row_major = False
@@ -63,7 +71,7 @@ def ravel(a: Any, order: str = "C") -> Tensor:
     x = asarray(a)
     x = transpose(x) if _is_fortran(x, order) else x
     strides = x.storage.strides
-    return reshape(x, x.size, copy=strides is not None and not is_dense(x.shape, strides))
+    return reshape(x, x.size, copy=(strides is not None and not is_dense(x.shape, strides)) or None)
 
 
 @implements(np.transpose, as_is=True)
@@ -100,6 +108,8 @@ def moveaxis(a: Any, source: Axes, destination: Axes) -> Tensor:
 @implements(np.rollaxis, as_is=True)
 def rollaxis(a: Any, axis: int, start: int = 0) -> Tensor:
     a = asarray(a)
+    if not -a.ndim <= start <= a.ndim:
+        raise ShapeError(f"start {start} is out of range for {a.node.spec}")
     (axis,), start = axes_of(axis, a.ndim), start + a.ndim if start < 0 else start
     return moveaxis(a, axis, start - (axis < start))
 
@@ -187,7 +197,9 @@ implements(np.linalg.diagonal, as_is=True)(lambda x, *, offset=0: diagonal(x, of
 
 
 @implements(np.lib.stride_tricks.sliding_window_view, as_is=True)
-def sliding_window_view(x: Any, window_shape: Any, axis: Axes = None) -> Any:
+def sliding_window_view(
+    x: Any, window_shape: Any, axis: Axes = None, *, writeable: bool = False
+) -> Any:
     x, window = asarray(x), integers(window_shape)
     axes = [
         ops.normalize_axis(i, x.ndim) for i in integers(range(x.ndim) if axis is None else axis)
@@ -212,6 +224,8 @@ def flat(x: Tensor) -> Tensor:
 
 @implements(np.ndarray.strides, as_is=True)
 def byte_strides(x: Tensor) -> Shape:
+    if not x.size:
+        return (0,) * x.ndim
     strides = x.storage.strides
     if strides is None or not is_dense(x.shape, strides):
         raise UnsupportedError(
@@ -258,9 +272,14 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return parts
 
 
-implements(np.vsplit, as_is=True)(lambda ary, parts: split(ary, parts, 0))
-implements(np.hsplit, as_is=True)(
-    lambda ary, parts: split(ary, parts, min(asarray(ary).ndim - 1, 1))
-)
-implements(np.dsplit, as_is=True)(lambda ary, parts: split(ary, parts, 2))
+def _split_along(axis: int, rank: int, ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    x = asarray(ary)
+    if x.ndim < rank:
+        raise ValueError(f"it needs {rank} axes or more, not {x.node.spec}")
+    return split(x, indices_or_sections, min(axis, x.ndim - 1))
+
+
+implements(np.vsplit, as_is=True)(functools.partial(_split_along, 0, 2))
+implements(np.hsplit, as_is=True)(functools.partial(_split_along, 1, 1))
+implements(np.dsplit, as_is=True)(functools.partial(_split_along, 2, 3))
 implements(np.unstack, as_is=True)(lambda x, *, axis=0: tuple(moveaxis(x, axis, 0)))

@@ -1,20 +1,23 @@
-"""Means, spreads, quantiles and counts."""
+"""Means, spreads and counts."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from fusery.array import table
 from fusery.array.convert import (
     Axes,
     asarray,
     axes_of,
     floating,
+    integers,
     operand,
+    provided,
     result_type,
     static,
     truth,
-    weak_type,
 )
 from fusery.array.rules.creation import linspace
 from fusery.array.rules.taking import no_negatives
@@ -22,14 +25,14 @@ from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
-from fusery.graph.spec import FLOAT64, INT64, accumulator, as_dtype, kind_of
+from fusery.graph.spec import BOOL, FLOAT64, accumulator, as_dtype, kind_of
 
 
 def _count(x: Tensor, axis: Axes, keepdims: bool, where: Any) -> Any:
     if where is True:
         return math.prod(x.shape[i] for i in axes_of(axis, x.ndim))
     mask = Tensor(ops.broadcast_to(truth(where), x.shape))
-    return mask.sum(axis, keepdims=keepdims).astype(x.dtype)
+    return mask.sum(axis, keepdims=keepdims).astype(result_type(x, 1.0))
 
 
 def _widened(a: Any, dtype: Any) -> tuple[Any, Any]:
@@ -40,14 +43,53 @@ def _widened(a: Any, dtype: Any) -> tuple[Any, Any]:
 
 @implements(np.mean)
 def mean(
-    a: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    out: Any = None,
+    keepdims: bool = False,
+    where: Any = True,
 ) -> Any:
     x, dtype = _widened(a, dtype)
-    total = x.sum(axis, keepdims=keepdims, where=where)
+    if out is not None and (kind_of(out.dtype) == "f" or x.dtype == BOOL):  # it divides in out
+        dtype = out.dtype
+    total = x.sum(axis, x.dtype, keepdims=keepdims, where=where)
     return (total / _count(x, axis, keepdims, where)).astype(dtype)
 
 
-def _variance(
+def _skipping_nan(a: Any, dtype: Any, where: Any) -> tuple[Tensor, Any]:
+    """An array, and where it counts."""
+    x = asarray(a)
+    if kind_of(x.dtype) != "f":
+        return x, where
+    if dtype is not None and kind_of(as_dtype(dtype)) != "f":
+        raise TypeError(f"floats need a float dtype, not {dtype}")
+    present = ~np.isnan(x)
+    return asarray(np.where(present, x, False)), present & np.broadcast_to(asarray(where), x.shape)
+
+
+@implements(np.nanmean)
+def nanmean(
+    a: Any,
+    axis: Axes = None,
+    dtype: Any = None,
+    *,
+    out: Any = None,
+    where: Any = True,
+    **options: Any,
+) -> Any:
+    x, where = _skipping_nan(a, dtype, where)
+    return mean(x, axis, dtype, out=out, where=where, **options)
+
+
+def _at_least_zero(number: Any) -> Any:
+    return abs(number) * (number > 0)  # a Python number stays one
+
+
+def _spread(
+    root: bool,
+    skips_nan: bool,
     a: Any,
     axis: Axes = None,
     dtype: Any = None,
@@ -57,38 +99,26 @@ def _variance(
     where: Any = True,
     mean: Any = None,
     correction: Any = None,
-) -> tuple[Any, Any]:
-    """The variance as it is computed, in two passes, and the dtype of the result."""
+) -> Any:
+    """The variance, in two passes, or its square root."""
+    if correction is not None:
+        ddof = provided(operand(ddof) == 0, correction, "give ddof or correction, not both")
+    if dtype is not None and kind_of(as_dtype(dtype)) != "f":
+        raise UnsupportedError(f"a variance in {dtype} is not supported", hint=table.CALL_OUTSIDE)
+    a, where = _skipping_nan(a, dtype, where) if skips_nan else (asarray(a), where)
     x, dtype = _widened(a, dtype)
     centred = x - (x.mean(axis, keepdims=True, where=where) if mean is None else mean)
-    freedom = _count(x, axis, keepdims, where) - (ddof if correction is None else correction)
-    freedom = abs(freedom) * (freedom > 0)  # at least 0, and a Python number stays one
-    return (centred * centred).sum(axis, keepdims=keepdims, where=where) / freedom, dtype
+    freedom = _at_least_zero(_count(x, axis, keepdims, where) - ddof)
+    variance = (centred * centred).sum(axis, keepdims=keepdims, where=where) / freedom
+    if skips_nan and kind_of(a.dtype) == "f":
+        variance = np.where(freedom > 0, variance, np.nan)
+    return (np.sqrt(variance) if root else variance).astype(dtype)
 
 
-@implements(np.var)
-def var(a: Any, *args: Any, **kwargs: Any) -> Any:
-    variance, dtype = _variance(a, *args, **kwargs)
-    return variance.astype(dtype)
-
-
-@implements(np.std)
-def std(a: Any, *args: Any, **kwargs: Any) -> Any:
-    variance, dtype = _variance(a, *args, **kwargs)
-    return np.sqrt(variance).astype(dtype)
-
-
-def _skipping_nan(function: Any) -> Any:
-    def apply(a: Any, *args: Any, where: Any = True, **kwargs: Any) -> Any:
-        present = ~np.isnan(asarray(a))
-        return function(np.where(present, a, False), *args, where=present & where, **kwargs)
-
-    return apply
-
-
-implements(np.nanmean)(_skipping_nan(mean))
-implements(np.nanvar)(_skipping_nan(var))
-implements(np.nanstd)(_skipping_nan(std))
+implements(np.var)(functools.partial(_spread, False, False))
+implements(np.std)(functools.partial(_spread, True, False))
+implements(np.nanvar)(functools.partial(_spread, False, True))
+implements(np.nanstd)(functools.partial(_spread, True, True))
 
 
 @implements(np.average)
@@ -116,67 +146,6 @@ def average(
     return (result, np.broadcast_to(scale, result.shape)) if returned else result
 
 
-def _sorted_rows(x: Tensor, axis: Axes, keepdims: bool) -> tuple[Any, tuple[int, ...]]:
-    """The elements to reduce, sorted along the last axis, and the shape of the reduction."""
-    axes = axes_of(axis, x.ndim)
-    rest = [i for i in range(x.ndim) if i not in axes]
-    kept = [x.shape[i] for i in rest]
-    rows = x.transpose([*rest, *axes]).reshape([*kept, math.prod(x.shape[i] for i in axes)])
-    with_ones = [1 if i in axes else size for i, size in enumerate(x.shape)]
-    return np.sort(rows), tuple(with_ones if keepdims else kept)
-
-
-@implements(np.median)
-def median(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    rows, shape = _sorted_rows(asarray(a), axis, keepdims)
-    count = rows.shape[-1]
-    middle = rows[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
-    return np.where(np.isnan(rows[..., -1:]).any(-1), np.nan, middle).reshape(shape)
-
-
-@implements(np.nanmedian)
-def nanmedian(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    x = asarray(a)
-    if x.node.spec.kind == "f":  # only a select tells the gradient what is left out
-        x = Tensor(ops.select((x != x).node, math.nan, x.node))
-    rows, shape = _sorted_rows(x, axis, keepdims)
-    count = (~np.isnan(rows)).sum(-1, keepdims=True)
-    middle = np.concatenate([(count - 1) // 2, count // 2], -1)
-    return np.take_along_axis(rows, middle, -1).mean(-1).reshape(shape)
-
-
-_POSITIONS = {"linear": np.positive, "lower": np.floor, "higher": np.ceil, "nearest": np.rint}
-
-
-@implements(np.quantile)
-def quantile(
-    a: Any, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
-) -> Any:
-    if method not in _POSITIONS:
-        raise UnsupportedError(f"no quantile method '{method}'", hint=f"use {list(_POSITIONS)}")
-    x, q = asarray(a), operand(q)
-    if not isinstance(q, Tensor) and not 0 <= q <= 1:
-        raise ValueError("a quantile must be between 0 and 1")
-    rows, shape = _sorted_rows(x, axis, keepdims)
-    position = _POSITIONS[method](asarray(q, FLOAT64) * (rows.shape[-1] - 1))
-    position = np.where((q >= 0) & (q <= 1), position, rows.shape[-1])  # or else out of range
-    ranked = np.moveaxis(rows, -1, 0)
-    result = low = ranked[np.floor(position).astype(INT64)]
-    if method == "linear" and asarray(q).dtype.kind == "f":  # NumPy takes 0 and 1 as positions
-        dtype = result_type(x, 1.0 if weak_type(q) else q, 1.0)
-        ranked = asarray(ranked, result_type(x, 1.0))
-        low, high = (ranked[side(position).astype(INT64)] for side in (np.floor, np.ceil))
-        share = (position % 1).astype(dtype).reshape(position.shape + (1,) * (rows.ndim - 1))
-        gap = high - low
-        result = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))
-    return np.where(np.isnan(ranked[-1]), ranked[-1], result).reshape(position.shape + shape)
-
-
-@implements(np.percentile)
-def percentile(a: Any, q: Any, *args: Any, **kwargs: Any) -> Any:
-    return quantile(a, operand(q) / 100, *args, **kwargs)
-
-
 @implements(np.cov, row_major=True)
 def cov(
     m: Any,
@@ -184,14 +153,35 @@ def cov(
     rowvar: bool = True,
     bias: bool = False,
     ddof: Any = None,
+    fweights: Any = None,
+    aweights: Any = None,
     *,
     dtype: Any = None,
 ) -> Any:
-    parts = [asarray(part, dtype or FLOAT64) for part in (m, y) if part is not None]
-    x = np.vstack([part if rowvar or part.ndim < 2 else part.T for part in parts])
-    centred = x - x.mean(1, keepdims=True)
-    freedom = max(x.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return (centred @ centred.T / freedom).squeeze()
+    parts: Any = [asarray(part, dtype or FLOAT64) for part in (m, y) if part is not None]
+    if any(part.ndim > 2 for part in parts):
+        raise ValueError("it takes vectors and matrices")
+    first = np.atleast_2d(parts[0] if rowvar else parts[0].T)
+    if not len(first):
+        return Tensor(ops.full((0, 0), 0, FLOAT64))
+    rest = [part if rowvar or len(part) == 1 else part.T for part in map(np.atleast_2d, parts[1:])]
+    x, ddof = np.vstack([first, *rest]), int(not bias) if ddof is None else ddof
+    if fweights is None and aweights is None:
+        weighted = centred = x - x.mean(1, keepdims=True)
+        freedom = x.shape[1] - ddof
+    else:
+        counts, trust = (_observation_weights(w, x.shape[1]) for w in (fweights, aweights))
+        w = provided(counts == np.rint(counts), counts, "fweights must be integers") * trust
+        centred = (x - average(x, 1, w, keepdims=True)).astype(x.dtype)
+        weighted, freedom = centred * w, w.sum() - ddof * (w * trust).sum() / w.sum()
+    return (centred @ weighted.T / _at_least_zero(freedom)).squeeze()
+
+
+def _observation_weights(weights: Any, count: int) -> Any:
+    w = Tensor(ops.full([count], 1, FLOAT64)) if weights is None else asarray(weights, FLOAT64)
+    if w.shape != (count,):
+        raise ShapeError(f"weights of shape {w.shape} do not fit {count} observations")
+    return provided(~(w < 0), w, "weights cannot be negative")
 
 
 @implements(np.corrcoef, row_major=True)
@@ -207,11 +197,14 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     """The length is `minlength`. A value that would make it longer is out of range."""
     length, bins = int(static(minlength, "minlength")), asarray(x)
+    if bins.ndim != 1 or (weights is not None and np.shape(weights) != bins.shape):
+        raise ShapeError(f"np.bincount takes a vector and as many weights, not {bins.node.spec}")
     if not length:
         raise UnsupportedError(
-            "np.bincount gives a shape that depends on the data", hint="pass minlength="
+            "np.bincount gives a shape that depends on the data",
+            hint="pass a minlength= above the largest value",
         )
-    amounts = asarray(1) if weights is None else asarray(weights, FLOAT64)
+    amounts = asarray(1) if weights is None or not bins.size else asarray(weights, FLOAT64)
     return _tally(length, no_negatives(bins, length), amounts)
 
 
@@ -223,17 +216,29 @@ def _tally(length: int, bins: Any, amounts: Any) -> Any:
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
 ) -> Any:
-    x = asarray(a).ravel()
+    x = asarray(a)
+    if weights is not None and np.shape(weights) != x.shape:
+        raise ShapeError(f"weights of shape {np.shape(weights)} do not fit {x.node.spec}")
     if isinstance(bins, str):
         raise UnsupportedError("a rule for bins gives a shape that depends on the data")
-    edges = asarray(bins)
-    if not edges.ndim:
-        low, high = (x.min(), x.max()) if range is None else map(operand, range)
-        margin = asarray(low == high, result_type(x, 1.0)) / 2 if range is None else 0.0
-        dtype = result_type(x, low, high, 1.0)
-        edges = linspace(low - margin, high + margin, bins + 1, dtype=dtype)
+    x, edges = x.ravel(), asarray(bins)
+    if edges.ndim:
+        edges = provided(~(edges[:-1] > edges[1:]), edges, "the edges of the bins must rise")
+    else:
+        edges = _even_edges(x, integers(bins)[0], range)
     count = len(edges) - 1
     # Slot 0 and the last slot collect what falls outside. The last edge belongs to the last bin.
     slots = np.where(x == edges[-1], count, np.searchsorted(edges, x, "right"))
     inside = _tally(count + 2, slots, asarray(1 if weights is None else weights).ravel())[1:-1]
     return (inside / np.diff(edges).astype(FLOAT64) / inside.sum() if density else inside), edges
+
+
+def _even_edges(x: Any, count: int, limits: Any) -> Any:
+    if count < 1:
+        raise ValueError(f"there must be a bin or more, not {count}")
+    if limits is None:
+        limits = (x.min(), x.max()) if x.size else (0, 1)
+    low, high = map(operand, limits)
+    margin = asarray(low == high, result_type(low, high, 1.0)) / 2
+    edges = linspace(low - margin, high + margin, count + 1, dtype=result_type(x, low, high, 1.0))
+    return provided(edges[:-1] < edges[1:], edges, "the range must be finite, and rise")

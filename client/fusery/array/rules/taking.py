@@ -1,12 +1,20 @@
 """Indexing as functions: take, put and their relatives."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
-from fusery.array.convert import asarray, destination, node_as, operand, result_type, truth
+from fusery.array.convert import (
+    asarray,
+    check_cast,
+    destination,
+    integers,
+    node_as,
+    operand,
+    result_type,
+    truth,
+)
 from fusery.array.memory import dense_strides
 from fusery.array.rules.indexing import fitted
 from fusery.array.table import implements
@@ -14,7 +22,7 @@ from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError
 from fusery.graph import ops
 from fusery.graph.node import Node
-from fusery.graph.spec import BOOL, INT64
+from fusery.graph.spec import BOOL, INT64, Shape
 
 
 def _in_mode(indices: Any, size: int, mode: str) -> Any:
@@ -23,6 +31,8 @@ def _in_mode(indices: Any, size: int, mode: str) -> Any:
         index = index.astype(INT64)
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode is 'raise', 'wrap' or 'clip', not {mode!r}")
+    if index.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, not {index.dtype}")
     if mode == "raise":
         return index
     return index.astype(INT64) % size if mode == "wrap" else np.clip(index, 0, size - 1)
@@ -37,7 +47,8 @@ def no_negatives(index: Any, size: int) -> Any:
 
 @implements(np.take, row_major=True)
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
-    x = asarray(a).ravel() if axis is None else asarray(a)
+    x = asarray(a)
+    x = x.ravel() if axis is None or not x.ndim else x
     along = ops.normalize_axis(axis or 0, x.ndim)
     plain = isinstance(indices, int) and mode == "raise"
     return x[
@@ -63,7 +74,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
     x = destination(arr)
     if axis is None:
-        put(x, indices, values)
+        put(x, indices, Tensor(fitted(_as_stored(values, x).node, asarray(indices).shape)))
     else:
         x[_along(x, indices, axis)] = values
 
@@ -72,21 +83,29 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     x = destination(a)
     flat, index = x.flatten(), _in_mode(ind, x.size, mode).ravel()
-    flat[index] = np.resize(asarray(v), index.shape)
-    x[...] = flat.reshape(x.shape)
+    if (values := _as_stored(v, x)).size:
+        flat[index] = np.resize(values, index.shape)
+        x[...] = flat.reshape(x.shape)
+
+
+def _as_stored(values: Any, x: Tensor) -> Any:
+    return Tensor(node_as(operand(values), x.dtype))
 
 
 @implements(np.putmask, as_is=True)
 def putmask(a: Any, mask: Any, values: Any) -> None:
     x = destination(a)
-    copyto(x, np.resize(asarray(values, x.dtype), x.shape), where=asarray(mask).reshape(x.shape))
+    if isinstance(values, Tensor) and not values.scalar:
+        check_cast(values, x.dtype, "safe")
+    chosen, values = asarray(mask).reshape(x.shape), _as_stored(values, x)
+    if values.size:
+        copyto(x, np.resize(values, x.shape), where=chosen)
 
 
 @implements(np.copyto, as_is=True)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     x, value = destination(dst), operand(src)
-    if not np.can_cast(result_type(x, value), x.dtype, casting):
-        raise TypeError(f"cannot cast to {x.dtype} under the rule '{casting}'")
+    check_cast(value, x.dtype, casting)
     new = fitted(node_as(value, x.dtype), x.shape)
     if where is not True:
         new = ops.select(ops.broadcast_to(truth(where), x.shape), new, x.node)
@@ -94,13 +113,14 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 @implements(np.fill_diagonal, as_is=True)
-def fill_diagonal(a: Any, val: Any) -> None:
+def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     x, value = destination(a), operand(val)
-    if x.ndim < 2:
-        raise ShapeError(f"np.fill_diagonal needs two axes or more, not {x.node.spec}")
-    if np.ndim(value):
-        line = Tensor(ops.iota([min(x.shape)], 0))
-        x[(line,) * x.ndim] = np.resize(value, line.shape)
+    if x.ndim < 2 or (x.ndim > 2 and len(set(x.shape)) > 1):
+        raise ShapeError(f"np.fill_diagonal needs a matrix or a cube, not {x.node.spec}")
+    if wrap and x.ndim == 2:  # a tall matrix has one diagonal after another
+        put(x, range(0, x.size, x.shape[1] + 1), value)
+    elif np.ndim(value):
+        put(x, Tensor(ops.iota([min(x.shape)], 0)) * sum(dense_strides(x.shape)), value)
     else:
         first, *rest = [Tensor(ops.iota(x.shape, axis)) for axis in range(x.ndim)]
         x[np.all(asarray([first == other for other in rest]), 0)] = value
@@ -120,16 +140,26 @@ def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
 @implements(np.ix_, as_is=True)
 def ix_(*args: Any) -> tuple[Tensor, ...]:
     lines = [asarray(arg) for arg in args]
+    if any(line.ndim != 1 for line in lines):
+        raise ShapeError("np.ix_ takes vectors")
     lines = [line.nonzero()[0] if line.dtype == BOOL else line for line in lines]
     shapes = [[-1 if i == j else 1 for j in range(len(args))] for i in range(len(args))]
     return tuple(line.reshape(shape) for line, shape in zip(lines, shapes))
 
 
 @implements(np.unravel_index)
-def unravel_index(indices: Any, shape: Any) -> tuple[Node, ...]:
-    sizes = tuple(map(operator.index, shape))
+def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Node, ...]:
+    sizes = integers(shape)
+    if not sizes and asarray(indices).ndim:
+        raise ValueError("a shape without axes takes one index")
     index = _inside(indices, math.prod(sizes), "raise")
-    return tuple(index // step % size for size, step in zip(sizes, dense_strides(sizes)))
+    return tuple(index // step % size for size, step in zip(sizes, _steps(sizes, order)))
+
+
+def _steps(sizes: Shape, order: str) -> Shape:
+    if order not in ("C", "F"):
+        raise ValueError(f"order is 'C' or 'F', not {order!r}")
+    return dense_strides(sizes) if order == "C" else dense_strides(sizes[::-1])[::-1]
 
 
 def _inside(indices: Any, size: int, mode: str) -> Any:
@@ -138,8 +168,8 @@ def _inside(indices: Any, size: int, mode: str) -> Any:
 
 
 @implements(np.ravel_multi_index)
-def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise") -> Any:
-    flat = asarray(0)
-    for index, size in zip(multi_index, map(operator.index, dims), strict=True):
-        flat = flat * size + _inside(index, size, mode)
-    return flat
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Any:
+    sizes = integers(dims)
+    modes = [mode] * len(sizes) if isinstance(mode, str) else mode
+    axes = zip(multi_index, sizes, modes, _steps(sizes, order), strict=True)
+    return sum((_inside(index, size, mode) * step for index, size, mode, step in axes), asarray(0))

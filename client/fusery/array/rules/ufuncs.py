@@ -33,19 +33,31 @@ _PRODUCTS = ("matmul", "vecdot", "matvec", "vecmat")
 
 
 def loop_of(
-    ufunc: np.ufunc, operands: Sequence[Any], dtype: Any = None, casting: Any = "same_kind"
+    ufunc: np.ufunc,
+    operands: Sequence[Any],
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    signature: Any = None,
 ) -> tuple[DType, ...]:
     """The dtypes of the operands and results of the loop that NumPy would run."""
     given = [weak_type(x) or dtype_of(x) for x in operands]
     wanted = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
     try:
+        if signature is not None and dtype is not None:
+            raise TypeError("dtype= and signature= cannot both be given")
+        if casting not in ("same_kind", "unsafe"):
+            # These only forbid, and resolve_dtypes crashes on them if an operand is a number.
+            empty = [kind() if isinstance(kind, type) else np.empty((0, 0), kind) for kind in given]
+            ufunc(*empty, signature=signature or wanted, casting=casting)
+            casting = "same_kind"
         loop = ufunc.resolve_dtypes(
-            (*given, *[None] * ufunc.nout), signature=wanted, casting=casting
+            (*given, *[None] * ufunc.nout), signature=signature or wanted, casting=casting
         )
     except TypeError as error:
         listed = " and ".join(np.dtype(kind).name for kind in given)
         raise DTypeError(f"np.{ufunc.__name__} of {listed}: {error}") from None
-    return tuple(loop)
+    # Some have another name for one of ours, such as long long for int64.
+    return tuple(kind if kind in SHORT_NAMES else np.dtype(kind.name) for kind in loop)
 
 
 def _comparable(operands: list[Any]) -> list[Any]:
@@ -64,17 +76,16 @@ def _comparable(operands: list[Any]) -> list[Any]:
     return exact
 
 
-def _elementwise(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any) -> Any:
+def _elementwise(ufunc: np.ufunc, operands: list[Any], **choice: Any) -> Any:
     if ufunc not in FORMULAS:
         raise table.unsupported(ufunc)
-    if ufunc in _LOGICAL:
+    if ufunc in _LOGICAL and "signature" not in choice:
+        if choice:
+            loop_of(ufunc, [asarray(x) for x in operands], **choice)
         return FORMULAS[ufunc](*map(truth, operands))
-    if ufunc in _COMPARISONS:
+    if ufunc in _COMPARISONS and "signature" not in choice:
         operands = _comparable(operands)
-    loop = loop_of(ufunc, operands, dtype, casting)
-    if any(kind not in SHORT_NAMES for kind in loop):  # such as long long, which equals int64
-        loop = tuple(np.dtype(kind.name) for kind in loop)
-    return FORMULAS[ufunc](*map(node_as, operands, loop))
+    return FORMULAS[ufunc](*map(node_as, operands, loop_of(ufunc, operands, **choice)))
 
 
 @implements(np.ufunc.__call__, as_is=True)
@@ -83,29 +94,34 @@ def call(
     *inputs: Any,
     out: Any = None,
     where: Any = True,
-    dtype: Any = None,
-    casting: Any = "same_kind",
+    order: Any = "K",
     **options: Any,
 ) -> Any:
     inputs, out = inputs[: ufunc.nin], inputs[ufunc.nin :] or out
     operands = [operand(x) for x in inputs]
+    casting = options.get("casting", "same_kind")
+    choice = {key: options.pop(key) for key in ("dtype", "casting", "signature") if key in options}
     if ufunc.__name__ in _PRODUCTS:
-        arrays = [asarray(x, dtype) for x in operands]
-        result = dispatch.call(ufunc, *arrays, **options)
+        operands = [asarray(x) for x in operands]
+        if choice:
+            operands = list(map(asarray, operands, loop_of(ufunc, operands, **choice)))
+        result = dispatch.call(ufunc, *operands, **options)
+        result = result.copy(order) if order == "F" and result.ndim else result
     elif options:
         raise UnsupportedError(f"np.{ufunc.__name__} on traced arrays takes no {min(options)}=")
     else:
-        nodes = _elementwise(ufunc, operands, dtype, casting)
-        result = dispatch.fresh(nodes, dispatch.in_axis_order(operands))
+        row_major = order == "C" or (order != "F" and dispatch.in_axis_order(operands))
+        result = dispatch.fresh(_elementwise(ufunc, operands, **choice), row_major)
     if out is None and where is True:
         return result
     targets = out if isinstance(out, tuple) else (out,) * ufunc.nout
     results = result if isinstance(result, tuple) else (result,)
-    stored = [_store(x, target, where, casting) for x, target in zip(results, targets)]
-    return stored[0] if ufunc.nout == 1 else tuple(stored)
+    parts = [stored(x, target, where, casting) for x, target in zip(results, targets)]
+    return parts[0] if ufunc.nout == 1 else tuple(parts)
 
 
-def _store(result: Tensor, out: Any, where: Any, casting: Any) -> Tensor:
+def stored(result: Tensor, out: Any, where: Any = True, casting: Any = "same_kind") -> Tensor:
+    """A result, as the keywords of a ufunc deliver it."""
     if out is None:
         return result if where is True else Tensor(ops.select(truth(where), result.node, 0))
     target = destination(out)
@@ -142,7 +158,7 @@ def _integer_power(base: Node, exponent: Node, given: Any) -> list[Tensor]:
     return [Tensor(ops.cast(base, FLOAT64) if given < 0 else base), Tensor(exponent)]
 
 
-@implements(np.ufunc.outer)
+@implements(np.ufunc.outer, as_is=True)
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
     a, b = asarray(a), asarray(b)
     return call(ufunc, a.reshape(a.shape + (1,) * b.ndim), b, **options)

@@ -1,5 +1,7 @@
 """Primitives over sliding windows, on any number of trailing spatial axes."""
 
+import math
+
 import numpy as np
 
 from fusery.documents import since
@@ -126,7 +128,13 @@ class Conv(Primitive):
     def evaluate(self, x: Array, w: Array) -> Array:
         padded = _padded(widened(x), self.before, self.after, self.spacing, 0)
         windows = Windows(w.shape[2:], self.strides, self.dilations).evaluate(padded)
-        summed = ([1, *range(x.ndim, windows.ndim)], list(range(1, w.ndim)))
+        depth = math.prod(w.shape[1:])
         groups = zip(np.split(windows, self.groups, 1), np.split(widened(w), self.groups))
-        result = np.concatenate([np.tensordot(a, b, summed) for a, b in groups], -1)
+        # Not np.tensordot, for which a lone 0 times NaN is 0.
+        rows = (len(x), *windows.shape[2 : x.ndim], depth)
+        products = [
+            np.moveaxis(a, 1, x.ndim - 1).reshape(rows) @ b.reshape(len(b), depth).T
+            for a, b in groups
+        ]
+        result = np.concatenate(products, -1)
         return np.moveaxis(result, -1, 1).astype(x.dtype)
