@@ -89,8 +89,9 @@ class _Fleet(Collector):
 
     def _workers(self) -> Iterator[Metric]:
         records = [record for record in self._registry.workers.read() if record.alive]
-        yield GaugeMetricFamily("fusery_workers", "Live workers", len(records))
-        slots = sum(record.slots for record in records)
+        ready = [record for record in records if record.ready]
+        yield GaugeMetricFamily("fusery_workers", "Workers that can take jobs", len(ready))
+        slots = sum(record.slots for record in ready)
         yield GaugeMetricFamily("fusery_worker_slots", "Jobs that they can run at once", slots)
         labels = ["worker", "kind", "outcome"]
         runs = CounterMetricFamily("fusery_job_runs", "Times that a job was run", labels=labels)

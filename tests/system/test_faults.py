@@ -19,10 +19,11 @@ import urllib3
 from fusery.cli import main
 from fusery.errors import TargetError, UnavailableError
 from fusery_registry.jobs.table import LEASE_S
+from fusery_workers.daemon import HEARTBEAT_S
 from tests import deployments
 from tests.deployments import APART, EMBEDDED, unused
 from tests.networks import affine, check_affine
-from tests.servers import wait_until
+from tests.servers import Fusery, Redis, wait_until
 
 PROMISED_S, PATIENT_S = 20, 180
 
@@ -136,13 +137,103 @@ def test_a_wiped_broker(site, seconds):
         check_recovery(site, job, graph, seconds)
 
 
+@contextmanager
+def broker_away(site, how):
+    """Redis is stopped, killed or frozen, or a file takes the place of the broker's folder."""
+    if how == "replace":
+        folder = site.api.data / "broker"
+        while not folder.is_file():
+            folder.rename(folder.with_name(f"broker-{time.time_ns()}"))
+            with suppress(FileExistsError):  # the worker has made it again
+                folder.touch(exist_ok=False)
+        mend = folder.unlink
+    elif how == "freeze":
+        site.redis.process.send_signal(signal.SIGSTOP)
+        mend = partial(site.redis.process.send_signal, signal.SIGCONT)
+    else:
+        getattr(site.redis, how)()
+        mend = site.redis.start
+    try:
+        yield
+    finally:
+        mend()
+
+
+def readiness(site):
+    answer = urllib3.request("GET", f"{site.api.url}/readyz", timeout=60).json()
+    return answer["broker"], answer["workers"]
+
+
+def submit_some(site, count):
+    return [(site.api.client().submit(graph), graph) for graph in map(affine, unused(count))]
+
+
+@on(APART, always=[APART])
+def test_a_full_worker_takes_jobs_again_when_redis_is_back(site, seconds):
+    held = [site.hold() for _ in range(deployments.SLOTS)]
+    queued = submit_some(site, 2)
+    with broker_away(site, "stop"):
+        site.release()
+        wait_until(lambda: readiness(site) == (False, 0))
+        for job, _ in held:
+            job.wait(seconds)
+    for job, graph in held + queued:
+        check_affine(job.wait(seconds), graph)
+    wait_until(lambda: readiness(site) == (True, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "slots", "busy"),
+    [
+        ("stop", 2, 2),
+        ("kill", 1, 1),
+        ("kill", 3, 1),
+        ("freeze", 2, 2),
+        ("freeze", 1, 0),
+        ("replace", 2, 0),
+    ],
+)
+def test_a_worker_outlasts_its_broker_twice_and_is_not_ready_meanwhile(how, slots, busy, tmp_path):
+    settings, alive = deployments.faults(tmp_path), tmp_path / "alive"
+
+    def looks_alive():
+        alive.unlink(missing_ok=True)
+        time.sleep(2 * HEARTBEAT_S)
+        return alive.exists()
+
+    with ExitStack() as stack:
+        broker = None if how == "replace" else stack.enter_context(Redis(tmp_path))
+        settings |= {"FUSERY_BROKER": broker.url} if broker else {}
+        options = "--backend=cpu", f"--slots={slots}", f"--alive-file={alive}"
+        api = stack.enter_context(Fusery("api", tmp_path, settings=settings))
+        worker = stack.enter_context(Fusery("worker", tmp_path, *options, settings=settings))
+        site = deployments.Site(api, worker, broker)
+        for _ in range(2):
+            jobs = [site.hold() for _ in range(busy)] + submit_some(site, 4 if busy else 0)
+            assert looks_alive()
+            with broker_away(site, how):
+                site.release()
+                jobs += submit_some(site, 1)
+                wait_until(lambda: readiness(site) == (False, 0))
+                assert not looks_alive()
+            for job, graph in jobs:
+                check_affine(job.wait(PROMISED_S), graph)
+            wait_until(lambda: readiness(site) == (True, 1))
+
+
 @on(APART)
-def test_a_job_accepted_without_redis_runs_when_it_is_back(site, seconds):
-    site.redis.kill()
-    job = site.api.client().submit(affine(29))
-    assert urllib3.request("GET", f"{site.api.url}/readyz").json()["broker"] is False
-    site.redis.start()
-    check_recovery(site, job, affine(29), seconds)
+def test_a_worker_that_starts_without_redis_runs_what_was_accepted_meanwhile(site, seconds):
+    with ThreadPoolExecutor() as pool:
+        with broker_away(site, "kill"):
+            site.worker.stop()
+            started = pool.submit(site.worker.start)
+            wait_until(lambda: site.worker.process.poll() is None)
+            wait_until(lambda: "cannot reach the broker" in site.worker.log)
+            ((job, graph),) = submit_some(site, 1)
+            assert readiness(site) == (False, 0)
+        started.result()
+    check_recovery(site, job, graph, seconds)
 
 
 @on(APART, always=[APART])

@@ -51,8 +51,13 @@ class Worker:
         self._changed = threading.Condition()
 
     def take(self, job_id: str) -> None:
-        """Start a job unless someone else has it, and return once there is room for the next."""
-        self._await_room()
+        """Start a job, and return once there is room for the next."""
+        self.start(job_id)
+        self.await_room()
+
+    def start(self, job_id: str) -> None:
+        """Start a job in a free slot, unless someone else has it."""
+        self.await_room()
         try:
             job = self.jobs.claim(job_id)
         except UnavailableError as error:
@@ -64,7 +69,6 @@ class Worker:
         with self._changed:
             self._runs.add(run)
         threading.Thread(target=self._attempt, args=(run,), daemon=True).start()
-        self._await_room()
 
     def renew_leases(self) -> None:
         for run in self._running():
@@ -85,9 +89,9 @@ class Worker:
         with self._changed:
             return [(*key, *total) for key, total in self._totals.items()]
 
-    def _await_room(self) -> None:
+    def await_room(self, seconds: float | None = None) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._runs) < self._slots)
+            return self._changed.wait_for(lambda: len(self._runs) < self._slots, seconds)
 
     def _running(self) -> list[Run]:
         with self._changed:

@@ -12,6 +12,7 @@ from fusery.documents import Data
 from fusery.errors import UnavailableError
 from fusery_api.auth import PUBLIC, needs
 from fusery_api.context import metrics, shared
+from fusery_registry.jobs.broker import PROBE
 
 routes = APIBlueprint("health", __name__)
 
@@ -43,7 +44,7 @@ def get_readiness() -> Data:
     except UnavailableError:
         # Anyone may ask, so the store's address stays out of the answer.
         raise UnavailableError("the store does not answer", hint="see the service's log") from None
-    ready = sum(record.alive and record.state == "ready" for record in records)
+    ready = sum(record.ready for record in records)
     return {"status": "ok", "broker": _broker_answers(), "workers": ready}
 
 
@@ -56,5 +57,5 @@ def get_metrics() -> Response:
 
 def _broker_answers() -> bool:
     with suppress(UnavailableError):
-        return shared().registry.jobs.broker.depth("probe") >= 0
+        return shared().registry.jobs.broker.depth(PROBE) >= 0
     return False

@@ -11,6 +11,7 @@ from celery import Celery
 from fusery.errors import ArgumentError, UnavailableError
 
 TASK = "fusery.take_job"
+PROBE = "probe"  # an empty queue, asked about to see that the broker answers
 
 _REDIS = {"max_retries": 0, "socket_connect_timeout": 2, "socket_timeout": 5}
 
@@ -23,8 +24,8 @@ class CeleryBroker:
         self.app.conf.update(
             **_transport(location),
             task_ignore_result=True,
-            task_acks_late=True,  # with a prefetch of one, a full worker holds no job back
-            worker_prefetch_multiplier=1,
+            worker_prefetch_multiplier=0,  # no limit: a worker reads only when it has a free slot
+            broker_channel_error_retry=True,  # such as from a Redis that is full or read-only
             worker_enable_remote_control=False,
             task_publish_retry=False,  # the reaper sends again what does not arrive
             broker_pool_limit=32,
@@ -56,7 +57,7 @@ def _transport(location: str) -> dict[str, Any]:
     return {
         "broker_transport": "fusery_registry.jobs.folder_transport:Transport",
         "broker_url": "localhost",
-        "broker_transport_options": {"folder": location},
+        "broker_transport_options": {"folder": location, "max_retries": 0},
     }
 
 

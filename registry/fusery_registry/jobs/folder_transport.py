@@ -15,10 +15,12 @@ from kombu.transport import virtual
 
 
 class Channel(virtual.Channel):  # type: ignore[misc]
+    def _new_queue(self, queue: str, **_: Any) -> None:
+        self._folder(queue).mkdir(parents=True, exist_ok=True)
+
     def _put(self, queue: str, message: Any, **_: Any) -> None:
-        folder = self._folder(queue)
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.draft"
+        self._new_queue(queue)
+        draft = self._folder(queue) / f"{time.time_ns()}-{uuid.uuid4().hex}.draft"
         try:
             draft.write_text(json.dumps(message))
             draft.rename(draft.with_suffix(".json"))
@@ -48,3 +50,8 @@ class Transport(virtual.Transport):  # type: ignore[misc]
     Channel = Channel
     driver_type = driver_name = "folder"
     polling_interval = 0.02
+    connection_errors = (*virtual.Transport.connection_errors, OSError)
+
+    def establish_connection(self) -> Any:
+        Path(self.client.transport_options["folder"]).mkdir(parents=True, exist_ok=True)
+        return super().establish_connection()

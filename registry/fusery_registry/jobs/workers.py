@@ -23,13 +23,17 @@ class WorkerRecord:
     kinds: Sequence[str]  # the jobs that a client may submit by name
     started: float = field(default_factory=time.time)
     seen: float = field(default_factory=time.time)
-    state: str = "starting"  # then "ready", and at last "stopped"
+    state: str = "starting"  # then "ready" or "disconnected" from the broker; last "stopped"
     slots: int = 0
     runs: Sequence[tuple[str, str, int, float]] = ()  # kind, outcome, how many, and their seconds
 
     @property
     def alive(self) -> bool:
         return self.state != "stopped" and time.time() - self.seen < SILENCE_S
+
+    @property
+    def ready(self) -> bool:
+        return self.alive and self.state == "ready"
 
     @property
     def queues(self) -> list[str]:
