@@ -6,7 +6,7 @@ from fusery.graph import Node, ops
 from fusery.graph.spec import FLOAT32, DType
 from fusery.onnx.call import Call, rule
 from fusery.onnx.rules.convolution import conv
-from fusery.onnx.rules.shapes import along, expand_axes
+from fusery.onnx.rules.shapes import along, repeat
 from fusery.onnx.tensors import dtype_of
 
 INT32, UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
@@ -19,15 +19,7 @@ def _spread(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
     if not block:
         return along(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
     axis = ops.normalize_axis(axis, x.ndim)
-    before, count, after = (
-        parameter.shape[:axis],
-        parameter.shape[axis],
-        parameter.shape[axis + 1 :],
-    )
-    blocks = ops.broadcast_to(expand_axes(parameter, [axis + 1]), (*before, count, block, *after))
-    return ops.slice_axis(
-        ops.reshape(blocks, (*before, count * block, *after)), axis, 0, x.shape[axis]
-    )
+    return ops.slice_axis(repeat(parameter, axis, block), axis, 0, x.shape[axis])
 
 
 def _centred(x: Node, zero: Node | None, axis: int, block: int = 0) -> Node:

@@ -13,7 +13,7 @@ from fusery.errors import GraphError
 from fusery.graph import Node, ops
 from fusery.graph.spec import FLOAT32, FLOAT64, INT64, Array, DType
 from fusery.onnx.call import Call, rule, widen
-from fusery.onnx.rules.shapes import along, expand_axes
+from fusery.onnx.rules.shapes import along, repeat
 
 _HALF = Fraction(1, 2)
 _MODES = ("nearest", "linear", "cubic", "bilinear", "trilinear", "bicubic")
@@ -139,10 +139,7 @@ def _nearest(op: Call, x: Node, axis: _Axis, places: Array) -> Node:
     repeats = axis.new // axis.old
     if not np.array_equal(chosen, np.repeat(np.arange(axis.old), repeats)):
         return ops.take(x, ops.constant(chosen), axis.index)
-    before, after = x.shape[: axis.index], x.shape[axis.index + 1 :]
-    spread = expand_axes(x, [axis.index + 1])
-    repeated = ops.broadcast_to(spread, (*before, axis.old, repeats, *after))
-    return ops.reshape(repeated, (*before, axis.new, *after))
+    return repeat(x, axis.index, repeats)
 
 
 def _cubic(distance: Array, a: float) -> Array:

@@ -41,6 +41,13 @@ def along(x: Node, axis: int, rank: int) -> Node:
     return ops.reshape(x, [x.spec.size if i == axis else 1 for i in range(rank)])
 
 
+def repeat(x: Node, axis: int, count: int) -> Node:
+    """Each element `count` times in a row, along an axis that is counted from the front."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    spread = ops.broadcast_to(expand_axes(x, [axis + 1]), (*before, size, count, *after))
+    return ops.reshape(spread, (*before, size * count, *after))
+
+
 def cut(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
     axis = ops.normalize_axis(axis, x.ndim)
     if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
