@@ -44,6 +44,13 @@ class Tree:
     def size(self) -> int:
         return 1 if self.kind is None else sum(child.size for child in self.children)
 
+    def routes(self) -> Iterator[tuple[Any, ...]]:
+        """The keys that lead to each leaf. Unlike their paths, no two are equal."""
+        if self.kind is None:
+            yield ()
+        for key, child in zip(self.keys or range(len(self.children)), self.children):
+            yield from ((key, *route) for route in child.routes())
+
     def paths(self, prefix: str = "") -> Iterator[str]:
         """A dotted name for each leaf, such as `layers.0.weight`."""
         if self.kind is None:

@@ -123,11 +123,10 @@ class Operators:
         """max(x, 0), with gradient 0 at 0."""
         return call(np.where, self <= 0, False, self)
 
-    def __copy__(self) -> Any:
-        return self.copy()
+    def __deepcopy__(self: Any, memo: object = None) -> Any:
+        return self if self.scalar else self.copy()
 
-    def __deepcopy__(self, memo: object) -> Any:
-        return self.copy()
+    __copy__ = __deepcopy__
 
     def __contains__(self, value: Any) -> bool:
         return bool(call(np.any, self == value))

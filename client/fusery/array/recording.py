@@ -1,7 +1,11 @@
 """How values from outside become nodes, and how nodes become values again while tracing."""
 
+import abc
 import itertools
+import os
+import sys
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +17,7 @@ from fusery.graph.node import Node, current_origin, topological
 from fusery.graph.primitives import Input, Watch
 from fusery.graph.spec import Array, Spec
 
+_FUSERY = f"{Path(__file__).parents[1]}{os.sep}"
 _SMALL = 1024  # elements of a literal that are not worth compressing
 _NEARBY = 16  # nodes to look at before giving up on proving that a value is a literal
 _numbers = itertools.count()
@@ -32,6 +37,9 @@ class Recording(Protocol):
 
     def pin(self, inputs: list[Node]) -> dict[Node, Array] | None:
         """The values of these inputs, if the trace can be made to hold for those values alone."""
+
+    def value_for_text(self, node: Node) -> Array | None:
+        """A value to make text of. Without one, the trace stands only if the text is just shown."""
 
 
 active: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -79,9 +87,13 @@ def obvious_value(node: Node) -> Array | None:
     return None
 
 
+def sources_of(node: Node) -> list[Node]:
+    return [x for x in topological([node]) if x.op.distinct]
+
+
 def folded(node: Node) -> Array | None:
     """The value of a node, if it is fixed by literals and by what the trace can pin."""
-    sources = [x for x in topological([node]) if x.op.distinct]
+    sources = sources_of(node)
     if any(isinstance(x.op, Watch) for x in sources):
         return None
     recording = active.get()
@@ -96,16 +108,19 @@ def folded(node: Node) -> Array | None:
 def known(node: Node, need: str, hint: str) -> Array:
     """The value of a node while tracing, or else a refusal that says what needed it."""
     value = folded(node)
-    if value is not None:
-        return value
+    if value is None:
+        raise limit(unknown(node, need, hint))
+    return value
+
+
+def unknown(node: Node, need: str, hint: str) -> UnknownValueError:
     names = [x.op.name for x in topological([node]) if isinstance(x.op, Input)]
     source = f" from '{names[0]}'" if len(names) == 1 else ""
-    error = UnknownValueError(
+    return UnknownValueError(
         f"{need} needs the value of a traced {node.spec}{source}, which is only known at run time",
         hint=hint,
         where=current_origin(),
     )
-    raise limit(error)
 
 
 def limit(error: FuseryError) -> FuseryError:
@@ -113,3 +128,13 @@ def limit(error: FuseryError) -> FuseryError:
     if (recording := active.get()) is not None:
         recording.note_limit(error)
     return error
+
+
+def is_asked_by_user() -> bool:
+    """For a stand-in's `__class__`: whether code other than Fusery's asks, while tracing."""
+    if active.get() is None:
+        return False
+    frame = sys._getframe(2)
+    if frame.f_code is abc.ABCMeta.__instancecheck__.__code__:
+        frame = sys._getframe(3)
+    return not frame.f_code.co_filename.startswith(_FUSERY)

@@ -1,6 +1,7 @@
 """The array that records what is done to it."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -153,22 +154,64 @@ class Tensor(Operators):
     def tolist(self) -> Any:
         return lazy.concrete(self.node, ".tolist()", _NUMBER).tolist()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """To traced code, and so to `isinstance` in any library, the class that it stands for."""
+        return type(example_of(self) if recording.is_asked_by_user() else self)
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if name.startswith("_") or not hasattr(type(example_of(self)), name):
             is_function = not name.startswith("_") and callable(vars(np).get(name))
             advice = f": write np.{name}(x)" if is_function else ""
             raise AttributeError(f"an array has no attribute '{name}'{advice}")
-        raise UnsupportedAttributeError(
-            f"a traced array has no .{name}",
-            hint="use it on the result, outside the function",
-            where=current_origin(),
-        )
+        hint = f"use it on the result, outside the function; {_STATIC}"
+        problem = f"a traced {'number' if self.weak else 'array'} has no .{name}"
+        raise recording.limit(UnsupportedAttributeError(problem, hint=hint, where=current_origin()))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if recording.active.get() is None:
+            return super().__reduce_ex__(protocol)
+        return operator.getitem, ([serialised(self, "pickle")], 0)
+
+    def __bytes__(self) -> bytes:
+        return bytes(serialised(self, "bytes()"))
 
     def __format__(self, style: str) -> str:
-        if self.shape:
-            return repr(self)
-        value = self.numpy() if recording.active.get() is None else recording.folded(self.node)
-        return repr(self) if value is None else format(value.item(), style)
+        if recording.active.get() is None and not self.shape:
+            return format(self.numpy().item(), style)
+        return self._text(lambda value: format(value, style))
+
+    def __str__(self) -> str:
+        return self._text(str)
 
     def __repr__(self) -> str:
-        return f"Tensor({self.storage.value.spec})"
+        return self._text(repr)
+
+    def _text(self, render: Callable[[Any], str]) -> str:
+        value = in_text(self)
+        return f"Tensor({self.storage.value.spec})" if value is self else render(value)
+
+
+def _as_given(tensor: Tensor, value: Array) -> Any:
+    """A value in the class that a tensor stands for: ndarray, a NumPy scalar or a Python number."""
+    return value.item() if tensor.weak else value[()] if tensor.scalar else value
+
+
+def example_of(tensor: Tensor) -> Any:
+    """Zeros of the shape, dtype and class that a tensor stands for."""
+    return _as_given(tensor, np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape))
+
+
+def in_text(x: Any) -> Any:
+    """A tensor's value, if the trace can make text of it. Otherwise `x` itself."""
+    trace = recording.active.get()
+    value = trace.value_for_text(x.node) if trace and isinstance(x, Tensor) else None
+    return x if value is None else _as_given(x, np.asarray(value))
+
+
+def serialised(tensor: Tensor, need: str) -> Any:
+    """The same where nothing can stand in for the value."""
+    value = in_text(tensor)
+    return (
+        _as_given(tensor, lazy.concrete(tensor.node, need, _NUMBER)) if value is tensor else value
+    )

@@ -2,7 +2,6 @@
 
 import enum
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +22,6 @@ from fusery.tracing.guards import Numbers, Provenance, Role
 from fusery.tracing.session import Entry, Session
 
 _PASSED_THROUGH = (bool, int, float, str, bytes, type, np.generic, np.dtype, enum.Enum, slice)
-_SHOWN_TENSOR = re.compile(r"Tensor\(\w+\[[\d,]*\]\)")
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ def record(
     static = _named(traceable.static, names, "static_argnums")
     donated = _named(traceable.donated, names, "donate_argnums")
     guards.require("len({0}) == {1}", Provenance("args", ""), len(args))
-    guards.require("[*{0}] == {1}" if kwargs else "not {0}", Provenance("kwargs", ""), [*kwargs])
+    guards.require_names(Provenance("kwargs", ""), kwargs)
 
     def stand_in(value: Any, name: str, container: str, key: int | str) -> Any:
         variable = guards.item(Provenance(container, ""), key).variable
@@ -125,11 +123,6 @@ def _result(leaf: Any, capture: Capture) -> Any:
         raise TraceError(
             f"a traced function cannot return a {type(leaf).__name__}",
             hint="return arrays, in tuples, lists, dicts or dataclasses",
-        )
-    if isinstance(leaf, str) and _SHOWN_TENSOR.search(leaf):
-        raise TraceError(
-            f"the function returns {leaf!r:.60}, text made of a value that is not yet known",
-            hint="return the array, and format it outside",
         )
     return leaf
 

@@ -188,11 +188,11 @@ def _traced_vjp(
     result = _call_watched(traceable_of(fn), [x.argument for x in watched], {}, watched)
     value, aux = _with_aux(result, has_aux)
     leaves, tree = trees.flatten(value)
-    results = dict(zip(tree.paths(), (asarray(leaf).node for leaf in leaves)))
+    results = dict(zip(tree.routes(), (asarray(leaf).node for leaf in leaves)))
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         parts, nesting = trees.flatten(cotangent)
-        given = dict(zip(nesting.paths(), map(operand, parts)))
+        given = dict(zip(nesting.routes(), map(operand, parts)))
         if given.keys() != results.keys():
             raise ShapeError("the cotangent must nest as the result does", where=current_origin())
         floats = {path: node for path, node in results.items() if node.spec.kind == "f"}

@@ -6,15 +6,23 @@ checks as code makes that call cost a microsecond or two, however deep its argum
 
 import enum
 import keyword
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
+import struct
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterator,
+    Sequence,
+)
 from dataclasses import dataclass, replace
-from types import FunctionType, MappingProxyType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from fusery.graph.spec import Spec
 from fusery.trees import Setting, Tree
+
+_bits = struct.Struct("2d").pack
 
 
 class Role(enum.Enum):
@@ -45,34 +53,26 @@ class Provenance:
         return replace(self, variable=variable, name=f"{self.name}.{key}".lstrip("."))
 
 
-def _same(a: Any, b: Any) -> bool:
-    """Equality that tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself."""
+def same(a: Any, b: Any) -> bool:
+    """Whether no code could tell two values apart, as it can 1 and 1.0, or 0.0 and -0.0."""
     if type(a) is not type(b):
         return False
     if isinstance(a, np.ndarray | np.generic):
         return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
-    return repr(a) == repr(b) if isinstance(a, float | complex) else bool(a == b)
+    if isinstance(a, float | complex):
+        return _bits(a.real, a.imag) == _bits(b.real, b.imag)
+    if isinstance(a, range):
+        return (a.start, a.stop, a.step) == (b.start, b.stop, b.step)
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return bool(a == b)
 
 
 def _same_code(a: Any, b: FunctionType) -> bool:
-    return type(a) is FunctionType and a.__code__ is b.__code__ and a.__globals__ is b.__globals__
-
-
-def _state_of(value: Any) -> list[Any]:
-    """What an object or a view of a dict holds, one level deep."""
-    if isinstance(value, KeysView | ValuesView):
-        return list(value)
-    if isinstance(value, ItemsView):
-        return [part for item in value for part in item]
-    held = value if isinstance(value, MappingProxyType) else vars(value)
-    return [*held.keys(), *held.values()]
-
-
-def _same_state(value: Any, state: list[Any]) -> bool:
-    now = _state_of(value)
-    return len(now) == len(state) and all(
-        a is b or (isinstance(a, int | float | str) and _same(a, b)) for a, b in zip(now, state)
-    )
+    """Whether `a` is another closure of the function that made `b`."""
+    if type(a) is not FunctionType or a.__globals__ is not b.__globals__:
+        return False
+    return (a.__name__, a.__qualname__, a.__doc__) == (b.__name__, b.__qualname__, b.__doc__)
 
 
 def _fits(array: Any, spec: Spec) -> bool:
@@ -85,12 +85,13 @@ class Guards:
     """Users' values reach the generated code as constants, never as text."""
 
     def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._constants: dict[str, Any] = {"same": _same, "same_code": _same_code, "fits": _fits}
+        self._lines: dict[str, None] = {}  # each once, in order
+        self._constants: dict[str, Any] = {"same": same, "same_code": _same_code, "fits": _fits}
+        self._reads: dict[str, str] = {}
+        self._distinct: dict[Any, dict[str, None]] = {}
 
     def constant(self, value: Any) -> str:
-        name = f"c{len(self._constants)}"
-        self._constants[name] = value
+        self._constants[name := f"c{id(value)}"] = value
         return name
 
     def fixed(self, value: Any, name: str = "") -> Provenance:
@@ -98,9 +99,18 @@ class Guards:
         return Provenance(self.constant(value), name)
 
     def read(self, expression: str) -> str:
-        variable = f"v{len(self._lines)}"
-        self._lines.append(f"{variable} = {expression}")
+        variable = self._reads.setdefault(expression, f"v{len(self._reads)}")
+        self._lines[f"{variable} = {expression}"] = None
         return variable
+
+    def unpack(
+        self, source: Provenance, count: int, view: Callable[[Any], Any] | None = None
+    ) -> list[Provenance]:
+        """The items of a value, or of a view of it. A later call must have as many."""
+        whole = self.converted(source, view).variable if view else source.variable
+        variables = [f"{whole}_{index}" for index in range(count)]
+        self._lines[f"[{', '.join(variables)}] = {whole}"] = None
+        return [replace(source, variable=variable) for variable in variables]
 
     def item(self, source: Provenance, key: Any) -> Provenance:
         index = key if type(key) is int else self.constant(key)
@@ -116,21 +126,37 @@ class Guards:
 
     def require(self, condition: str, source: Provenance, *values: Any) -> None:
         """`condition` names the source's value as {0}, and `values` as {1} and so on."""
-        if source.variable not in self._constants or condition != "{0} is {1}":
-            text = condition.format(source.variable, *map(self.constant, values))
-            self._lines.append(f"if not ({text}): return NotImplemented")
+        text = condition.format(source.variable, *map(self.constant, values))
+        self._lines[f"if not ({text}): return NotImplemented"] = None
+
+    def require_identity(self, source: Provenance, value: Any) -> None:
+        if source.variable != self.constant(value):
+            self.require("{0} is {1}", source, value)
 
     def require_same(self, source: Provenance, value: Any) -> None:
-        self.require("{0} is {1} or same({0}, {1})", source, value)
-
-    def require_same_state(self, source: Provenance, value: Any) -> None:
-        self.require("{1}({0}, {2})", source, _same_state, _state_of(value))
+        if type(value) in (int, str):
+            self.require(
+                "{0} is {1} or type({0}) is {2} and {0} == {1}", source, value, type(value)
+            )
+        elif isinstance(value, np.ndarray):  # which may have been written to since
+            self.require("same({0}, {1})", source, value)
+        else:
+            self.require("{0} is {1} or same({0}, {1})", source, value)
 
     def require_type(self, source: Provenance, value: Any) -> None:
         self.require("type({0}) is {1}", source, type(value))
 
-    def require_alias(self, source: Provenance, other: Provenance) -> None:
-        self.require(f"{{0}} is {other.variable}", source)
+    def require_names(self, source: Provenance, names: Collection[str]) -> None:
+        """The keys of a dict of attributes or of keyword arguments."""
+        self.require("[*{0}] == {1}" if names else "not {0}", source, [*names])
+
+    def require_alias(self, source: Provenance, other: Provenance, holds: bool = True) -> None:
+        if source.variable != other.variable:
+            self.require(f"{{0}} {'is' if holds else 'is not'} {other.variable}", source)
+
+    def require_distinct(self, source: Provenance, group: object) -> None:
+        """The values in one group, which compare by identity, stay different objects."""
+        self._distinct.setdefault(id(group), {})[source.variable] = None
 
     def nesting(self, tree: Tree, leaves: Iterator[str]) -> str:
         """An expression that builds a nested value from expressions for its leaves."""
@@ -157,6 +183,11 @@ class Guards:
         `results` is an expression in `result`, the program's flat outputs. `fast` checks the
         types of the inputs natively, so Python looks at them only if it declines.
         """
+        for group in self._distinct.values():
+            if len(group) > 1:
+                self.require(
+                    "len({0}) == {1}", Provenance(f"{{{', '.join(group)}}}", ""), len(group)
+                )
         arrays = ", ".join(source.variable for source, _ in inputs)
         fit = [f"fits({source.variable}, {self.constant(spec)})" for source, spec in inputs]
         code = [

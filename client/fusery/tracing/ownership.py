@@ -4,6 +4,7 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,7 @@ def is_users_module(name: str, own_packages: set[str]) -> bool:
     if file is None:
         return name.partition(".")[0] not in sys.stdlib_module_names
     return is_users_file(file, own_packages)
+
+
+def is_copy(frame: FrameType) -> bool:
+    return isinstance(frame.f_globals, CopiedGlobals)

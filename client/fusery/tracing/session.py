@@ -9,12 +9,18 @@ from fusery.array import Tensor, recording
 from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import ESCAPED
 from fusery.errors import FuseryError, TraceError
+from fusery.graph.interpreter import evaluate
 from fusery.graph.node import Node, current_origin
 from fusery.graph.primitives import Input
 from fusery.graph.spec import Array, Spec
-from fusery.tracing import blame, effects
+from fusery.tracing import blame, effects, texts
 from fusery.tracing.effects import Effect, ImpureError, Purity
 from fusery.tracing.guards import Guards, Provenance, Role
+
+_TEXT = (
+    "return the array, and format it outside; to show it while tracing, format it in the call of "
+    "print itself; if it is an argument, list that in static_argnums"
+)
 
 
 @dataclass
@@ -45,6 +51,7 @@ class Session:
         self.names_weights = True
         self.dry_run = False  # whether to stop short of I/O and random numbers all the same
         self.guards = Guards()
+        self.texts = texts.Texts()
         self.entries: dict[Node, Entry] = {}
         self.purity = Purity.PURE
         self.refusal: ImpureError | None = None
@@ -62,15 +69,22 @@ class Session:
             if isinstance(error.__cause__, TraceError) and not isinstance(error, FuseryError):
                 error.__cause__.hint = ESCAPED
                 raise error.__cause__ from None
-            if isinstance(error, FuseryError) and error in self._limits:
+            if error in self._limits and isinstance(error, FuseryError):
                 blame.point_at_caller(error)
+            elif not isinstance(error, FuseryError) and not blame.is_deliberate(error):
+                self._settle()  # which may well be why it failed
             raise
         finally:
             recording.active.reset(token)
         if self.refusal is not None:  # the function caught it
             raise self.refusal
-        for limit in filter(blame.was_caught_by_user, self._limits):
-            raise limit  # the function has taken a path that it would not take in NumPy
+        self._settle()
+
+    def _settle(self) -> None:
+        """Refuse a trace that may have taken a path which the function would not take in NumPy."""
+        for limit in filter(blame.was_hidden, self._limits):
+            raise limit
+        self.texts.settle()
 
     def note_limit(self, error: FuseryError) -> None:
         self._limits.append(error)
@@ -107,17 +121,41 @@ class Session:
 
     def pin(self, inputs: list[Node]) -> dict[Node, Array] | None:
         """Captured integers and masks may decide shapes. jit then checks their elements."""
+        values = self._values(inputs, numbers=False)
+        self._require(values or {})
+        return values
+
+    def value_for_text(self, node: Node) -> Array | None:
+        """Text may also be made of jit's numbers, which are then compiled in."""
+        if texts.is_for_a_debugger():
+            return None
+        values = self._values(recording.sources_of(node), numbers=self.reusable)
+        if values is not None:
+            self.texts.add(lambda: self._require(values))
+            return evaluate([node], values)[0]
+        error = recording.unknown(node, "text", _TEXT)
+
+        def refuse() -> None:
+            raise error
+
+        self.texts.add(refuse)
+        return None
+
+    def _values(self, inputs: list[Node], numbers: bool) -> dict[Node, Array] | None:
         values: dict[Node, Array] = {}
         for node in inputs:
             entry = self.entries.get(node)
-            if entry is None or entry.value is None or entry.source.role is not Role.CAPTURED:
+            if entry is None or entry.value is None:
                 return None
-            if node.spec.kind == "f":
+            is_table = entry.source.role is Role.CAPTURED and node.spec.kind != "f"
+            if not (is_table or (numbers and entry.tensor.scalar)):
                 return None
             values[node] = entry.value.copy()
+        return values
+
+    def _require(self, values: Mapping[Node, Array]) -> None:
         for node, value in values.items():
             self.guards.require_same(self.entries[node].source, value)
-        return values
 
     def note_write(self) -> None:
         self.purity = max(self.purity, Purity.LOCAL_MUTATION)

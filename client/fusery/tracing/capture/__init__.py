@@ -51,7 +51,9 @@ class Capture:
 
     def original(self, value: Any) -> Any:
         """What a part of the result stands for."""
-        return self._values.originals.get(id(value), value)
+        if type(value) is tuple:  # a key
+            return tuple(map(self.original, value))
+        return self._values.original(value)
 
     def original_tree(self, tree: trees.Tree) -> trees.Tree:
         """The nesting of a result, with the user's own classes and settings in it."""

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from operator import is_not
 from typing import Any
 
+from fusery.tracing.capture import opaque
 from fusery.tracing.capture.rebinder import Rebinder
-from fusery.tracing.guards import Provenance
+from fusery.tracing.guards import Numbers, Provenance
 
 KINDS = (collections.OrderedDict, dict, list, collections.deque, set, bytearray)
 _MUTATORS = """__delitem__ __iadd__ __imul__ __ior__ __iand__ __isub__ __ixor__ add append
@@ -50,6 +51,11 @@ def _unreported(copy: Any) -> Any:
     return _fill(_base_of(copy).__new__(copy.__class__), copy, copy)
 
 
+def _in_order(copy: Any) -> Any:
+    """The order of a set depends on addresses and on its history, which a copy does not share."""
+    return iter(sorted(set.__iter__(copy), key=lambda x: copy._order.get(x, len(copy._order))))
+
+
 def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
     def mutate(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._before_change(None, None)
@@ -73,6 +79,12 @@ def _outside(kind: Any) -> Any:
         "__reduce_ex__": lambda self, protocol: _unreported(self).__reduce_ex__(protocol),
         **dict.fromkeys(["copy", "__copy__"], _unreported),
     }
+    if issubclass(kind, set):
+        members |= {
+            "__slots__": ("_before_change", "_order"),
+            "__iter__": _in_order,
+            "__repr__": lambda self: repr(_unreported(self)),
+        }
     return type(kind.__name__, (kind, Outside), members)
 
 
@@ -88,10 +100,19 @@ def watched(items: dict[str, Any], before_change: Callable[[Any, Any], None]) ->
     return _fill(empty_like(items, before_change), items, items)
 
 
+def keys_of(
+    real: Any, source: Provenance, rebinder: Rebinder, view: Callable[[Any], Any] | None = None
+) -> list[Any]:
+    """Stand-ins for a dict's keys or a set's items, among which no number is an input."""
+    keys = list(view(real) if view else real)
+    whole = Provenance(source.variable, source.name, numbers=Numbers.NONE)
+    return list(map(rebinder.rebind, keys, rebinder.guards.unpack(whole, len(keys), view)))
+
+
 def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
     guards, base = rebinder.guards, _base_of(real)
     items: dict[Any, Any] = {}
-
+    names: dict[Any, Any] = {}  # the real key for each stand-in
     announced = False
 
     def before_change(key: Any, value: Any) -> None:
@@ -100,10 +121,13 @@ def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
         if type(key) is int and key < 0 and not isinstance(real, dict):
             key += len(real)
         old = None if isinstance(key, slice) else items.get(key)
-        rebinder.session.replace(source if old is None else source.part("", key), old, value)
+        rebinder.session.replace(source if old is None else source.part("", names[key]), old, value)
 
     def filled(contents: Any) -> Any:
         before = _contents(_fill(copy, real, contents))
+        if hasattr(real, "__dict__"):
+            state = rebinder.rebind(vars(real), guards.attribute(source, "__dict__"))
+            object.__setattr__(copy, "__dict__", state)
 
         def has_changed() -> bool:
             now = _contents(copy)
@@ -114,20 +138,24 @@ def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
 
     copy = empty_like(real, before_change)
     rebinder.remember(real, source, copy)  # before its items, which may hold it
-    if base in (set, bytearray):
+    guards.require_type(source, real)
+    opaque.require_unchanged(type(real), rebinder)
+    if base is bytearray:
         guards.require_same(source, real.copy())
         return filled(real)
+    if base is collections.deque:
+        guards.require_same(guards.attribute(source, "maxlen"), real.maxlen)
+    raw = None if type(real) is base else base.__iter__  # the copy applies a subclass's methods
+    if base is set:
+        keys = keys_of(real, source, rebinder, raw)
+        object.__setattr__(copy, "_order", {key: index for index, key in enumerate(keys)})
+        return filled(keys)
     if isinstance(real, dict):
-        guards.require("type({0}) is {1} and [*{0}] == {2}", source, type(real), [*real])
+        names.update(zip(keys_of(real, source, rebinder, raw), base.__iter__(real)))
+        raw = base.values
     else:
-        guards.require("type({0}) is {1} and len({0}) == {2}", source, type(real), len(real))
-    stored, origin = real, source
-    if type(real).__getitem__ is not base.__getitem__:  # which the copy will apply itself
-        raw = (lambda x: dict(base.items(x))) if isinstance(real, dict) else base.copy
-        stored, origin = raw(real), guards.converted(source, raw)
-    for key in list(real) if isinstance(real, dict) else range(len(real)):
-        items[key] = rebinder.rebind(stored[key], guards.item(origin, key))
-    if getattr(real, "__dict__", None):
-        state = rebinder.rebind(vars(real), guards.attribute(source, "__dict__"))
-        object.__setattr__(copy, "__dict__", state)
+        names.update((index, index) for index in range(base.__len__(real)))
+    places = guards.unpack(source, len(names), raw)
+    for (key, name), value, place in zip(names.items(), raw(real) if raw else real, places):
+        items[key] = rebinder.rebind(value, source.part(place.variable, name))
     return filled(items if isinstance(real, dict) else items.values())

@@ -1,11 +1,12 @@
-"""Stand-ins for NumPy, math and a few builtins, which catch what NumPy's dispatch lets past."""
+"""Stand-ins for NumPy, math and the like, which catch what NumPy's dispatch lets past."""
 
 import functools
 import heapq
+import json
 import operator
-from collections.abc import Callable, Hashable, MappingView, Sequence
-from types import MappingProxyType, ModuleType
-from typing import Any, get_args
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from fusery.array import Tensor, asarray, dispatch, erf, table
 from fusery.array.convert import holds_arrays, weak_type
 from fusery.array.memory import ArrayMemory
 from fusery.array.recording import UnknownValueError
+from fusery.array.tensor import serialised
 from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph.spec import FLOAT64, INT64, SHORT_NAMES
+from fusery.tracing import session
 from fusery.tracing.capture.containers import Outside
-from fusery.tracing.capture.wrappers import Wrapper, unwrapped
+from fusery.tracing.capture.wrappers import Substitute, Wrapper, unwrapped
 from fusery.tracing.effects import module_of
 
 _SCALAR_TYPES = {dtype.type for dtype in SHORT_NAMES}
@@ -26,30 +29,19 @@ _GRIDS = (np.mgrid, np.ogrid, np.r_, np.c_)
 _HEAP_WRITERS = (heapq.heappush, heapq.heappop, heapq.heappushpop, heapq.heapreplace, heapq.heapify)
 
 
-def has_state(value: Any) -> bool:
-    """Whether a library's value holds others that its user may replace, as a fitted model does."""
-    if isinstance(value, MappingProxyType | MappingView):
-        return True
-    if isinstance(value, type | ModuleType) or type(value).__module__.split(".")[0] == "fusery":
-        return False
-    return isinstance(getattr(value, "__dict__", None), dict) and not hasattr(value, "__name__")
-
-
 def stand_in(value: Any) -> Any:
     """What a traced function is given in place of a library's function or object."""
-    if value is type:
-        return _Type(type)
     if isinstance(value, type):
         return NumPyFunction(value) if value in _SCALAR_TYPES or value is np.vectorize else value
     if isinstance(value, np.ufunc) and value.__name__ in _SCIPY:
-        return _SCIPY[value.__name__]
+        return Substitute(value, _SCIPY[value.__name__])
     if any(value is writer for writer in _HEAP_WRITERS):
         return _HeapWriter(value)
     if isinstance(value, np.ufunc) or any(value is grid for grid in _GRIDS):
         return NumPyFunction(value)
     module = module_of(value) if callable(value) else ""
-    if question := _QUESTIONS.get(id(value)):
-        return question
+    if value is json.dumps or value is warnings.warn:
+        return Substitute(value, _dumps if value is json.dumps else _warn)
     if value is max or value is min:
         return _Extreme(value)
     if isinstance(value, np.vectorize) and _is_math(value.pyfunc) and not value.otypes:
@@ -68,6 +60,18 @@ def _expit(x: Any) -> Any:
 
 
 _SCIPY = {"erf": erf, "expit": _expit}
+
+
+def _dumps(obj: Any, **options: Any) -> str:
+    if _has_tensors(obj):
+        obj = trees.map_leaves(lambda x: serialised(x, "JSON") if isinstance(x, Tensor) else x, obj)
+    return json.dumps(obj, **options)
+
+
+def _warn(message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
+    warnings.warn(message, category, stacklevel + 2, *rest, **more)  # past this and its stand-in
+    if trace := session.current():
+        trace.texts.shown()
 
 
 class _HeapWriter(Wrapper):
@@ -128,49 +132,6 @@ class NumPyFunction(Wrapper):
 
 def _has_tensors(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in trees.flatten(value)[0])
-
-
-def class_of(value: Any) -> Any:
-    """The class of what a value stands for: a tensor's may be ndarray, a NumPy scalar or float."""
-    if not isinstance(value, Tensor):
-        return unwrapped(value).__class__
-    return weak_type(value) or (value.dtype.type if value.scalar else np.ndarray)
-
-
-class _Type(Wrapper):
-    def __call__(self, value: Any, *rest: Any) -> Any:
-        return type(value, *rest) if rest else class_of(value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(type, name)
-
-
-def _isinstance(value: Any, classes: Any) -> bool:
-    classes = trees.map_leaves(unwrapped, classes)
-    if isinstance(value, Tensor):
-        named = [kind for x in trees.flatten(classes)[0] for kind in get_args(x) or [x]]
-        return issubclass(class_of(value), classes) or Tensor in named
-    return isinstance(unwrapped(value), classes)
-
-
-def _hasattr(value: Any, name: str) -> bool:
-    return hasattr(class_of(value) if isinstance(value, Tensor) else value, name)
-
-
-def _getattr(value: Any, name: str, *default: Any) -> Any:
-    if default and isinstance(value, Tensor):
-        return getattr(value, name) if _hasattr(value, name) else default[0]
-    return getattr(value, name, *default)
-
-
-# What code asks to tell a number from an array, answered for the value that a tensor stands for.
-_QUESTIONS: dict[int, Callable[..., Any]] = {
-    id(isinstance): _isinstance,
-    id(hasattr): _hasattr,
-    id(getattr): _getattr,
-    id(np.isscalar): lambda x: x.scalar if isinstance(x, Tensor) else np.isscalar(x),
-    id(np.iterable): lambda x: bool(x.ndim) if isinstance(x, Tensor) else np.iterable(x),
-}
 
 
 def _is_wide_number(x: Any) -> bool:

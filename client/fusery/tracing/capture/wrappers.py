@@ -3,12 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
+from fusery.array import recording
+from fusery.tracing.effects import Effect
+from fusery.tracing.session import Session
+
 
 class Wrapper:
     """A stand-in for a library's function, class or object, which compares equal to it."""
 
+    __wrapped__: Any
+
     def __init__(self, real: Any) -> None:
-        self.__wrapped__ = real
+        object.__setattr__(self, "__wrapped__", real)
+        for name in ("__doc__", "__module__"):  # which this class has too
+            object.__setattr__(self, name, getattr(real, name, None))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.__wrapped__ if recording.is_asked_by_user() else self)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
 
     def __eq__(self, other: object) -> bool:
         return bool(self.__wrapped__ == unwrapped(other))
@@ -22,6 +37,11 @@ class Wrapper:
     def __ror__(self, other: Any) -> Any:
         return other | self.__wrapped__
 
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return self
+
+    __copy__ = __deepcopy__
+
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
@@ -33,23 +53,40 @@ def unwrapped(value: Any) -> Any:
     return value.__wrapped__ if isinstance(value, Wrapper) else value
 
 
+class Substitute(Wrapper):
+    """A function whose calls go to another."""
+
+    def __init__(self, real: Any, instead: Callable[..., Any]) -> None:
+        super().__init__(real)
+        self.__instead = instead
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__instead(*args, **kwargs)
+
+
 class Effectful(Wrapper):
     """Something that may be named and passed around, but whose use is reported first."""
 
-    def __init__(self, real: Any, report: Callable[[], None]) -> None:
+    def __init__(self, real: Any, effect: Effect, session: Session) -> None:
         super().__init__(real)
-        self.__report = report
+        self.__effect, self.__session = effect, session
 
     def __used(self) -> Any:
-        self.__report()
+        self.__session.use(self.__effect)
         return self.__wrapped__
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.__wrapped__, name)
-        return Effectful(value, self.__report) if callable(value) else value
+        return Effectful(value, self.__effect, self.__session) if callable(value) else value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__used()(*map(unwrapped, args), **{k: unwrapped(v) for k, v in kwargs.items()})
+        named = {name: unwrapped(value) for name, value in kwargs.items()}
+        result = self.__used()(*map(unwrapped, args), **named)
+        if result is None or type(result) is int:  # as from print and write
+            self.__session.texts.shown()
+        elif type(result).__module__ == "logging":  # a logger, whose methods only show text too
+            return Effectful(result, self.__effect, self.__session)
+        return result
 
     def __getitem__(self, key: Any) -> Any:
         return self.__used()[key]
@@ -58,7 +95,7 @@ class Effectful(Wrapper):
         self.__used()[key] = value
 
     def __truediv__(self, other: Any) -> Any:
-        return Effectful(self.__wrapped__ / other, self.__report)  # a longer path
+        return Effectful(self.__wrapped__ / other, self.__effect, self.__session)  # a longer path
 
     def __iter__(self) -> Any:
         return iter(self.__used())
