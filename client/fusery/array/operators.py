@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fusery.array import recording
 from fusery.array.table import call
 from fusery.errors import UnsupportedError
 from fusery.graph.node import current_origin
@@ -33,6 +34,16 @@ def _is_pythons(ufunc: np.ufunc, operands: tuple[Any, ...]) -> bool:
 
 def _forward(ufunc: np.ufunc) -> Method:
     return lambda *operands: _operate(ufunc, *operands)
+
+
+def _equality(ufunc: np.ufunc) -> Method:
+    def compare(self: Any, other: Any) -> Any:
+        is_no_number = other is None or isinstance(other, str)
+        if is_no_number and not self.scalar and recording.is_asked_by_user():
+            return call(np.full_like, self, ufunc is np.not_equal, bool)
+        return _operate(ufunc, self, other)
+
+    return compare
 
 
 def _binary(ufunc: np.ufunc) -> tuple[Method, Method, Method]:
@@ -74,7 +85,7 @@ class Operators:
     __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)
     __lt__, __le__ = _forward(np.less), _forward(np.less_equal)
     __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
-    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)
+    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __neg__, __pos__ = _forward(np.negative), _forward(np.positive)
     __abs__, __invert__ = _forward(np.absolute), _forward(np.invert)
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)

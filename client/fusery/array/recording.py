@@ -131,7 +131,7 @@ def limit(error: FuseryError) -> FuseryError:
 
 
 def is_asked_by_user() -> bool:
-    """For a stand-in's `__class__`: whether code other than Fusery's asks, while tracing."""
+    """Whether the calling method, such as `__class__`, was called in a trace, and not by Fusery."""
     if active.get() is None:
         return False
     frame = sys._getframe(2)

@@ -2,6 +2,8 @@
 
 import builtins
 import collections
+import contextvars
+import copy
 import dataclasses
 import enum
 import functools
@@ -305,6 +307,11 @@ def test_a_librarys_setting(monkeypatch):
     follows(lambda: sys.maxsize, lambda: monkeypatch.setattr(sys, "maxsize", 2**40))
 
 
+def test_a_context_variable():
+    gain = contextvars.ContextVar("gain", default=1)
+    follows(lambda: gain.get(), lambda: gain.set(2), lambda: gain.set(3))
+
+
 def test_the_type_of_a_key():
     x = np.array([100], "i1")
     f = fy.jit(lambda x, d: x * next(iter(d)))
@@ -380,3 +387,30 @@ def test_results_whose_paths_read_alike_keep_their_own_cotangents():
     one = np.float32(1)
     _, pullback = fy.vjp(lambda x: {1: x * 2, "1": x * 3}, one)
     assert pullback({"1": one, 1: one * 10}) == (23,)
+
+
+def test_subclasses_that_are_added():
+    base, made = type("Base", (), {}), []
+    follows(
+        lambda: tuple(kind.gain for kind in base.__subclasses__()),
+        lambda: made.append(type("Derived", (base,), {"gain": 2})),
+    )
+
+
+def test_objects_in_an_array_and_the_factory_of_a_dict():
+    layers, table = np.array([Fallback()]), collections.defaultdict(int)
+    changes = sets(layers[0], "extra", 2), sets(table, "default_factory", list)
+    follows(lambda: (layers[0].extra, table.default_factory), *changes)
+
+
+def test_whole_objects_are_compared_shown_and_copied():
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        a: int = 1
+
+    space, slotted = types.SimpleNamespace(a=1), Slotted()
+    follows(
+        lambda: (str(space), space == types.SimpleNamespace(a=1), copy.copy(slotted).a),
+        sets(space, "b", 2),
+        sets(slotted, "a", 2),
+    )

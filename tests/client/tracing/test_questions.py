@@ -111,6 +111,7 @@ QUESTIONS = [
     lambda v: isinstance(v, collections.abc.Sized) + 2 * isinstance(v, collections.abc.Hashable),
     lambda v: isinstance(v, float | np.int64) + 2 * isinstance(v, (np.generic, (bool,))),
     lambda v: isinstance(v, Shaped) + 2 * isinstance(v, typing.SupportsIndex),
+    lambda v: str(np.shape(v == None)) + str(np.shape(v != "auto")),  # noqa: E711
     lambda v: np.isscalar(v) + 2 * callable(v) + 4 * ("shape" in dir(v)),
 ]
 
@@ -258,7 +259,12 @@ def test_a_class_may_be_registered_later():
         assert f(Thing()) == plain(Thing())
 
 
-def test_class_patterns_on_the_users_classes():
+def test_patterns_on_the_users_classes():
+    @collections.abc.Sequence.register
+    class Empty:
+        def __len__(self):
+            return 0
+
     def plain(v):
         match v:
             case Point("a"):
@@ -267,10 +273,12 @@ def test_class_patterns_on_the_users_classes():
                 return 2
             case Thing() | {"k": _}:
                 return 3
+            case []:
+                return 5
         return 4
 
     f = fy.jit(plain)
-    for v in (Point("a"), Point("b"), Other(), Thing(), {"k": X}, {}):
+    for v in (Point("a"), Point("b"), Other(), Thing(), {"k": X}, {}, Empty()):
         assert f(v) == plain(v)
 
 

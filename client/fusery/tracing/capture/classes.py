@@ -39,6 +39,13 @@ class Twin(abc.ABCMeta):
 
     __subclasscheck__ = type.__subclasscheck__  # what is registered is known to the real class
 
+    def __subclasses__(cls) -> Any:
+        if _real(cls) is None:
+            return type.__subclasses__(cls)
+        real, rebinder = _own(cls)["__twin_of__"]
+        source = rebinder.guards.converted(rebinder.guards.fixed(real), type.__subclasses__)
+        return list(rebinder.rebind(type.__subclasses__(real), source))
+
     def __eq__(cls, other: object) -> bool:
         return other is cls or (other is not None and other is _real(cls))
 
@@ -64,7 +71,7 @@ def _real(kind: Twin) -> Any:
 
 def _report_write(kind: Twin, name: str) -> None:
     if _real(kind) is not None:
-        _own(kind)["__twin_of__"][1].report(effects.write(f"{kind.__name__}.{name}"))
+        _own(kind)["__twin_of__"][1].session.report(effects.write(f"{kind.__name__}.{name}"))
 
 
 def is_made_here(value: Any) -> bool:
@@ -121,7 +128,7 @@ def twin(real: type, rebinder: Rebinder) -> type:
     for name, value in vars(real).items():
         if name not in left_out and not isinstance(value, types.MemberDescriptorType):
             type.__setattr__(known, name, _member(name, value, members, rebinder))
-    type.__setattr__(known, "__twin_of__", (real, rebinder.session))
+    type.__setattr__(known, "__twin_of__", (real, rebinder))
     return known
 
 

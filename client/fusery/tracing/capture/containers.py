@@ -125,6 +125,8 @@ def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
 
     def filled(contents: Any) -> Any:
         before = _contents(_fill(copy, real, contents))
+        if isinstance(real, collections.defaultdict):
+            copy.default_factory = rebinder.part(real, source, "default_factory")
         if hasattr(real, "__dict__"):
             state = rebinder.rebind(vars(real), guards.attribute(source, "__dict__"))
             object.__setattr__(copy, "__dict__", state)

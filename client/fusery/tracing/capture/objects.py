@@ -5,6 +5,7 @@ when it is first read.
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import types
@@ -134,15 +135,19 @@ class CachedProperty(functools.cached_property[Any]):
         return kept[self]
 
 
-def _identity(kind: type, rebinder: Rebinder) -> dict[str, Any]:
-    """In place of the methods that go by an object's address, since it may have two stand-ins."""
-    methods = {
-        "__eq__": lambda self, other: rebinder.is_same(self, other) or NotImplemented,
+def _replacements(kind: type, rebinder: Rebinder) -> dict[str, Any]:
+    """For the built-in methods that would go by the stand-in's own address or its empty dict."""
+    namespace = types.SimpleNamespace
+    methods: dict[Any, Any] = {
+        object.__eq__: lambda self, other: rebinder.is_same(self, other) or NotImplemented,
         # Not the real object's hash, or the two would share their entries in libraries' caches.
-        "__hash__": lambda self: hash((id(rebinder.original(self)), id(rebinder))),
-        "__repr__": lambda self: repr(rebinder.original(self)),
+        object.__hash__: lambda self: hash((id(rebinder.original(self)), id(rebinder))),
+        object.__repr__: lambda self: repr(rebinder.original(self)),
+        namespace.__eq__: lambda self, other: namespace(**vars(self)) == other,
+        namespace.__ne__: lambda self, other: namespace(**vars(self)) != other,
+        namespace.__repr__: lambda self: repr(copy.copy(self)),
     }
-    return {name: x for name, x in methods.items() if getattr(kind, name) is getattr(object, name)}
+    return {x.__name__: new for x, new in methods.items() if getattr(kind, x.__name__) is x}
 
 
 def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
@@ -164,12 +169,16 @@ def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
 
     def reduce(self: Any, protocol: int) -> Any:
         """For `copy.copy`, which gives an object that the function may change."""
-        return kind.__new__, (kind,), attributes.every()
+        state = {} if attributes.own is None else attributes.every()
+        for name, _ in inspect.getmembers_static(type(real), inspect.ismemberdescriptor):
+            if attributes.get(name) is not MISSING:
+                state[name] = attributes.get(name)
+        return kind.__new__, (kind,), state
 
     hooks = {"__getattribute__": get, "__setattr__": put, "__delattr__": put}
     members = {**hooks, "__reduce_ex__": reduce, "__cached__": {}}
     outside = classes.derive(kind, (kind,), members)
-    for name, method in _identity(type(real), rebinder).items():
+    for name, method in _replacements(type(real), rebinder).items():
         type.__setattr__(outside, name, method)  # afterwards, or __eq__ would take __hash__ away
     is_namespace = issubclass(kind, types.SimpleNamespace)
     result = (types.SimpleNamespace if is_namespace else object).__new__(outside)

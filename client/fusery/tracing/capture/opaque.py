@@ -1,18 +1,20 @@
 """Guards for values that get no stand-in, so that nothing shows which of their parts are read."""
 
 from collections.abc import ItemsView, KeysView, MappingView, ValuesView
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from fusery.tracing.capture.rebinder import Rebinder
+from fusery.tracing.capture.rebinder import MISSING, Rebinder
 from fusery.tracing.guards import Provenance, same
 
 
 def require_unchanged(value: Any, rebinder: Rebinder) -> None:
     """For an object that is the same on every call. Only the user's own are checked in depth."""
-    if rebinder.is_users(value if isinstance(value, type) else type(value)):
+    kind = value if isinstance(value, type) else type(value)
+    if rebinder.is_users(kind) or isinstance(value, np.ndarray):
         _in_depth(value, rebinder)
     elif _has_state(value):
         guards = rebinder.guards
@@ -30,6 +32,8 @@ def _in_depth(value: Any, rebinder: Rebinder) -> None:
     parts: list[tuple[Any, Provenance]] = []
     if isinstance(value, np.ndarray):
         guards.require_same(source, value.copy())
+        for item in value.flat if value.dtype == object else ():
+            _in_depth(item, rebinder)
     if is_container:
         parts += zip(value, guards.unpack(source, len(value)))
     if isinstance(value, dict):
@@ -53,7 +57,7 @@ def _is_data(name: str) -> bool:
 
 def _has_state(value: Any) -> bool:
     """Whether a library's value holds others that its user may replace, as a fitted model does."""
-    if isinstance(value, MappingView):
+    if isinstance(value, MappingView | ContextVar):
         return True
     if isinstance(value, type | ModuleType) or type(value).__module__.split(".")[0] == "fusery":
         return False
@@ -62,6 +66,8 @@ def _has_state(value: Any) -> bool:
 
 def _state_of(value: Any) -> list[Any]:
     """What an object or a view of a dict holds, one level deep."""
+    if isinstance(value, ContextVar):
+        return [value.get(MISSING)]
     if isinstance(value, KeysView | ValuesView):
         return list(value)
     items = value if isinstance(value, ItemsView) else vars(value).items()

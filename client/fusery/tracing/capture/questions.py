@@ -110,6 +110,9 @@ class Questions:
         members = {name: getattr(kind, name) for name in ["__match_args__"] if hasattr(kind, name)}
         return type("Pattern", (type,), check)(kind.__name__, bases, members)
 
+    def has_flag(self, value: Any, flag: int) -> bool:
+        return bool(self._rebinder.origin(class_of(value))[0].__flags__ & flag)
+
     def implementation(self, dispatcher: Any, value: Any) -> Any:
         """What functools.singledispatch would choose for a value."""
         rebinder = self._rebinder

@@ -49,6 +49,8 @@ def _probe(_: Questions, value: Any, name: str) -> None:
 
 
 _IS, _MATCH, _MODULO, _PROBE = map(_Hook, (Questions.is_same, _match, _modulo, _probe))
+_FLAG = _Hook(Questions.has_flag)
+_FLAGS = {"MATCH_SEQUENCE": 1 << 5, "MATCH_MAPPING": 1 << 6}  # the type flags that these test
 
 
 def rewritten(code: CodeType, questions: Questions) -> CodeType:
@@ -68,7 +70,7 @@ def _hook_for(step: dis.Instruction, code: CodeType) -> _Hook | None:
         return None if _CATCHERS.isdisjoint(code.co_names) else _PROBE
     if step.opname == "BINARY_OP":
         return _MODULO if step.argrepr == "%" else None
-    return {"IS_OP": _IS, "MATCH_CLASS": _MATCH}.get(step.opname)
+    return {"IS_OP": _IS, "MATCH_CLASS": _MATCH, **dict.fromkeys(_FLAGS, _FLAG)}.get(step.opname)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -100,6 +102,8 @@ def _replacement(step: Any, hook: _Hook) -> list[Any]:
     call = [*pair, new("BINARY_OP", BinaryOp.ADD)]
     if hook is _MATCH:
         return [*call, new("UNPACK_SEQUENCE", 2), step]
+    if hook is _FLAG:
+        return [new("COPY", 1), new("LOAD_CONST", _FLAGS[step.name]), *call]
     if hook is _PROBE:
         name = step.arg if isinstance(step.arg, str) else step.arg[-1]
         return [new("COPY", 1), new("LOAD_CONST", name), *call, new("POP_TOP"), step]

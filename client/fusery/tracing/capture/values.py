@@ -186,6 +186,8 @@ class Values(Rebinder):
                 raise
             before, copy = array.copy(), array.copy()  # such as a list of names
             self.guards.require_same(source, before)
+            if array.dtype == object:
+                opaque.require_unchanged(before, self)
             self.watch(source, lambda: copy.tobytes() != before.tobytes())
             return copy
         return self.session.add_input(source, spec, array)
