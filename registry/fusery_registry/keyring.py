@@ -113,7 +113,7 @@ class Keyring:
                 "retired": now["retired"] + ([retiring] if retiring else []),
             }
             changes = [*history, signing.sign("keys", change, signers)]
-            self._replace(HISTORY, records.encode("key_history", {"changes": changes}), stored)
+            self.store.replace(HISTORY, records.encode("key_history", {"changes": changes}), stored)
 
     def _other_keys(self, reason: str) -> UntrustedError:
         """Nobody else would take what we signed, and we could read nothing of the log."""
@@ -147,7 +147,4 @@ class Keyring:
             self._keep_secrets([secrets.token_hex(32)], stored)
 
     def _keep_secrets(self, held: list[str], old: Stored | None) -> bool:
-        return self._replace(SECRETS, records.encode("secrets", {"secrets": held}), old)
-
-    def _replace(self, key: str, data: bytes, old: Stored | None) -> bool:
-        return self.store.swap(key, data, old.version) if old else self.store.create(key, data)
+        return self.store.replace(SECRETS, records.encode("secrets", {"secrets": held}), old)

@@ -45,7 +45,7 @@ class Mortal:
                     raise UnavailableError("the process has died")
                 return method(*arguments)
 
-        return write if name in ("put", "create", "swap", "delete", "mark") else method
+        return write if name in ("put", "create", "swap", "replace", "delete", "mark") else method
 
 
 class Remembering:

@@ -10,6 +10,7 @@ from fusery.targets import KNOWN
 from fusery_registry.access.actor import Actor
 from fusery_registry.audit import Snapshot, Subject, named
 from fusery_registry.audit.index import SHORT
+from fusery_registry.releases.tags import page
 from fusery_registry.service import RegistryService
 from fusery_registry.service.history import shown
 
@@ -37,10 +38,9 @@ def find(service: RegistryService, query: str, before: int | None, after: str, r
         return Found(moves, builds, None, entries[-1]["number"] if next(about, None) else None)
 
     names = snapshot.tags(service.actor.project, after and checked_tag(after))
-    latest = (snapshot.latest(named("tag", name)) for name in names if words in name.lower())
-    tags = list(itertools.islice((e for e in latest if e and e["release"]), rows + 1))
+    tags = page(snapshot, (name for name in names if words in name.lower()), rows)
     builds, older = _builds(snapshot, service.actor, words, before, rows)
-    return Found(tags[:rows], builds, tags[rows - 1]["tag"] if tags[rows:] else None, older)
+    return Found(tags["tags"], builds, tags["next"], older)
 
 
 def _builds(

@@ -29,7 +29,7 @@ class Schedules:
         self.store, self.jobs, self.tuning, self.keyring = store, jobs, tuning, keyring
 
     def settle(
-        self, key: ArtifactKey, given: Any, keep_graph: Callable[[], None], who: str | None
+        self, key: ArtifactKey, given: Any, keep_graph: Callable[[str], None], who: str | None
     ) -> tuple[ArtifactKey, Data | None]:
         """The key under the schedule's digest, and the schedule as the build job takes it."""
         if given is None or key.toolchain is None:
@@ -39,7 +39,7 @@ class Schedules:
         alias = self._alias(name)
         if alias is None:
             if "graph" in question:
-                keep_graph()
+                keep_graph(key.graph)
             queue = queue_name(key.backend, key.toolchain)
             alias = self._ask(Job(name, "alias", queue, question, who=who))
         return replace(key, schedule=alias["digest"]), alias["schedule"]

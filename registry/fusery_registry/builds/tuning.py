@@ -70,9 +70,7 @@ class Tuning:
             stored = self.store.get(key.path)
             record = change(_current(records.decode("tuning", stored), toolchain))
             data = records.encode("tuning", record | {"processor": key.processor})
-            if stored is None and self.store.create(key.path, data):
-                return
-            if stored is not None and self.store.swap(key.path, data, stored.version):
+            if self.store.replace(key.path, data, stored):
                 return
 
 

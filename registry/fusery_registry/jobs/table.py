@@ -18,7 +18,7 @@ from fusery.documents import Data
 from fusery.errors import CancelledError, FuseryError, NotFoundError, UnavailableError
 from fusery.service.answers import Event, JobReport, JobState
 from fusery.service.protocol import ENDED
-from fusery_registry.stores import Store, records
+from fusery_registry.stores import Store, Stored, records
 
 LEASE_S = 8.0
 ATTEMPTS = 3
@@ -103,12 +103,11 @@ class Jobs:
 
         One that has ended starts again if it is still `needed`: a failure is never cached.
         """
-        existing, version = self._read(job.id)
+        existing, stored = self._read(job.id)
         if existing and (not existing.ended or not needed()):
             return False
-        key, data = f"jobs/{job.id}", records.encode("job", vars(job))
         self.store.put(job.marker, b"")
-        started = self.store.swap(key, data, version) if version else self.store.create(key, data)
+        started = self._write(job, stored)
         if started:
             _log_state(job)
             self.ring(job)
@@ -252,10 +251,13 @@ class Jobs:
         self._closing = True
         self._notify()
 
-    def _read(self, job_id: str) -> tuple[Job | None, str | None]:
+    def _read(self, job_id: str) -> tuple[Job | None, Stored | None]:
         stored = self.store.get(f"jobs/{job_id}")
         fields = records.decode("job", stored)
-        return Job(**fields) if fields else None, stored.version if stored else None
+        return Job(**fields) if fields else None, stored
+
+    def _write(self, job: Job, old: Stored | None) -> bool:
+        return self.store.replace(f"jobs/{job.id}", records.encode("job", vars(job)), old)
 
     def _change_held(self, held: Job, **fields: Any) -> Job | None:
         """Change a job only if it is still in the hands, and the state, that `held` shows."""
@@ -268,13 +270,13 @@ class Jobs:
     def _update(self, job_id: str, change: Callable[[Job], Job | None]) -> Job | None:
         """Apply a change to the newest record, and do what follows from its new state."""
         while True:
-            old, version = self._read(job_id)
-            if old is None or version is None or (job := change(old)) is None:
+            old, stored = self._read(job_id)
+            if old is None or (job := change(old)) is None:
                 return None
             job = replace(job, updated=time.time())
             if job.error and not job.parent:
                 self._failing(job)
-            if self.store.swap(f"jobs/{job_id}", records.encode("job", vars(job)), version):
+            if self._write(job, stored):
                 break
         self._notify()
         if job.state != old.state:

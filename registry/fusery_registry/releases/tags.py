@@ -18,6 +18,7 @@ from fusery.errors import (
 )
 from fusery.formats.names import project_of
 from fusery.formats.release import Release
+from fusery.service.answers import TagPage
 from fusery.service.calls import Conditional
 from fusery_registry.audit import Audit, Snapshot, Subject, named
 from fusery_registry.releases.catalog import Releases
@@ -37,6 +38,13 @@ def revocations(snapshot: Snapshot, manifests: Iterable[str]) -> list[Data]:
     """The entries by which any of the manifests stands revoked."""
     found = (snapshot.latest(Subject("revocation", manifest)) for manifest in set(manifests))
     return list({e["number"]: e for e in found if e and e["action"] == "revoke"}.values())
+
+
+def page(snapshot: Snapshot, names: Iterable[str], limit: int) -> TagPage:
+    """The first of those tags that exist, each as its latest move."""
+    latest = (snapshot.latest(named("tag", name)) for name in names)
+    found = list(itertools.islice((e for e in latest if e and e["release"]), limit + 1))
+    return {"tags": found[:limit], "next": found[limit - 1]["tag"] if found[limit:] else None}
 
 
 class Tags:

@@ -1,8 +1,7 @@
 """Builds: answered from the registry, with jobs filed for what it lacks."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from fusery import placement, targets
 from fusery.documents import Data
@@ -22,7 +21,7 @@ class BuildService(GroupService):
     def submit_build(self, call: calls.SubmitBuild) -> answers.BuildReport:
         given = call.graphs if call.graph is None else [call.graph]
         uploads = {upload.hash: upload for upload in map(self.state.upload, given)}
-        keys, schedules = self._settle(self._keys(list(uploads), call), uploads, call.schedule)
+        keys, schedules = self._settle(uploads, call)
         hits = {key.id: _done(key, found) for key in keys if (found := self._manifest(key))}
         missing = [key for key in keys if key.toolchain and key.id not in hits]
         build, started = build_id(keys), set()
@@ -33,7 +32,7 @@ class BuildService(GroupService):
                 new = [key for key in missing if not self._under_way(key)]
                 self.state.backlog.make_room([key.id for key in missing])
                 for graph_hash in {key.graph for key in new}:
-                    self._keep(uploads[graph_hash])
+                    self.builds.put_graph(uploads[graph_hash].graph)
                 self.builds.put_build(keys)
                 started = {key.id for key in new if self._start(key, schedules[key.id], build)}
             self.state.filed.put(build, True)
@@ -55,10 +54,6 @@ class BuildService(GroupService):
             self.state.forget_hits()  # one of them may name it, and is a miss from now on
             raise
 
-    def _keep(self, upload: Upload) -> None:
-        """Store a graph for the workers."""
-        self.builds.put_graph(upload.graph)
-
     def _under_way(self, key: ArtifactKey) -> bool:
         job = self.jobs.find(key.id)
         return job is not None and not job.ended
@@ -79,14 +74,15 @@ class BuildService(GroupService):
         ]
 
     def _settle(
-        self, keys: Sequence[ArtifactKey], uploads: dict[str, Upload], schedule: Any
+        self, uploads: dict[str, Upload], call: calls.SubmitBuild
     ) -> tuple[list[ArtifactKey], dict[str, Data | None]]:
         """The keys under the schedule's digest, and by their ids what their jobs are to apply."""
-        settle = self.registry.schedules.settle
-        settled = [
-            settle(key, schedule, partial(self._keep, uploads[key.graph]), self.actor.name)
-            for key in keys
-        ]
+
+        def keep_graph(name: str) -> None:
+            self.builds.put_graph(uploads[name].graph)
+
+        settle, keys = self.registry.schedules.settle, self._keys(list(uploads), call)
+        settled = [settle(key, call.schedule, keep_graph, self.actor.name) for key in keys]
         return [key for key, _ in settled], {key.id: resolved for key, resolved in settled}
 
     def _manifest(self, key: ArtifactKey) -> Data | None:

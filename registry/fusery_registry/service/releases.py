@@ -1,6 +1,5 @@
 """Releases, their tags and weights, revocations, and the keys that sign them."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,7 +18,7 @@ from fusery.formats.release import Release
 from fusery.service import answers, calls
 from fusery.service.cache import blob_path
 from fusery_registry.audit import Snapshot, Subject, named
-from fusery_registry.releases.tags import existing, revocations
+from fusery_registry.releases.tags import existing, page, revocations
 from fusery_registry.service import history
 from fusery_registry.service.state import GroupService
 from fusery_registry.stores.records import checked_id
@@ -34,11 +33,9 @@ class ReleaseService(GroupService):
         return self._answer(str(wanted), entry, snapshot, call, call.at)
 
     def list_tags(self, call: calls.ListTags) -> answers.TagPage:
-        snapshot, limit = self.audit.snapshot(), call.limit
+        snapshot = self.audit.snapshot()
         names = snapshot.tags(self.actor.project, call.after and checked_tag(call.after))
-        latest = (snapshot.latest(named("tag", n)) for n in names if n.startswith(call.prefix))
-        found = list(itertools.islice((e for e in latest if e and e["release"]), limit + 1))
-        return {"tags": found[:limit], "next": found[limit - 1]["tag"] if found[limit:] else None}
+        return page(snapshot, (name for name in names if name.startswith(call.prefix)), call.limit)
 
     def move_tag(self, call: calls.MoveTag) -> answers.ReleaseReport:
         tag = self._own(call.tag)

@@ -56,6 +56,10 @@ class Store(ABC):
     def locate(self, key: str) -> str:
         """Where an operator finds the key."""
 
+    def replace(self, key: str, data: bytes, old: Stored | None) -> bool:
+        """Write if the key is still as `get` found it, present or absent."""
+        return self.swap(key, data, old.version) if old else self.create(key, data)
+
     def stream(self, key: str, start: int = 0) -> Iterator[bytes] | None:
         """The bytes from `start` on, for values too large to hold in memory."""
         stored = self.get(key)

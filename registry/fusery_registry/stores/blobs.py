@@ -31,5 +31,7 @@ class Blobs:
         """The bytes as they are stored, for a reader who will check them."""
         chunks = self.store.stream(blob_path(checked_id(digest, "blob")), start)
         if chunks is None:
-            raise NotFoundError(f"there is no blob {digest}")
+            raise NotFoundError(
+                f"there is no blob {digest}", hint="compile and tag the model again"
+            )
         return chunks

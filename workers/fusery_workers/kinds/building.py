@@ -54,14 +54,10 @@ def build(run: Run) -> Data | Suspend:
 def rebuild(run: Run) -> Data:
     """Make the artifact of an audit entry again, from no stored kernel, and keep none of it."""
     number = run.payload.get("entry")
-    view = run.registry.audit.snapshot()
-    if (
-        type(number) is not int
-        or not 0 < number <= view.end
-        or "manifest" not in view.entry(number)
-    ):
+    log = run.registry.audit.snapshot()
+    if type(number) is not int or not 0 < number <= log.end or "manifest" not in log.entry(number):
         raise ArgumentError('a rebuild needs "entry", the number of a build in the audit log')
-    entry = view.entry(number)
+    entry = log.entry(number)
     key = ArtifactKey(**entry["key"])
     if key.toolchain != toolchain.digest():
         return {"outcome": "other toolchain"}
