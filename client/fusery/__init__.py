@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fusery.loading import load
     from fusery.onnx import from_onnx, from_torch
     from fusery.schedule import Schedule
+    from fusery.sizes import Dim
     from fusery.tracing import (
         Purity,
         grad,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Build",
     "Client",
+    "Dim",
     "FuseryError",
     "Graph",
     "Job",
@@ -67,6 +69,7 @@ _HOMES = {
     "loading": ("load",),
     "onnx": ("from_onnx", "from_torch"),
     "schedule": ("Schedule",),
+    "sizes": ("Dim",),
     "tracing": (
         *("Purity", "purity", "jit", "trace", "parameter"),
         *("grad", "value_and_grad", "vjp", "stop_gradient"),

@@ -97,6 +97,18 @@ class ArgumentError(FuseryError, ValueError, TypeError):
     code = "bad_argument"
 
 
+class OpenSizeError(TraceError):
+    """Code that needs the number of a size that is known only at run time."""
+
+    code = "open_size"
+
+
+class SizeError(ArgumentError):
+    """A call whose sizes lie outside a build's bounds, or disagree."""
+
+    code = "bad_size"
+
+
 class OutOfRangeError(FuseryError, IndexError):
     code = "index_out_of_range"
 

@@ -19,10 +19,13 @@ from fusery.documents import (
 )
 from fusery.errors import FormatError, IntegrityError
 from fusery.graph import Binding, Spec
+from fusery.graph.graph import dims_from_data
+from fusery.sizes import Condition, Dim, text
 from fusery.trees import Tree
 
-FORMAT, VERSION = "fusery.manifest", 1
+FORMAT, VERSION = "fusery.manifest", 2
 ABI_VERSION = 1  # FUSERY_ABI_VERSION in fusery.h
+_DIMS = ("given_dims", "defined_dims")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,10 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class StepInfo:
-    """A launch of a kernel, a transfer, or a check that indices lie in [-size, size)."""
+    """A launch of a kernel, a transfer, or a check.
+
+    That is a check of indices against an axis of `size`, of a `condition`, or of a dim's `bounds`.
+    """
 
     label: str
     kernel: str | None
@@ -44,6 +50,15 @@ class StepInfo:
     size: int = since(1, 0)
     sources: tuple[int, ...] = since(1, ())  # the inputs that the checked indices come from
     device: str = since(1, "cpu")  # or the GPU target that runs its kernel
+    condition: Condition | None = since(2, None)
+    bounds: Dim | None = since(2, None)
+
+    def to_data(self) -> Data:
+        data = written(self) | {"size": text.to_data(self.size)}
+        if self.condition:
+            left, relation, right = self.condition
+            data["condition"] = [text.to_data(left), relation, text.to_data(right)]
+        return data | ({"bounds": text.to_data(self.bounds)} if self.bounds else {})
 
 
 @dataclass(frozen=True)
@@ -84,18 +99,30 @@ class Manifest(Document):
     schedule: str = since(1, "")
     options: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+    # The values of the first travel in one more input, and those of the second in one more output.
+    given_dims: tuple[Dim, ...] = since(2, ())
+    defined_dims: tuple[Dim, ...] = since(2, ())
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.given_dims + self.defined_dims
 
     def encode(self) -> Data:
         return {
             "format": FORMAT,
             "version": version_for([self, self.memory, *self.kernels, *self.prepare, *self.run]),
             **written(self),
+            **{
+                name: list(map(text.to_data, dims))
+                for name in _DIMS
+                if (dims := getattr(self, name))
+            },
             "inputs": [spec.to_data() for spec in self.inputs],
             "outputs": [spec.to_data() for spec in self.outputs],
             "memory": written(self.memory),
             "kernels": list(map(written, self.kernels)),
-            "prepare": list(map(written, self.prepare)),
-            "run": list(map(written, self.run)),
+            "prepare": [step.to_data() for step in self.prepare],
+            "run": [step.to_data() for step in self.run],
         }
 
     @classmethod
@@ -136,12 +163,15 @@ def check_binding(manifest: Manifest, binding: Binding) -> None:
     ports = [port for port in binding.inputs if port.slot is not None]
     names = [port.name for port in binding.inputs]
     passed = sum(not port.weight for port in binding.inputs)
+    numbered = dict(zip(binding.dims, manifest.dims))
     if not (
-        len(ports) == len(manifest.inputs)
+        [dim.range for dim in binding.dims] == [dim.range for dim in manifest.dims]
+        and len(ports) == len(manifest.inputs)
         and all(type(port.slot) is int for port in ports)
         and all(type(port.weight) is bool for port in binding.inputs)
         and all(isinstance(name, str) for name in [*names, *binding.outputs])
-        and {port.slot: port.spec for port in ports} == dict(enumerate(manifest.inputs))
+        and {port.slot: port.spec.at(numbered) for port in ports}
+        == dict(enumerate(manifest.inputs))
         and {port.slot for port in ports if port.weight} >= set(manifest.weights)
         and len(set(names)) == len(names)
         and len(binding.outputs) == len(manifest.outputs)
@@ -164,9 +194,13 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
 
     def step(item: Any) -> StepInfo:
         kernel = None if item["kernel"] is None else expect(item["kernel"], str)
-        label, size = expect(item["label"], str), expect(item["size"], int)
+        label, size = expect(item["label"], str), text.from_data(item["size"])
         sources, device = slots(item["sources"]), expect(item["device"], str)
-        return StepInfo(label, kernel, slots(item["slots"]), size, sources, device)
+        condition = _decode_condition(*item["condition"]) if "condition" in item else None
+        bounds = dims_from_data([item["bounds"]])[0] if "bounds" in item else None
+        return StepInfo(
+            label, kernel, slots(item["slots"]), size, sources, device, condition, bounds
+        )
 
     donated = tuple((_index(i, len(outputs)), _index(j, len(inputs))) for i, j in data["donated"])
     if any(outputs[output] != inputs[slot] for output, slot in donated):
@@ -178,6 +212,8 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
     sizes = {each.name: _size(data["memory"][each.name]) for each in dataclasses.fields(Memory)}
     return Manifest(
         **{name: expect(data[name], str) for name in texts},
+        given_dims=dims_from_data(data.get("given_dims", [])),
+        defined_dims=dims_from_data(data.get("defined_dims", [])),
         cpu_features=tuple(expect(name, str) for name in data["cpu_features"]),
         abi=expect(data["abi"], int),
         inputs=inputs,
@@ -192,6 +228,10 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
         options=expect(data["options"], dict),
         notes=expect(data["notes"], dict),
     )
+
+
+def _decode_condition(left: Any, relation: Any, right: Any) -> Condition:
+    return Condition(text.from_data(left), expect(relation, str), text.from_data(right))
 
 
 def _decode_kernel(data: Mapping[str, Any]) -> KernelInfo:

@@ -18,6 +18,7 @@ from fusery.documents import (
     expect,
     expect_digest,
     parse_json,
+    version_for,
 )
 from fusery.errors import FormatError, IntegrityError
 from fusery.formats.artifact import Artifact, Manifest, check_binding
@@ -25,7 +26,7 @@ from fusery.formats.weights import WeightsFile, mapped_digest, view
 from fusery.graph import Binding
 from fusery.graph.spec import Array
 
-FORMAT, VERSION = "fusery.bundle", 1
+FORMAT, VERSION = "fusery.bundle", 2
 
 _INDEX, _WEIGHTS = "index.json", "weights.safetensors"
 _HOW_TO_MAKE_ONE = "write one with build.save or fusery pull"
@@ -93,7 +94,8 @@ def _write_zip(contents: Contents, file: BinaryIO) -> slice | None:
             add(artifact.blob(role))
         return add(artifact.manifest.to_bytes())
 
-    index: dict[str, Any] = {"format": FORMAT, "version": VERSION, "weights": None}
+    version = version_for(variant.binding for variant in contents.variants)
+    index: dict[str, Any] = {"format": FORMAT, "version": version, "weights": None}
     index["attachments"] = {name: add(data) for name, data in contents.attachments.items()}
     index["variants"] = [
         {

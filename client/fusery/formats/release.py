@@ -18,7 +18,7 @@ from fusery.errors import FormatError
 from fusery.formats.names import Reference, project_of
 from fusery.graph import Binding
 
-FORMAT, VERSION = "fusery.release", 1
+FORMAT, VERSION = "fusery.release", 2
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,9 @@ class Release(Document):
     def encode(self) -> Data:
         return {
             "format": FORMAT,
-            "version": version_for([self, *self.variants]),
+            "version": version_for(
+                [self, *self.variants, *(each.binding for each in self.variants)]
+            ),
             "name": self.name,
             "builds": list(self.builds),
             "variants": [variant.to_data() for variant in self.variants],

@@ -39,8 +39,8 @@ def anonymize(graph: Graph) -> Anonymous:
     written: dict[object, int] = {}
     nodes: list[dict[str, Any]] = []
     origins: list[str] = []
-    for node in topological([*graph.outputs, *graph.slots]):
-        attributes = serialize.attributes(node.op)
+    for node in topological([*graph.roots, *graph.slots]):
+        attributes = serialize.attributes(node.op.at(graph.numbered_dims))
         if isinstance(node.op, Input):
             attributes["name"] = f"slot{slots[node]}"
         operands = [numbers[operand] for operand in node.operands]
@@ -59,4 +59,6 @@ def anonymize(graph: Graph) -> Anonymous:
         "outputs": [numbers[node] for node in graph.outputs],
         "donated": [[output, numbers[node]] for output, node in graph.donated.items()],
     }
+    if graph.definitions:
+        data["definitions"] = [numbers[node] for node in graph.definitions]
     return Anonymous(data, origins)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fusery.graph import serialize
 from fusery.graph.node import Node, topological
-from fusery.graph.primitives import Constant, Elementwise, Input
+from fusery.graph.primitives import Constant, Elementwise, Input, SizeValue
 
 
 def label(node: Node) -> str:
@@ -13,10 +13,15 @@ def label(node: Node) -> str:
     match node.op:
         case Input(name, _, weight):
             return f"{'weight' if weight else 'input'} {json.dumps(name, ensure_ascii=False)}"
+        case SizeValue(size):
+            return f"size {size}"
         case Constant():
             values = node.op.evaluate().reshape(-1)
             return f"constant {' '.join(map(str, values[:6]))}{' ...' if values.size > 6 else ''}"
     attributes = serialize.attributes(node.op)
+    for name in node.op.sized:  # as they are written, and not as JSON
+        value = getattr(node.op, name)
+        attributes[name] = list(value) if isinstance(value, tuple) else value
     fn = attributes.pop("fn", None)
     for shown_by_the_type in ("shape", "dtype", "size"):
         attributes.pop(shown_by_the_type, None)

@@ -4,21 +4,47 @@ import difflib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
+from fusery import sizes
 from fusery.errors import ArgumentError
 from fusery.graph import ops
 from fusery.graph.graph import Graph, input_of
-from fusery.graph.node import Node
-from fusery.graph.primitives import Gradient, Input, Watch
+from fusery.graph.node import Node, origin
+from fusery.graph.primitives import DefineSize, Gradient, Input, Watch
+from fusery.sizes import Dim
+from fusery.sizes.solving import Solver
 from fusery.trees import LEAF, Tree
 
 
 def substitute(graph: Graph, inputs: Mapping[Node, Node]) -> list[Node]:
-    """The graph's outputs, computed from other nodes in place of some of its inputs."""
-    new = dict(inputs)
+    """The graph's outputs, computed from other nodes in place of some of its inputs.
+
+    Where those have other sizes in place of the graph's dims, so have the outputs.
+    """
+    dims: dict[Dim, int] = {}
+    given = [node.shape for node in inputs.values()]
+    for dim, (axis, scale, rest) in Solver([node.shape for node in inputs], []).steps.items():
+        size = given[axis.array][axis.number] - sizes.substitute(rest, dims)
+        dims[dim] = size // (sizes.substitute(scale, dims) or 1)
+    new = {old: ops.conform(node, old.spec.at(dims).shape) for old, node in inputs.items()}
     for node in graph.nodes:
-        if node not in new:
-            new[node] = node.with_operands(new[x] for x in node.operands)
+        if node in new:
+            continue
+        operands = [new[x] for x in node.operands]
+        with origin(node.origin):
+            if isinstance(node.op, DefineSize):
+                dim = node.op.dim
+                dims[dim] = fresh = ops.define_size(operands[0], dim.max, dim.min)
+                new[node] = fresh.source
+            elif dims and not isinstance(node.op, Input):
+                new[node] = node.op.at(dims)(*_agreeing(node, operands, dims))
+            else:
+                new[node] = node.with_operands(operands)
     return [new[node] for node in graph.outputs]
+
+
+def _agreeing(node: Node, operands: list[Node], dims: Mapping[Dim, int]) -> list[Node]:
+    """Sizes that were spelled alike need not be so once they are simplified under other bounds."""
+    return [ops.conform(new, old.spec.at(dims).shape) for old, new in zip(node.operands, operands)]
 
 
 def float_inputs(graph: Graph, patterns: str | Iterable[str]) -> dict[str, Node]:
@@ -65,4 +91,5 @@ def with_gradients(
         inputs=inputs,
         arguments=arguments,
         results=None,
+        definitions=(),
     )

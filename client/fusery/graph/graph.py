@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, cast
 
-from fusery.documents import parse_json
-from fusery.errors import GraphError
+from fusery.documents import parse_json, since
+from fusery.errors import FormatError, GraphError
 from fusery.graph import dump, serialize
 from fusery.graph.node import Node, topological
-from fusery.graph.primitives import Gradient, Input, Watch
+from fusery.graph.primitives import DefineSize, Gradient, Input, Watch
 from fusery.graph.spec import Array, Spec
+from fusery.sizes import Condition, Dim, dims_in, is_open, text
 from fusery.trees import Tree
 
 
@@ -40,6 +41,7 @@ class Binding:
     outputs: tuple[str, ...]
     arguments: Tree | None = None  # how the positional arguments nest; None if they do not
     results: Tree | None = None  # None for one array, or a flat tuple of several
+    dims: tuple[Dim, ...] = since(2, ())  # the artifact's, under the user's names
 
     def to_data(self) -> dict[str, Any]:
         return {
@@ -47,6 +49,7 @@ class Binding:
             "outputs": list(self.outputs),
             "arguments": self.arguments and self.arguments.to_data(),
             "results": self.results and self.results.to_data(),
+            **({"dims": list(map(text.to_data, self.dims))} if self.dims else {}),
         }
 
     @staticmethod
@@ -56,11 +59,24 @@ class Binding:
             tuple(data["outputs"]),
             data["arguments"] and Tree.from_data(data["arguments"]),
             data["results"] and Tree.from_data(data["results"]),
+            dims_from_data(data.get("dims", [])),
         )
+
+
+def dims_from_data(data: Any) -> tuple[Dim, ...]:
+    found = list(map(text.from_data, data))
+    if found != dims_in(found):
+        raise FormatError("expected a list of different dims")
+    return tuple(dims_in(found))
 
 
 def input_of(node: Node) -> Input:
     return cast(Input, node.op)
+
+
+def conditions_of(node: Node) -> list[Condition]:
+    own = node.op.conditions(*[x.spec for x in node.operands])
+    return [*own, *(Condition(0, "<=", size) for size in node.shape if is_open(size))]
 
 
 def _as_node(value: Node | HasNode) -> Node:
@@ -79,6 +95,8 @@ class Graph:
     `inputs` gives the order of a call's arguments; without it, that is the order in which they
     were made. `weights` holds the values of the inputs that are weights, and is never uploaded.
     `donated` maps the index of an output to the input whose memory it takes over.
+    `definitions` give their values to the dims that depend on data, each before its first use.
+    Those of the dims that `ops.define_size` made are found without being listed.
     """
 
     def __init__(
@@ -91,10 +109,11 @@ class Graph:
         donated: Mapping[int, Node] | None = None,
         arguments: Tree | None = None,
         results: Tree | None = None,
+        definitions: Iterable[Node] = (),
     ) -> None:
         single = isinstance(outputs, Node) or hasattr(outputs, "node")
         self.outputs = tuple(map(_as_node, cast(Any, [outputs]) if single else outputs))
-        self.nodes = tuple(topological(self.outputs))
+        self.definitions, self.nodes = _with_definitions(tuple(definitions), self.outputs)
         self.donated = dict(sorted((donated or {}).items()))
         read = [node for node in self.nodes if isinstance(node.op, Input)]
         self.slots = tuple(dict.fromkeys([*read, *self.donated.values()]))
@@ -135,6 +154,53 @@ class Graph:
         for node in self.nodes:
             if isinstance(node.op, Gradient) and not isinstance(node.operands[0].op, Watch):
                 raise GraphError("a gradient must be taken by a watch node", where=node.origin)
+        self._check_dims()
+
+    def _check_dims(self) -> None:
+        for name, count in Counter(dim.name for dim in self.dims).items():
+            if count > 1:
+                raise GraphError(
+                    f"{count} dims with different bounds are named '{name}'", hint="rename one"
+                )
+        used: set[Dim] = set()
+        for node in self.nodes if self.definitions else ():
+            if isinstance(node.op, DefineSize) and node.op.dim in used:
+                message = f"{node.op.dim} is defined twice, or is used before its definition"
+                raise GraphError(message, where=node.origin)
+            used.update(dims_in(node.op.open_sizes()))
+        defining = [node for node in self.nodes if isinstance(node.op, DefineSize)]
+        if defining != list(self.definitions):
+            raise GraphError("the definitions must list every node that defines a size, in order")
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        """All that a call must compute."""
+        return *self.definitions, *self.outputs
+
+    @cached_property
+    def dims(self) -> tuple[Dim, ...]:
+        """Those that a call gives, and then those that depend on data, whatever their names."""
+        nodes = (*self.nodes, *self.slots)
+        every = dims_in(size for node in nodes if node.op.sized for size in node.op.open_sizes())
+        return *(dim for dim in every if dim not in self.defined_dims), *self.defined_dims
+
+    @cached_property
+    def defined_dims(self) -> dict[Dim, Node]:
+        return {node.op.dim: node for node in self.definitions if isinstance(node.op, DefineSize)}
+
+    @cached_property
+    def numbered_dims(self) -> dict[Dim, Dim]:
+        """Each dim as a service sees it."""
+        return {dim: Dim(f"d{i}", dim.max, dim.min) for i, dim in enumerate(self.dims)}
+
+    @cached_property
+    def conditions(self) -> dict[Condition, Node]:
+        """What a call has to check of its sizes, each with the first node that needs it."""
+        found: dict[Condition, Node] = {}
+        for node in self.nodes if self.dims else ():
+            for condition in conditions_of(node):
+                found.setdefault(condition, node)
+        return {each: node for each, node in found.items() if not each.always_holds}
 
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:
@@ -150,14 +216,18 @@ class Graph:
         """Identifies the computation, whatever its names, origins, weights and build order."""
         digests: dict[Node, str] = {}
         distinct = 0
-        for node in topological([*self.outputs, *self.slots]):
-            attributes = serialize.attributes(node.op)
+        for node in topological([*self.roots, *self.slots]):
+            attributes = serialize.attributes(node.op.at(self.numbered_dims))
             if node.op.distinct:  # told apart by the order in which a walk meets them
                 attributes |= {"name": distinct}
                 distinct += 1
             digests[node] = _digest(node.op.tag, attributes, [digests[x] for x in node.operands])
         donated = [[index, digests[node]] for index, node in self.donated.items()]
-        return _digest([digests[node] for node in self.outputs], donated)
+        return _digest(
+            [digests[node] for node in self.outputs],
+            donated,
+            *(digests[x] for x in self.definitions),
+        )
 
     @cached_property
     def binding(self) -> Binding:
@@ -166,25 +236,37 @@ class Graph:
             Port(input_of(node).name, node.spec, input_of(node).weight, slot.get(node))
             for node in self.inputs
         ]
-        return Binding(tuple(ports), self.output_names, self.arguments, self.results)
+        return Binding(tuple(ports), self.output_names, self.arguments, self.results, self.dims)
 
     def replace(self, **changes: Any) -> "Graph":
         """A copy with some of the constructor's arguments changed."""
         names = "outputs", "inputs", "weights", "output_names", "donated", "arguments", "results"
-        return Graph(**{name: getattr(self, name) for name in names} | changes)
+        return Graph(**{name: getattr(self, name) for name in (*names, "definitions")} | changes)
+
+    def with_roots(self, roots: Iterable[Node]) -> "Graph":
+        """A copy that computes other nodes in place of its `roots`."""
+        new, count = tuple(roots), len(self.definitions)
+        if new == self.roots:
+            return self
+        return self.replace(definitions=new[:count], outputs=new[count:])
 
     def rewrite(self, rule: Callable[[Node], Node]) -> "Graph":
         """Replace each node, its operands already replaced, with what `rule` makes of it."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
             new[node] = rule(node.with_operands(new[x] for x in node.operands))
-        outputs = tuple(new[node] for node in self.outputs)
-        return self if outputs == self.outputs else self.replace(outputs=outputs)
+        return self.with_roots(new[node] for node in self.roots)
 
     def to_data(self) -> dict[str, Any]:
         """The JSON form as plain Python values. It holds no weights."""
         return serialize.encode(
-            self.outputs, self.inputs, self.output_names, self.donated, self.arguments, self.results
+            self.outputs,
+            self.inputs,
+            self.output_names,
+            self.donated,
+            self.arguments,
+            self.results,
+            self.definitions,
         )
 
     def to_json(self) -> str:
@@ -199,13 +281,31 @@ class Graph:
         return Graph.from_data(parse_json(text, "the graph"))
 
     def to_dot(self) -> str:
-        return dump.dot(self.inputs, self.outputs, self.output_names)
+        return dump.dot((*self.inputs, *self.definitions), self.outputs, self.output_names)
 
     def __str__(self) -> str:
-        return dump.text(self.inputs, self.outputs)
+        return dump.text((*self.inputs, *self.definitions), self.outputs)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes -> {[node.spec for node in self.outputs]}>"
+
+
+def _with_definitions(
+    definitions: tuple[Node, ...], outputs: tuple[Node, ...]
+) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """The definitions, with those that the dims carry themselves, and all the nodes in order."""
+    while True:
+        nodes = topological([*definitions, *outputs])
+        sizes = (size for node in nodes if node.op.sized for size in node.op.open_sizes())
+        defined = [node.op.dim for node in definitions if isinstance(node.op, DefineSize)]
+        missing = [dim for dim in dims_in(sizes) if dim.source and dim not in defined]
+        if not missing:
+            return definitions, tuple(nodes)
+        in_order = sorted(
+            [*zip(defined, definitions), *((dim, dim.source) for dim in missing)],
+            key=lambda pair: pair[0].serial,
+        )
+        definitions = tuple(node for _, node in in_order)
 
 
 def _digest(*parts: Any) -> str:

@@ -2,18 +2,19 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
-from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
 
 from fusery.errors import FuseryError
 from fusery.graph.spec import Array, DType, Shape, Spec
+from fusery.sizes import Condition, Dim, is_open, substitute
 
 PRIMITIVES: dict[str, type["Primitive"]] = {}
 
@@ -27,6 +28,8 @@ class Primitive:
 
     tag: ClassVar[str]  # its name in files and dumps
     distinct: ClassVar[bool] = False  # whether equal nodes still stand for different values
+    sized: ClassVar[tuple[str, ...]] = ()  # the attributes that may hold open sizes
+    version: ClassVar[int] = 1  # of the graph format that brought it
 
     def infer(self, *operands: Any, **_: Any) -> Spec:
         """The type of the result from those of the operands, or an error if they do not suit."""
@@ -36,6 +39,22 @@ class Primitive:
         """The result, computed with NumPy. This is the definition of the primitive."""
         raise TypeError(f"{type(self).__name__} has no evaluation")
 
+    def conditions(self, *operands: Any, **_: Any) -> Iterable[Condition]:
+        """What the sizes must meet. `infer` refuses what never does; a call checks the rest."""
+        return ()
+
+    def open_sizes(self) -> list[int]:
+        """Those in its attributes. Every other size in a graph follows from these."""
+        found = (getattr(self, name) for name in self.sized)
+        return [size for value in found for size in _sizes_in(value) if is_open(size)]
+
+    def at(self, values: Mapping[Dim, int]) -> Self:
+        """With numbers, or other sizes, in place of some dims."""
+        if not (values and self.open_sizes()):
+            return self
+        changes = {name: _substituted(getattr(self, name), values) for name in self.sized}
+        return replace(self, **changes)  # type: ignore[type-var]
+
     def __call__(self, *operands: "Node") -> "Node":
         where = current_origin()
         try:
@@ -44,6 +63,19 @@ class Primitive:
             error.where = error.where or where
             raise
         return Node(self, operands, spec, where, _device.get())
+
+
+def _sizes_in(attribute: Spec | Shape | int) -> Shape:
+    if isinstance(attribute, Spec):
+        return attribute.shape
+    return attribute if isinstance(attribute, tuple) else (attribute,)
+
+
+def _substituted(attribute: Spec | Shape | int, values: Mapping[Dim, int]) -> Spec | Shape | int:
+    if isinstance(attribute, Spec):
+        return attribute.at(values)
+    sizes = tuple(substitute(size, values) for size in _sizes_in(attribute))
+    return sizes if isinstance(attribute, tuple) else sizes[0]
 
 
 P = TypeVar("P", bound=Primitive)

@@ -1,24 +1,40 @@
 """Shorthand for making nodes. These broadcast as NumPy does, but never promote dtypes.
 
 A Python number takes the dtype of the node beside it, and a step that would change nothing
-makes no node.
+makes no node. Open sizes that must be equal, and may be, are checked when the program runs.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fusery import sizes
 from fusery.errors import ShapeError
 from fusery.graph import primitives as p
 from fusery.graph.node import Node, Operand, current_origin
+from fusery.graph.primitives.windows import padded_shape
 from fusery.graph.spec import INT64, Shape, as_dtype
+from fusery.sizes import Dim, as_size, is_open, largest, maximum, minimum
+
+_serials = itertools.count(1)
 
 
 def constant(value: Any, dtype: Any = None) -> Node:
+    if is_open(value):
+        return cast(p.SizeValue(value)(), INT64 if dtype is None else dtype)
     with np.errstate(over="ignore"):
         return p.Constant.of(value, dtype)()
+
+
+def define_size(value: Node, max: int, min: int = 0, name: str = "") -> Dim:
+    """An integer as a size. A call in which it lies outside the bounds fails."""
+    serial = next(_serials)
+    dim = Dim(name or f"size{serial}", max, min)
+    dim.source, dim.serial = p.DefineSize(dim)(reshape(as_indices(value)[0], ())), serial
+    return dim
 
 
 def full(shape: Sequence[int], value: Any, dtype: Any) -> Node:
@@ -42,11 +58,19 @@ def normalize_axis(axis: int, ndim: int) -> int:
 
 
 def _ints(values: Iterable[int]) -> Shape:
-    return tuple(map(int, values))
+    return tuple(size if is_open(size) else int(size) for size in values)
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     return x if tuple(shape) == x.shape else p.Reshape(_ints(shape))(x)
+
+
+def conform(x: Node, shape: Sequence[int]) -> Node:
+    """x with these sizes in place of those of its own that may equal them, spelled otherwise."""
+    for axis, (old, new) in enumerate(zip(x.shape, shape)):
+        if old != new and (is_open(old) or is_open(new)) and sizes.common([old, new]) is not None:
+            x = p.Reshape((*x.shape[:axis], new, *x.shape[axis + 1 :]))(x)
+    return x
 
 
 def transpose(x: Node, perm: Sequence[int]) -> Node:
@@ -61,16 +85,18 @@ def move_axis(x: Node, source: int, destination: int) -> Node:
 
 def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    x = conform(x, [1 if old == 1 else new for old, new in zip(x.shape, shape)])
     return x if tuple(shape) == x.shape else p.Broadcast(_ints(shape))(x)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
-    sizes = [set(axis) - {1} for axis in zip(*[(1,) * (rank - len(s)) + s for s in shapes])]
-    if any(len(axis) > 1 for axis in sizes):
+    axes = [set(axis) - {1} for axis in zip(*[(1,) * (rank - len(s)) + s for s in shapes])]
+    shape = [sizes.common(axis) if len(axis) > 1 else next(iter(axis), 1) for axis in axes]
+    if None in shape:
         listed = " and ".join(map(str, shapes))
         raise ShapeError(f"shapes {listed} do not broadcast together", where=current_origin())
-    return tuple(axis.pop() if axis else 1 for axis in sizes)
+    return tuple(size for size in shape if size is not None)
 
 
 def broadcast(*operands: Operand) -> list[Node]:
@@ -122,7 +148,9 @@ def arg_reduce(fn: str, x: Node, axis: int, keepdims: bool = False) -> Node:
     if x.spec.kind == "f":
         found |= compare("ne", x, x)
     size = x.shape[axis]
-    places = cast(iota(x.shape, axis), "int32" if size < 2**31 else INT64)  # twice the lanes
+    places = cast(
+        iota(x.shape, axis), "int32" if largest(size) < 2**31 else INT64
+    )  # twice the lanes
     return cast(reduce("min", select(found, places, size), [axis], keepdims), INT64)
 
 
@@ -133,6 +161,9 @@ def matmul(a: Node, b: Node) -> Node:
     left = a if a.ndim > 1 else reshape(a, (1, *a.shape))
     right = b if b.ndim > 1 else reshape(b, (*b.shape, 1))
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if (depth := sizes.common([left.shape[-1], right.shape[-2]])) is not None:
+        left = conform(left, (*left.shape[:-1], depth))
+        right = conform(right, (*right.shape[:-2], depth))
     product = p.MatMul()(*[broadcast_to(x, batch + x.shape[-2:]) for x in (left, right)])
     return reshape(product, batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ()))
 
@@ -140,12 +171,31 @@ def matmul(a: Node, b: Node) -> Node:
 def sliced(x: Node, slices: Sequence[slice]) -> Node:
     """`x[slices]`, with Python's rules for bounds. Axes beyond the slices stay whole."""
     every = [*slices, *[slice(None)] * (x.ndim - len(slices))]
-    ranges = [range(size)[part] for size, part in zip(x.shape, every)]
-    if ranges == [range(size) for size in x.shape]:
+    regions = list(map(region, x.shape, every))
+    if regions == [(0, size, 1) for size in x.shape]:
         return x
-    starts = tuple(r.start if r else 0 for r in ranges)
-    steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
-    return p.Slice(starts, tuple(map(len, ranges)), steps)(x)
+    return p.Slice(*zip(*regions))(x)
+
+
+def region(extent: int, part: slice) -> tuple[int, int, int]:
+    """The start, size and step of a slice of an axis."""
+    if not any(map(is_open, (extent, part.start, part.stop))):
+        places = range(extent)[part]
+        return places.start if places else 0, len(places), places.step if len(places) > 1 else 1
+    step = slice(0, 0, part.step).indices(0)[2]
+    first, last = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def place(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        bound = as_size(bound)
+        from_the_end = minimum(maximum(-bound, 0), 1)
+        return minimum(maximum(bound + from_the_end * extent, first), last)
+
+    start = place(part.start, first if step > 0 else last)
+    distance = (place(part.stop, last if step > 0 else first) - start) * (1 if step > 0 else -1)
+    size = (maximum(distance, 0) + abs(step) - 1) // abs(step)
+    return start if size != 0 else 0, size, step if size not in (0, 1) else 1
 
 
 def slice_axis(x: Node, axis: int, start: int | None, stop: int | None, step: int = 1) -> Node:
@@ -159,6 +209,12 @@ def flip(x: Node, axes: Iterable[int]) -> Node:
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
     axis = normalize_axis(axis, parts[0].ndim)
+    if any(part.spec.is_open for part in parts):
+        shape = [sizes.common(each) or each[0] for each in zip(*[part.shape for part in parts])]
+        parts = [
+            conform(x, (*shape[:axis], *x.shape[axis : axis + 1], *shape[axis + 1 :]))
+            for x in parts
+        ]
     return parts[0] if len(parts) == 1 else p.Concat(axis)(*parts)
 
 
@@ -173,19 +229,19 @@ def pad(
     lead = x.ndim - len(before)
     before, after = (0,) * lead + _ints(before), (0,) * lead + _ints(after)
     steps = (1,) * x.ndim if spacing is None else (1,) * lead + _ints(spacing)
-    starts = tuple(max(a, 0) for a in before)
-    sizes = zip(x.shape, starts, after, steps)
-    shape = tuple(a + max((n - 1) * step + 1, 0) + max(b, 0) for n, a, b, step in sizes)
+    starts = tuple(maximum(a, 0) for a in before)
+    shape = padded_shape(x.shape, starts, tuple(maximum(b, 0) for b in after), steps)
     if shape != x.shape:
         fill = value if isinstance(value, Node) else constant(value, x.dtype)
         x = p.SetSlice(starts, steps)(broadcast_to(fill, shape), x)
-    return sliced(x, [slice(max(-a, 0), min(b, 0) or None) for a, b in zip(before, after)])
+    kept = zip(shape, before, after)
+    return sliced(x, [slice(maximum(-a, 0), maximum(n + minimum(b, 0), 0)) for n, a, b in kept])
 
 
 def as_indices(*indices: Node) -> list[Node]:
     """Integer arrays as int64 in one shape. A huge uint64 stays out of range."""
-    largest = np.iinfo(INT64).max
-    bounded = [binary("min", i, largest) if i.dtype == np.uint64 else i for i in indices]
+    limit = np.iinfo(INT64).max
+    bounded = [binary("min", i, limit) if i.dtype == np.uint64 else i for i in indices]
     return broadcast(*[cast(index, INT64) for index in bounded])
 
 

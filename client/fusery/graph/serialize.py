@@ -12,9 +12,10 @@ from fusery.documents import check_version, expect, reading, version_for, writte
 from fusery.errors import GraphError, VersionError
 from fusery.graph.node import PRIMITIVES, Node, Primitive, origin, topological
 from fusery.graph.spec import DType, Shape, Spec, as_dtype
+from fusery.sizes import Dim, OpenSize, as_size, text
 from fusery.trees import Tree
 
-FORMAT, VERSION = "fusery.graph", 1
+FORMAT, VERSION = "fusery.graph", 2
 
 
 def _encode_attribute(value: Any) -> Any:
@@ -26,9 +27,9 @@ def _encode_attribute(value: Any) -> Any:
         case bytes():
             return base64.b64encode(value).decode()
         case tuple():
-            return [int(item) for item in value]
-        case np.integer():
-            return int(value)
+            return list(map(text.to_data, value))
+        case np.integer() | OpenSize():
+            return text.to_data(as_size(value))
     return value
 
 
@@ -38,6 +39,11 @@ _DECODERS: dict[Any, Callable[[Any], Any]] = {
     Shape: lambda value: tuple(expect(item, int) for item in expect(value, list)),
     bytes: lambda value: base64.b64decode(value, validate=True),
 }
+_OPEN_DECODERS = _DECODERS | {
+    Shape: lambda value: tuple(map(text.from_data, expect(value, list))),
+    int: text.from_data,
+    Dim: text.from_data,
+}
 
 
 def attributes(op: Primitive) -> dict[str, Any]:
@@ -46,7 +52,9 @@ def attributes(op: Primitive) -> dict[str, Any]:
 
 
 def header(nodes: Sequence[Node]) -> dict[str, Any]:
-    return {"format": FORMAT, "version": version_for(node.op for node in nodes)}
+    ops = [node.op for node in nodes]
+    needs = (2 if op.open_sizes() else op.version for op in ops)
+    return {"format": FORMAT, "version": max([version_for(ops), *needs])}
 
 
 def encode(
@@ -56,8 +64,9 @@ def encode(
     donated: Mapping[int, Node],
     arguments: Tree | None,
     results: Tree | None,
+    definitions: Sequence[Node],
 ) -> dict[str, Any]:
-    nodes = topological([*inputs, *outputs])
+    nodes = topological([*inputs, *definitions, *outputs])
     index = {node: position for position, node in enumerate(nodes)}
     return {
         **header(nodes),
@@ -76,6 +85,7 @@ def encode(
         "donated": [[output, index[node]] for output, node in donated.items()],
         "arguments": arguments and arguments.to_data(),
         "results": results and results.to_data(),
+        **({"definitions": [index[node] for node in definitions]} if definitions else {}),
     }
 
 
@@ -92,7 +102,8 @@ def decode_primitive(tag: Any, given: Any) -> Primitive:
         if name not in types:
             raise VersionError(f"in this version of Fusery, {tag} has no attribute '{name:.40}'")
         kind: Any = types[name]
-        values[name] = _DECODERS[kind](value) if kind in _DECODERS else expect(value, kind)
+        decoders = _OPEN_DECODERS if name in definition.sized else _DECODERS
+        values[name] = decoders[kind](value) if kind in decoders else expect(value, kind)
     return PRIMITIVES[tag](**values)
 
 
@@ -140,5 +151,6 @@ def decode(data: Any, admit: Callable[[Node], None] | None = None) -> dict[str, 
             "inputs": [_earlier(index, nodes) for index in expect(data["inputs"], list)],
             "output_names": None if names is None else [expect(name, str) for name in names],
             "donated": {expect(i, int): _earlier(j, nodes) for i, j in data.get("donated", [])},
+            "definitions": [_earlier(i, nodes) for i in expect(data.get("definitions", []), list)],
             **{key: None if tree is None else Tree.from_data(tree) for key, tree in trees.items()},
         }

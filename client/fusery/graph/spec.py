@@ -1,8 +1,7 @@
-"""The type of a value: a static shape and a dtype."""
+"""The type of a value: a shape and a dtype."""
 
 import math
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from fusery.errors import DTypeError, ShapeError
+from fusery.sizes import Dim, as_size, is_open, largest, substitute, text
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -60,17 +60,17 @@ def accumulator(dtype: DType) -> DType:
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Spec:
-    """The shape and dtype of an array."""
+    """The shape and dtype of an array. A size is a number, or a `Dim`, or arithmetic on those."""
 
     shape: Shape
     dtype: DType
 
     def __init__(self, shape: Iterable[int] | int, dtype: Any = "float32") -> None:
         try:
-            sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+            sizes = tuple(map(as_size, shape if isinstance(shape, Iterable) else [shape]))
         except TypeError:
             raise ShapeError(f"a shape is a sequence of integers, not {shape!r}") from None
-        if sizes and min(sizes) < 0:
+        if any(largest(size) < 0 for size in sizes):
             raise ShapeError(f"shape {sizes} has a negative size")
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", as_dtype(dtype))
@@ -91,12 +91,23 @@ class Spec:
     def kind(self) -> str:
         return kind_of(self.dtype)
 
+    @property
+    def is_open(self) -> bool:
+        return any(map(is_open, self.shape))
+
+    def at(self, values: Mapping[Dim, int]) -> "Spec":
+        """With numbers, or other sizes, in place of some dims."""
+        return Spec([substitute(size, values) for size in self.shape], self.dtype)
+
     def to_data(self) -> dict[str, Any]:
-        return {"shape": list(self.shape), "dtype": self.dtype.name}
+        return {"shape": list(map(text.to_data, self.shape)), "dtype": self.dtype.name}
 
     @staticmethod
     def from_data(data: Any) -> "Spec":
-        return Spec(data["shape"], str(data["dtype"]))
+        shape = data["shape"]
+        return Spec(
+            [*map(text.from_data, shape)] if type(shape) is list else shape, str(data["dtype"])
+        )
 
     def __repr__(self) -> str:
         return f"{SHORT_NAMES[self.dtype]}[{','.join(map(str, self.shape))}]"

@@ -24,6 +24,7 @@ from fusery.graph.primitives.movement import (
     Transpose,
 )
 from fusery.graph.primitives.reductions import ArgSort, MatMul, Reduce, Scan, identity
+from fusery.graph.primitives.sizes import DefineSize, SizeValue
 from fusery.graph.primitives.windows import Conv, Pool, Windows
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Concat",
     "Constant",
     "Conv",
+    "DefineSize",
     "Elementwise",
     "Gather",
     "Gradient",
@@ -52,6 +54,7 @@ __all__ = [
     "Scatter",
     "Select",
     "SetSlice",
+    "SizeValue",
     "Slice",
     "StopGradient",
     "Transpose",

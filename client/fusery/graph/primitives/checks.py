@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from fusery.errors import DTypeError, GraphError, ShapeError, VersionError
 from fusery.graph.spec import Spec
+from fusery.sizes import is_open
 
 _KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "float"}
 
@@ -47,5 +48,5 @@ def lengths(what: str, count: int, **attributes: tuple[int, ...]) -> None:
 
 def positive(what: str, **attributes: tuple[int, ...]) -> None:
     for name, values in attributes.items():
-        if any(value < 1 for value in values):
-            raise GraphError(f"{what} needs positive {name}, not {values}")
+        if any(is_open(value) or value < 1 for value in values):
+            raise GraphError(f"{what} needs fixed, positive {name}, not {values}")

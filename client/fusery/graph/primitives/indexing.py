@@ -11,6 +11,7 @@ from fusery.graph.node import Primitive, primitive
 from fusery.graph.primitives import checks
 from fusery.graph.primitives.elementwise import BINARY
 from fusery.graph.spec import INT64, Array, Spec, accumulator
+from fusery.sizes import Condition, is_open, minimum
 
 
 def _selected(x: Spec, indices: tuple[Spec, ...]) -> Spec:
@@ -20,6 +21,12 @@ def _selected(x: Spec, indices: tuple[Spec, ...]) -> Spec:
         raise DTypeError(f"indices must be int64, not {indices}", hint="cast them first")
     checks.same_shape("indexing", *indices)
     return Spec(indices[0].shape + x.shape[len(indices) :], x.dtype)
+
+
+def _has_elements(x: Spec, indices: tuple[Spec, ...]) -> list[Condition]:
+    """An index is clamped until it has been checked, and an empty axis has nowhere to clamp to."""
+    wanted = minimum(indices[0].size, 1)
+    return [Condition(wanted, "<=", size) for size in x.shape[: len(indices)] if is_open(size)]
 
 
 def _check_bounds(x: Array, indices: tuple[Array, ...]) -> None:
@@ -35,6 +42,9 @@ class Gather(Primitive):
 
     def infer(self, x: Spec, *indices: Spec) -> Spec:
         return _selected(x, indices)
+
+    def conditions(self, x: Spec, *indices: Spec) -> list[Condition]:
+        return _has_elements(x, indices)
 
     def evaluate(self, x: Array, *indices: Array) -> Array:
         _check_bounds(x, indices)
@@ -54,6 +64,9 @@ class Scatter(Primitive):
         if self.fn != "set":
             checks.kinds(self.fn, x, BINARY[self.fn].kinds)
         return x
+
+    def conditions(self, x: Spec, updates: Spec, *indices: Spec) -> list[Condition]:
+        return _has_elements(x, indices)
 
     def evaluate(self, x: Array, updates: Array, *indices: Array) -> Array:
         _check_bounds(x, indices)

@@ -22,6 +22,7 @@ class Input(Primitive):
     weight: bool = since(1, False)
 
     distinct = True
+    sized = ("spec",)
 
     def __post_init__(self) -> None:
         vars(self)["_serial"] = next(_serials)
@@ -46,6 +47,8 @@ class Input(Primitive):
         return bool(vars(self).get("_lazy"))
 
     def infer(self) -> Spec:
+        if self.weight and self.spec.is_open:
+            raise GraphError(f"weight '{self.name}' is fixed at load, so cannot be {self.spec}")
         return self.spec
 
     def evaluate(self) -> Array:
@@ -58,6 +61,8 @@ class Constant(Primitive):
 
     spec: Spec
     data: bytes
+
+    sized = ("spec",)  # of an empty one
 
     @staticmethod
     def of(value: Any, dtype: Any = None) -> "Constant":
@@ -81,6 +86,8 @@ class Iota(Primitive):
     """0, 1, ..., size - 1 as int64."""
 
     size: int
+
+    sized = ("size",)
 
     def infer(self) -> Spec:
         return Spec((self.size,), INT64)

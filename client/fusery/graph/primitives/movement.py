@@ -1,21 +1,35 @@
 """Primitives that move elements without changing them."""
 
+import math
+
 import numpy as np
 
 from fusery.errors import ShapeError
 from fusery.graph.node import Primitive, primitive
 from fusery.graph.primitives import checks
 from fusery.graph.spec import Array, Shape, Spec
+from fusery.sizes import Condition, is_open
 
 
 def _check_region(x: Spec, starts: Shape, shape: Shape, steps: Shape) -> None:
     checks.lengths(f"a slice of {x}", x.ndim, starts=starts, sizes=shape, steps=steps)
     for axis, (extent, start, size, step) in enumerate(zip(x.shape, starts, shape, steps)):
-        last = start + (size - 1) * step
-        if step == 0 or (size > 0 and not (0 <= start < extent and 0 <= last < extent)):
+        usable = step != 0 and not is_open(step)
+        if not usable or any(each.never_holds for each in _fits(extent, start, size, step)):
             raise ShapeError(
                 f"{size} elements from {start} in steps of {step} do not fit axis {axis} of {x}"
             )
+
+
+def _fits(extent: int, start: int, size: int, step: int) -> list[Condition]:
+    if size == 0:
+        return []
+    lowest, highest = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+    return [Condition(0, "<=", lowest), Condition(highest + 1, "<=", extent)]
+
+
+def _region_fits(x: Spec, starts: Shape, shape: Shape, steps: Shape) -> list[Condition]:
+    return [each for axis in zip(x.shape, starts, shape, steps) for each in _fits(*axis)]
 
 
 def _region(starts: Shape, shape: Shape, steps: Shape) -> tuple[slice, ...]:
@@ -28,15 +42,25 @@ def _region(starts: Shape, shape: Shape, steps: Shape) -> tuple[slice, ...]:
 
 @primitive
 class Reshape(Primitive):
+    """The same elements in another shape. It also says that two open sizes are equal."""
+
     shape: Shape
+
+    sized = ("shape",)
 
     def infer(self, x: Spec) -> Spec:
         result = Spec(self.shape, x.dtype)
-        if result.size != x.size:
+        if Condition(result.size, "==", x.size).never_holds:
             raise ShapeError(
                 f"cannot reshape {x} to {self.shape}: {x.size} elements against {result.size}"
             )
         return result
+
+    def conditions(self, x: Spec) -> list[Condition]:
+        changed = [(old, new) for old, new in zip(x.shape, self.shape) if old != new]
+        one_axis = x.ndim == len(self.shape) and len(changed) == 1 and x.size != 0
+        old, new = changed[0] if one_axis else (x.size, math.prod(self.shape))
+        return [Condition(old, "==", new)]
 
     def evaluate(self, x: Array) -> Array:
         return x.reshape(self.shape)
@@ -61,6 +85,8 @@ class Broadcast(Primitive):
 
     shape: Shape
 
+    sized = ("shape",)
+
     def infer(self, x: Spec) -> Spec:
         if len(self.shape) != x.ndim or any(a not in (1, b) for a, b in zip(x.shape, self.shape)):
             raise ShapeError(f"cannot broadcast {x} to {self.shape}")
@@ -78,9 +104,14 @@ class Slice(Primitive):
     shape: Shape
     steps: Shape
 
+    sized = ("starts", "shape")
+
     def infer(self, x: Spec) -> Spec:
         _check_region(x, self.starts, self.shape, self.steps)
         return Spec(self.shape, x.dtype)
+
+    def conditions(self, x: Spec) -> list[Condition]:
+        return _region_fits(x, self.starts, self.shape, self.steps)
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x[_region(self.starts, self.shape, self.steps)])
@@ -93,10 +124,15 @@ class SetSlice(Primitive):
     starts: Shape
     steps: Shape
 
+    sized = ("starts",)
+
     def infer(self, x: Spec, patch: Spec) -> Spec:
         checks.same_dtype("setting a slice", x, patch)
         _check_region(x, self.starts, patch.shape, self.steps)
         return x
+
+    def conditions(self, x: Spec, patch: Spec) -> list[Condition]:
+        return _region_fits(x, self.starts, patch.shape, self.steps)
 
     def evaluate(self, x: Array, patch: Array) -> Array:
         result = x.copy()

@@ -10,13 +10,14 @@ from fusery.graph.node import Primitive, primitive
 from fusery.graph.primitives import checks
 from fusery.graph.primitives.reductions import Reduce, check_combiner, identity, widened
 from fusery.graph.spec import Array, Shape, Spec
+from fusery.sizes import Condition, maximum
 
 
 def padded_shape(shape: Shape, before: Shape, after: Shape, spacing: Shape) -> Shape:
     """The shape once its trailing axes are spread out by `spacing` and padded."""
     lead = len(shape) - len(before)
     sizes = zip(shape[lead:], before, after, spacing)
-    return (*shape[:lead], *(a + b + max((n - 1) * gap + 1, 0) for n, a, b, gap in sizes))
+    return (*shape[:lead], *(a + b + maximum((n - 1) * gap + 1, 0) for n, a, b, gap in sizes))
 
 
 def _padded(x: Array, before: Shape, after: Shape, spacing: Shape, value: object) -> Array:
@@ -38,17 +39,23 @@ class Windows(Primitive):
     strides: Shape
     dilations: Shape
 
+    @property
+    def spans(self) -> Shape:
+        return tuple((size - 1) * gap + 1 for size, gap in zip(self.window, self.dilations))
+
     def infer(self, x: Spec) -> Spec:
         rank = len(self.window)
         checks.lengths("a window", rank, strides=self.strides, dilations=self.dilations)
         checks.positive("a window", sizes=self.window, steps=self.strides + self.dilations)
-        spans = [(size - 1) * gap + 1 for size, gap in zip(self.window, self.dilations)]
         lead = x.ndim - rank
-        if lead < 0 or any(span > n for span, n in zip(spans, x.shape[lead:])):
-            raise ShapeError(f"a window that spans {tuple(spans)} does not fit in {x}")
-        sizes = zip(x.shape[lead:], spans, self.strides)
+        if lead < 0 or any(each.never_holds for each in self.conditions(x)):
+            raise ShapeError(f"a window that spans {self.spans} does not fit in {x}")
+        sizes = zip(x.shape[lead:], self.spans, self.strides)
         positions = [(n - span) // stride + 1 for n, span, stride in sizes]
         return Spec((*x.shape[:lead], *positions, *self.window), x.dtype)
+
+    def conditions(self, x: Spec) -> list[Condition]:
+        return [Condition(span, "<=", n) for span, n in zip(self.spans[::-1], x.shape[::-1])]
 
     def evaluate(self, x: Array) -> Array:
         lead = x.ndim - len(self.window)
@@ -70,6 +77,8 @@ class Pool(Primitive):
     before: Shape
     after: Shape
 
+    sized = ("before", "after")
+
     @property
     def windows(self) -> Windows:
         return Windows(self.window, self.strides, self.dilations)
@@ -81,8 +90,15 @@ class Pool(Primitive):
         checks.lengths("pooling", rank, pads_before=self.before, pads_after=self.after)
         if not 1 <= rank <= x.ndim:
             raise ShapeError(f"cannot pool {x} over {rank} axes")
-        shape = padded_shape(x.shape, self.before, self.after, (1,) * rank)
-        return Spec(self.windows.infer(Spec(shape, x.dtype)).shape[: x.ndim], x.dtype)
+        return Spec(self.windows.infer(self._padded(x)).shape[: x.ndim], x.dtype)
+
+    def conditions(self, x: Spec) -> list[Condition]:
+        return self.windows.conditions(self._padded(x))
+
+    def _padded(self, x: Spec) -> Spec:
+        return Spec(
+            padded_shape(x.shape, self.before, self.after, (1,) * len(self.window)), x.dtype
+        )
 
     def evaluate(self, x: Array) -> Array:
         rank = len(self.window)
@@ -106,6 +122,8 @@ class Conv(Primitive):
     spacing: Shape
     groups: int = since(1, 1)
 
+    sized = ("before", "after")
+
     def infer(self, x: Spec, w: Spec) -> Spec:
         checks.same_dtype("convolution", x, w)
         checks.kinds("convolution", x, "iuf")
@@ -121,9 +139,14 @@ class Conv(Primitive):
             raise ShapeError(
                 f"cannot convolve {x} with {w} in {self.groups} group(s): the channels differ"
             )
-        padded = Spec(padded_shape(x.shape, self.before, self.after, self.spacing), x.dtype)
-        windows = Windows(w.shape[2:], self.strides, self.dilations).infer(padded)
+        windows = Windows(w.shape[2:], self.strides, self.dilations).infer(self._padded(x))
         return Spec((x.shape[0], w.shape[0], *windows.shape[2 : x.ndim]), x.dtype)
+
+    def conditions(self, x: Spec, w: Spec) -> list[Condition]:
+        return Windows(w.shape[2:], self.strides, self.dilations).conditions(self._padded(x))
+
+    def _padded(self, x: Spec) -> Spec:
+        return Spec(padded_shape(x.shape, self.before, self.after, self.spacing), x.dtype)
 
     def evaluate(self, x: Array, w: Array) -> Array:
         padded = _padded(widened(x), self.before, self.after, self.spacing, 0)

@@ -1,0 +1,44 @@
+"""Between open sizes and values."""
+
+import numpy as np
+
+from fusery.errors import DTypeError, GraphError
+from fusery.graph.node import Primitive, primitive
+from fusery.graph.spec import INT64, Array, Spec
+from fusery.sizes import Dim
+
+
+@primitive
+class SizeValue(Primitive):
+    """A size as an int64."""
+
+    size: int
+
+    sized = ("size",)
+    version = 2
+
+    def infer(self) -> Spec:
+        return Spec((), INT64)
+
+    def evaluate(self) -> Array:
+        return np.array(self.size, INT64)
+
+
+@primitive
+class DefineSize(Primitive):
+    """Gives a dim the value of an int64. One outside the dim's bounds is an error."""
+
+    dim: Dim
+
+    sized = ("dim",)
+    version = 2
+
+    def infer(self, x: Spec) -> Spec:
+        if not isinstance(self.dim, Dim):
+            raise GraphError(f"only a dim can be defined, not {self.dim}")
+        if x != Spec((), INT64):
+            raise DTypeError(f"a size is one int64, not {x}")
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x

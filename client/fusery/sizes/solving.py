@@ -1,0 +1,89 @@
+"""From the shapes of a call's arrays to the value of each dim."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from fusery.errors import SizeError
+from fusery.sizes.conditions import Condition
+from fusery.sizes.expressions import Dim, dims_in, divide, is_open, substitute
+
+
+class Axis(NamedTuple):
+    """An axis of an input, as it was declared."""
+
+    size: int
+    array: int  # which of the inputs
+    number: int
+
+
+class Solver:
+    """Finds each dim from the first axis that is linear in it, once the others are known."""
+
+    def __init__(self, shapes: Iterable[Sequence[int]], names: Sequence[str]) -> None:
+        self._names = names
+        self.axes = [
+            Axis(size, array, number)
+            for array, shape in enumerate(shapes)
+            for number, size in enumerate(shape)
+            if is_open(size)
+        ]
+        # For each dim, in order: the axis that is `scale * dim + rest`, the scale and the rest.
+        self.steps: dict[Dim, tuple[Axis, int, int]] = {}
+        by_plainness = sorted(self.axes, key=lambda axis: not isinstance(axis.size, Dim))
+        while any(map(self._learn_from, by_plainness)):
+            pass
+
+    def _learn_from(self, axis: Axis) -> bool:
+        match [dim for dim in dims_in([axis.size]) if dim not in self.steps]:
+            case [dim]:
+                scale, rest = divide(axis.size, dim)
+                if scale and dim not in dims_in([scale, rest]):
+                    self.steps[dim] = axis, scale, rest
+                    return True
+        return False
+
+    def solve(self, shapes: Sequence[Sequence[int]]) -> dict[Dim, int]:
+        """The dims, from shapes of the declared ranks. Fixed axes are for the caller to check."""
+        values: dict[Dim, int] = {}
+        for dim, (axis, scale, rest) in self.steps.items():
+            given, times = shapes[axis.array][axis.number], substitute(scale, values)
+            values[dim] = (given - substitute(rest, values)) // times if times else dim.min
+            check_range(dim, values[dim], self.describe(axis))
+        for axis in self.axes:
+            given, wanted = shapes[axis.array][axis.number], substitute(axis.size, values)
+            if given != wanted:
+                sources = [
+                    f"{dim} is {values[dim]}, by {self.describe(self.steps[dim][0])}"
+                    for dim in dims_in([axis.size])
+                    if dim in values
+                ]
+                raise SizeError(
+                    f"{self.describe(axis)} has size {given}, and must be {axis.size}, where "
+                    + " and ".join(sources),
+                    hint="pass arrays that agree, or give the axes dims of their own",
+                )
+        return values
+
+    def describe(self, axis: Axis) -> str:
+        return f"axis {axis.number} of '{self._names[axis.array]}'"
+
+
+def check_range(dim: Dim, value: int, source: str) -> None:
+    if dim.min <= value <= dim.max:
+        return
+    low, high = min(dim.min, value), max(dim.max, value)
+    wider = f"fy.Dim('{dim}', max={high}{f', min={low}' if low != 1 else ''})"
+    raise SizeError(
+        f"{dim} is {value}, by {source}, and this build takes {dim.min} to {dim.max}",
+        hint=f"compile with {wider}, or --dim {dim}={low}..{high}" if value >= 0 else None,
+        details={"dim": dim.name, "value": value, "min": dim.min, "max": dim.max},
+    )
+
+
+def unmet(condition: Condition, values: Mapping[Dim, int]) -> SizeError:
+    dims = dims_in([condition.left, condition.right])
+    given = " and ".join(f"{dim} is {values[dim]}" for dim in dims if dim in values)
+    return SizeError(
+        f"the program needs {condition}{f', but {given}' if given else ''}",
+        hint="pass sizes that fit together",
+    )

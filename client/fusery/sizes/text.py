@@ -1,0 +1,56 @@
+"""Sizes as text, in Python's syntax, and as JSON values."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fusery.documents import expect
+from fusery.errors import FormatError
+from fusery.sizes.expressions import FUNCTIONS, LARGEST, Dim, as_size, dims_in, is_open
+
+_LONGEST = 4000  # characters
+_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+def parse(text: str, dims: Mapping[str, int]) -> int:
+    """The size that `str` spells so, given what its names stand for."""
+
+    def read(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(int(number)) if number < LARGEST**2:
+                return int(number)
+            case ast.Name(name) if name in dims:
+                return dims[name]
+            case ast.UnaryOp(ast.USub(), x):
+                return -read(x)
+            case ast.BinOp(a, op, b) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](read(a), read(b))
+            case ast.Call(ast.Name("min" | "max" as fn), [a, b], []):
+                return FUNCTIONS[fn](read(a), read(b))
+        raise ValueError
+
+    try:
+        return read(ast.parse(text.strip() if len(text) <= _LONGEST else "", mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
+        raise FormatError(f"{text!r:.60} is not a size in terms of {list(dims)}") from None
+
+
+def to_data(size: int) -> Any:
+    """A number, or `{"size": "past + n", "dims": {"n": [1, 64], "past": [0, 960]}}`."""
+    if not is_open(size):
+        return as_size(size)
+    return {"size": str(size), "dims": {dim.name: [dim.min, dim.max] for dim in dims_in([size])}}
+
+
+def from_data(data: Any) -> int:
+    if not isinstance(data, dict):
+        return int(expect(data, int))
+    dims = {name: Dim(name, high, low) for name, (low, high) in data["dims"].items()}
+    return parse(expect(data["size"], str), dims)
