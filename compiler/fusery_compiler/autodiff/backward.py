@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from fusery.graph import Graph, Node, ops, origin
-from fusery.graph.primitives import Gradient, SetSlice, Slice, StopGradient, Watch
+from fusery.graph.primitives import Broadcast, Gradient, SetSlice, Slice, StopGradient, Watch
 from fusery_compiler.autodiff import masks
 from fusery_compiler.autodiff.rules import RULES
 
@@ -30,7 +30,7 @@ def differentiate(graph: Graph) -> Graph:
             with origin(node.origin):
                 for request, x in watched.items():
                     new[request] = found[x] if x in found else ops.full_like(request, 0)
-    return graph.replace(outputs=[new[node] for node in graph.outputs]).rewrite(_unmarked)
+    return graph.with_roots(new[node] for node in graph.roots).rewrite(_unmarked)
 
 
 def _unmarked(node: Node) -> Node:
@@ -62,8 +62,10 @@ def _backward(
             for x, share, kept in zip(node.operands, shares, masks.of_operands(node, mask)):
                 if share is not None and x in active:
                     # A rule may answer for the source of a broadcast operand, already summed.
-                    source = x if share.shape == x.shape else x.operands[0]
-                    parts[source].append((masks.cleared(node, mask, share), kept))
+                    summed = any(a == 1 != b for a, b in zip(share.shape, x.shape))
+                    source = x.operands[0] if summed and isinstance(x.op, Broadcast) else x
+                    share = masks.cleared(node, mask, ops.conform(share, source.shape))
+                    parts[source].append((share, kept))
     return found
 
 

@@ -1,5 +1,6 @@
 """Gradients of the primitives that move elements: each moves the cotangent back."""
 
+from fusery.sizes import is_open
 from fusery.graph import Node, ops
 from fusery.graph.primitives import (
     Broadcast,
@@ -84,7 +85,7 @@ def _merge_axes(x: Node, axis: int, stride: int, dilation: int) -> Node:
     if span <= stride:
         tiles = _pad_axis(x, axis + 1, 0, stride - span, dilation)
         return ops.reshape(tiles, (*lead, positions * stride, *rest))
-    if positions < window:
+    if not is_open(positions) and positions < window:
         return _merge_axes(ops.move_axis(x, axis, axis + 1), axis, dilation, stride)
     if window > _MOST_SHIFTS:
         places = ops.reshape(Iota(positions)(), (positions, 1)) * stride + Iota(window)() * dilation

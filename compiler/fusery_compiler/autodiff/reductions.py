@@ -2,6 +2,7 @@
 
 import math
 
+from fusery.sizes import largest, minimum
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Iota, Pool, Reduce, Scan, identity
 from fusery.graph.spec import accumulator
@@ -40,8 +41,9 @@ def _scan_from_end(fn: str, x: Node, axis: int) -> Node:
 def _shifted(x: Node, axis: int, by: int, fill: float) -> Node:
     """Each element moved `by` places towards the end of an axis."""
     rest = [0] * (x.ndim - axis - 1)
-    kept = ops.pad(x, [min(by, 0), *rest], [min(-by, 0), *rest])
-    return ops.pad(kept, [max(by, 0), *rest], [max(-by, 0), *rest], fill)
+    front, back = (minimum(max(n, 0), x.shape[axis]) for n in (by, -by))
+    kept = ops.pad(x, [-back, *rest], [-front, *rest])
+    return ops.conform(ops.pad(kept, [front, *rest], [back, *rest], fill), x.shape)
 
 
 @gradient_of(Scan)
@@ -60,7 +62,7 @@ def scan(op: Scan, grad: Node, out: Node, x: Node) -> Cotangents:
 def _flow_back(grad: Node, factor: Node, axis: int) -> Node:
     """Solve total[i] = grad[i] + factor[i + 1] * total[i + 1], doubling the reach each step."""
     total, factor, reach = grad, _shifted(factor, axis, -1, 0), 1
-    while reach < grad.shape[axis]:
+    while reach < largest(grad.shape[axis]):
         total = total + _times(factor, _shifted(total, axis, -reach, 0))
         factor = _times(factor, _shifted(factor, axis, -reach, 0))
         reach *= 2

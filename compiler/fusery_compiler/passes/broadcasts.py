@@ -1,10 +1,12 @@
 """Rules that put off a broadcast, so that work is done once and not for every copy."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
+from fusery.sizes import always, is_open
 from fusery.graph import Node, ops
 from fusery.graph.primitives import (
     Broadcast,
@@ -50,9 +52,12 @@ def move_before_broadcast(node: Node) -> Node | None:
         case Transpose():
             x = node.op(x)
         case Slice(starts, shape, steps):
-            starts = tuple(start if n > 1 else 0 for n, start in zip(x.shape, starts))
-            shape = tuple(size if n > 1 else 1 for n, size in zip(x.shape, shape))
+            starts = tuple(start if n != 1 else 0 for n, start in zip(x.shape, starts))
+            shape = tuple(size if n != 1 else 1 for n, size in zip(x.shape, shape))
             x = Slice(starts, shape, steps)(x)
+        case Reshape() if node.spec.size != repeated.spec.size:  # it renames an open size
+            if node.ndim != x.ndim or sum(map(operator.ne, node.shape, repeated.shape)) != 1:
+                return None
         case Reshape(shape):
             if (narrow := _source_shape(x.shape, repeated.shape, shape)) is None:
                 return None
@@ -64,16 +69,16 @@ def _source_shape(source: Shape, repeated: Shape, reshaped: Shape) -> Shape | No
     """What broadcasts to `reshaped`, unless one of its axes mixes real and repeated elements."""
     runs: list[tuple[bool, int]] = []  # neighbouring axes that are all real or all repeated
     for stored, size in zip(source, repeated):
-        if size > 1:
-            real = stored > 1
+        if size != 1:
+            real = stored != 1
             merged = runs.pop()[1] if runs and runs[-1][0] == real else 1
             runs.append((real, merged * size))
     shape = []
     for size in reversed(reshaped):
-        real, left = runs.pop() if size > 1 else (True, 1)
+        real, left = runs.pop() if size != 1 else (True, 1)
         if left % size:
             return None
-        if left > size:
+        if left != size:
             runs.append((real, left // size))
         shape.append(size if real else 1)
     return tuple(reversed(shape))
@@ -84,10 +89,13 @@ def reduce_before_broadcast(node: Node) -> Node | None:
     match node:
         case Node(Reduce(fn, axes), [Node(Broadcast(shape), [x])]):
             copies = math.prod(shape[axis] for axis in axes if x.shape[axis] == 1)
+            if not always(copies - 1):
+                return None
             if copies == 1 or fn in ("max", "min"):
                 return ops.broadcast_to(node.op(x), node.shape)
             if fn == "add":
                 wide = ops.cast(x, accumulator(x.dtype))
-                total = node.op(wide) * ops.constant(np.asarray(copies).astype(wide.dtype))
+                count = copies if is_open(copies) else np.asarray(copies).astype(wide.dtype)
+                total = node.op(wide) * ops.constant(count, wide.dtype)
                 return ops.broadcast_to(ops.cast(total, x.dtype), node.shape)
     return None

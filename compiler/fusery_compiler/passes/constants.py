@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusery.sizes import is_open
 from fusery.graph import Node, Primitive, Spec, ops
 from fusery.graph.interpreter import evaluate
 from fusery.graph.primitives import (
@@ -22,6 +23,7 @@ from fusery.graph.primitives import (
     Reshape,
     Scatter,
     SetSlice,
+    SizeValue,
     Watch,
     identity,
 )
@@ -58,7 +60,7 @@ def known_value(node: Node, most_nodes: int = 24, most_elements: int = 1 << 20) 
     stack = [node]
     for _ in range(most_nodes):
         x = stack.pop()
-        if x.op.distinct or isinstance(x.op, Gradient) or x.spec.size > most_elements:
+        if x.op.distinct or isinstance(x.op, Gradient) or _is_open(x) or x.spec.size > most_elements:
             return None
         stack += x.operands
         if not stack:
@@ -66,9 +68,13 @@ def known_value(node: Node, most_nodes: int = 24, most_elements: int = 1 << 20) 
     return None
 
 
+def _is_open(node: Node) -> bool:
+    return node.spec.is_open or bool(node.op.sized and node.op.open_sizes())
+
+
 @on(Primitive)
 def fold_constants(node: Node) -> Node | None:
-    if not node.operands or isinstance(node.op, Broadcast | Watch | Gradient):
+    if not node.operands or node.op.distinct or isinstance(node.op, Broadcast | Gradient):
         return None
     stored = 0
     for x in node.operands:
@@ -77,16 +83,20 @@ def fold_constants(node: Node) -> Node | None:
         stored += constant.spec.size
     if isinstance(node.op, Reshape) and not node.operands[0].ndim:
         return None
+    if any(map(_is_open, (node, *node.operands))):
+        return None
     if max(x.spec.size for x in (node, *node.operands)) > max(SMALL, GROWTH * stored):
         return None
     return ops.constant(evaluate([node], {})[0])
 
 
-@on(Constant, Iota)
+@on(Constant, Iota, SizeValue)
 def find_splats(node: Node) -> Node | None:
     match node.op:
         case Iota(1):
             return ops.full_like(node, 0)
+        case SizeValue(size) if not is_open(size):
+            return ops.full_like(node, size)
         case Constant(spec, data) if spec.shape and data:
             first = data[: spec.dtype.itemsize]
             if data.endswith(first) and data == first * spec.size:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fusery.sizes import bounds, is_open
 from fusery.errors import OutOfRangeError
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Broadcast, Gather, Iota, Scatter, SetSlice, Slice
@@ -19,6 +20,9 @@ def _positions(node: Node, indices: Sequence[Node]) -> list[Array | None]:
         if size == 0:
             raise OutOfRangeError("cannot index an axis of size 0", where=node.origin)
         values = known_value(index)
+        if is_open(size):  # only what is in range at every size is known
+            size = bounds(size)[0]
+            values = values if values is not None and np.all((values >= 0) & (values < size)) else None
         if values is not None and (outside := values[(values < -size) | (values >= size)]).size:
             message = f"index {outside[0]} is out of range for an axis of size {size}"
             raise OutOfRangeError(message, where=node.origin)
@@ -70,7 +74,7 @@ def scatter_as_select(node: Node) -> Node | None:
     """
     assert isinstance(node.op, Scatter)
     x, updates, *indices = node.operands
-    if not isinstance(x.op, Broadcast) or not updates.spec.size:
+    if not isinstance(x.op, Broadcast) or not updates.spec.size or x.spec.is_open or updates.spec.is_open:
         return None
     known = _positions(node, indices)
     unknown = [axis for axis, values in enumerate(known) if values is None]

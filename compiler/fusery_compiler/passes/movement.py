@@ -4,6 +4,7 @@ import bisect
 import itertools
 from functools import lru_cache
 
+from fusery.sizes import always, is_open
 from fusery.graph import Node, ops
 from fusery.graph.primitives import (
     ArgSort,
@@ -33,7 +34,8 @@ def drop_identities(node: Node) -> Node | None:
 @on(Reshape)
 def merge_reshapes(node: Node) -> Node | None:
     match node:
-        case Node(Reshape(shape), [Node(Reshape(), [x])]):
+        # One that renames an open size stays apart, since that alone is free for any layout.
+        case Node(Reshape(shape), [Node(Reshape(), [x])]) if x.spec.size == node.spec.size:
             return ops.reshape(x, shape)
     return None
 
@@ -44,7 +46,7 @@ def merge_transposes(node: Node) -> Node | None:
         case Node(Transpose(outer), [Node(Transpose(inner), [x])]):
             return ops.transpose(x, [inner[axis] for axis in outer])
         case Node(Transpose(perm), [x]):
-            moved = [axis for axis in perm if x.shape[axis] > 1]
+            moved = [axis for axis in perm if x.shape[axis] != 1]
             return ops.reshape(x, node.shape) if moved == sorted(moved) else None
     return None
 
@@ -56,7 +58,7 @@ def merge_slices(node: Node) -> Node | None:
             starts = tuple(base + i * stride for base, i, stride in zip(bases, starts, strides))
             return Slice(starts, shape, tuple(a * b for a, b in zip(steps, strides)))(x)
         case Node(Slice(starts, shape, steps), [x]):
-            plain = tuple(step if size > 1 else 1 for size, step in zip(shape, steps))
+            plain = tuple(step if size != 1 else 1 for size, step in zip(shape, steps))
             return Slice(starts, shape, plain)(x) if plain != steps else None
     return None
 
@@ -72,8 +74,9 @@ def slice_one_part(node: Node) -> Node | None:
         case Node(Slice(starts, shape, steps), [Node(Concat(axis)) as whole]):
             offsets = _offsets(whole, axis)
             first, last = starts[axis], starts[axis] + (shape[axis] - 1) * steps[axis]
-            index = bisect.bisect_right(offsets, first) - 1
-            if offsets[index] <= last < offsets[index + 1]:
+            index = bisect.bisect_right(offsets, False, key=lambda at: not always(first - at)) - 1
+            ends = offsets[index : index + 2]
+            if len(ends) == 2 and all(always(x - ends[0]) and always(ends[1] - 1 - x) for x in (first, last)):
                 starts = (*starts[:axis], first - offsets[index], *starts[axis + 1 :])
                 return Slice(starts, shape, steps)(whole.operands[index])
     return None
@@ -105,6 +108,10 @@ def slice_what_was_written(node: Node) -> Node | None:
         if not isinstance(x.op, SetSlice):
             return None
         background, patch = x.operands
+        if (x.op.starts, patch.shape, x.op.steps) == (node.op.starts, node.shape, node.op.steps):
+            return patch
+        if any(map(is_open, (*node.op.open_sizes(), *x.op.starts, *patch.shape))):
+            return None
         pairs = list(zip(_ranges(node.op, node), _ranges(x.op, patch)))
         if all(_within(read, written) for read, written in pairs):
             starts = tuple(written.index(read[0]) for read, written in pairs)
@@ -139,7 +146,7 @@ def drop_unit_axes(node: Node) -> Node | None:
     x = node.operands[0]
     match node.op:
         case Reduce(fn, axes):
-            longer = tuple(axis for axis in axes if x.shape[axis] > 1)
+            longer = tuple(axis for axis in axes if x.shape[axis] != 1)
             if longer:
                 return Reduce(fn, longer)(x) if longer != axes else None
             return x + 0 if fn == "add" else x  # a sum starts from 0, so that of -0 is 0

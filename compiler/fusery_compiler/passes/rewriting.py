@@ -51,8 +51,7 @@ def rewrites(name: str, *rules: Rule) -> Pass:
         rewriter = _Rewriter(table)
         for node in graph.nodes:
             rewriter.settle(node)
-        outputs = tuple(rewriter.final[node] for node in graph.outputs)
-        return graph if outputs == graph.outputs else graph.replace(outputs=outputs)
+        return graph.with_roots(rewriter.final[node] for node in graph.roots)
 
     return Pass(name, run)
 

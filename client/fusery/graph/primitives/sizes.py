@@ -30,6 +30,7 @@ class DefineSize(Primitive):
 
     dim: Dim
 
+    distinct = True
     sized = ("dim",)
     version = 2
 
