@@ -21,7 +21,7 @@ def compute_in(float_type: str) -> Pass:
         for node in graph.outputs:
             with origin(node.origin):
                 outputs.append(node if not node.operands else ops.cast(new[node], node.dtype))
-        return graph.replace(outputs=outputs)
+        return graph.with_roots([*(new[node] for node in graph.definitions), *outputs])
 
     return Pass("float_type", run)
 
