@@ -48,7 +48,7 @@ def plan_graph(
     placement = Placement.of(targets.resolve(target), place or {}, partial(backend_of, target))
     policy = Policy(placement, options.fuse, plain_nodes is None, plain_nodes or frozenset())
     with origin(""):
-        return make_plan(optimize(graph, options, observe), graph.slots, policy, observe)
+        return make_plan(optimize(graph, options, observe), graph, policy, observe)
 
 
 def compile_kernel(

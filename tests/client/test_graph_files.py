@@ -62,7 +62,7 @@ def changed(data, path, value):
 @pytest.mark.parametrize(
     ("path", "value", "error", "words"),
     [
-        (["version"], 2, VersionError, "version 2"),
+        (["version"], 99, VersionError, "version 99"),
         (["nodes", 2, "op"], "fft", VersionError, "no primitive 'fft'"),
         (["nodes", 6, "attributes", "fn"], "gcd", VersionError, "no binary function 'gcd'"),
         (["nodes", 2, "attributes"], {"fast": True}, VersionError, "no attribute 'fast'"),

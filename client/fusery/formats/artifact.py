@@ -56,8 +56,7 @@ class StepInfo:
     def to_data(self) -> Data:
         data = written(self) | {"size": text.to_data(self.size)}
         if self.condition:
-            left, relation, right = self.condition
-            data["condition"] = [text.to_data(left), relation, text.to_data(right)]
+            data["condition"] = self.condition.to_data()
         return data | ({"bounds": text.to_data(self.bounds)} if self.bounds else {})
 
 
@@ -196,7 +195,7 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
         kernel = None if item["kernel"] is None else expect(item["kernel"], str)
         label, size = expect(item["label"], str), text.from_data(item["size"])
         sources, device = slots(item["sources"]), expect(item["device"], str)
-        condition = _decode_condition(*item["condition"]) if "condition" in item else None
+        condition = Condition.from_data(item["condition"]) if "condition" in item else None
         bounds = dims_from_data([item["bounds"]])[0] if "bounds" in item else None
         return StepInfo(
             label, kernel, slots(item["slots"]), size, sources, device, condition, bounds
@@ -228,10 +227,6 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
         options=expect(data["options"], dict),
         notes=expect(data["notes"], dict),
     )
-
-
-def _decode_condition(left: Any, relation: Any, right: Any) -> Condition:
-    return Condition(text.from_data(left), expect(relation, str), text.from_data(right))
 
 
 def _decode_kernel(data: Mapping[str, Any]) -> KernelInfo:

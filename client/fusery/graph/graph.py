@@ -179,10 +179,14 @@ class Graph:
 
     @cached_property
     def dims(self) -> tuple[Dim, ...]:
-        """Those that a call gives, and then those that depend on data, whatever their names."""
+        return *self.given_dims, *self.defined_dims
+
+    @cached_property
+    def given_dims(self) -> tuple[Dim, ...]:
+        """Those that follow from a call's shapes, in an order that their names do not change."""
         nodes = (*self.nodes, *self.slots)
         every = dims_in(size for node in nodes if node.op.sized for size in node.op.open_sizes())
-        return *(dim for dim in every if dim not in self.defined_dims), *self.defined_dims
+        return tuple(dim for dim in every if dim not in self.defined_dims)
 
     @cached_property
     def defined_dims(self) -> dict[Dim, Node]:

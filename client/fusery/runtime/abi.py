@@ -24,6 +24,7 @@ class Status(IntEnum):
     WRONG_GPU = 8
     GPU_OUT_OF_MEMORY = 9
     GPU_FAILED = 10
+    BAD_SIZE = 11
 
 
 class Call(ctypes.Structure):
@@ -48,6 +49,7 @@ class Port(ctypes.Structure):
         ("ndim", c_int64),
         ("bytes", c_uint64),
         ("link", c_int64),
+        ("sparse", ctypes.c_bool),
     )
 
 
@@ -64,6 +66,7 @@ class Callee(ctypes.Structure):
         ("prepared", c_void_p),
         ("step_nanoseconds", c_void_p),
         ("fail", py_object),
+        ("sparse", ctypes.c_bool),
     )
 
 

@@ -9,6 +9,7 @@ from fusery.errors import ArgumentError, FuseryError
 from fusery.graph import Port
 from fusery.graph.spec import BFLOAT16, SHORT_NAMES, Array
 from fusery.runtime.dlpack import from_dlpack
+from fusery.sizes import is_open
 
 # The kinds of input that can take Python numbers of each kind.
 _ACCEPTS = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}
@@ -44,8 +45,9 @@ def checked(value: Any, port: Port) -> Array:
         message = f"expected {port.spec}, and cannot use this {type(value).__name__}: {error}"
         raise ArgumentError(message, where=where) from None
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    if array.shape != port.spec.shape:
-        hint = "a build has fixed shapes: reshape it, or compile for this one"
+    sizes = zip(array.shape, port.spec.shape)
+    if array.ndim != port.spec.ndim or any(a != b and not is_open(b) for a, b in sizes):
+        hint = "reshape it, compile for this shape, or leave the axes that vary open with fy.Dim"
     elif dtype != port.spec.dtype:
         hint = f"convert it with .astype('{port.spec.dtype.name}')"
     else:

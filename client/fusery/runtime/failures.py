@@ -1,7 +1,7 @@
 """Turns a program's status codes into errors that name its inputs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from fusery.errors import FuseryError, OutOfMemoryError, OutOfRangeError, TargetError
@@ -10,6 +10,8 @@ from fusery.graph import Binding
 from fusery.runtime.abi import Status
 from fusery.runtime.library import Runtime
 from fusery.runtime.signature import listed
+from fusery.sizes import Dim, is_open, substitute
+from fusery.sizes.solving import check_range, unmet
 
 _TARGET_HINTS: dict[int, str] = {
     Status.WRONG_PROCESSOR: "compile for a lower x86-64 level",
@@ -26,11 +28,18 @@ class Failure:
     runtime: Runtime
     steps: Sequence[StepInfo]
     binding: Binding
+    dims: Sequence[Dim] = ()  # as the steps name them
+    values: Mapping[Dim, int] = field(default_factory=dict)  # as the binding does
 
     def __call__(self, status: int, step: int, index: int) -> NoReturn:
         text = self.runtime.status_text(status).decode()
         if status == Status.INDEX_OUT_OF_RANGE:
             raise self._out_of_range(self.steps[step], index)
+        if status == Status.BAD_SIZE:
+            if condition := self.steps[step].condition:
+                raise unmet(condition.at(self._names), self.values)
+            if dim := self.steps[step].bounds:
+                check_range(self._names[dim], index, "the data")
         if status == Status.OUT_OF_MEMORY:
             raise OutOfMemoryError(f"{text} for this call", hint="use smaller shapes")
         if status == Status.GPU_OUT_OF_MEMORY:
@@ -39,17 +48,22 @@ class Failure:
             raise TargetError(text, hint=_TARGET_HINTS[status])
         raise FuseryError(text)
 
+    @property
+    def _names(self) -> dict[Dim, Dim]:
+        return dict(zip(self.dims, self.binding.dims))
+
     def _out_of_range(self, step: StepInfo, index: int) -> OutOfRangeError:
         names = [f"'{port.name}'" for port in self.binding.inputs if port.slot in step.sources]
-        hint = f"use indices from {-step.size} to {step.size - 1}" if step.size else None
+        size = substitute(substitute(step.size, self._names), self.values)
+        hint = f"use indices from {-size} to {size - 1}" if size else None
         if step.size == 1:  # which is also how a traced function checks a value
             hint = (
                 f"{hint}; an int argument must fit the dtype beside it, 2 ** n needs n >= 0, and "
                 "bins, ranges and weights must be ones that NumPy accepts"
             )
         return OutOfRangeError(
-            f"index {index} is out of range for an axis of size {step.size}",
+            f"index {index} is out of range for an axis of size {size}",
             where=f"input {listed(names)}" if names else None,
             hint=hint,
-            details={"index": index, "size": step.size},
+            details={"index": index, "size": str(size) if is_open(size) else size},
         )

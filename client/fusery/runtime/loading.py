@@ -77,8 +77,11 @@ class _Loader:
         donors = {slot for _, slot in manifest.donated}
         if clashes := [port.name for port in values if port.slot in donors]:
             raise ArgumentError(f"input '{clashes[0]}' is updated in place, and cannot be fixed")
-        results = sum(spec.nbytes for spec in manifest.outputs)
-        memory.check_available(manifest.memory.arena + results, "a call")
+        if clashes := [port.name for port in values if port.spec.is_open]:
+            raise ArgumentError(f"input '{clashes[0]}' has an open size, and cannot be fixed")
+        if not manifest.dims:  # or it takes only as much as its sizes need
+            results = sum(spec.nbytes for spec in manifest.outputs)
+            memory.check_available(manifest.memory.arena + results, "a call")
         library = Library(artifact)
 
         if saved is None or manifest.gpu:  # what lies on a GPU cannot be saved

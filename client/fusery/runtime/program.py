@@ -1,6 +1,5 @@
 """A loaded program, called like a function."""
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +7,10 @@ import numpy as np
 
 from fusery.errors import ArgumentError
 from fusery.formats.artifact import Manifest
-from fusery.graph import Binding, Spec
+from fusery.graph import Binding
 from fusery.graph.spec import Array
-from fusery.runtime import abi, arrays, donation, memory, profile
+from fusery.runtime import arrays, donation, profile
+from fusery.runtime.calls import Callee
 from fusery.runtime.device_calls import DeviceCaller, viewed
 from fusery.runtime.failures import Failure
 from fusery.runtime.library import Library
@@ -36,11 +36,12 @@ class Program:
         self.manifest, self.binding, self.prepared = manifest, binding, prepared
         self.target = manifest.target
         self.ports = signature.ports
-        self._library, self._signature, self._fixed = library, signature, fixed
+        self._signature = signature
         positions = {port.slot: position for position, port in enumerate(self.ports)}
         self._donors = {output: positions[slot] for output, slot in manifest.donated}
         self._is_flat, self._results = signature.is_flat, binding.results
-        self.fast = self._builtin()
+        self._callee = Callee(library, manifest, binding, self.ports, self._donors, fixed, prepared)
+        self.fast = self._callee.function()
         self._on_gpu = None
         if manifest.gpu.startswith("cuda"):
             fail = Failure(library.runtime, manifest.run, binding)
@@ -73,7 +74,7 @@ class Program:
             values = [profile.made_up(port.spec) for port in self.ports]
         given = [arrays.checked(value, port) for value, port in zip(values, self.ports)]
         nanoseconds = np.zeros(len(self.manifest.run), np.uint64)
-        timed = self._builtin(nanoseconds)
+        timed = self._callee.function(nanoseconds)
 
         def time_steps() -> Array:
             donors = self._donors.values()
@@ -85,7 +86,8 @@ class Program:
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.spec}" for port in self.ports)
-        outputs = ", ".join(map(str, self.manifest.outputs))
+        names = dict(zip(self.manifest.dims, self.binding.dims))
+        outputs = ", ".join(str(spec.at(names)) for spec in self.manifest.outputs)
         return f"<Program for {self.target}: ({inputs}) -> {outputs}>"
 
     def _convert_and_call(self, builtin: Callable[..., Any], values: Sequence[Any]) -> Any:
@@ -103,32 +105,3 @@ class Program:
         if not self._donors:
             return builtin(*dense)
         return donation.call(builtin, self.ports, self._donors, given, dense)
-
-    def _builtin(self, step_nanoseconds: Array | None = None) -> Callable[..., Any]:
-        library, manifest = self._library, self.manifest
-        arguments = [_port(port.spec, port.slot) for port in self.ports]
-        results = [_port(spec, self._donors.get(i)) for i, spec in enumerate(manifest.outputs)]
-        fixed_inputs = (ctypes.c_void_p * len(manifest.inputs))()
-        for slot, array in self._fixed.items():
-            fixed_inputs[slot] = memory.address(array)
-        callee = abi.Callee(
-            run=abi.address_of(library.run),
-            arena_bytes=abi.address_of(library.arena_bytes),
-            arguments=(abi.Port * len(arguments))(*arguments),
-            results=(abi.Port * len(results))(*results),
-            fixed_inputs=fixed_inputs,
-            argument_count=len(arguments),
-            result_count=len(results),
-            slot_count=len(manifest.inputs),
-            prepared=memory.address(self.prepared),
-            step_nanoseconds=None if step_nanoseconds is None else memory.address(step_nanoseconds),
-            fail=Failure(library.runtime, manifest.run, self.binding),
-        )
-        # The function may outlive this object, so it holds all that its addresses point into.
-        vars(callee)["owners"] = library, self._fixed, self.prepared, step_nanoseconds
-        return library.runtime.builtin(callee)
-
-
-def _port(spec: Spec, link: int | None) -> abi.Port:
-    shape = (ctypes.c_ssize_t * spec.ndim)(*spec.shape)
-    return abi.Port(spec.dtype, shape, spec.ndim, spec.nbytes, -1 if link is None else link)

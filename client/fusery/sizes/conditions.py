@@ -1,9 +1,11 @@
 """What a program needs of its sizes, where their bounds do not settle it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from fusery.documents import expect
 from fusery.sizes.expressions import Dim, always, dims_in, is_open, largest, substitute
+from fusery.sizes.text import from_data, to_data
 
 
 class Condition(NamedTuple):
@@ -26,6 +28,14 @@ class Condition(NamedTuple):
     def at(self, values: Mapping[Dim, int]) -> "Condition":
         left, right = (substitute(size, values) for size in (self.left, self.right))
         return Condition(left, self.relation, right)
+
+    def to_data(self) -> list[Any]:
+        return [to_data(self.left), self.relation, to_data(self.right)]
+
+    @staticmethod
+    def from_data(data: Any) -> "Condition":
+        left, relation, right = data
+        return Condition(from_data(left), expect(relation, str), from_data(right))
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"

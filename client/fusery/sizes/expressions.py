@@ -245,11 +245,11 @@ def _floor_divide(a: int, b: int) -> int:
         return a // b
     if b == 0:
         raise ShapeError(f"cannot divide the size {a} by 0")
-    if not always(b):
-        return _floor_divide(-a, -b) if b < 0 else a // operator.index(b)
     quotient, rest = divide(a, b)
     if rest == 0:
         return quotient
+    if not always(b):
+        return _floor_divide(-a, -b) if b < 0 else a // operator.index(b)
     if not is_open(b):
         common = math.gcd(b, *(count for factors, count in terms(rest).items() if factors))
         rest, b = divide(rest, common)[0], b // common

@@ -51,7 +51,7 @@ def of_operands(node: Node, mask: Mask) -> Sequence[Mask]:
         case Elementwise() | Reduce() | Watch():
             return [mask] * len(node.operands)
         case Broadcast() if mask is not None:
-            fits = all(n <= size for n, size in zip(mask.shape, node.operands[0].shape))
+            fits = all(n in (1, size) for n, size in zip(mask.shape, node.operands[0].shape))
             return [mask if fits else None]
         case Reshape() | Transpose() | Concat() if mask is not None:
             whole = ops.broadcast_to(mask, node.shape)

@@ -1,6 +1,5 @@
 """Gradients of the primitives that move elements: each moves the cotangent back."""
 
-from fusery.sizes import is_open
 from fusery.graph import Node, ops
 from fusery.graph.primitives import (
     Broadcast,
@@ -13,6 +12,7 @@ from fusery.graph.primitives import (
     Windows,
 )
 from fusery.graph.spec import Shape
+from fusery.sizes import is_open
 from fusery_compiler.autodiff.rules import Cotangents, gradient_of
 
 _MOST_SHIFTS = 16  # overlapping windows add up as this many shifted copies; more need a scatter

@@ -2,10 +2,10 @@
 
 import math
 
-from fusery.sizes import largest, minimum
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Iota, Pool, Reduce, Scan, identity
 from fusery.graph.spec import accumulator
+from fusery.sizes import largest, minimum
 from fusery_compiler.autodiff.elementwise import share_of_extreme
 from fusery_compiler.autodiff.movement import overlap_add, paired
 from fusery_compiler.autodiff.rules import Cotangents, gradient_of

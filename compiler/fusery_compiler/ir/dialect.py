@@ -1,7 +1,8 @@
 """The `fusery` MLIR dialect: the form in which a kernel is hashed, stored and sent to a back end.
 
 Its elementwise ops are generated from the primitive table. Each takes and gives tensors of the
-shape of its stage, and the op that ends a stage writes one of them to a buffer.
+shape of its stage, and the op that ends a stage writes one of them to a buffer. What is open is
+a `?` in a type, and text in an attribute, in terms of the dims that `dim` ops read.
 """
 
 import dataclasses
@@ -18,8 +19,9 @@ from fusery.graph import Node, Spec, origin, serialize, topological
 from fusery.graph.node import PRIMITIVES
 from fusery.graph.primitives import Constant, Elementwise
 from fusery.graph.spec import SHORT_NAMES, DType, Shape
+from fusery.sizes import Dim, is_open, text
 from fusery_compiler.ir.context import mlir_context
-from fusery_compiler.ir.emitter import Emitter, Value, declared, names, types
+from fusery_compiler.ir.emitter import Emitter, Value, declared, names, shaped, types
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Kind, Load, Stage, load
 from fusery_compiler.ir.layout import Layout
 
@@ -28,7 +30,7 @@ _TYPES = {
     for dtype, name in SHORT_NAMES.items()
 }
 _DTYPES = {name: dtype for dtype, name in _TYPES.items()}
-_ATTRIBUTE_TYPES = {int: "#builtin.integer", Shape: "#builtin.dense_array"}
+_MAY_BE_OPEN = ("grid", "operands", "sizes", "offset", "strides")
 
 
 def _signatures() -> dict[str, tuple[list[str], dict[str, Any], str | None]]:
@@ -36,6 +38,7 @@ def _signatures() -> dict[str, tuple[list[str], dict[str, Any], str | None]]:
     address = {"offset": int, "strides": Shape}
     stage = address | {"serial": int, "fn": str, "panel": int, "packs": int}
     table: dict[str, tuple[list[str], dict[str, Any], str | None]] = {
+        "dim": (["memref"], {"name": str, "min": int, "max": int, "offset": int}, None),
         "local": ([], {}, "memref"),
         "constant": ([], {"bits": str}, "tensor"),
         "count": ([], address, "tensor"),
@@ -59,16 +62,20 @@ def definition() -> str:
     def constraint(base: str) -> Value:
         return emit.value(f'irdl.base "{base}"', "!irdl.attribute")
 
+    def attribute(name: str, kind: Any) -> Value:
+        if name in _MAY_BE_OPEN:
+            return emit.value("irdl.any", "!irdl.attribute")
+        return constraint("#builtin.integer" if kind is int else "#builtin.string")
+
     with emit.region("irdl.dialect @fusery"):
         for name, (operands, attributes, result) in _signatures().items():
             with emit.region(f"irdl.operation @{name}"):
                 listed = [f"x{i}: {constraint(f'!builtin.{x}')}" for i, x in enumerate(operands)]
                 emit.line(f"irdl.operands({', '.join(listed)})")
                 if attributes:
-                    bases = {
-                        k: _ATTRIBUTE_TYPES.get(t, "#builtin.string") for k, t in attributes.items()
-                    }
-                    listed = [f'"{key}" = {constraint(base)}' for key, base in bases.items()]
+                    listed = [
+                        f'"{key}" = {attribute(key, kind)}' for key, kind in attributes.items()
+                    ]
                     emit.line(f"irdl.attributes {{{', '.join(listed)}}}")
                 if result:
                     emit.line(f"irdl.results(result: {constraint(f'!builtin.{result}')})")
@@ -76,24 +83,33 @@ def definition() -> str:
 
 
 def _attribute(value: int | str | Shape) -> str:
+    if isinstance(value, tuple) and any(map(is_open, value)):
+        return _attribute(" ".join(f"{size};" for size in value))
     if isinstance(value, tuple):
         return f"array<i64: {', '.join(map(str, value))}>" if value else "array<i64>"
-    return f'"{value}"' if isinstance(value, str) else str(value)
+    return f'"{value}"' if isinstance(value, str) or is_open(value) else str(value)
 
 
 def _shaped(kind: str, shape: Shape, dtype: DType) -> str:
-    return f"{kind}<{''.join(f'{size}x' for size in shape)}{_TYPES[dtype]}>"
+    return shaped(kind, shape, _TYPES[dtype])
+
+
+def _if_open(**attributes: Shape) -> dict[str, Shape]:
+    """Those that a type cannot tell."""
+    return {name: sizes for name, sizes in attributes.items() if any(map(is_open, sizes))}
 
 
 def write(kernel: Kernel) -> str:
     emit = Emitter()
+    if kernel.dims:
+        kernel = kernel.at({d: Dim(f"s{i}", d.max, d.min) for i, d in enumerate(kernel.dims)})
 
-    def op(name: str, operands: list[Value], result: str | None, **attributes: Any) -> Value:
+    def op(name: str, operands: list[Value], result: str | None, /, **attributes: Any) -> Value:
         listed = ", ".join(f"{key} = {_attribute(value)}" for key, value in attributes.items())
-        text = f'"fusery.{name}"({names(operands)}) {{{listed}}} : ({types(operands)}) -> '
+        call = f'"fusery.{name}"({names(operands)}) {{{listed}}} : ({types(operands)}) -> '
         if result:
-            return emit.value(text + result, result)
-        emit.line(text + "()")
+            return emit.value(call + result, result)
+        emit.line(call + "()")
         return operands[0]
 
     def address(access: Access) -> dict[str, Any]:
@@ -113,10 +129,24 @@ def write(kernel: Kernel) -> str:
     buffers = {b: emit.fresh(_shaped("memref", (b.size,), b.dtype)) for b in kernel.operands}
     arguments = declared(list(buffers.values()))
     where = f"device = {_attribute(kernel.device)}, grid = {_attribute(kernel.grid)}"
+    for name, sizes in _if_open(operands=tuple(b.size for b in kernel.operands)).items():
+        where += f", {name} = {_attribute(sizes)}"
     with emit.region(f"func.func @kernel({arguments}) attributes {{{where}}}"):
+        for dim, at in kernel.dims.items():
+            op(
+                "dim",
+                [buffers[at.buffer]],
+                None,
+                name=dim.name,
+                min=dim.min,
+                max=dim.max,
+                offset=at.offset,
+            )
         for b in kernel.buffers:
             if b in kernel.locals:
-                buffers[b] = op("local", [], _shaped("memref", (b.size,), b.dtype))
+                buffers[b] = op(
+                    "local", [], _shaped("memref", (b.size,), b.dtype), **_if_open(sizes=(b.size,))
+                )
         for stage in kernel.stages:
             values: dict[Node, Value] = {}
             made: dict[object, Value] = {}
@@ -130,7 +160,14 @@ def write(kernel: Kernel) -> str:
             operands = [buffers[stage.target.buffer], *(values[x] for x in stage.bodies)]
             how = {"serial": stage.serial, "fn": stage.fn, "panel": stage.panel}
             how["packs"] = int(stage.packs)
-            op(stage.kind, operands, None, **address(stage.target), **how)
+            op(
+                stage.kind,
+                operands,
+                None,
+                **address(stage.target),
+                **how,
+                **_if_open(sizes=stage.sizes),
+            )
         emit.line("return")
     return str(emit)
 
@@ -154,25 +191,35 @@ def read(source: str) -> Kernel:
         function = module.body.operations[0]
         block = function.regions[0].blocks[0]
         device = device_of(source)
-        values: dict[Any, Any] = {argument: _buffer(argument) for argument in block.arguments}
-        stages, private = [], set()
-        for op in list(block.operations)[:-1]:
+        operations = list(block.operations)[:-1]
+        declarations = [
+            _attributes(op, {}) for op in operations if op.operation.name == "fusery.dim"
+        ]
+        dims = {each["name"]: Dim(each["name"], each["max"], each["min"]) for each in declarations}
+        header = _attributes(function, dims)
+        lengths = header.get("operands") or [each.type.shape[0] for each in block.arguments]
+        values: dict[Any, Any] = {x: Buffer(n, _dtype(x)) for x, n in zip(block.arguments, lengths)}
+        stages, private, places = [], set(), {}
+        for op in operations:
             name = op.operation.name.removeprefix("fusery.")
             operands = [values[x] for x in op.operands]
-            attributes = {key: _value(op.attributes[key]) for key in op.attributes}
-            if name == "local":
-                values[op.result] = _buffer(op.result)
+            attributes = _attributes(op, dims)
+            if name == "dim":
+                places[dims[attributes["name"]]] = Access(operands[0], attributes["offset"], ())
+            elif name == "local":
+                (size,) = attributes.get("sizes", op.result.type.shape)
+                values[op.result] = Buffer(size, _dtype(op.result))
                 private.add(values[op.result])
             elif op.results:
                 values[op.result] = _node(name, operands, attributes, _dtype(op.result))
             else:
                 buffer, body, *shift = operands
                 target = Access(buffer, attributes.pop("offset"), attributes.pop("strides"))
-                sizes = tuple(op.operands[1].type.shape)
+                sizes = tuple(attributes.pop("sizes", op.operands[1].type.shape))
                 attributes["packs"] = bool(attributes["packs"])
                 attributes |= {"shift": next(iter(shift), None), "device": device}
                 stages.append(_with_layout(Stage(name, sizes, body, target, **attributes)))
-        return Kernel(_value(function.attributes["grid"]), tuple(stages), frozenset(private))
+        return Kernel(header["grid"], tuple(stages), frozenset(private), places)
 
 
 def _with_layout(stage: Stage) -> Stage:
@@ -184,16 +231,20 @@ def _with_layout(stage: Stage) -> Stage:
     return stage if layout.depth == 1 else dataclasses.replace(stage, layout=layout)
 
 
-def _value(attribute: Any) -> Any:
-    return tuple(attribute) if isinstance(attribute, ir.DenseI64ArrayAttr) else attribute.value
+def _attributes(op: Any, dims: dict[str, Dim]) -> dict[str, Any]:
+    def value(name: str, attribute: Any) -> Any:
+        if isinstance(attribute, ir.DenseI64ArrayAttr):
+            return tuple(attribute)
+        if name not in _MAY_BE_OPEN or not isinstance(attribute, ir.StringAttr):
+            return attribute.value
+        *sizes, last = attribute.value.split(";")
+        return tuple(text.parse(size, dims) for size in sizes) or text.parse(last, dims)
+
+    return {name: value(name, op.attributes[name]) for name in op.attributes}
 
 
 def _dtype(value: Any) -> DType:
     return _DTYPES[str(value.type.element_type)]
-
-
-def _buffer(value: Any) -> Buffer:
-    return Buffer(value.type.shape[0], _dtype(value))
 
 
 def _node(name: str, operands: list[Any], attributes: dict[str, Any], dtype: DType) -> Node:

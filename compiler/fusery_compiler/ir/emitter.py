@@ -4,6 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, reduce
+
+from fusery.sizes import Dim, OpenSize, bounds, maximum
+from fusery.sizes.expressions import Applied
+from fusery_compiler.ir.estimates import Extent
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,15 @@ def declared(values: Sequence[Value]) -> str:
     return ", ".join(f"{value}: {value.type}" for value in values)
 
 
+def shaped(kind: str, sizes: Sequence[int], element: str) -> str:
+    """A tensor, memref or vector type."""
+    return f"{kind}<{''.join(f'{static(size)}x' for size in sizes)}{element}>"
+
+
+def static(size: int) -> str:
+    return "?" if isinstance(size, OpenSize) else str(size)
+
+
 class Emitter:
     """Writes the body of one module."""
 
@@ -40,6 +54,7 @@ class Emitter:
         self._lines: list[str] = []
         self._depth = 0
         self._ids = itertools.count()
+        self.dims: dict[Dim, Value] = {}  # the `index` of each that is in scope
 
     def __str__(self) -> str:
         return "\n".join(self._lines) + "\n"
@@ -65,7 +80,46 @@ class Emitter:
         return self.value(f"{name} {operand} : {operand.type} to {type}", type)
 
     def constant(self, literal: object, type: str = "index") -> Value:
+        """An open size is constant too, within a call."""
+        if isinstance(literal, OpenSize):
+            size = self._size(literal)
+            return size if type == "index" else self.convert("arith.index_cast", size, type)
         return self.value(f"arith.constant {literal} : {type}", type)
+
+    def _size(self, size: OpenSize) -> Value:
+        match size:
+            case Dim():
+                return self.dims[size]
+            case Applied(fn="//", a=a, b=b):
+                # Only what is not negative is divided, which is quickest, and rounds down.
+                divisor = maximum(b, 1)
+                turns = max(-(bounds(a)[0] // bounds(divisor)[0]), 0)
+                operands = self.constant(a + turns * divisor), self.constant(divisor)
+                return self.op(
+                    "arith.addi", self.op("arith.divui", *operands), self.constant(-turns)
+                )
+            case Applied(fn=fn, a=a, b=b):
+                return self.op(f"arith.{fn}si", self.constant(a), self.constant(b))
+        products = [
+            reduce(partial(self.op, "arith.muli"), map(self.constant, (*factors, count)))
+            for factors, count in size.terms.items()
+        ]
+        return reduce(partial(self.op, "arith.addi"), products)
+
+    @contextmanager
+    def extent(self, value: Value, most: int) -> Iterator[Dim]:
+        """An index from 1 to `most` as a size, within a block."""
+        dim = Extent(f"extent{len(self.dims)}", most)
+        self.dims[dim] = value
+        yield dim
+        del self.dims[dim]
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """Write before all that has been written, and outside its regions."""
+        later, depth, self._lines, self._depth = self._lines, self._depth, [], 0
+        yield
+        self._lines, self._depth = self._lines + later, depth
 
     @contextmanager
     def region(

@@ -8,6 +8,13 @@ from itertools import pairwise
 from fusery.graph import Node, Primitive, Spec
 from fusery.graph.primitives import Broadcast, Cast, Constant, Slice, Transpose, Windows
 from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, DType, Shape
+from fusery.sizes import (
+    is_open,
+)
+from fusery_compiler.ir.estimates import (
+    divides,
+    growth,
+)
 from fusery_compiler.ir.kernel import (
     IOTA,
     Access,
@@ -65,6 +72,14 @@ class Formula:
         return op.access if isinstance(op, Load) and plain and self.reads else None
 
     @property
+    def is_open(self) -> bool:
+        """Whether its values depend on an open size, and are not only repeated along one."""
+        return any(
+            access.dims or any(is_open(n) for n, stride in zip(self.axes, access.strides) if stride)
+            for access in loads([self.body])
+        )
+
+    @property
     def is_row_major(self) -> bool:
         access = self.coalesced().access
         return access is not None and access.strides in ((), (1,))
@@ -103,7 +118,9 @@ class Formula:
         if axes == self.axes:
             return self
         old = list(enumerate(row_major(self.axes)))
-        within = [next((i, unit // u) for i, u in old if u <= unit) for unit in row_major(axes)]
+        within = [
+            next((i, unit // u) for i, u in old if divides(u, unit)) for unit in row_major(axes)
+        ]
         return self.reindexed(
             self.shape,
             axes,
@@ -114,9 +131,13 @@ class Formula:
         """This formula with no axis across two dimensions, and the axes of each dimension."""
         x = self.coalesced()
         x = x.refined(common_axes([x.axes, x.shape]))
-        units = list(enumerate(row_major(x.axes)))
-        bounds = zip(row_major(x.shape), x.shape)
-        return x, [[i for i, unit in units if low <= unit < low * n] for low, n in bounds]
+        return x, x.axes_within(x.shape)
+
+    def axes_within(self, shape: Shape) -> list[list[int]]:
+        """For each dimension of a shape that the axes refine, those that make it up."""
+        units = list(enumerate(map(growth, row_major(self.axes))))
+        bounds = [(growth(low), growth(low * n)) for low, n in zip(row_major(shape), shape)]
+        return [[i for i, unit in units if low <= unit < high] for low, high in bounds]
 
     def storage_order(self, axes: Iterable[int]) -> list[int]:
         """These axes from the outermost to the innermost, as the largest operand has them."""
@@ -125,14 +146,17 @@ class Formula:
         if largest is None:
             return chosen
         known = [axis for axis in chosen if largest.strides[axis]]
-        ordered = iter(sorted(known, key=lambda axis: -abs(largest.strides[axis])))
+        ordered = iter(sorted(known, key=lambda axis: growth(largest.strides[axis]), reverse=True))
         return [next(ordered) if axis in known else axis for axis in chosen]
 
 
 def common_axes(options: Iterable[Shape]) -> Shape:
     """The coarsest axes that refine each of these ways to count the same elements."""
-    cuts = sorted({1} | {math.prod(sizes[i:]) for sizes in options for i in range(len(sizes))})
-    if any(outer % inner for inner, outer in pairwise(cuts)):
+    products = {math.prod(sizes[i:]) for sizes in options for i in range(len(sizes))}
+    cuts = sorted({1} | products, key=growth)
+    if not all(
+        divides(inner, outer) and growth(inner) != growth(outer) for inner, outer in pairwise(cuts)
+    ):
         raise NotStridedError
     return tuple(outer // inner for inner, outer in pairwise(cuts))[::-1]
 
@@ -172,8 +196,8 @@ def viewed(op: Transpose | Broadcast | Slice | Windows, x: Formula, shape: Shape
             parts = list(whole)
             for i, (start, size, step) in enumerate(zip(op.starts, shape, op.steps)):
                 if (start, size) != (0, x.shape[i]):
-                    parts[i] = part(i, size, step)
-                    starts[dimensions[i][0]] = start
+                    parts[i] = part(i, size, step) or [(size, 0, 0)]  # an open part of one element
+                    starts |= dict.fromkeys(dimensions[i], start)
         case Windows():
             lead = len(x.shape) - len(op.window)
             sliding = zip([*range(lead, len(x.shape))] * 2, shape[lead:], op.strides + op.dilations)
@@ -199,3 +223,10 @@ def broadcast(x: Formula, shape: Shape) -> Formula:
 def sliced(x: Formula, starts: Sequence[int], shape: Sequence[int], steps: Shape = ()) -> Formula:
     op = Slice(tuple(starts), tuple(shape), steps or (1,) * len(shape))
     return viewed(op, x, op.shape)
+
+
+def resized(x: Formula, shape: Shape) -> Formula:
+    """x in a shape whose size is spelled otherwise, and is equal only at run time."""
+    if len(shape) == len(x.shape) and sum(old != new for old, new in zip(x.shape, shape)) == 1:
+        return sliced(x, [0] * len(shape), shape)
+    return sliced(x.reshaped([x.size]), [0], [math.prod(shape)]).reshaped(shape)

@@ -1,11 +1,12 @@
 """When stages can run block by block over one grid: the legality of fusion."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusery.graph.spec import Shape
+from fusery.sizes import Dim, always, divide
+from fusery_compiler.ir.estimates import common_divisor, divides, growth, is_backward
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, runs
 
 
@@ -38,7 +39,7 @@ class Member:
         steps = list(zip(access.strides, self.stage.sizes))
         stride, whole = steps.pop(axis)
         steps += [(stride, unit), (stride * unit * size, whole // (unit * size))]
-        return [(stride, size) for stride, size in steps if stride and size > 1]
+        return [(stride, size) for stride, size in steps if stride and size != 1]
 
     def narrowed(self, parts: Sequence[Digit]) -> "Member":
         """This member in a grid made of parts of the present grid's axes."""
@@ -52,16 +53,16 @@ class Member:
         """Whether a grid axis is only part of a product's columns."""
         axis, _, size = self.digits[grid_axis]
         stage = self.stage
-        return stage.kind == "matmul" and axis == stage.column_axis and size < stage.sizes[axis]
+        return stage.kind == "matmul" and axis == stage.column_axis and size != stage.sizes[axis]
 
     def on_grid(self) -> Stage:
         """The stage with the grid as its leading axes."""
         stage = self.stage
         names = [(axis, 1) for axis in range(len(stage.sizes))]  # the axis and unit of each
         cuts = {(d.axis, unit) for d in self.digits for unit in (d.unit, d.unit * d.size)}
-        for axis, unit in sorted(cuts, reverse=True):
+        for axis, unit in sorted(cuts, key=lambda cut: (cut[0], growth(cut[1])), reverse=True):
             position = names.index((axis, 1))
-            if 1 < unit < stage.sizes[position]:
+            if unit not in (1, stage.sizes[position]):
                 stage = stage.split(position, unit)
                 names.insert(position, (axis, unit))
         grid = [names.index((digit.axis, digit.unit)) for digit in self.digits]
@@ -79,10 +80,10 @@ def shared_digits(
     for i, (_, _, m) in enumerate(old.digits):
         for j in free:
             s, t, n = old.stride(theirs, i), new.stride(ours, j), new.digits[j].size
-            low, high = max(s, t), min(s * m, t * n)
-            if min(s, t) <= 0 or low >= high:
+            low, high = max(s, t, key=growth), min(s * m, t * n, key=growth)
+            if 0 in (s, t) or is_backward(s) or is_backward(t) or growth(low) >= growth(high):
                 continue
-            if low % s or low % t or high % low or s * m % high or t * n % high:
+            if not all(map(divides, (s, t, low, high, high), (low, low, high, s * m, t * n))):
                 continue
             a, b = Digit(i, low // s, high // low), Digit(j, low // t, high // low)
             if not any(_overlap(a, x) or _overlap(b, y) for x, y in zip(old_parts, new_parts)):
@@ -92,32 +93,41 @@ def shared_digits(
 
 
 def _overlap(a: Digit, b: Digit) -> bool:
-    apart = a.unit % (b.unit * b.size) == 0 or b.unit % (a.unit * a.size) == 0
+    apart = divides(b.unit * b.size, a.unit) or divides(a.unit * a.size, b.unit)
     return a.axis == b.axis and not apart
 
 
 def keeps_apart(first: Member, a: Access, second: Member, b: Access, grid_axis: int) -> bool:
     """Whether two accesses can meet only when they have the same index along a grid axis."""
     stride, size = first.stride(a, grid_axis), first.digits[grid_axis].size
-    if stride <= 0 or stride != second.stride(b, grid_axis):
+    if stride == 0 or not always(stride) or stride != second.stride(b, grid_axis):
         return False
     if a.buffer in first.stage.shifted or b.buffer in second.stage.shifted:
         return False
     others = [first.others(a, grid_axis), second.others(b, grid_axis)]
     # The larger strides repeat the pattern; within a period, the smaller must fill just one step.
-    period = math.gcd(*[s for steps in others for s, _ in steps if abs(s) >= stride])
+    period = common_divisor(s for steps in others for s, _ in steps if growth(s) >= growth(stride))
     distance = b.offset - a.offset
-    if math.gcd(period, distance) >= stride * size:
-        period = math.gcd(period, distance)
-    if 0 < period < stride * size:
+    if always((finer := common_divisor([period, distance])) - stride * size):
+        period = finer
+    if period and not always(period - stride * size):
         return False
-    if period:
-        distance = (distance + period // 2) % period - period // 2
-    ends = []
-    for start, steps in zip((0, distance), others):
-        reach = [s * (n - 1) for s, n in steps if abs(s) < stride]
-        ends += [start + sum(min(r, 0) for r in reach), start + sum(max(r, 0) for r in reach)]
-    return max(ends) - min(ends) < stride
+    within = [[(s, n) for s, n in steps if growth(s) < growth(stride)] for steps in others]
+    if not all(always(s) or always(-s) for steps in within for s, _ in steps):
+        return False
+    lows, highs = (
+        [sum(s * (n - 1) for s, n in steps if always(s) == forward) for steps in within]
+        for forward in (False, True)
+    )
+    rest = divide(distance, period)[1] if period else distance
+    return any(
+        all(
+            always(stride - 1 - (high + top) + (low + bottom))
+            for high, top in zip(highs, (0, start))
+            for low, bottom in zip(lows, (0, start))
+        )
+        for start in (rest, rest - period)
+    )
 
 
 def conflicts(
@@ -131,13 +141,17 @@ def conflicts(
             yield a, b
 
 
-def make_kernel(members: Sequence[Member], private: set[Buffer]) -> Kernel:
+def make_kernel(
+    members: Sequence[Member], private: set[Buffer], places: Mapping[Dim, Access]
+) -> Kernel:
     """The kernel of these members. `private` buffers are those that no other kernel touches."""
     stages = [member.on_grid() for member in members]
     rank = len(members[0].digits)
     sizes = stages[0].sizes
     accesses = [access for stage in stages for access in (stage.target, *stage.loads)]
-    order = sorted(range(rank), key=lambda axis: -stages[0].target.strides[axis])
+    order = sorted(
+        range(rank), key=lambda axis: growth(stages[0].target.strides[axis]), reverse=True
+    )
     columns = {stage.column_axis for stage in stages if stage.kind == "matmul"}
     merged = runs(sizes, accesses, [axis for axis in order if axis not in columns])
     merged += [[axis] for axis in order if axis in columns]
@@ -148,7 +162,8 @@ def make_kernel(members: Sequence[Member], private: set[Buffer]) -> Kernel:
         )
         for stage in stages
     ]
-    kernel = Kernel(stages[0].sizes[: len(merged)], tuple(stages))
+    dims = {dim: places[dim] for stage in stages for dim in stage.dims}
+    kernel = Kernel(stages[0].sizes[: len(merged)], tuple(stages), dims=dims)
     return replace(kernel, locals=frozenset(b for b in private if _can_shrink(kernel, b)))
 
 
@@ -164,16 +179,22 @@ def _can_shrink(kernel: Kernel, buffer: Buffer) -> bool:
                 others = [
                     (s, n) for i, (s, n) in enumerate(zip(access.strides, stage.sizes)) if i != axis
                 ]
-                if unit <= 0 or buffer.size % period or any(s < 0 for s, _ in others):
+                if unit == 0 or not (always(unit) and divides(period, buffer.size)):
                     return False
-                if access.offset % period + sum(s % period * (n - 1) for s, n in others) >= unit:
+                # Each part of an address is some periods, and a rest within one step of the axis.
+                rests = [(divide(s, period)[1], n) for s, n in [(access.offset, 2), *others]]
+                if not all(always(s) for s, _ in others + rests):
+                    return False
+                if not always(unit - 1 - sum(s * (n - 1) for s, n in rests)):
                     return False
     return True
 
 
 def within_block(address: int, local: Access, grid: Shape, block: Shape) -> int:
     """An address or a stride in a local, once that has shrunk from the grid to one block of it."""
-    for unit, size, kept in sorted(zip(local.strides, grid, block), reverse=True):
-        periods, rest = divmod(address, unit * size)
+    for unit, size, kept in sorted(
+        zip(local.strides, grid, block), key=lambda axis: growth(axis[0]), reverse=True
+    ):
+        periods, rest = divide(address, unit * size)
         address = periods * unit * kept + rest
     return address

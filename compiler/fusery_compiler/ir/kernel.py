@@ -4,10 +4,12 @@ A *stage* is one loop nest. Its body is a scalar expression, made of the graph's
 primitives over loads whose addresses are affine in the loop indices, so reshapes, transposes,
 broadcasts and slices cost nothing. A *kernel* is a few stages that share their leading axes and
 never look outside their own index along them, so any block of that grid can be run alone.
+
+Sizes, strides and offsets may be open. Buffers are dense at every size, with room for the bound.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -16,6 +18,19 @@ from fusery.graph import Node, Primitive, Spec, topological
 from fusery.graph.primitives import Binary, Elementwise, Unary
 from fusery.graph.spec import INT64, DType, Shape
 from fusery.placement import CPU
+from fusery.sizes import (
+    Dim,
+    dims_in,
+    is_open,
+    largest,
+    maximum,
+    minimum,
+    substitute,
+)
+from fusery_compiler.ir.estimates import (
+    growth,
+    volume,
+)
 from fusery_compiler.ir.layout import Layout
 from fusery_compiler.ir.plan import Space
 
@@ -32,7 +47,8 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        """At the most."""
+        return largest(self.size) * self.dtype.itemsize
 
 
 IOTA = Buffer(0, INT64, "constant")  # takes no memory: its element i is i
@@ -49,17 +65,25 @@ class Access:
     def along(self, axes: Iterable[int]) -> "Access":
         return Access(self.buffer, self.offset, tuple(self.strides[axis] for axis in axes))
 
+    @property
+    def dims(self) -> list[Dim]:
+        return dims_in([self.offset, *self.strides, self.buffer.size])
+
     def moved(self, by: int) -> "Access":
         return Access(self.buffer, self.offset + by, self.strides)
 
     def footprint(self, sizes: Shape) -> int:
-        """How many elements it visits, not counting broadcast repeats."""
-        return math.prod(size for size, stride in zip(sizes, self.strides) if stride)
+        """How many elements it typically visits, not counting broadcast repeats."""
+        return volume(size for size, stride in zip(sizes, self.strides) if stride)
+
+    def covers(self, sizes: Shape) -> bool:
+        """Whether it visits another element at each index."""
+        return self.footprint(sizes) == volume(sizes)
 
     def extremes(self, sizes: Shape) -> tuple[int, int]:
         """The lowest and the highest address that it visits."""
         reach = [stride * (size - 1) for size, stride in zip(sizes, self.strides)]
-        back, forth = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
+        back, forth = sum(minimum(r, 0) for r in reach), sum(maximum(r, 0) for r in reach)
         return self.offset + back, self.offset + forth
 
 
@@ -216,10 +240,18 @@ class Stage:
         return cost(self.bodies) + len(self.reads) + 1
 
     @property
+    def step_work(self) -> int:
+        """The time for one index, in units of one vector lane of one instruction."""
+        return {"matmul": 1, "scan": 16, "scatter": 16, "sort": 512}.get(self.kind, self.cost)
+
+    @property
     def work(self) -> int:
-        """Its time, in units of one vector lane of one instruction."""
-        each = {"matmul": 1, "scan": 16, "scatter": 16, "sort": 512}.get(self.kind, self.cost)
-        return math.prod(self.sizes) * each
+        return volume(self.sizes) * self.step_work
+
+    @cached_property
+    def dims(self) -> list[Dim]:
+        accesses = (self.target, *self.loads)
+        return dims_in([*self.sizes, *(dim for access in accesses for dim in access.dims)])
 
     @property
     def factors(self) -> tuple[Access, Access]:
@@ -258,7 +290,9 @@ class Stage:
     def coalesced(self) -> "Stage":
         """This stage over as few axes as it can have, the parallel ones in the target's order."""
         accesses = [self.target, *self.loads]
-        order = sorted(self.parallel_axes, key=lambda axis: -abs(self.target.strides[axis]))
+        order = sorted(
+            self.parallel_axes, key=lambda axis: growth(self.target.strides[axis]), reverse=True
+        )
         parallel = runs(self.sizes, accesses, order)
         if self.panel:  # the columns are read by panels, so they merge with no other axis
             column = self.column_axis
@@ -287,11 +321,15 @@ class Stage:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Stages whose leading axes are all the `grid`. Only these stages touch the `locals`."""
+    """Stages whose leading axes are all the `grid`. Only these stages touch the `locals`.
+
+    `dims` says where to find the value of each that they use.
+    """
 
     grid: Shape
     stages: tuple[Stage, ...]
     locals: frozenset[Buffer] = frozenset()
+    dims: Mapping[Dim, Access] = field(default_factory=dict)
 
     @property
     def device(self) -> str:
@@ -300,7 +338,7 @@ class Kernel:
     @cached_property
     def buffers(self) -> list[Buffer]:
         accesses = [access for stage in self.stages for access in (*stage.reads, stage.target)]
-        return list(dict.fromkeys(access.buffer for access in accesses))
+        return list(dict.fromkeys(access.buffer for access in (*accesses, *self.dims.values())))
 
     @cached_property
     def operands(self) -> list[Buffer]:
@@ -313,3 +351,30 @@ class Kernel:
     @property
     def work(self) -> int:
         return sum(stage.work for stage in self.stages)
+
+    def at(self, values: Mapping[Dim, int]) -> "Kernel":
+        """With numbers, or other dims, in place of its own. Its operands keep their order."""
+        kernel = self.resized(lambda size: substitute(size, values))
+        new = {values.get(dim, dim): place for dim, place in self.dims.items()}
+        return replace(kernel, dims={dim: at for dim, at in new.items() if isinstance(dim, Dim)})
+
+    def resized(self, resize: Callable[[int], int]) -> "Kernel":
+        """With something else in place of each size, stride and offset that is open."""
+
+        def changed(size: int) -> int:
+            return resize(size) if is_open(size) else size
+
+        buffers = {b: replace(b, size=resize(b.size)) for b in self.buffers if is_open(b.size)}
+
+        def change(access: Access) -> Access:
+            buffer = buffers.get(access.buffer, access.buffer)
+            return Access(buffer, changed(access.offset), tuple(map(changed, access.strides)))
+
+        stages = []
+        for stage in self.stages:
+            layout = stage.layout and replace(stage.layout, depth=changed(stage.layout.depth))
+            stages.append(
+                replace(stage.reindexed([*map(changed, stage.sizes)], change), layout=layout)
+            )
+        private = frozenset(buffers.get(b, b) for b in self.locals)
+        return Kernel(tuple(map(changed, self.grid)), tuple(stages), private, self.dims)

@@ -22,4 +22,5 @@ class Layout:
         return self.depth * self.width
 
     def size(self, columns: int) -> int:
-        return -(-columns // self.width) * self.panel_size
+        """Open columns have a last panel even where they turn out to need none."""
+        return (columns // self.width + bool(columns % self.width)) * self.panel_size

@@ -5,6 +5,10 @@ from typing import Any, Literal, TypeAlias
 
 from fusery.graph import Spec
 from fusery.placement import CPU
+from fusery.sizes import (
+    Condition,
+    Dim,
+)
 
 ALIGNMENT = 64  # of the arena, the prepared weights, the constants and every buffer within them
 
@@ -20,7 +24,7 @@ class Location:
 
     space: Space
     index: int
-    nbytes: int
+    nbytes: int  # at the most
     skipped: int = 0  # the bytes of it before what a CPU kernel takes for its operand
 
 
@@ -37,12 +41,19 @@ class Launch:
 
 @dataclass(frozen=True)
 class Check:
-    """Stop with an error unless -size <= index < size for the int64 at each location."""
+    """Stop with an error unless some indices lie in [-size, size)."""
 
-    lowest: Location
-    highest: Location
+    operands: tuple[Location, ...]  # an int64 each: the lowest, the highest, and an open size
     size: int
     slots: tuple[int, ...]  # the inputs that the indices come from, for the message
+
+
+@dataclass(frozen=True)
+class Require:
+    """Stop with an error unless an int64 lies in a range: a dim, or the margin of a condition."""
+
+    operands: tuple[Location, ...]  # the value, and the two ends of the range
+    reason: Dim | Condition
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,7 @@ class Transfer:
     target: Location
 
 
-Step: TypeAlias = Launch | Check | Connect | Transfer
+Step: TypeAlias = Launch | Check | Require | Connect | Transfer
 
 
 def locations_of(step: Step) -> list[tuple[Location, bool]]:
@@ -68,8 +79,8 @@ def locations_of(step: Step) -> list[tuple[Location, bool]]:
     match step:
         case Launch():
             return list(zip(step.operands, step.written, strict=True))
-        case Check():
-            return [(step.lowest, False), (step.highest, False)]
+        case Check() | Require():
+            return [(at, False) for at in step.operands]
         case Connect():
             return [(step.session, True)]
         case Transfer():
@@ -91,6 +102,8 @@ class Plan:
     prepare_arena_bytes: int
     prepared_bytes: int
     constants: bytes
+    given_dims: tuple[Dim, ...] = ()  # their values are one more input
+    defined_dims: tuple[Dim, ...] = ()  # and theirs one more output
 
 
 @dataclass(frozen=True)
@@ -102,7 +115,8 @@ class CompiledKernel:
         void symbol(void *const *operands, void *scratch, int64_t begin, int64_t end)
 
     which runs tasks [begin, end) of `tasks`. Tasks may run in any order and on any threads, each
-    thread with its own aligned scratch.
+    thread with its own aligned scratch. One that `counts_tasks` has as many as its sizes are worth,
+    and writes that number to the start of the scratch when it is given an empty range.
 
     On a GPU, a task is a block of threads, and `code` is a CUBIN or the kernel in OpenCL C.
     """
@@ -114,3 +128,4 @@ class CompiledKernel:
     notes: dict[str, Any] = field(default_factory=dict)  # JSON values for the manifest
     device: str = CPU
     ptx: str = ""  # for GPUs later than the CUBIN's
+    counts_tasks: bool = False

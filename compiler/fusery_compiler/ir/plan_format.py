@@ -1,10 +1,13 @@
 """Plans and compiled kernels as versioned JSON, for workers to hand to each other."""
 
 import base64
+from dataclasses import astuple
 from typing import Any
 
 from fusery.documents import canonical_json, check_version, parse_json, reading
 from fusery.graph import Spec
+from fusery.graph.graph import dims_from_data
+from fusery.sizes import Condition, Dim, text
 from fusery_compiler.ir.plan import (
     Check,
     CompiledKernel,
@@ -12,11 +15,13 @@ from fusery_compiler.ir.plan import (
     Launch,
     Location,
     Plan,
+    Require,
     Step,
     Transfer,
+    locations_of,
 )
 
-PLAN_FORMAT, KERNEL_FORMAT, VERSION = "fusery.plan", "fusery.kernel", 1
+PLAN_FORMAT, KERNEL_FORMAT, VERSION = "fusery.plan", "fusery.kernel", 2
 
 
 def encode_plan(plan: Plan) -> bytes:
@@ -27,13 +32,15 @@ def encode_plan(plan: Plan) -> bytes:
         "prepare": [_encode_step(step) for step in plan.prepare],
         "run": [_encode_step(step) for step in plan.run],
         "constants": base64.b64encode(plan.constants).decode(),
+        "given_dims": list(map(text.to_data, plan.given_dims)),
+        "defined_dims": list(map(text.to_data, plan.defined_dims)),
     }
     return _document(PLAN_FORMAT, fields)
 
 
-def decode_plan(text: bytes) -> Plan:
+def decode_plan(data: bytes) -> Plan:
     with reading("the plan"):
-        fields = _fields(PLAN_FORMAT, text)
+        fields = _fields(PLAN_FORMAT, data)
         fields.update(
             inputs=tuple(map(Spec.from_data, fields["inputs"])),
             weights=tuple(fields["weights"]),
@@ -43,6 +50,8 @@ def decode_plan(text: bytes) -> Plan:
             prepare=tuple(map(_decode_step, fields["prepare"])),
             run=tuple(map(_decode_step, fields["run"])),
             constants=base64.b64decode(fields["constants"]),
+            given_dims=dims_from_data(fields.get("given_dims", [])),
+            defined_dims=dims_from_data(fields.get("defined_dims", [])),
         )
         return Plan(**fields)
 
@@ -51,9 +60,9 @@ def encode_kernel(kernel: CompiledKernel) -> bytes:
     return _document(KERNEL_FORMAT, vars(kernel) | {"code": base64.b64encode(kernel.code).decode()})
 
 
-def decode_kernel(text: bytes) -> CompiledKernel:
+def decode_kernel(data: bytes) -> CompiledKernel:
     with reading("the kernel"):
-        fields = _fields(KERNEL_FORMAT, text)
+        fields = _fields(KERNEL_FORMAT, data)
         fields.update(code=base64.b64decode(fields["code"]))
         return CompiledKernel(**fields)
 
@@ -62,38 +71,39 @@ def _document(name: str, fields: dict[str, Any]) -> bytes:
     return canonical_json({"format": name, "version": VERSION, "fields": fields})
 
 
-def _fields(name: str, text: bytes) -> dict[str, Any]:
-    data = parse_json(text, name)
+def _fields(name: str, document: bytes) -> dict[str, Any]:
+    data = parse_json(document, name)
     check_version(data, name, VERSION)
     return dict(data["fields"])
 
 
-def _encode_location(location: Location) -> list[Any]:
-    return [location.space, location.index, location.nbytes, location.skipped]
-
-
 def _encode_step(step: Step) -> list[Any]:
+    fields: dict[str, Any] = {}
     match step:
         case Launch():
-            operands = [_encode_location(location) for location in step.operands]
-            return ["launch", vars(step) | {"operands": operands}]
+            fields = vars(step)
         case Check():
-            lowest, highest = _encode_location(step.lowest), _encode_location(step.highest)
-            return ["check", vars(step) | {"lowest": lowest, "highest": highest}]
-        case Connect():
-            return ["connect", _encode_location(step.session)]
-        case Transfer():
-            return ["transfer", [_encode_location(step.source), _encode_location(step.target)]]
+            fields = {"size": text.to_data(step.size), "slots": step.slots}
+        case Require(_, Dim() as dim):
+            fields = {"dim": text.to_data(dim)}
+        case Require(_, Condition() as condition):
+            fields = {"condition": condition.to_data()}
+    operands = [astuple(location) for location, _ in locations_of(step)]
+    return [type(step).__name__.lower(), fields | {"operands": operands}]
 
 
 def _decode_step(data: Any) -> Step:
     kind, fields = data
-    if kind == "connect":
-        return Connect(Location(*fields))
-    if kind == "transfer":
-        return Transfer(*(Location(*location) for location in fields))
-    if kind == "check":
-        lowest, highest = Location(*fields["lowest"]), Location(*fields["highest"])
-        return Check(lowest, highest, fields["size"], tuple(fields["slots"]))
     operands = tuple(Location(*location) for location in fields["operands"])
+    match kind:
+        case "connect":
+            return Connect(*operands)
+        case "transfer":
+            return Transfer(*operands)
+        case "check":
+            return Check(operands, text.from_data(fields["size"]), tuple(fields["slots"]))
+        case "require" if "dim" in fields:
+            return Require(operands, *dims_from_data([fields["dim"]]))
+        case "require":
+            return Require(operands, Condition.from_data(fields["condition"]))
     return Launch(**fields | {"operands": operands, "written": tuple(fields["written"])})

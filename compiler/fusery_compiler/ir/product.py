@@ -6,8 +6,11 @@ from typing import Literal
 
 from fusery.graph import ops
 from fusery.graph.spec import Shape
+from fusery_compiler.ir.estimates import (
+    volume,
+)
 from fusery_compiler.ir.formulas import Formula
-from fusery_compiler.ir.kernel import Stage, extent, loads
+from fusery_compiler.ir.kernel import Stage, loads
 from fusery_compiler.ir.layout import Layout
 
 
@@ -38,7 +41,11 @@ class Product:
         return [i for i in range(len(self.sizes)) if any(a.strides[i] for a in accesses)]
 
     def size_of(self, x: Formula) -> int:
-        return extent(self.sizes, self.distinct(x))
+        return self.span(self.distinct(x))
+
+    def span(self, axes: list[int]) -> int:
+        """The typical size of these axes together."""
+        return volume(self.sizes[axis] for axis in axes)
 
 
 @dataclass(frozen=True)

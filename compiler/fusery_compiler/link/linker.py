@@ -9,10 +9,24 @@ from fusery.documents import canonical_json, digest
 from fusery.errors import OutOfMemoryError
 from fusery.formats.artifact import ABI_VERSION, Artifact, KernelInfo, Manifest, Memory, StepInfo
 from fusery.placement import CPU
+from fusery.sizes import (
+    Condition,
+    Dim,
+    largest,
+)
 from fusery_compiler import llvm, native, toolchain
 from fusery_compiler.ir.backend import Backend
 from fusery_compiler.ir.memory import GpuMemory
-from fusery_compiler.ir.plan import Check, CompiledKernel, Connect, Launch, Plan, Step, Transfer
+from fusery_compiler.ir.plan import (
+    Check,
+    CompiledKernel,
+    Launch,
+    Plan,
+    Require,
+    Step,
+    Transfer,
+    locations_of,
+)
 from fusery_compiler.link.tables import ArenaLayout, tables
 from fusery_compiler.machines import host_machine
 from fusery_compiler.native import zig
@@ -70,12 +84,14 @@ def link(
             on_gpu.prepared,
         ),
         kernels=tuple(infos.values()),
-        prepare=tuple(map(_describe, plan.prepare)),
-        run=tuple(map(_describe, plan.run)),
+        prepare=tuple(_describe(step, plan) for step in plan.prepare),
+        run=tuple(_describe(step, plan) for step in plan.run),
         # With a GPU, the prepared space stands for one library's kernels, and serves no other.
         prepare_digest=digests["library"] if gpu else _prepare_digest(plan, infos),
         blobs=digests,
         toolchain=toolchain.digest(),
+        given_dims=plan.given_dims,
+        defined_dims=plan.defined_dims,
     )
     return Artifact(manifest, {digests[role]: data for role, data in blobs.items()})
 
@@ -83,10 +99,10 @@ def link(
 def _check_sizes(plan: Plan, gpu: GpuMemory) -> None:
     sizes = [plan.arena_bytes, plan.prepare_arena_bytes, plan.prepared_bytes]
     sizes += [gpu.arena, gpu.prepare_arena, gpu.prepared]
-    largest = max(sizes + [spec.nbytes for spec in (*plan.inputs, *plan.outputs)])
-    if largest > _ADDRESSABLE_BYTES:
+    most = max(sizes + [largest(spec.nbytes) for spec in (*plan.inputs, *plan.outputs)])
+    if most > _ADDRESSABLE_BYTES:
         raise OutOfMemoryError(
-            f"the program needs {largest:,} bytes at once, more than any machine has",
+            f"the program needs {most:,} bytes at once, more than any machine has",
             hint="look for a broadcast that you did not mean",
         )
 
@@ -101,20 +117,22 @@ def _library(codes: Sequence[bytes], platform: str) -> bytes:
         return zig.link_freestanding(names, platform, folder, "model")
 
 
-def _describe(step: Step) -> StepInfo:
+def _describe(step: Step, plan: Plan) -> StepInfo:
+    inputs = {at.index for at, _ in locations_of(step) if at.space == "input"}
+    slots = tuple(sorted(inputs - {len(plan.inputs)}))  # the last holds the dims
     match step:
         case Launch():
-            slots = {at.index for at in step.operands if at.space == "input"}
-            return StepInfo(step.label, step.kernel, tuple(sorted(slots)), device=step.device)
+            return StepInfo(step.label, step.kernel, slots, device=step.device)
         case Check():
-            slots = {at.index for at in (step.lowest, step.highest) if at.space == "input"}
-            return StepInfo("check indices", None, tuple(sorted(slots)), step.size, step.slots)
-        case Connect():
-            return StepInfo("connect to the GPU", None, ())
+            return StepInfo("check indices", None, slots, step.size, step.slots)
+        case Require(_, Dim() as dim):
+            return StepInfo("check a size", None, slots, bounds=dim)
+        case Require(_, Condition() as condition):
+            return StepInfo("check sizes", None, slots, condition=condition)
         case Transfer(source, target):
             way = "to" if target.space.startswith("gpu") else "from"
-            read = (source.index,) if source.space == "input" else ()
-            return StepInfo(f"copy {source.nbytes} bytes {way} the GPU", None, read)
+            return StepInfo(f"copy {source.nbytes} bytes {way} the GPU", None, slots)
+    return StepInfo("connect to the GPU", None, slots)
 
 
 def _prepare_digest(plan: Plan, kernels: Mapping[str, KernelInfo]) -> str:

@@ -7,6 +7,9 @@ from typing import get_args
 
 from fusery.errors import CompileError
 from fusery.placement import CPU
+from fusery.sizes import (
+    largest,
+)
 from fusery_compiler.ir.backend import Backend
 from fusery_compiler.ir.llvm_data import byte_array, structure
 from fusery_compiler.ir.memory import aligned
@@ -18,13 +21,14 @@ from fusery_compiler.ir.plan import (
     HostSpace,
     Launch,
     Plan,
+    Require,
     Step,
     Transfer,
     locations_of,
 )
 
 _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(GpuSpace)))}
-_LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER = range(5)
+_LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER, _REQUIRE, _COUNTED_LAUNCH = range(7)
 _LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
 _X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 _POINTER_BYTES = 8
@@ -69,7 +73,7 @@ def tables(
         ("prepare", plan.prepare, plan.prepare_arena_bytes),
         ("run", plan.run, plan.arena_bytes),
     ):
-        step_table, location_table = _step_tables(steps, numbers)
+        step_table, location_table = _step_tables(steps, kernels, numbers)
         lines += [
             byte_array(f"{name}.steps", step_table),
             byte_array(f"{name}.locations", location_table),
@@ -84,15 +88,21 @@ def tables(
     return "\n".join(lines)
 
 
-def _step_tables(steps: Sequence[Step], numbers: Mapping[str, int]) -> tuple[bytes, bytes]:
+def _step_tables(
+    steps: Sequence[Step], kernels: Mapping[str, CompiledKernel], numbers: Mapping[str, int]
+) -> tuple[bytes, bytes]:
     packed_steps, packed_locations = bytearray(), bytearray()
     for step in steps:
         match step:
+            case Launch() if kernels[step.kernel].counts_tasks:
+                kind, argument = _COUNTED_LAUNCH, numbers[step.kernel]
             case Launch():
                 kind = _LAUNCH if step.device == CPU else _GPU_LAUNCH
                 argument = numbers[step.kernel]
             case Check():
-                kind, argument = _CHECK, step.size
+                kind, argument = _CHECK, largest(step.size)
+            case Require():
+                kind, argument = _REQUIRE, 0
             case Connect():
                 kind, argument = _CONNECT, 0
             case Transfer():

@@ -17,7 +17,8 @@ typedef struct {
 } shelf;
 
 static shelf outputs = {.limit = 256 << 20};
-static shelf arenas = {.limit = SIZE_MAX}; /* there are no more of them than concurrent calls */
+/* By whether they are sparse. There are no more of them than concurrent calls. */
+static shelf arenas[2] = {{.limit = SIZE_MAX}, {.limit = SIZE_MAX}};
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
@@ -28,26 +29,26 @@ __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock
 static size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 /* Maps whole huge pages, but asks for them only where they will be full. */
-static char *map_huge(size_t bytes) {
+static char *map_huge(size_t bytes, bool sparse) {
   size_t kept = round_up(bytes, HUGE_PAGE);
-  char *start =
-      mmap(NULL, kept + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | (sparse ? MAP_NORESERVE : 0);
+  char *start = mmap(NULL, kept + HUGE_PAGE, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (start == MAP_FAILED) return NULL;
   char *data = (char *)round_up((uintptr_t)start, HUGE_PAGE);
   if (data > start) munmap(start, data - start);
   munmap(data + kept, start + HUGE_PAGE - data);
 #ifdef MADV_HUGEPAGE
-  madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+  madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, sparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
 #endif
   return data;
 }
 
-static block *create(size_t bytes) {
+static block *create(size_t bytes, bool sparse) {
   block *made = malloc(sizeof *made);
   if (!made) return NULL;
   made->bytes = bytes;
   made->data = bytes >= HUGE_PAGE
-                   ? map_huge(bytes)
+                   ? map_huge(bytes, sparse)
                    : aligned_alloc(FUSERY_ALIGNMENT, round_up(bytes + 1, FUSERY_ALIGNMENT));
   if (made->data) return made;
   free(made);
@@ -82,30 +83,32 @@ static void give(shelf *shelf, block *block) {
   unlock();
 }
 
-block *take_output(size_t bytes) {
+block *take_output(size_t bytes, bool sparse) {
   block *found = NULL;
   lock();
   for (int i = outputs.count - 1; i >= 0 && !found; i--) /* the newest is likeliest in cache */
     if (outputs.blocks[i]->bytes == bytes) found = remove_at(&outputs, i);
   unlock();
-  return found ? found : create(bytes);
+  return found ? found : create(bytes, sparse);
 }
 
-block *take_arena(size_t bytes) {
+block *take_arena(size_t bytes, bool sparse) {
+  shelf *idle = &arenas[sparse];
   lock();
-  block *newest = arenas.count ? remove_at(&arenas, arenas.count - 1) : NULL;
+  block *newest = idle->count ? remove_at(idle, idle->count - 1) : NULL;
   unlock();
   if (newest && newest->bytes >= bytes) return newest;
   if (newest) destroy(newest);
-  return create(bytes);
+  return create(bytes, sparse);
 }
 
 void give_output(block *block) { give(&outputs, block); }
 
-void give_arena(block *block) { give(&arenas, block); }
+void give_arena(block *block, bool sparse) { give(&arenas[sparse], block); }
 
 void fusery_free_idle_arenas(void) {
   lock();
-  while (arenas.count) destroy(remove_at(&arenas, arenas.count - 1));
+  for (shelf *idle = arenas; idle < arenas + 2; idle++)
+    while (idle->count) destroy(remove_at(idle, idle->count - 1));
   unlock();
 }

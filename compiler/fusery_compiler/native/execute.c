@@ -18,23 +18,34 @@ static void *address(const fusery_program *program, const fusery_call *call, con
   }
 }
 
-/* The operands are the lowest and the highest of some indices. */
-static fusery_status check(int64_t size, void *const *operands, fusery_call *call) {
-  for (int i = 0; i < 2; i++) {
-    int64_t index = *(const int64_t *)operands[i];
-    if (index < -size || index >= size) {
-      call->failed_index = index;
-      return FUSERY_INDEX_OUT_OF_RANGE;
-    }
-  }
-  return FUSERY_OK;
+static fusery_status fail(fusery_call *call, fusery_status status, int64_t value) {
+  call->failed_index = value;
+  return status;
 }
 
-static fusery_status launch(const kernel *kernel, const phase *phase, void *const *operands,
-                            const fusery_call *call) {
+/* The operands are the lowest and the highest of some indices, and the axis's size if it is open. */
+static fusery_status check(const step *step, const int64_t *const *operands, fusery_call *call) {
+  int64_t lowest = *operands[0], highest = *operands[1];
+  int64_t size = step->operand_count > 2 ? *operands[2] : step->argument;
+  if (lowest > highest) return FUSERY_OK; /* there are none */
+  if (lowest < -size || lowest >= size) return fail(call, FUSERY_INDEX_OUT_OF_RANGE, lowest);
+  return highest < size ? FUSERY_OK : fail(call, FUSERY_INDEX_OUT_OF_RANGE, highest);
+}
+
+/* The operands are a value, and the two ends of its range. */
+static fusery_status require(const int64_t *const *operands, fusery_call *call) {
+  int64_t value = *operands[0];
+  bool within = operands[1][0] <= value && value <= operands[1][1];
+  return within ? FUSERY_OK : fail(call, FUSERY_BAD_SIZE, value);
+}
+
+static fusery_status launch(const kernel *kernel, bool counted, const phase *phase,
+                            void *const *operands, const fusery_call *call) {
   char *scratch = (char *)call->arena + phase->scratch_offset;
   job job = {kernel->function, operands, scratch, phase->scratch_bytes};
-  if (kernel->tasks) pool_run(&job, (uint32_t)kernel->tasks);
+  if (counted) kernel->function(operands, scratch, 0, 0);
+  uint64_t tasks = counted ? *(uint64_t *)scratch : kernel->tasks;
+  if (tasks) pool_run(&job, (uint32_t)tasks);
   return FUSERY_OK;
 }
 
@@ -49,8 +60,10 @@ static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const 
     if (!start && locations[i].bytes) return FUSERY_BAD_CALL;
     operands[i] = start ? start + locations[i].skipped : NULL;
   }
-  if (step->kind == STEP_CHECK) return check(step->argument, operands, call);
-  return launch(&program->kernels[step->argument], phase, operands, call);
+  if (step->kind == STEP_CHECK) return check(step, (const int64_t **)operands, call);
+  if (step->kind == STEP_REQUIRE) return require((const int64_t **)operands, call);
+  bool counted = step->kind == STEP_COUNTED_LAUNCH;
+  return launch(&program->kernels[step->argument], counted, phase, operands, call);
 }
 
 static fusery_status transfer(const gpu_call *gpu, const location source_and_target[2]) {
@@ -73,6 +86,8 @@ static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number
   const step *step = &phase->steps[number];
   switch ((enum step_kind)step->kind) {
     case STEP_LAUNCH:
+    case STEP_COUNTED_LAUNCH:
+    case STEP_REQUIRE:
     case STEP_CHECK: return run_on_host(gpu, phase, step);
     case STEP_CONNECT: return gpu_connect(gpu);
     case STEP_GPU_LAUNCH: return gpu_launch(gpu, number, count);
@@ -131,6 +146,7 @@ const char *fusery_status_text(fusery_status status) {
     case FUSERY_WRONG_ABI: return "the program and the runtime are of different versions";
     case FUSERY_WRONG_PROCESSOR: return "the program uses instructions that this processor lacks";
     case FUSERY_OUT_OF_MEMORY: return "there is not enough memory";
+    case FUSERY_BAD_SIZE: return "a size is outside its bounds, or sizes do not fit together";
     case FUSERY_NO_GPU:
     case FUSERY_OLD_DRIVER:
     case FUSERY_WRONG_GPU:

@@ -31,7 +31,15 @@ typedef struct {
   uint64_t skipped; /* the bytes before what a CPU kernel takes for its operand */
 } location;
 
-enum step_kind { STEP_LAUNCH, STEP_CHECK, STEP_CONNECT, STEP_GPU_LAUNCH, STEP_TRANSFER };
+enum step_kind {
+  STEP_LAUNCH,
+  STEP_CHECK,
+  STEP_CONNECT,
+  STEP_GPU_LAUNCH,
+  STEP_TRANSFER,
+  STEP_REQUIRE,
+  STEP_COUNTED_LAUNCH, /* of a kernel that, given no task, writes how many it has to its scratch */
+};
 
 typedef struct {
   uint32_t kind;

@@ -54,6 +54,7 @@ typedef struct {
   int64_t ndim;
   uint64_t bytes;
   int64_t link; /* an argument's slot, or the argument that a result takes over; else -1 */
+  bool sparse;  /* a result with room for its bound */
 } port;
 
 typedef struct {
@@ -65,6 +66,7 @@ typedef struct {
   void *prepared;
   uint64_t *step_nanoseconds;
   object *fail; /* fail(status, step, index) raises */
+  bool sparse;  /* its arena has room for the bounds of open sizes */
 } callee;
 
 static python_api python;
@@ -116,7 +118,7 @@ static void recycle(object *capsule) { give_output(python.PyCapsule_GetPointer(c
 
 /* An array whose base hands its memory back when the last view of it dies. */
 static object *recycled_array(const port *port) {
-  block *memory = take_output(port->bytes);
+  block *memory = take_output(port->bytes, port->sparse);
   if (!memory) return NULL;
   object *capsule = python.PyCapsule_New(memory, NULL, recycle);
   if (!capsule) {
@@ -180,7 +182,7 @@ static object *call_program(object *self, object *const *arguments, intptr_t cou
   object *results = NULL;
   /* The addresses of the inputs and outputs follow the arena. */
   size_t address_bytes = (callee->slot_count + callee->result_count) * sizeof(void *);
-  block *arena = take_arena(call.arena_bytes + address_bytes);
+  block *arena = take_arena(call.arena_bytes + address_bytes, callee->sparse);
   if (arena) {
     const void **inputs = (const void **)(arena->data + call.arena_bytes);
     void **outputs = (void **)(inputs + callee->slot_count);
@@ -194,7 +196,7 @@ static object *call_program(object *self, object *const *arguments, intptr_t cou
       status = callee->run(runtime, &call);
       python.PyEval_RestoreThread(thread);
     }
-    give_arena(arena);
+    give_arena(arena, callee->sparse);
   }
   if (status == FUSERY_OK) return results;
   python.Py_DecRef(results);

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusery.sizes import always, is_open
 from fusery.graph import Node, ops
 from fusery.graph.primitives import (
     Broadcast,
@@ -18,6 +17,7 @@ from fusery.graph.primitives import (
     Transpose,
 )
 from fusery.graph.spec import Shape, accumulator
+from fusery.sizes import always, is_open
 from fusery_compiler.passes.rewriting import on
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fusery.sizes import is_open
 from fusery.graph import Node, Primitive, Spec, ops
 from fusery.graph.interpreter import evaluate
 from fusery.graph.primitives import (
@@ -24,10 +23,10 @@ from fusery.graph.primitives import (
     Scatter,
     SetSlice,
     SizeValue,
-    Watch,
     identity,
 )
 from fusery.graph.spec import Array
+from fusery.sizes import is_open
 from fusery_compiler.passes.rewriting import on
 
 SMALL = 64  # elements; a constant may always be this large
@@ -60,7 +59,12 @@ def known_value(node: Node, most_nodes: int = 24, most_elements: int = 1 << 20) 
     stack = [node]
     for _ in range(most_nodes):
         x = stack.pop()
-        if x.op.distinct or isinstance(x.op, Gradient) or _is_open(x) or x.spec.size > most_elements:
+        if (
+            x.op.distinct
+            or isinstance(x.op, Gradient)
+            or _is_open(x)
+            or x.spec.size > most_elements
+        ):
             return None
         stack += x.operands
         if not stack:

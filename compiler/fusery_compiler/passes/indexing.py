@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusery.sizes import bounds, is_open
 from fusery.errors import OutOfRangeError
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Broadcast, Gather, Iota, Scatter, SetSlice, Slice
 from fusery.graph.spec import Array
+from fusery.sizes import bounds, is_open
 from fusery_compiler.passes.constants import known_value
 from fusery_compiler.passes.rewriting import on
 
@@ -22,7 +22,9 @@ def _positions(node: Node, indices: Sequence[Node]) -> list[Array | None]:
         values = known_value(index)
         if is_open(size):  # only what is in range at every size is known
             size = bounds(size)[0]
-            values = values if values is not None and np.all((values >= 0) & (values < size)) else None
+            values = (
+                values if values is not None and np.all((values >= 0) & (values < size)) else None
+            )
         if values is not None and (outside := values[(values < -size) | (values >= size)]).size:
             message = f"index {outside[0]} is out of range for an axis of size {size}"
             raise OutOfRangeError(message, where=node.origin)
@@ -74,7 +76,12 @@ def scatter_as_select(node: Node) -> Node | None:
     """
     assert isinstance(node.op, Scatter)
     x, updates, *indices = node.operands
-    if not isinstance(x.op, Broadcast) or not updates.spec.size or x.spec.is_open or updates.spec.is_open:
+    if (
+        not isinstance(x.op, Broadcast)
+        or not updates.spec.size
+        or x.spec.is_open
+        or updates.spec.is_open
+    ):
         return None
     known = _positions(node, indices)
     unknown = [axis for axis, values in enumerate(known) if values is None]

@@ -4,7 +4,6 @@ import bisect
 import itertools
 from functools import lru_cache
 
-from fusery.sizes import always, is_open
 from fusery.graph import Node, ops
 from fusery.graph.primitives import (
     ArgSort,
@@ -17,6 +16,7 @@ from fusery.graph.primitives import (
     Slice,
     Transpose,
 )
+from fusery.sizes import always, is_open
 from fusery_compiler.passes.constants import splat_value
 from fusery_compiler.passes.rewriting import on
 
@@ -76,7 +76,9 @@ def slice_one_part(node: Node) -> Node | None:
             first, last = starts[axis], starts[axis] + (shape[axis] - 1) * steps[axis]
             index = bisect.bisect_right(offsets, False, key=lambda at: not always(first - at)) - 1
             ends = offsets[index : index + 2]
-            if len(ends) == 2 and all(always(x - ends[0]) and always(ends[1] - 1 - x) for x in (first, last)):
+            if len(ends) == 2 and all(
+                always(x - ends[0]) and always(ends[1] - 1 - x) for x in (first, last)
+            ):
                 starts = (*starts[:axis], first - offsets[index], *starts[axis + 1 :])
                 return Slice(starts, shape, steps)(whole.operands[index])
     return None

@@ -5,6 +5,12 @@ from collections.abc import Sequence
 
 from fusery.graph.primitives import SetSlice
 from fusery.graph.spec import Shape
+from fusery.sizes import (
+    always,
+)
+from fusery_compiler.ir.estimates import (
+    volume,
+)
 from fusery_compiler.ir.formulas import Formula, sliced
 from fusery_compiler.ir.kernel import Access, load, strides_in_order
 from fusery_compiler.planner.program import Program
@@ -14,8 +20,8 @@ def _blank(program: Program, shape: Shape, parts: Sequence[Formula], row_major: 
     """A new buffer, its dimensions in the order in which the largest part is stored."""
     order = list(range(len(shape)))
     if not (program.policy.plain or row_major):
-        largest = max(parts, key=lambda x: x.size if x.reads else 0)
-        x, dimensions = largest.by_dimension()
+        main = max(parts, key=lambda x: volume(x.shape) if x.reads else 0)
+        x, dimensions = main.by_dimension()
         innermost = {axes[-1]: i for i, axes in enumerate(dimensions) if axes}
         ordered = (innermost[axis] for axis in x.storage_order(innermost))
         order = [next(ordered) if axes else i for i, axes in enumerate(dimensions)]
@@ -60,7 +66,7 @@ def _around(op: SetSlice, shape: Shape, patch: Shape) -> list[tuple[Shape, Shape
     boxes = []
     for axis, (start, size) in enumerate(zip(op.starts, patch)):
         for begin, end in ((0, start), (start + size, shape[axis])):
-            if begin < end:
+            if not always(begin - end):
                 starts = (*op.starts[:axis], begin, *(0 for _ in shape[axis + 1 :]))
                 boxes.append((starts, (*patch[:axis], end - begin, *shape[axis + 1 :])))
     return boxes

@@ -11,6 +11,12 @@ from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.node import on_device
 from fusery.graph.primitives import Conv, Input, Pool, Windows, identity
 from fusery.graph.spec import Shape, accumulator
+from fusery.sizes import (
+    is_open,
+)
+from fusery_compiler.ir.estimates import (
+    volume,
+)
 from fusery_compiler.planner import winograd
 from fusery_compiler.planner.internal import RowMajor
 from fusery_compiler.planner.policy import Policy
@@ -39,7 +45,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
 
     def rule(node: Node) -> Node:
         with origin(node.origin), on_device(node.device):
-            new = expand(node)
+            new = ops.conform(expand(node), node.shape)
         if (isinstance(node.op, Input) and not node.op.weight) or varying.intersection(
             node.operands
         ):
@@ -63,12 +69,17 @@ def _by_phases(op: Conv, x: Node, w: Node) -> Node:
     """
     result = op.infer(x.spec, w.spec)
     spread = [i for i, s in enumerate(op.spacing) if s > 1 == op.strides[i] == op.dilations[i]]
-    work = result.size * math.prod(w.shape[1:])
-    if not spread or math.prod(op.spacing) > MOST_PHASES or work < WORTH_PHASES:
+    work = volume(result.shape) * math.prod(w.shape[1:])
+    if (
+        any(map(is_open, op.before))
+        or not spread
+        or math.prod(op.spacing) > MOST_PHASES
+        or work < WORTH_PHASES
+    ):
         return _convolution(op, x, w)
     axis = spread[0]
     spacing, size = op.spacing[axis], result.shape[2 + axis]
-    count = -(-size // spacing)
+    count = (size + spacing - 1) // spacing
     shape = _with((result.shape[0], *result.shape[2:], result.shape[1]), 1 + axis, count)
 
     def phase(number: int) -> Node:
@@ -83,7 +94,7 @@ def _by_phases(op: Conv, x: Node, w: Node) -> Node:
             after=_with(op.after, axis, after),
             spacing=_with(op.spacing, axis, 1),
         )
-        return ops.move_axis(_by_phases(plain, x, taps), 1, -1)
+        return ops.conform(ops.move_axis(_by_phases(plain, x, taps), 1, -1), shape)
 
     apart = (*shape[: 2 + axis], 1, *shape[2 + axis :])
     stack = ops.concat([ops.reshape(phase(n), apart) for n in range(spacing)], 2 + axis)

@@ -30,12 +30,15 @@ def cropped(kernel: Kernel) -> tuple[Kernel, list[int]]:
 def _spans(kernel: Kernel) -> dict[Buffer, range]:
     """The elements that it may touch, for each operand of which that is known to be a part."""
     ends: dict[Buffer, list[int]] = defaultdict(list)
-    whole = set(kernel.locals)
+    whole = {*kernel.locals, *(place.buffer for place in kernel.dims.values())}
     for stage in kernel.stages:
         whole |= stage.shifted
         if stage.layout:
             whole.add(stage.factors[1].buffer)
         for access in (stage.target, *stage.reads):
-            ends[access.buffer] += access.extremes(stage.sizes)
+            if stage.dims:
+                whole.add(access.buffer)
+            else:
+                ends[access.buffer] += access.extremes(stage.sizes)
     spans = {b: range(min(ends[b]), max(ends[b]) + 1) for b in ends if b not in whole}
-    return {buffer: span for buffer, span in spans.items() if len(span) < buffer.size}
+    return {buffer: span for buffer, span in spans.items() if len(span) != buffer.size}

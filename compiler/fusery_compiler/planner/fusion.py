@@ -1,15 +1,22 @@
 """Group stages into kernels. `grids` says what is legal; this and the back end say what pays."""
 
 import heapq
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from fusery.sizes import (
+    largest,
+)
 from fusery_compiler.ir import grids
+from fusery_compiler.ir.estimates import (
+    typical,
+    volume,
+)
 from fusery_compiler.ir.grids import Digit, Member
 from fusery_compiler.ir.kernel import SMALL_WORK, Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.ir.memory import with_fitting_locals
+from fusery_compiler.planner.checks import Requirement
 from fusery_compiler.planner.program import Program
 
 MOST_STAGES, MOST_COST = 24, 1200  # in one kernel, to bound its compile time
@@ -48,6 +55,12 @@ class _Fuser:
         self.writers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.checked = program.checked
+        self.required = {
+            each.value.buffer for each in program.checks if isinstance(each, Requirement)
+        }
+        self.barrier: _Group | None = (
+            None  # the latest check of sizes, which all that follows needs
+        )
         self.backends = program.policy.placement.backends
 
     def place(self, stage: Stage, position: int) -> None:
@@ -64,13 +77,15 @@ class _Fuser:
         for other in before - {group}:
             other.followers[group] = None
         self.writers[stage.target.buffer][group] = None
+        if stage.target.buffer in self.required:
+            self.barrier = group
         for access in stage.reads:
             self.readers[access.buffer][group] = None
 
     def _predecessors(self, stage: Stage) -> set[_Group]:
         target = stage.target.buffer
         before = {group for access in stage.reads for group in self.writers[access.buffer]}
-        before.update(self.writers[target])
+        before.update(self.writers[target], [self.barrier] if self.barrier else [])
         if donor := self.program.donated.get(target):
             before.update(self.readers[donor])
             # A call that fails on a bad index must leave the donated arrays as they were.
@@ -80,7 +95,7 @@ class _Fuser:
     def _candidates(self, stage: Stage) -> Iterator[tuple[_Group, int, Access, Access]]:
         """Kernels that write what the stage reads, then those that read it or share its target."""
         reads = sorted(stage.reads, key=lambda access: -access.footprint(stage.sizes))
-        whole = [a for a in reads if a.footprint(stage.sizes) == math.prod(stage.sizes)]
+        whole = [a for a in reads if a.covers(stage.sizes)]
         tried: set[_Group] = set()
         for table, accesses in (
             (self.writers, reads),
@@ -137,6 +152,8 @@ class _Fuser:
         stages = [member.stage for member in group.members]
         if stage.device != stages[0].device:
             return "they run on different devices"
+        if group is self.barrier:
+            return "sizes are checked between them"
         if not self.program.policy.fuse:
             return "fusion is switched off"
         if len(stages) >= MOST_STAGES or sum(s.cost for s in [*stages, stage]) > MOST_COST:
@@ -144,7 +161,7 @@ class _Fuser:
         checks = [s.target.buffer in self.checked for s in (*stages, stage)]
         if any(checks) and not all(checks):
             return "indices are checked in a kernel of their own"
-        reread = ours.footprint(stage.sizes) * 16 <= math.prod(stage.sizes)
+        reread = ours.footprint(stage.sizes) * 16 <= volume(stage.sizes)
         dwarfs = stage.work > max(SMALL_WORK, 16 * sum(s.work for s in stages))
         if reread and dwarfs and stage.kind != "matmul":
             return "it is much larger, and reads the other's result many times"
@@ -164,10 +181,11 @@ class _Fuser:
         reduces = any(member.stage.kind == "reduce" for member in group.members)
         if not reduces or group not in self.writers[stage.factors[0].buffer]:
             return False
-        rows = math.prod(digit.size for digit in group.members[0].digits)
-        narrow = max(products[0].depth, stage.columns) <= stage.depth
+        rows = volume(digit.size for digit in group.members[0].digits)
+        narrow = max(map(largest, (products[0].depth, stage.columns))) <= largest(stage.depth)
         return (
-            narrow and min(rows, extent(stage.sizes, stage.parallel_axes) // stage.columns) >= 256
+            narrow
+            and min(rows, typical(extent(stage.sizes, stage.parallel_axes) // stage.columns)) >= 256
         )
 
     def kernels(self) -> list[Kernel]:
@@ -180,7 +198,7 @@ class _Fuser:
         kernels = []
         while ready:
             _, group = heapq.heappop(ready)
-            kernel = grids.make_kernel(group.members, self._private(group))
+            kernel = grids.make_kernel(group.members, self._private(group), self.program.dims)
             room = self.backends[kernel.device].traits.local_bytes
             kernels.append(kernel if room is None else with_fitting_locals(kernel, room))
             for follower in group.followers:

@@ -9,10 +9,16 @@ from dataclasses import replace
 
 from fusery.graph import Node, ops
 from fusery.graph.spec import INT64, Shape, accumulator
+from fusery.sizes import (
+    always,
+    is_open,
+)
 from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
 from fusery_compiler.ir.kernel import IOTA, Access, Load, Stage, load, readdress, row_major
 from fusery_compiler.planner import reductions
-from fusery_compiler.planner.program import Bounds, Program
+from fusery_compiler.planner.checks import Bounds
+from fusery_compiler.planner.dims import size_value
+from fusery_compiler.planner.program import Program
 
 
 def _known_in_range(index: Formula, size: int) -> Access | None:
@@ -21,7 +27,7 @@ def _known_in_range(index: Formula, size: int) -> Access | None:
     if not isinstance(op, Load) or op.access.buffer is not IOTA:
         return None
     lowest, highest = op.access.extremes(index.axes)
-    return op.access if lowest >= 0 and highest < size else None
+    return op.access if always(lowest) and always(size - 1 - highest) else None
 
 
 def check_bounds(program: Program, node: Node, index: Formula, size: int) -> None:
@@ -31,11 +37,14 @@ def check_bounds(program: Program, node: Node, index: Formula, size: int) -> Non
     extremes = []
     for fn in ("min", "max"):
         extreme = reductions.reduce(program, fn, flat, (0,))
-        if flat.size == 1:
+        if is_open(size):  # even weights can be checked only in a call
+            extreme = Formula((), (), load(program.scalar(extreme)))
+        elif flat.size == 1:
             extreme = Formula.stored(program.buffer(1, INT64, flat), (1,))
             program.write(flat, extreme)
         extremes.append(extreme.reads[0].buffer)
-    program.bounds.append(Bounds(extremes[0], extremes[1], size, node))
+    length = [program.scalar(size_value(size)).buffer] if is_open(size) else []
+    program.checks.append(Bounds((*extremes, *length), size, node))
 
 
 def _address(
@@ -49,9 +58,17 @@ def _address(
             steps = tuple(a + b * stride for a, b in zip(affine.strides, known.strides))
             affine = Access(IOTA, affine.offset + known.offset * stride, steps)
         else:
-            wrapped = ops.select(ops.compare("lt", index.body, 0), index.body + size, index.body)
-            terms.append(ops.binary("min", ops.binary("max", wrapped, 0), size - 1) * stride)
+            length, last, step = (_term(n, index) for n in (size, size - 1, stride))
+            wrapped = ops.select(ops.compare("lt", index.body, 0), index.body + length, index.body)
+            terms.append(ops.binary("min", ops.binary("max", wrapped, 0), last) * step)
     return affine, sum(terms[1:], terms[0]) if terms else ops.constant(0, INT64)
+
+
+def _term(size: int, beside: Formula) -> Node:
+    """A size, for the body of a formula."""
+    if is_open(size):
+        return load(Access(IOTA, size, (0,) * len(beside.axes)))
+    return ops.constant(size, INT64)
 
 
 def _padded(body: Node, count: int) -> Node:

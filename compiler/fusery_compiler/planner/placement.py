@@ -13,7 +13,7 @@ from fusery.graph import primitives as p
 from fusery.placement import CPU, EVERYTHING_ELSE
 from fusery_compiler.ir.backend import Backend
 
-_LEAVES = (p.Input, p.Constant, p.Iota)
+_LEAVES = (p.Input, p.Constant, p.Iota, p.SizeValue)
 _VIEWS = (p.Reshape, p.Transpose, p.Broadcast, p.Slice, p.Windows)
 
 

@@ -1,19 +1,22 @@
 """Cut a graph into kernels, hoist those that need only weights, and lay out their memory."""
 
 import hashlib
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusery.graph import Graph, Node, origin, topological
 from fusery.graph.graph import input_of
 from fusery.graph.node import on_device
+from fusery.graph.spec import INT64
 from fusery_compiler.ir import dialect, memory
 from fusery_compiler.ir.kernel import Buffer, Kernel
 from fusery_compiler.ir.label import label
 from fusery_compiler.ir.pass_events import Observer
-from fusery_compiler.ir.plan import Check, Connect, Launch, Location, Plan, Step, Transfer
+from fusery_compiler.ir.plan import Check, Connect, Launch, Location, Plan, Require, Step, Transfer
 from fusery_compiler.passes import Pass, run_passes
 from fusery_compiler.planner import placement
+from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.cropping import cropped
 from fusery_compiler.planner.fusion import Refusal, fuse
@@ -34,14 +37,13 @@ class Fusion:
     refusals: list[Refusal]
 
 
-def make_plan(
-    graph: Graph, slots: tuple[Node, ...], policy: Policy, observe: Observer | None = None
-) -> Plan:
-    """`slots` are the inputs of the graph as it was before optimisation, which may drop some."""
+def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | None = None) -> Plan:
+    """`source` is the graph before optimisation, which may drop inputs, dims and conditions."""
+    slots = source.slots
     graph = run_passes(graph, [absorb_scales, Pass("place", policy.placement.place)], observe)
     graph = _rewritten_by_backends(expand_windows(graph, policy), policy)
     placement.verify(graph, blame="expand_windows")
-    program = stage_graph(graph, slots, policy)
+    program = stage_graph(graph, source, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
     per_call = [stage for stage in program.stages if stage.target.buffer.space != "prepared"]
     kept = {access.buffer for stage in per_call for access in stage.reads}
@@ -55,9 +57,9 @@ def make_plan(
 
     allocator = _Allocator(program, slots)
     connect = allocator.connect() if any(map(program.is_on_gpu, (*prepare, *run))) else ()
-    (prepare_steps, prepare_arena), (run_steps, arena) = map(
-        allocator.steps, with_transfers(program, prepare, run)
-    )
+    at_load_work, per_call_work = with_transfers(program, prepare, run)
+    prepare_steps, prepare_arena = allocator.steps(at_load_work)
+    run_steps, arena = allocator.steps(per_call_work)
     return Plan(
         inputs=tuple(node.spec for node in slots),
         weights=tuple(i for i, node in enumerate(slots) if input_of(node).weight),
@@ -65,11 +67,13 @@ def make_plan(
         donated=tuple((index, slots.index(node)) for index, node in graph.donated.items()),
         kernels=allocator.sources,
         prepare=(*connect, *prepare_steps),
-        run=run_steps,
+        run=(*allocator.checks_of_given_dims(), *run_steps),
         arena_bytes=arena,
         prepare_arena_bytes=prepare_arena,
         prepared_bytes=allocator.prepared["prepared"].size,
         constants=bytes(allocator.constants),
+        given_dims=source.given_dims,
+        defined_dims=tuple(source.defined_dims),
     )
 
 
@@ -84,8 +88,9 @@ def _rewritten_by_backends(graph: Graph, policy: Policy) -> Graph:
 class _Allocator:
     def __init__(self, program: Program, slots: tuple[Node, ...]) -> None:
         self.backends = program.policy.placement.backends
-        self.bounds = {bounds.highest: bounds for bounds in program.bounds}
-        self.slots_behind = _slots_behind([bounds.indices for bounds in program.bounds], slots)
+        self.checks = program.checks
+        indices = [check.indices for check in self.checks if isinstance(check, Bounds)]
+        self.slots_behind = _slots_behind(indices, slots)
         self.sources: dict[str, str] = {}
         self.prepared = {"prepared": memory.Arena(), "gpu_prepared": memory.Arena()}
         self.constants = bytearray()
@@ -94,12 +99,15 @@ class _Allocator:
     def connect(self) -> tuple[Connect]:
         return (Connect(Location("prepared", self.prepared["prepared"].allocate(8), 8)),)
 
+    def checks_of_given_dims(self) -> list[Step]:
+        return [self._check(each) for each in self.checks if each.buffers[0].space == "input"]
+
     def steps(self, kernels: Sequence[Work]) -> tuple[tuple[Step, ...], int]:
         """The steps that run these kernels and moves, and the size of the host's arena."""
         touched = [list(kernel.operands) for kernel in kernels]
         checks = self._checks(kernels)
         for buffers, due in zip(touched, checks):
-            buffers += [b for highest in due for b in (highest, self.bounds[highest].lowest)]
+            buffers += [buffer for check in due for buffer in check.buffers]
 
         def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
             kernel = kernels[step]
@@ -114,13 +122,13 @@ class _Allocator:
             steps += [self._launch(kernel), *map(self._check, due)]
         return tuple(steps), size
 
-    def _checks(self, kernels: Sequence[Work]) -> list[list[Buffer]]:
-        """For each kernel, the bounds (by their highest) that are complete once it has run."""
+    def _checks(self, kernels: Sequence[Work]) -> list[list[Bounds | Requirement]]:
+        """For each kernel, the checks that have all that they read once it has run."""
         written = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.written}
-        due: list[list[Buffer]] = [[] for _ in kernels]
-        for highest, bounds in self.bounds.items():
-            if highest in written:
-                due[max(written[highest], written[bounds.lowest])].append(highest)
+        due: list[list[Bounds | Requirement]] = [[] for _ in kernels]
+        for check in self.checks:
+            if all(buffer in written for buffer in check.buffers):
+                due[max(written[buffer] for buffer in check.buffers)].append(check)
         return due
 
     def _launch(self, kernel: Work) -> Launch | Transfer:
@@ -136,10 +144,13 @@ class _Allocator:
         operands = tuple(replace(at, skipped=count) for at, count in zip(whole, skipped))
         return Launch(digest, operands, written, label(kernel), kernel.device)
 
-    def _check(self, highest: Buffer) -> Check:
-        bounds = self.bounds[highest]
-        slots = sorted(self.slots_behind[bounds.indices])
-        return Check(self._locate(bounds.lowest), self._locate(highest), bounds.size, tuple(slots))
+    def _check(self, check: Bounds | Requirement) -> Step:
+        operands = tuple(map(self._locate, check.buffers))
+        if isinstance(check, Bounds):
+            return Check(operands, check.size, tuple(sorted(self.slots_behind[check.indices])))
+        value = replace(operands[0], skipped=check.value.offset * INT64.itemsize)
+        ends = Buffer(2, INT64, "constant", data=struct.pack("<qq", *check.range))
+        return Require((value, self._locate(ends)), check.reason)
 
     def _locate(self, buffer: Buffer) -> Location:
         if buffer.space in ("input", "output", "gpu_input", "gpu_output"):

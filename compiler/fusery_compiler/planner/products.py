@@ -7,13 +7,15 @@ from fusery.graph import ops
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import accumulator
 from fusery_compiler.ir import formulas
+from fusery_compiler.ir.estimates import (
+    is_backward,
+)
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import (
     Access,
     Stage,
     extent,
     load,
-    row_major,
     runs,
     strides_in_order,
     structure_of,
@@ -32,11 +34,7 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
     b = formulas.transposed(b, (*range(len(batch)), len(batch) + 1, len(batch)))
     b = formulas.broadcast(b.reshaped((*batch, 1, n, k)), (*shape, k))
     a, b = formulas.aligned([a.by_dimension()[0], b.by_dimension()[0]])
-    units = list(enumerate(row_major(a.axes)))
-    bounds = [(k * n * m, math.inf), (k * n, k * n * m), (k, k * n), (1, k)]
-    batches, rows, columns, depth = (
-        [i for i, unit in units if low <= unit < high] for low, high in bounds
-    )
+    batches, rows, columns, depth = a.axes_within((math.prod(batch), m, n, k))
     product = Product(a, b, batches, rows, columns, depth, program.is_fixed, read_transposed)
     product = _with_batches_as_rows(product)
 
@@ -77,12 +75,12 @@ def _with_batches_as_rows(product: Product) -> Product:
 
 
 def _repeated(product: Product, x: Formula) -> bool:
-    return product.size_of(x) < x.size
+    return len(product.distinct(x)) < len(x.axes)
 
 
 def _view(program: Program, product: Product, x: Formula, copy: bool = False) -> Formula:
     """An operand as a view of a buffer, over the product's axes."""
-    if x.access and not copy and min(x.access.strides) >= 0:
+    if x.access and not copy and not any(map(is_backward, x.access.strides)):
         return x
     used = product.distinct(x)
     sizes = tuple(product.sizes[axis] for axis in used)

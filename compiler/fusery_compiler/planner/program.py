@@ -5,29 +5,27 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from fusery.graph import Node
-from fusery.graph.spec import DType
+from fusery.graph.spec import INT64, DType
+from fusery.sizes import (
+    Dim,
+)
+from fusery_compiler.ir.estimates import (
+    is_backward,
+)
 from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, load, strides_in_order
+from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.policy import Policy
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """The extremes of some indices, which must lie within an axis of `size`."""
-
-    lowest: Buffer
-    highest: Buffer
-    size: int
-    indices: Node
 
 
 @dataclass
 class Program:
     policy: Policy
     stages: list[Stage] = field(default_factory=list)
-    bounds: list[Bounds] = field(default_factory=list)
+    checks: list[Bounds | Requirement] = field(default_factory=list)
+    dims: dict[Dim, Access] = field(default_factory=dict)  # where the value of each is
     weights: set[Buffer] = field(default_factory=set)
     donated: dict[Buffer, Buffer] = field(default_factory=dict)  # each output's input
     source: Node | None = None  # the node being turned into stages
@@ -35,11 +33,12 @@ class Program:
 
     @property
     def checked(self) -> set[Buffer]:
-        return {buffer for bounds in self.bounds for buffer in (bounds.lowest, bounds.highest)}
+        return {buffer for check in self.checks for buffer in check.buffers}
 
     def is_fixed(self, *values: Formula) -> bool:
         """Whether these depend on weights and constants alone, so can be computed at load."""
-        return all(self.holds_fixed(access.buffer) for x in values for access in x.reads)
+        fixed = all(self.holds_fixed(access.buffer) for x in values for access in x.reads)
+        return fixed and not (self.dims and any(x.is_open for x in values))
 
     def holds_fixed(self, buffer: Buffer) -> bool:
         return buffer.space in ("prepared", "constant") or buffer in self.weights
@@ -52,8 +51,12 @@ class Program:
         return Buffer(size, dtype, "prepared" if self.is_fixed(*made_from) else "arena")
 
     def add(self, stage: Stage) -> None:
+        if self.dims and stage.target.buffer.space == "prepared":
+            reads_fixed = all(self.holds_fixed(access.buffer) for access in stage.reads)
+            if stage.dims or not reads_fixed:  # such as a sum of an open number of weights
+                stage.target.buffer.space = "arena"
         for axis in stage.parallel_axes:
-            if stage.target.strides[axis] < 0:
+            if is_backward(stage.target.strides[axis]):
                 stage = _reversed(stage, axis)
         self.stages.append(
             replace(stage.coalesced(), source=self.source, device=self.policy.device)
@@ -67,6 +70,12 @@ class Program:
             x, place = aligned([self.stored(x, row_major=True), place])
         assert place.access is not None
         self.add(Stage("map", x.axes, x.body, place.access))
+
+    def scalar(self, x: Formula, place: Access | None = None) -> Access:
+        """Have the host store one int64 in every call, by default in a buffer of its own."""
+        place = place or Access(Buffer(1, INT64), 0, ())
+        self.stages.append(Stage("map", (), x.coalesced().body, place, source=self.source))
+        return place
 
     def stored(self, x: Formula, row_major: bool = False) -> Formula:
         """x as a view of a buffer, which keeps the order of x's operands unless told otherwise."""

@@ -8,6 +8,14 @@ import numpy as np
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import INT64, Shape, accumulator
+from fusery.sizes import (
+    is_open,
+    largest,
+)
+from fusery_compiler.ir.estimates import (
+    typical,
+    volume,
+)
 from fusery_compiler.ir.formulas import Formula, NotStridedError
 from fusery_compiler.ir.kernel import (
     Access,
@@ -38,7 +46,7 @@ def reduce(program: Program, fn: str, x: Formula, axes: Shape) -> Formula:
     kept = [axis for axis in range(len(x.axes)) if axis not in summed]
     order = kept if program.policy.plain else x.storage_order(kept)
     if program.policy.simd and kept:
-        x = _with_contiguous_columns(program, x, order[-1], extent(x.axes, summed))
+        x = _with_contiguous_columns(program, x, order[-1], volume(x.axes[i] for i in summed))
     buffer = program.buffer(extent(x.axes, kept), x.dtype, x)
     target = Access(buffer, 0, strides_in_order(x.axes, order))
     stage = Stage("reduce", x.axes, x.body, target, fn=fn)
@@ -52,9 +60,15 @@ def _with_contiguous_columns(program: Program, x: Formula, column: int, depth: i
     Pairwise distances are the usual case.
     """
     strided = [access for access in x.reads if access.strides[column] not in (0, 1)]
-    often_read = all(access.footprint(x.axes) * 16 <= x.size for access in strided)
+    often_read = all(access.footprint(x.axes) * 16 <= volume(x.axes) for access in strided)
     gathers = gathered([x.body])
-    if not strided or not often_read or gathers or depth > COLUMN_CHUNK or x.axes[column] < 16:
+    if (
+        not strided
+        or not often_read
+        or gathers
+        or depth > COLUMN_CHUNK
+        or typical(x.axes[column]) < 16
+    ):
         return x
     copies = {}
     for access in strided:
@@ -69,24 +83,24 @@ def _with_contiguous_columns(program: Program, x: Formula, column: int, depth: i
 def add_reduction(program: Program, stage: Stage) -> None:
     """Add a reduce or matmul stage, as two levels if it is long or has many serial axes."""
     stage = stage.coalesced()
-    largest = max(stage.loads, key=lambda a: a.footprint(stage.sizes), default=None)
-    along_rows = stage.kind == "reduce" and largest is not None and abs(largest.strides[-1]) == 1
+    main = max(stage.loads, key=lambda a: a.footprint(stage.sizes), default=None)
+    along_rows = stage.kind == "reduce" and main is not None and main.strides[-1] in (1, -1)
     limit = PRODUCT_CHUNK if stage.kind == "matmul" else ROW_CHUNK if along_rows else COLUMN_CHUNK
     if stage.kind == "matmul":
         limit = min(limit, program.policy.backend.depth_chunk(stage) or limit)
     most = SERIAL_AXES[stage.kind]
-    short = stage.depth <= 2 * limit
+    short = largest(stage.depth) <= 2 * limit
     if (short and stage.serial <= most) or program.policy.plain:
         program.add(stage)
         return
 
     axis = len(stage.sizes) - 1  # the serial axis that is cut into chunks
     while axis > max(len(stage.sizes) - most, stage.serial_axes[0]):
-        if math.prod(stage.sizes[axis:]) * 2 > limit:
+        if largest(math.prod(stage.sizes[axis:])) * 2 > limit:
             break
         axis -= 1
     size = stage.sizes[axis]
-    chunk = _chunk(size, max(limit // math.prod(stage.sizes[axis + 1 :]), 2))
+    chunk = _chunk(size, max(limit // largest(math.prod(stage.sizes[axis + 1 :])), 2))
     whole, rest = divmod(size, chunk)
 
     sizes = (*stage.sizes[:axis], whole + bool(rest))
@@ -106,6 +120,8 @@ def add_reduction(program: Program, stage: Stage) -> None:
 
 def _chunk(size: int, limit: int) -> int:
     """At most `limit`, and a divisor of `size` if a good one exists."""
+    if is_open(size):
+        return size if largest(size) <= limit else limit
     step = 32 if limit >= 512 else 1
     sizes = range(limit // step * step, limit // 2, -step)
     return size if size <= limit else next((n for n in sizes if size % n == 0), limit)

@@ -7,6 +7,7 @@ only if it cannot make an operand overflow.
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.primitives import Binary, Broadcast, MatMul, Reduce, Unary
 from fusery.graph.spec import FLOAT32, FLOAT64, Shape
+from fusery.sizes import largest
 from fusery_compiler.passes import Pass
 from fusery_compiler.passes.constants import splat_value
 
@@ -38,7 +39,7 @@ def _scaled_operand(node: Node, alone: set[Node]) -> Node | None:
         case _:
             return None
     value = splat_value(scale)
-    if value is None or product not in alone or b.spec.size * 2 > node.spec.size:
+    if value is None or product not in alone or 2 * largest(b.spec.size) > largest(node.spec.size):
         return None
     low, high = (2**-8, 1) if fn == "mul" else (1, 2**8)
     if not low <= abs(value) <= high or isinstance(b.op, Broadcast):
@@ -71,7 +72,7 @@ def _scaled_result(node: Node, alone: set[Node]) -> Node | None:
         return None
     weights, v = node.operands
     parts = _softmax(weights)
-    if not parts or weights not in alone or node.spec.size >= weights.spec.size:
+    if not parts or weights not in alone or largest(node.spec.size) >= largest(weights.spec.size):
         return None
     terms, totals = parts
     return MatMul()(terms, v) * (1 / totals) if totals.shape[-1] == 1 else None

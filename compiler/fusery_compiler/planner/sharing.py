@@ -13,6 +13,9 @@ from fusery.graph.primitives import (
     Transpose,
     Windows,
 )
+from fusery_compiler.ir.estimates import (
+    volume,
+)
 
 LARGEST_BODY = 200  # operations; LLVM's time grows faster than the code it is given
 VIEWS = (Reshape, Transpose, Slice, Broadcast, Windows)
@@ -27,7 +30,7 @@ def shared_nodes(graph: Graph) -> set[Node]:
     shared: set[Node] = set()
     site: dict[Node, tuple[Node, Node | None]] = {}
     body_size: Counter[Node] = Counter()
-    outputs = Counter(graph.outputs)
+    outputs = Counter(graph.roots)
     for node in reversed(graph.nodes):
         users = graph.users[node]
         sites = {_site_in(user, site) for user in users}
@@ -56,7 +59,7 @@ def _site_in(user: Node, site: dict[Node, tuple[Node, Node | None]]) -> tuple[No
 def _repeats(user: Node, operand: Node) -> bool:
     match user.op:
         case Broadcast() | Windows():
-            return user.spec.size > operand.spec.size
+            return volume(user.shape) > volume(operand.shape)
         case Gather():  # indices are checked as well as used
             return True
         case Scatter():

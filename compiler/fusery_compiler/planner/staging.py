@@ -11,27 +11,31 @@ from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
 from fusery_compiler.planner import assembly, indexing, products, reductions
+from fusery_compiler.planner.dims import Dims, size_value
 from fusery_compiler.planner.internal import RowMajor
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.sharing import shared_nodes
 
 
-def stage_graph(graph: Graph, slots: tuple[Node, ...], policy: Policy) -> Program:
+def stage_graph(graph: Graph, source: Graph, policy: Policy) -> Program:
     with origin(""):
-        return _Stager(graph, slots, policy).run()
+        return _Stager(graph, source, policy).run()
 
 
 class _Stager:
-    def __init__(self, graph: Graph, slots: tuple[Node, ...], policy: Policy) -> None:
+    def __init__(self, graph: Graph, source: Graph, policy: Policy) -> None:
         self.graph = graph
         self.program = Program(policy)
         self.shared = shared_nodes(graph)
         self.values: dict[Node, Formula] = {}
         self.products: set[Buffer] = set()
         self.checked: set[tuple[Node, int]] = set()
-        self.inputs = {x: Buffer(x.spec.size, x.dtype, "input", i) for i, x in enumerate(slots)}
+        self.inputs = {
+            x: Buffer(x.spec.size, x.dtype, "input", i) for i, x in enumerate(source.slots)
+        }
         self.program.weights = {b for x, b in self.inputs.items() if input_of(x).weight}
+        self.dims = Dims(self.program, source)
 
     def run(self) -> Program:
         policy = self.program.policy
@@ -58,7 +62,7 @@ class _Stager:
         widens = self.program.policy.backend.traits.widening_loads and value.before_widening
         if not work or (work == 1 and widens):
             return False
-        whole = [a.buffer for a in value.reads if a.footprint(value.axes) == value.size]
+        whole = [a.buffer for a in value.reads if a.covers(value.axes)]
         users = [user.op for user in self.graph.users[node]]
         # Reading one array and doing a thing or two beats writing and reading another, unless
         # the value is stored for a product anyway, or comes almost free with one.
@@ -82,8 +86,14 @@ class _Stager:
                 return Formula.stored(buffer, node.shape)
             case p.Iota():
                 return Formula.stored(IOTA, node.shape)
+            case p.SizeValue(size):
+                return size_value(size)
+            case p.DefineSize(dim):
+                return self.dims.define(dim, *operands)
             case p.Elementwise():
                 return program.with_strided(partial(formulas.applied, op), *self._hoisted(node))
+            case p.Reshape() if node.spec.size != operands[0].size:
+                rule = partial(formulas.resized, shape=node.shape)
             case p.Reshape():
                 return operands[0].reshaped(node.shape)
             case p.Transpose() | p.Broadcast() | p.Slice() | p.Windows():
@@ -156,7 +166,7 @@ class _Stager:
             fixed = [x for x in node.operands if program.is_fixed(self.values[x])]
             for x in fixed if len(fixed) < len(node.operands) else []:
                 value = self.values[x]
-                if any(a.footprint(value.axes) == value.size for a in value.reads):
+                if any(a.covers(value.axes) for a in value.reads):
                     program.source = x
                     self.values[x] = program.stored(value)
             program.source = node

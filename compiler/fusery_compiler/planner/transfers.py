@@ -63,7 +63,7 @@ class _Copies:
     ) -> list[Work]:
         """The kernels with their transfers, ending with each result on the side that it names."""
         # The host checks indices. That makes it wait, so it does so as late as it may.
-        bounds = [(b, False) for each in self._program.bounds for b in (each.lowest, each.highest)]
+        bounds = [(b, False) for each in self._program.checks for b in each.buffers]
         work: list[Work] = []
         for kernel in kernels:
             on_gpu = self._program.is_on_gpu(kernel)

@@ -12,6 +12,9 @@ import numpy as np
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Conv
 from fusery.graph.spec import FLOAT32, Array
+from fusery_compiler.ir.estimates import (
+    typical,
+)
 from fusery_compiler.planner.internal import RowMajor
 
 # With infinity. Points near 1 in size keep the rounding errors small.
@@ -23,7 +26,7 @@ def best_tile(op: Conv, x: Node, w: Node, result: Node) -> int | None:
     plain = op.groups == 1 and {*op.strides, *op.dilations, *op.spacing} == {1}
     if not plain or w.shape[2:] != (3, 3) or x.dtype != FLOAT32 or min(w.shape[:2]) < 32:
         return None
-    batch, filters, height, width = result.shape
+    batch, filters, height, width = map(typical, result.shape)
     channels = x.shape[1]
 
     def cycles(m: int | None) -> float:
@@ -65,17 +68,22 @@ def _unstacked(x: Node, axis: int) -> list[Node]:
     return [ops.reshape(ops.slice_axis(x, axis, i, i + 1), shape) for i in range(x.shape[axis])]
 
 
+def _every(x: Node, axis: int, step: int, start: int, count: int) -> Node:
+    part = ops.slice_axis(x, axis, start, start + (count - 1) * step + 1, step)
+    return ops.conform(part, (*x.shape[:axis], count))
+
+
 def convolve(op: Conv, x: Node, w: Node, size: Sequence[int], m: int) -> Node:
     """x and the result are [batch, height, width, channels]; `size` is the result's image."""
     of_input, of_filter, of_output = matrices(m)
     batch, (filters, channels), side = x.shape[0], w.shape[:2], m + 2
-    down, across = (math.ceil(n / m) for n in size)
-    after = [pad + -n % m for pad, n in zip(op.after, size)]
+    down, across = ((n + m - 1) // m for n in size)
+    after = [pad + count * m - n for pad, count, n in zip(op.after, (down, across), size)]
     x = RowMajor()(ops.pad(x, (*op.before, 0), (*after, 0)))
 
-    rows = [ops.slice_axis(x, 1, i, i + down * m - m + 1, m) for i in range(side)]
+    rows = [_every(x, 1, m, i, down) for i in range(side)]
     x = _combined(of_input, rows, 2)  # [batch, down, side, width, channels]
-    columns = [ops.slice_axis(x, 3, i, i + across * m - m + 1, m) for i in range(side)]
+    columns = [_every(x, 3, m, i, across) for i in range(side)]
     x = _combined(of_input, [ops.move_axis(part, 2, 0) for part in columns], 1)
     x = ops.reshape(x, (side**2, batch * down * across, channels))
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from fusery.errors import BusyError, LimitError
 from fusery.graph import Graph, Node, serialize
+from fusery.sizes import bounds
 from fusery_registry.jobs.table import Jobs
 from fusery_registry.settings import number
 
@@ -53,8 +54,9 @@ class Limits:
         spec = node.spec
         if spec.ndim > self.rank:
             raise self.refusal("rank", f"a tensor has {spec.ndim} axes")
-        # An empty tensor's other axes still decide its strides.
-        if math.prod(filter(None, spec.shape)) * spec.dtype.itemsize > self.tensor_gb * 2**30:
+        # An empty tensor's other axes still decide its strides. Open ones take what a call needs.
+        least = (max(bounds(size)[0], 0) for size in spec.shape)
+        if math.prod(filter(None, least)) * spec.dtype.itemsize > self.tensor_gb * 2**30:
             raise self.refusal("tensor_gb", f"a tensor of {spec!r:.80} has too many gigabytes")
 
 

@@ -3,13 +3,15 @@
 import math
 import random
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from fusery.errors import ShapeError
+from fusery.errors import OpenSizeError, ShapeError
 from fusery.graph import Graph, Spec, ops, origin
 from fusery.graph import primitives as p
 from fusery.graph.spec import BOOL, FLOAT32, FLOAT64, SHORT_NAMES, kind_of
+from fusery.sizes import always, is_open, largest
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 13, 16, 17, 33, 64, 67]
 LAYER_SIZES = [1, 2, 3, 6, 10, 16, 24, 32, 48, 96, 128, 200, 384, 513]
@@ -42,6 +44,8 @@ def random_case(seed, smooth=False):
 
 
 class Generator:
+    steps: ClassVar = {}  # in place of those of STEPS
+
     def __init__(self, seed, smooth):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.smooth = smooth
@@ -58,10 +62,10 @@ class Generator:
         while len(self.nodes) < wanted:
             (step,) = self.random.choices(steps, weights)
             try:
-                node = step(self, self.earlier())
-            except ShapeError:  # such as a window that does not fit
+                node = self.steps.get(step, step)(self, self.earlier())
+            except (ShapeError, OpenSizeError):  # such as a window that does not fit
                 continue
-            if node is not None and node.spec.size <= MOST_ELEMENTS:
+            if node is not None and largest(node.spec.size) <= MOST_ELEMENTS:
                 self.nodes.append(node)
         read = {x for node in Graph(self.nodes).nodes for x in node.operands}
         outputs = [x for x in self.nodes if x not in read or self.chance(0.1)]
@@ -86,7 +90,7 @@ class Generator:
         shape = [self.size() for _ in range(self.random.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
         if shape and not self.smooth and self.chance(0.15):
             shape[self.random.randrange(len(shape))] = self.random.choice(LONG_SIZES)
-        return tuple(shape) if math.prod(shape) <= MOST_ELEMENTS else self.shape()
+        return tuple(shape) if largest(math.prod(shape)) <= MOST_ELEMENTS else self.shape()
 
     def dtype(self):
         if self.smooth:
@@ -133,7 +137,7 @@ class Generator:
         if self.chance(0.25):
             return ops.full(shape, np.asarray(self.random.choice(LITERALS)).astype(dtype), dtype)
         stored = [1 if self.chance(0.25) else n for n in shape]
-        if size < 5000 and self.chance(0.15):
+        if not is_open(size) and size < 5000 and self.chance(0.15):
             return ops.broadcast_to(ops.constant(self.array(stored, dtype)), shape)
         return ops.broadcast_to(self.input(stored, dtype), shape)
 
@@ -162,7 +166,7 @@ class Generator:
         shape = self.some(self.random.randint(0, 2), 1, 2, 3, 5, 17)
         found = []
         for size in x.shape[: self.random.choice([1, 1, 2, 3])]:
-            if shape and math.prod(shape) <= size and self.chance(0.2):
+            if shape and always(size - math.prod(shape)) and self.chance(0.2):
                 found.append(ops.reshape(p.Iota(math.prod(shape))(), shape))
             else:
                 index = self.operand(shape, np.dtype("int64"))
@@ -313,7 +317,7 @@ def windows(g, x):
 
 
 def conv(g, x):
-    if x.ndim < 2 or x.dtype == BOOL or not 0 < x.spec.size < 20_000:
+    if x.ndim < 2 or x.dtype == BOOL or not 0 < largest(x.spec.size) < 20_000:
         return None
     x = ops.reshape(x, (1, *x.shape)) if x.ndim == 2 or (x.ndim == 3 and g.chance(0.5)) else x
     rank, channels = x.ndim - 2, x.shape[1]

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.compiler.properties.checks import gradient_error, report, training_case
+from tests.compiler.properties.open_graphs import problem_of
 from tests.compiler.properties.random_graphs import random_case
 from tests.compiler.properties.ways import run_for
 from tests.compiling import run_compiled
@@ -28,4 +29,10 @@ def test_gradients_match_finite_differences(seed):
 @pytest.mark.parametrize("seed", seeds(quick=4, slow=60))
 def test_updates_in_place_match_numpy(seed):
     problem = report(training_case(random_case(seed)), run_for(seed))
+    assert problem is None, problem
+
+
+@pytest.mark.parametrize("seed", seeds(quick=12, slow=300))
+def test_open_builds_match_numpy_at_every_size(seed):
+    problem = problem_of(seed, training=seed % 4 == 3, **run_for(seed).keywords)
     assert problem is None, problem

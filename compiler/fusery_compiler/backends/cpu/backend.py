@@ -51,7 +51,9 @@ class CpuBackend(Backend):
             schedule = Script(space.script).resolve(chosen)
             block = tuple(chosen[knob.name] for knob in space.blocks)
             bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
-            written = BlockedModule(blocking(kernel, block, bands), self.machine, symbol_of(source))
+            written = BlockedModule(
+                blocking(kernel, block, bands), self.machine, symbol_of(source), chosen
+            )
             show("linalg", written.text)
             module = ir.Module.parse(written.text)
             apply(schedule, module, expensive_checks=False)

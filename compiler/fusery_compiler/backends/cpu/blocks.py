@@ -1,16 +1,16 @@
 """Cut a kernel's grid into blocks that suit the caches, and its blocks into tasks."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
+from fusery.sizes import bounds, largest, maximum, minimum
 from fusery_compiler.backends.cpu import tiles
 from fusery_compiler.backends.cpu.nests import nest_of, streams_b
 from fusery_compiler.ir import memory
+from fusery_compiler.ir.estimates import typical
 from fusery_compiler.ir.grids import within_block
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.machines import Machine
@@ -18,6 +18,7 @@ from fusery_compiler.machines import Machine
 TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thread
 MOST_TASKS = 256
 BAND = 256  # deep enough that loading and storing a tile's sums costs little
+ROOMY = 96
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,24 @@ class Blocking:
 
     @property
     def counts(self) -> Shape:
-        return tuple(-(-size // block) for size, block in zip(self.kernel.grid, self.block))
+        return tuple(
+            (size + block - 1) // block for size, block in zip(self.kernel.grid, self.block)
+        )
 
     @property
     def blocks_per_task(self) -> int:
-        wanted = min(max(self.kernel.work // TASK_WORK, 1), MOST_TASKS)
-        return -(-math.prod(self.counts) // wanted)
+        return -(-math.prod(self.counts) // self._tasks_wanted)
 
     @property
     def tasks(self) -> int:
+        if self.kernel.dims:
+            return minimum(self._tasks_wanted, math.prod(self.counts))
         return -(-math.prod(self.counts) // self.blocks_per_task)
 
-    def shapes(self) -> Iterator[Shape]:
-        """The whole block, and the smaller ones at the grid's edges."""
-        sizes = zip(self.kernel.grid, self.block)
-        return itertools.product(*[(b, n % b) if n % b else (b,) for n, b in sizes])
+    @property
+    def _tasks_wanted(self) -> int:
+        work = sum(math.prod(stage.sizes) * stage.step_work for stage in self.kernel.stages)
+        return minimum(maximum(work // TASK_WORK, 1), MOST_TASKS)
 
 
 def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
@@ -58,7 +62,7 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
         if access.buffer not in kernel.locals:
             return access
         squeeze = partial(within_block, local=access, grid=kernel.grid, block=block)
-        sizes[access.buffer] = squeeze(access.buffer.size) * access.buffer.dtype.itemsize
+        sizes[access.buffer] = largest(squeeze(access.buffer.size)) * access.buffer.dtype.itemsize
         return Access(access.buffer, squeeze(access.offset), tuple(map(squeeze, access.strides)))
 
     stages = tuple(stage.reindexed(stage.sizes, shrunk) for stage in kernel.stages)
@@ -108,17 +112,29 @@ def _near(size: int, wanted: int, step: int) -> int:
     return min(-(-size // (count * step)) * step, size)
 
 
+def estimated(kernel: Kernel) -> Kernel:
+    """With numbers for its open sizes, large enough that blocks which suit them suit any."""
+    return (
+        kernel.resized(lambda size: max(typical(size), min(largest(size), ROOMY)))
+        if kernel.dims
+        else kernel
+    )
+
+
 def default_bands(kernel: Kernel) -> dict[int, int]:
     packing = {i: stage for i, stage in enumerate(_products(kernel)) if stage.packs}
     return {i: _near(stage.sizes[-1], BAND, 8) for i, stage in packing.items()}
 
 
 def default_block(kernel: Kernel, machine: Machine) -> Shape:
+    # Threads must have blocks to share in a call that is smaller than most.
+    small = tuple(math.isqrt(max(bounds(size)[0], 1) * typical(size)) for size in kernel.grid)
+    kernel = estimated(kernel)
     grid = kernel.grid
     block = [1] * len(grid)
     products = _products(kernel)
     if products:
-        _fit_product(kernel, machine, products, block)
+        _fit_product(kernel, machine, small, block)
     for stage in kernel.stages:
         if stage.work * 64 < kernel.work:  # such as a square root for each row
             continue
@@ -165,9 +181,10 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
             block[axis] = _near(grid[axis], room, 32 if room >= 64 else 1)
 
 
-def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block: list[int]) -> None:
+def _fit_product(kernel: Kernel, machine: Machine, small: Shape, block: list[int]) -> None:
     """Rows of a that stay in the second-level cache, while panels of b pass by."""
-    grid, stage = kernel.grid, products[0]
+    grid, products = kernel.grid, _products(kernel)
+    stage = products[0]
     b, column = stage.factors[1], stage.column_axis
     assert column is not None
     itemsize, depth = b.buffer.dtype.itemsize, stage.depth
@@ -203,7 +220,7 @@ def _fit_product(kernel: Kernel, machine: Machine, products: list[Stage], block:
             spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
         if len(products) > 1:  # the passes between two products should stay in the first level
             spills += 0.1 * (result > machine.l1_bytes // 2)
-        count = math.prod(-(-n // size) for n, size in zip(grid, sizes))
+        count = math.prod(-(-n // size) for n, size in zip(small, sizes))
         edges = sum(n % size > 0 for n, size in zip(grid, sizes))
         idle = 1.5 / count if kernel.work > 2 * TASK_WORK else 0
         return tiling * (1 + traffic + spills + 0.01 * edges) * (1 + idle)

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import resources
 
+from fusery.sizes import (
+    largest,
+)
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.cpu import payload, prefetching, sequences
 from fusery_compiler.backends.cpu.nests import Loop, Nest
 from fusery_compiler.backends.cpu.payload import Operands, Starts
-from fusery_compiler.ir.emitter import Emitter, Value, declared, names, types
+from fusery_compiler.ir.emitter import Emitter, Value, declared, names, shaped, types
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel
 from fusery_compiler.ir.memory import aligned
 
@@ -21,7 +24,7 @@ _DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
 def memref_at(emit: Emitter, pointer: Value, buffer: Buffer) -> Value:
     """A raw pointer as a flat memref."""
     descriptor = emit.value(f"llvm.mlir.poison : {_DESCRIPTOR}", _DESCRIPTOR)
-    fields = [pointer, pointer, *(emit.constant(n, "i64") for n in (0, buffer.size, 1))]
+    fields = [pointer, pointer, *(emit.constant(n, "i64") for n in (0, largest(buffer.size), 1))]
     for place, field in zip(("0", "1", "2", "3, 0", "4, 0"), fields):
         text = f"llvm.insertvalue {field}, {descriptor}[{place}] : {_DESCRIPTOR}"
         descriptor = emit.value(text, _DESCRIPTOR)
@@ -39,11 +42,12 @@ class KernelModule:
     """Finds the operands. A subclass writes the rest of the entry point on construction."""
 
     def __init__(self, kernel: Kernel, symbol: str) -> None:
-        self.symbol, self.tasks = symbol, 1
+        self.symbol, self.tasks, self.counts_tasks = symbol, 1, False
         self.scripted: dict[str, str] = {}  # the functions that a user's script saw, by name
         self.scratch_bytes = self.reserved = 0
         self.pointers: dict[Buffer, Value] = {}
         self.memory: dict[Buffer, Value] = {}  # the same, as flat memrefs
+        self.stack: set[Buffer] = set()
         self.paces: dict[Access, float] = {}  # what the nest being written prefetches
         self._nests: dict[str, str] = {}  # the name of each function, by the rest of its text
         self.emit = emit = Emitter()
@@ -52,6 +56,10 @@ class KernelModule:
         for index, buffer in enumerate(kernel.operands):
             slot = advanced(emit, operands, index, POINTER)
             self.locate(buffer, emit.value(f"llvm.load {slot} : {POINTER} -> {POINTER}", POINTER))
+        for dim, place in kernel.dims.items():
+            memory, at = self.memory[place.buffer], emit.constant(place.offset)
+            value = emit.value(f"memref.load {memory}[{at}] : {memory.type}", "i64")
+            emit.dims[dim] = emit.convert("arith.index_cast", value, "index")
 
     @property
     def text(self) -> str:
@@ -70,8 +78,17 @@ class KernelModule:
         self.scratch_bytes = max(self.scratch_bytes, self.reserved)
         return buffer
 
-    def run(self, nest: Nest, starts: Starts) -> None:
-        """Any nest but a product."""
+    def on_stack(self, buffer: Buffer) -> Buffer:
+        element = elementwise.storage_type(buffer.dtype)
+        with self.emit.at_start():
+            type = shaped("memref", [buffer.size], element)
+            memory = self.emit.value(f"memref.alloca() {{alignment = 64}} : {type}", type)
+            self.memory[buffer] = self.emit.convert("memref.cast", memory, f"memref<?x{element}>")
+        self.stack.add(buffer)
+        return buffer
+
+    def run(self, nest: Nest, starts: Starts, inline: bool = False) -> None:
+        """Any nest but a product, or a vectorised one along an open loop."""
         with self.over(nest.outer, starts) as starts:
             if nest.form == "sequence":
                 space = sequences.workspace(nest)
@@ -83,9 +100,14 @@ class KernelModule:
                     extra,
                 )
             else:
-                contiguous = nest.form != "line" or nest.inner[0].stride(nest.stage.target) <= 1
+                contiguous = nest.form != "line" or nest.inner[0].stride(nest.stage.target) in (
+                    0,
+                    1,
+                )
                 form = nest.form if contiguous else "sequence"
-                self.call_nest(form, starts, lambda e, o: payload.emit_generic(e, nest, o))
+                self.call_nest(
+                    form, starts, lambda e, o: payload.emit_generic(e, nest, o), inline=inline
+                )
 
     @contextmanager
     def over(self, loops: Sequence[Loop], starts: Starts) -> Iterator[Starts]:
@@ -107,17 +129,24 @@ class KernelModule:
         starts: Starts,
         body: Callable[[Emitter, Operands], None],
         extra: Sequence[Buffer] = (),
+        inline: bool = False,
     ) -> None:
         """Call a function with this body, written now unless an equal one exists."""
         buffers = [*dict.fromkeys(a.buffer for a in starts if a.buffer is not IOTA), *extra]
-        arguments = [*(self.memory[buffer] for buffer in buffers), *starts.values()]
+        arguments = [
+            *(self.memory[buffer] for buffer in buffers),
+            *starts.values(),
+            *self.emit.dims.values(),
+        ]
         inner = Emitter()
         parameters = [inner.fresh(argument.type) for argument in arguments]
+        inner.dims = dict(zip(self.emit.dims, parameters[len(buffers) + len(starts) :]))
         operands = Operands(
             dict(zip(buffers, parameters)), dict(zip(starts, parameters[len(buffers) :]))
         )
-        attributes = f'attributes {{form = "{form}", llvm.linkage = #llvm.linkage<internal>}}'
-        with inner.region(f"({declared(parameters)}) {attributes}"):
+        attributes = f'form = "{form}", llvm.linkage = #llvm.linkage<internal>'
+        attributes += ', passthrough = ["alwaysinline"]' if inline else ""
+        with inner.region(f"({declared(parameters)}) attributes {{{attributes}}}"):
             paces = {access: pace for access, pace in self.paces.items() if access in starts}
             prefetching.emit_cursors(inner, paces, operands)
             body(inner, operands)

@@ -59,7 +59,9 @@ def lower(
     show("llvm dialect")
     _check_lowered(module)
     code = llvm.emit_object(translate_module_to_llvmir(module.operation), machine, observe)
-    return CompiledKernel(written.symbol, code, tasks, scratch_bytes)
+    return CompiledKernel(
+        written.symbol, code, tasks, scratch_bytes, counts_tasks=written.counts_tasks
+    )
 
 
 def _check_lowered(module: Any) -> None:

@@ -5,6 +5,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fusery.graph.spec import Shape
 from fusery_compiler.backends.cpu.tiles import FEW_ROWS
+from fusery_compiler.ir.estimates import (
+    growth,
+    is_backward,
+    typical,
+    volume,
+)
 from fusery_compiler.ir.kernel import IOTA, Access, Stage, extent, runs
 
 Form: TypeAlias = Literal["line", "transpose", "row", "columns", "product", "sequence"]
@@ -55,13 +61,15 @@ def nest_of(stage: Stage, sizes: Shape) -> Nest:
 
     column = stage.column_axis if stage.kind == "matmul" else None
     axes = [axis for axis in stage.parallel_axes if axis != column]
-    parallel = loops(sorted(axes, key=lambda axis: -stage.target.strides[axis]))
+    parallel = loops(
+        sorted(axes, key=lambda axis: growth(stage.target.strides[axis]), reverse=True)
+    )
     serial = loops(list(stage.serial_axes))
     form: Form
     if column is not None:
         b = stage.factors[1]
         rows = [loop for loop in parallel if not loop.stride(b)]
-        tall = max(reversed(rows), key=lambda loop: min(loop.size, 24), default=UNIT)
+        tall = max(reversed(rows), key=lambda loop: min(typical(loop.size), 24), default=UNIT)
         form, inner = "product", [tall, Loop(sizes[column], column), *_padded(serial, 3)]
     elif stage.kind == "reduce":
         form, inner = _reduction(stage, parallel, _padded(serial, 2))
@@ -75,6 +83,8 @@ def nest_of(stage: Stage, sizes: Shape) -> Nest:
 
 def streams_b(product: Stage) -> bool:
     """Whether b is large and read in place, so best taken a few whole rows at a time."""
+    if product.dims:
+        return False
     b = product.factors[1]
     span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize
     rows = extent(product.sizes, [i for i in product.parallel_axes if not b.strides[i]])
@@ -83,7 +93,7 @@ def streams_b(product: Stage) -> bool:
 
 def goes_by_rows(product: Stage) -> bool:
     """Whether b's panels are so short that the cache holds them all, and writing matters more."""
-    return product.packs or extent(product.sizes, product.serial_axes) <= 128
+    return product.packs or typical(product.depth) <= 128
 
 
 def _padded(loops: list[Loop], count: int) -> list[Loop]:
@@ -96,16 +106,18 @@ def _strided(stage: Stage, loop: Loop) -> list[Access]:
 
 def _time_along(stage: Stage, loop: Loop) -> float:
     """Instructions per element, if the vectors run along a loop."""
-    return stage.cost / min(loop.size, NOMINAL_LANES) + 2 * len(_strided(stage, loop))
+    return stage.cost / min(typical(loop.size), NOMINAL_LANES) + 2 * len(_strided(stage, loop))
 
 
 def _map(stage: Stage, loops: list[Loop]) -> tuple[Form, list[Loop]]:
-    written = min(loops, key=lambda loop: loop.stride(stage.target), default=UNIT)
+    written = min(loops, key=lambda loop: growth(loop.stride(stage.target)), default=UNIT)
     strided = _strided(stage, written)
     plain = not stage.shifted and all(access.buffer is not IOTA for access in stage.loads)
     if strided and plain and written.stride(stage.target) == 1:
         for read in loops:
-            forwards = all(min(read.stride(a), written.stride(a)) >= 0 for a in stage.reads)
+            forwards = not any(
+                is_backward(x.stride(a)) for x in (read, written) for a in stage.reads
+            )
             if forwards and all(read.stride(a) == 1 for a in strided):
                 return "transpose", [read, written]
     return "line", [written]
@@ -115,7 +127,7 @@ def _reduction(stage: Stage, parallel: list[Loop], serial: list[Loop]) -> tuple[
     lanes = next((loop for loop in parallel if loop.stride(stage.target) == 1), None)
     if lanes:
         # Along a row, every result ends with a sum across the lanes.
-        along_row = _time_along(stage, serial[-1]) + 8 / (serial[0].size * serial[1].size)
+        along_row = _time_along(stage, serial[-1]) + 8 / volume(loop.size for loop in serial)
         if _time_along(stage, lanes) <= along_row:
             return "columns", [lanes, *serial]
     return "row", serial

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusery_compiler.backends.cpu.nests import Loop, Nest, nest_of
+from fusery_compiler.ir.estimates import (
+    growth,
+)
 from fusery_compiler.ir.kernel import Access, Buffer, Stage, load
 from fusery_compiler.ir.layout import Layout
 from fusery_compiler.ir.product import into_panels
@@ -29,5 +32,9 @@ class Panels:
         copy = Stage("map", (self.columns.size, rows), load(source), target)
         for stage in into_panels(copy, self.layout):
             nest = nest_of(stage, stage.sizes)
-            in_order = sorted(nest.outer, key=lambda loop: [-loop.stride(a) for a in stage.reads])
+            in_order = sorted(
+                nest.outer,
+                key=lambda loop: [growth(loop.stride(a)) for a in stage.reads],
+                reverse=True,
+            )
             yield replace(nest, outer=tuple(in_order))

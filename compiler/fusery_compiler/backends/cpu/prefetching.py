@@ -12,6 +12,9 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm
 
+from fusery.sizes import (
+    is_open,
+)
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.nests import Nest, goes_by_rows
@@ -19,6 +22,9 @@ from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.backends.cpu.rewrites import find
 from fusery_compiler.backends.cpu.tiles import SQUARE_SIDE
 from fusery_compiler.ir.emitter import Emitter, typed
+from fusery_compiler.ir.estimates import (
+    typical,
+)
 from fusery_compiler.ir.kernel import Access, Buffer, row_major
 
 CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache already
@@ -27,6 +33,7 @@ BUSY_COST = 12
 MOST_STREAMS = 4
 LINE_BYTES = 64
 ROW_AHEAD = 2048  # bytes
+OPEN_ROWS = 16  # of a product with open rows, this many fetch a whole panel between them
 
 
 def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
@@ -34,10 +41,17 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     stage = nest.stage
     if nest.form == "product":
         b, rows = stage.factors[1], nest.inner[0]
-        if not stage.layout or goes_by_rows(stage) or b.buffer.nbytes <= CACHED_BYTES:
+        if not stage.layout or goes_by_rows(stage) or not _is_far(blocking, b.buffer):
             return {}
         next_panel = b.moved(stage.layout.panel_size)
-        return {next_panel: stage.panel * b.buffer.dtype.itemsize / rows.size}
+        return {
+            next_panel: stage.panel
+            * b.buffer.dtype.itemsize
+            / (OPEN_ROWS if is_open(rows.size) else rows.size)
+        }
+
+    if any(is_open(loop.size) for loop in nest.inner):
+        return {}
 
     if nest.form == "transpose":
         return _next_squares(blocking, nest)
@@ -70,7 +84,10 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
 
 
 def _is_far(blocking: Blocking, buffer: Buffer) -> bool:
-    return buffer not in blocking.scratch and buffer.nbytes > CACHED_BYTES
+    return (
+        buffer not in blocking.scratch
+        and typical(buffer.size) * buffer.dtype.itemsize > CACHED_BYTES
+    )
 
 
 def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:

@@ -4,9 +4,17 @@ import math
 from dataclasses import replace
 
 from fusery.graph.spec import accumulator
+from fusery.sizes import (
+    is_open,
+)
 from fusery_compiler.backends.cpu import tiles
+from fusery_compiler.ir.estimates import (
+    is_backward,
+    typical,
+    volume,
+)
 from fusery_compiler.ir.formulas import Formula
-from fusery_compiler.ir.kernel import extent, runs
+from fusery_compiler.ir.kernel import Access, runs
 from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.machines import Machine
 
@@ -21,7 +29,7 @@ def arrange(machine: Machine, product: Product) -> Arrangement:
     if product.read_transposed:
         product = product.swapped()
     # The other way round, the result must be transposed, at about a cycle for each element.
-    turning = extent(product.sizes, product.batch + product.rows + product.columns)
+    turning = product.span(product.batch + product.rows + product.columns)
     if _time(machine, product.swapped()) + turning < _time(machine, product):
         product = product.swapped()
     how = Arrangement(product, _copies_a(product), panel=_shape_of_tile(machine, product)[0])
@@ -30,56 +38,68 @@ def arrange(machine: Machine, product: Product) -> Arrangement:
     return replace(how, packing="within" if _packs_as_it_goes(product) else "before")
 
 
+def _depth_step(product: Product, access: Access) -> int:
+    """In bytes."""
+    stride = access.strides[product.depth[-1]]
+    return (typical(stride) | 1 if is_open(stride) else stride) * access.buffer.dtype.itemsize
+
+
 def _jumps(product: Product) -> bool:
     """Whether every step along a's depth leads to a part of memory that nothing has fetched."""
     access, itemsize = product.a.access, product.a.dtype.itemsize
-    far = access is not None and access.strides[product.depth[-1]] * itemsize >= 1024
+    far = access is not None and _depth_step(product, access) >= 1024
     return far and product.size_of(product.a) * itemsize > CACHED_BYTES
 
 
 def _copies_a(product: Product) -> bool:
     """Whether a's depth strides so far that the cache would hold little of it."""
-    access, columns = product.a.access, extent(product.sizes, product.columns)
+    access, columns = product.a.access, product.span(product.columns)
     if access is None:
         return False
-    stride = access.strides[product.depth[-1]] * product.a.dtype.itemsize
+    stride = _depth_step(product, access)
     return stride % 512 == 0 and stride > 0 and columns >= 128
 
 
 def _packs_b(machine: Machine, product: Product) -> bool:
     access, column = product.b.access, product.columns[-1]
     lanes = tiles.lanes(machine, product.b.dtype)
-    if access is None or min(access.strides) < 0 or product.is_fixed(product.b):
+    if access is None or any(map(is_backward, access.strides)) or product.is_fixed(product.b):
         return True
-    if access.strides[column] != 1 or product.sizes[column] % lanes:
+    if (
+        access.strides[column] != 1
+        or is_open(product.sizes[column])
+        or product.sizes[column] % lanes
+    ):
         return True
     # In place, a panel is a line or two of each row. Rows a power of two apart share cache sets.
-    stride = access.strides[product.depth[-1]] * product.b.dtype.itemsize
-    taken = extent(product.sizes, product.depth) * max(math.gcd(stride, 4096), 64)
+    stride = _depth_step(product, access)
+    taken = product.span(product.depth) * max(math.gcd(stride, 4096), 64)
     crowded = taken > 2 * machine.l1_bytes
-    return crowded and extent(product.sizes, product.rows) > tiles.FEW_ROWS
+    return crowded and product.span(product.rows) > tiles.FEW_ROWS
 
 
 def _packs_as_it_goes(product: Product) -> bool:
     """Whether b changes with each call, and is too large for a packed copy to stay in the cache."""
     b, column = product.b.access, product.columns[-1]
-    if b is None or min(b.strides) < 0 or product.is_fixed(product.b):
+    if b is None or any(map(is_backward, b.strides)) or product.is_fixed(product.b):
         return False
-    rows, depth = extent(product.sizes, product.rows), extent(product.sizes, product.depth)
+    rows, depth = product.span(product.rows), product.span(product.depth)
     if rows > MANY_ROWS and depth <= DEEP:
         return False
-    return depth * product.sizes[column] * b.buffer.dtype.itemsize > CACHED_BYTES
+    return depth * product.span([column]) * b.buffer.dtype.itemsize > CACHED_BYTES
 
 
 def _shape_of_tile(machine: Machine, product: Product) -> tuple[int, float]:
     """The best panel width, and the cycles that the product then takes."""
     a, sizes = product.a.access, product.sizes
-    rows = extent(sizes, product.rows)
+    rows = product.span(product.rows)
     if a and len(runs(sizes, [a], product.rows)) > 1:
-        rows = sizes[product.rows[-1]]
+        rows = product.span(product.rows[-1:])
     columns = sizes[product.columns[-1]]
+    if is_open(columns):  # the last panel is computed whole, so they are narrow
+        columns = 2 * tiles.lanes(machine, product.a.dtype)
     panel, cycles = tiles.best_panel(machine, product.a.dtype, rows, columns)
-    return panel, cycles * math.prod(sizes) / (rows * columns)
+    return panel, cycles * volume(sizes) / (rows * columns)
 
 
 def _time(machine: Machine, product: Product) -> float:

@@ -1,6 +1,7 @@
 """Running sums of contiguous floats, a vector at a time."""
 
 from fusery.graph.spec import FLOAT32, FLOAT64
+from fusery.sizes import is_open
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.cpu import tensors
 from fusery_compiler.backends.cpu.nests import Nest
@@ -17,7 +18,11 @@ def applies(nest: Nest) -> bool:
     plain = isinstance(stage.body.op, Load) and not stage.body.operands
     if stage.kind != "scan" or stage.fn != "add" or stage.body.dtype not in (FLOAT32, FLOAT64):
         return False
-    return plain and all(last.stride(access) == 1 for access in (*stage.loads, stage.target))
+    return (
+        plain
+        and not is_open(last.size)
+        and all(last.stride(access) == 1 for access in (*stage.loads, stage.target))
+    )
 
 
 class VectorSum:

@@ -5,9 +5,17 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 
+from fusery.sizes import (
+    is_open,
+    largest,
+)
 from fusery_compiler.backends.cpu import blocks, tiles
 from fusery_compiler.backends.cpu.nests import goes_by_rows, nest_of, streams_b
 from fusery_compiler.ir.emitter import Emitter, Value, names, types
+from fusery_compiler.ir.estimates import (
+    Extent,
+    typical,
+)
 from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.machines import Machine
 
@@ -99,20 +107,26 @@ def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
     block = blocks.default_block(kernel, machine)
     sizes = []
     for axis, (size, default, step) in enumerate(zip(kernel.grid, block, blocks.multiples(kernel))):
+        if is_open(size):  # so no block is known to be the whole axis
+            size, default = (-(-n // step) * step for n in (max(largest(size), 1), default))
         scaled = [max(round(default * factor / step), 1) * step for factor in (0.25, 0.5, 2, 4)]
         sizes.append(_knob(f"block_{axis}", default, [min(n, size) for n in scaled]))
     bands = {
         index: _knob(f"band_{index}", band, [64, 128, 256, 512])
-        for index, band in blocks.default_bands(kernel).items()
+        for index, band in blocks.default_bands(blocks.estimated(kernel)).items()
     }
     return Space(tuple(sizes), bands, tuple(_steps(kernel, machine, block)) if vectorize else ())
 
 
 def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable[Step]:
     lanes = machine.vector_bytes // 4
-    kinds = {stage.kind for stage in kernel.stages}
+    kinds = {stage.kind for stage in kernel.stages} | ({"map"} if kernel.dims else set())
     heaviest = max(stage.cost for stage in kernel.stages)
     widths = [lanes, 2 * lanes, 4 * lanes]
+    block = tuple(
+        Extent(f"e{i}", n) if is_open(size) and n > 1 else n
+        for i, (n, size) in enumerate(zip(block, kernel.grid))
+    )
     nests = [nest_of(stage, block + stage.sizes[len(block) :]) for stage in kernel.stages]
 
     def offered(form: str, options: list[int]) -> list[int]:
@@ -122,8 +136,13 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
     for index, nest in enumerate(nest for nest in nests if nest.form == "product"):
         vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
         a, tall = nest.stage.factors[0], nest.inner[0]
-        apart = tall.stride(a) * a.buffer.dtype.itemsize
-        rows, _ = tiles.best_rows(machine, tall.size, vectors, apart)
+        apart = 1 if is_open(tall.stride(a)) else tall.stride(a) * a.buffer.dtype.itemsize
+        rows, _ = tiles.best_rows(
+            machine,
+            max(min(largest(tall.size), 240), 1) if is_open(tall.size) else tall.size,
+            vectors,
+            apart,
+        )
         most = tiles.most_rows(machine, vectors)
         steps = 4 if nest.stage.work > WORTH_UNROLLING else 1
         knobs = (
@@ -150,7 +169,7 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         strides = [
             n.inner[-1].stride(a) for n in nests if n.form == "columns" for a in n.stage.reads
         ]
-        apart = max(strides, default=0)
+        apart = max((typical(n) if is_open(n) else n for n in strides), default=0)
         depth = 4 if apart >= 1024 else 8 if apart >= 128 else 16
         yield Step(
             "columns",

@@ -11,6 +11,7 @@ from fusery_compiler.backends.cpu import scans, tensors
 from fusery_compiler.backends.cpu.nests import Loop, Nest
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.ir.emitter import Emitter, Value
+from fusery_compiler.ir.estimates import typical
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer
 
 LONG_SORT = 100  # keys, from which counting them into 256 buckets beats comparing them
@@ -123,7 +124,7 @@ def _sort(emit: Emitter, loops: _Loops, nest: Nest, space: Buffer) -> None:
         loops.put(space, index, *loops.compute(stage.body))
         position = emit.convert("arith.index_cast", index, "i64")
         loops.put(space, emit.op("arith.addi", index, count), position)
-    routine = "radix_sort" if loop.size >= LONG_SORT else "merge_sort"
+    routine = "radix_sort" if typical(loop.size) >= LONG_SORT else "merge_sort"
     call = f"func.call @{routine}({memory}, {count}) : ({memory.type}, index) -> index"
     indices = emit.value(call, "index")
     with loops.over(loop) as (index,):

@@ -1,33 +1,60 @@
 """A kernel under its built-in schedule: each task walks some blocks, through all the stages."""
 
 import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from fusery.graph.spec import Shape
+from fusery.sizes import (
+    Dim,
+    is_open,
+    largest,
+    maximum,
+    minimum,
+)
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu import packing, payload, prefetching, tiles
 from fusery_compiler.backends.cpu.blocks import Blocking
-from fusery_compiler.backends.cpu.entry import KernelModule, advanced
-from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, nest_of
+from fusery_compiler.backends.cpu.entry import POINTER, KernelModule, advanced
+from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, goes_by_rows, nest_of
 from fusery_compiler.backends.cpu.payload import Starts
+from fusery_compiler.backends.cpu.pieces import OpenNests
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import Access, Buffer, Stage, load
 from fusery_compiler.machines import Machine
 
+LADDER = (4, 2, 1)  # the heights of the tiles that take what whole ones leave of open rows
+
 
 class BlockedModule(KernelModule):
-    def __init__(self, blocking: Blocking, machine: Machine, symbol: str) -> None:
+    def __init__(
+        self, blocking: Blocking, machine: Machine, symbol: str, choices: Mapping[str, int]
+    ) -> None:
         super().__init__(blocking.kernel, symbol)
         emit, self.blocking, self.machine = self.emit, blocking, machine
-        self.tasks, self.scratch_bytes = blocking.tasks, blocking.scratch_bytes
+        self.tasks, self.scratch_bytes = largest(blocking.tasks), blocking.scratch_bytes
+        self.choices, lanes = choices, machine.vector_bytes // 4
+        self.nests = OpenNests(self, choices.get("line_width", lanes), lanes)
         self.products = [stage for stage in blocking.stages if stage.kind == "matmul"]
         for buffer, offset in blocking.scratch.items():
             self.locate(buffer, advanced(emit, self.scratch, offset))
-        per_task = emit.constant(blocking.blocks_per_task)
-        first, last = (emit.op("arith.muli", task, per_task) for task in (self.begin, self.end))
-        last = emit.op("arith.minsi", last, emit.constant(math.prod(blocking.counts)))
-        with emit.loop(first, last) as number:
+        with emit.loop(*(self._open_share() if blocking.kernel.dims else self._share())) as number:
             self._block(number)
+
+    def _share(self) -> tuple[Value, Value]:
+        """The range of blocks that these tasks are."""
+        emit, per_task = self.emit, self.emit.constant(self.blocking.blocks_per_task)
+        first, last = (emit.op("arith.muli", task, per_task) for task in (self.begin, self.end))
+        return first, emit.op("arith.minsi", last, emit.constant(math.prod(self.blocking.counts)))
+
+    def _open_share(self) -> tuple[Value, Value]:
+        emit, tasks = self.emit, self.blocking.tasks
+        self.counts_tasks, self.scratch_bytes = True, max(self.scratch_bytes, 8)
+        emit.line(f"llvm.store {emit.constant(tasks, 'i64')}, {self.scratch} : i64, {POINTER}")
+        blocks, divisor = map(emit.constant, (math.prod(self.blocking.counts), maximum(tasks, 1)))
+        first, last = (emit.op("arith.muli", task, blocks) for task in (self.begin, self.end))
+        return emit.op("arith.divui", first, divisor), emit.op("arith.divui", last, divisor)
 
     def _block(self, number: Value) -> None:
         emit, blocking = self.emit, self.blocking
@@ -51,6 +78,10 @@ class BlockedModule(KernelModule):
         if not rest:
             self._by_edge(corner, (*sizes, block))
             return
+        if is_open(rest):
+            with self._up_to(block, self.blocking.kernel.grid[axis], corner[axis]) as size:
+                self._by_edge(corner, (*sizes, size))
+            return
         inside = emit.value(
             f"arith.cmpi ult, {corner[axis]}, {emit.constant(whole * block)} : index", "i1"
         )
@@ -58,6 +89,11 @@ class BlockedModule(KernelModule):
             self._by_edge(corner, (*sizes, block))
         with emit.region("else"):
             self._by_edge(corner, (*sizes, rest))
+
+    def _up_to(self, most: int, size: int, start: Value) -> AbstractContextManager[Dim]:
+        """As much of an axis as is left from `start`, but no more than `most`."""
+        left = self.emit.op("arith.subi", self.emit.constant(size), start)
+        return self.emit.extent(self.emit.op("arith.minsi", left, self.emit.constant(most)), most)
 
     def _stage(self, stage: Stage, corner: list[Value], sizes: Shape) -> None:
         emit, nest = self.emit, nest_of(stage, sizes)
@@ -71,9 +107,9 @@ class BlockedModule(KernelModule):
             self._product_in_bands(nest, starts)
         elif nest.form == "product":
             with self.over(nest.outer, starts) as starts:
-                self._product(nest, starts, f"product{self.products.index(stage)}")
+                self._product(nest, starts, self.products.index(stage))
         else:
-            self.run(nest, starts)
+            self.nests.run(nest, starts)
 
     def _product_in_bands(self, nest: Nest, starts: Starts) -> None:
         """Pack a band of b's rows into the scratch, multiply by it, and go on to the next."""
@@ -91,20 +127,28 @@ class BlockedModule(KernelModule):
             for copy in panels.copies(steps):
                 at = {x: emit.constant(x.offset) for x in (copy.stage.target, *copy.stage.reads)}
                 at |= {x: emit.op("arith.addi", at[x], starts[b]) for x in copy.stage.reads}
-                self.run(copy, at)
+                self.nests.run(copy, at)
             inner = (rows, columns, UNIT, UNIT, Loop(steps, depth.axis))
             at = {stage.target: starts[stage.target], a: starts[a], packed: emit.constant(0)}
             with self.over([loop for loop in nest.outer if not loop.stride(b)], at) as at:
-                self._product(Nest(part, "product", (), inner), at, f"product{index}", adds)
+                self._product(Nest(part, "product", (), inner), at, index, adds)
 
         with self.over([loop for loop in nest.outer if loop.stride(b)], starts) as starts:
+            if is_open(depth.size):
+                multiply(starts, minimum(depth.size, band), adds=False)
+                with (
+                    emit.loop(band, depth.size, band) as done,
+                    self._up_to(band, depth.size, done) as steps,
+                ):
+                    multiply(self.moved(starts, depth, done), steps, adds=True)
+                return
             first = depth.size % band or band
             multiply(starts, first, adds=False)
             if first < depth.size:
                 with emit.loop(first, depth.size, band) as done:
                     multiply(self.moved(starts, depth, done), band, adds=True)
 
-    def _product(self, nest: Nest, starts: Starts, form: str, adds: bool = False) -> None:
+    def _product(self, nest: Nest, starts: Starts, index: int, adds: bool = False) -> None:
         """Whole panels, then a narrower one, which goes by way of the scratch unless it is whole
         vectors too."""
         emit, stage = self.emit, nest.stage
@@ -112,7 +156,7 @@ class BlockedModule(KernelModule):
 
         def multiply(part: Stage, count: int, width: int, at: Starts, adds: bool) -> None:
             piece = replace(nest, stage=part, inner=(rows, Loop(count, columns.axis), *depth))
-            self.call_nest(form, at, lambda e, o: payload.emit_product(e, piece, o, width, adds))
+            self._tiles(piece, at, index, width, adds)
 
         whole, rest = divmod(columns.size, stage.panel)
         if whole:
@@ -122,7 +166,7 @@ class BlockedModule(KernelModule):
         starts = self.moved(starts, columns, emit.constant(whole * stage.panel))
         dtype = stage.target.buffer.dtype
         lanes = tiles.lanes(self.machine, dtype)
-        width = -(-rest // lanes) * lanes
+        width = stage.panel if is_open(rest) else -(-rest // lanes) * lanes
         if width == rest:
             multiply(stage, rest, rest, starts, adds)
             return
@@ -130,10 +174,46 @@ class BlockedModule(KernelModule):
         wide = self.reserve(Buffer(rows.size * width, dtype))
         tile = Access(wide, 0, tuple(strides.get(axis, 0) for axis in range(len(stage.sizes))))
         at = {access: starts[access] for access in stage.factors} | {tile: emit.constant(0)}
-        multiply(replace(stage, target=tile), width, width, at, adds=False)
+        multiply(replace(stage, target=tile), width * minimum(rest, 1), width, at, adds=False)
         result = load(stage.target) + load(tile) if adds else load(tile)
         copy = Stage("map", stage.sizes, result, stage.target)
-        self.run(
+        self.nests.run(
             Nest(copy, "line", (rows,), (Loop(rest, columns.axis),)),
             {tile: at[tile], stage.target: starts[stage.target]},
         )
+
+    def _tiles(self, nest: Nest, starts: Starts, index: int, width: int, adds: bool) -> None:
+        """A script tiles only what has a fixed size, so open rows and columns are walked here."""
+        emit, (rows, columns, *depth) = self.emit, nest.inner
+        by_panels = is_open(rows.size) and columns.size != width and not goes_by_rows(nest.stage)
+        if by_panels or is_open(columns.size):
+            panel = replace(nest, inner=(rows, columns._replace(size=width), *depth))
+            with emit.loop(0, columns.size, width) as first:
+                self._tiles(panel, self.moved(starts, columns, first), index, width, adds)
+        elif is_open(rows.size):
+            tile = self.choices.get(f"tile_rows_{index}", 1)
+            done, count = emit.constant(0), emit.constant(rows.size)
+            for height in (
+                n for n in (tile, *(n for n in LADDER if n < tile)) if n <= largest(rows.size)
+            ):
+                left = emit.op(
+                    "arith.remui", emit.op("arith.subi", count, done), emit.constant(height)
+                )
+                end = emit.op("arith.subi", count, left)
+                with emit.loop(done, end, height) as row:
+                    part = replace(nest, inner=(rows._replace(size=height), columns, *depth))
+                    self._tiles(part, self._at_row(nest, starts, row), index, width, adds)
+                done = end
+        else:
+            self.call_nest(
+                f"product{index}",
+                starts,
+                lambda e, o: payload.emit_product(e, nest, o, width, adds),
+            )
+
+    def _at_row(self, nest: Nest, starts: Starts, row: Value) -> Starts:
+        """Each row prefetches the part of the next panel that follows that of the row before."""
+        share = nest.stage.panel * nest.stage.depth // prefetching.OPEN_ROWS
+        cursors = [access for access in self.paces if access in starts]
+        ahead = {a: bodies.affine(self.emit, starts[a], [(row, share)]) for a in cursors}
+        return self.moved(starts, nest.inner[0], row) | ahead

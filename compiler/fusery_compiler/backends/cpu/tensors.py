@@ -8,26 +8,29 @@ import numpy as np
 
 from fusery.graph.primitives import identity
 from fusery.graph.spec import BOOL, DType, Shape
+from fusery.sizes import (
+    is_open,
+)
 from fusery_compiler.backends import bodies, elementwise, linalg
-from fusery_compiler.ir.emitter import Emitter, Value
+from fusery_compiler.ir.emitter import Emitter, Value, shaped, static
 from fusery_compiler.ir.kernel import Stage, row_major
-
-
-def _shaped(kind: str, sizes: Sequence[int], element: str) -> str:
-    return f"{kind}<{''.join(f'{size}x' for size in sizes)}{element}>"
 
 
 def window_type(sizes: Shape, strides: Shape, element: str, moves: bool = False) -> str:
     """`moves` says that its start is known only at run time."""
     if moves or strides != row_major(sizes):
-        element += f", strided<{list(strides)}{', offset: ?' * moves}>"
-    return _shaped("memref", sizes, element)
+        element += f", strided<[{', '.join(map(static, strides))}]{', offset: ?' * moves}>"
+    return shaped("memref", sizes, element)
 
 
 def window(emit: Emitter, flat: Value, start: Value | None, sizes: Shape, strides: Shape) -> Value:
     """Some elements of a flat memref."""
     type = window_type(sizes, strides, linalg.element_of(flat), moves=start is not None)
-    where = f"offset: [{start or 0}], sizes: {list(sizes)}, strides: {list(strides)}"
+    lengths, steps = (
+        ", ".join(str(emit.constant(n) if is_open(n) else n) for n in each)
+        for each in (sizes, strides)
+    )
+    where = f"offset: [{start or 0}], sizes: [{lengths}], strides: [{steps}]"
     return emit.value(f"memref.reinterpret_cast {flat} to {where} : {flat.type} to {type}", type)
 
 
@@ -45,7 +48,7 @@ def store(emit: Emitter, tensor: Value, memref: Value) -> None:
 
 
 def empty(emit: Emitter, sizes: Sequence[int], dtype: DType) -> Value:
-    type = _shaped("tensor", sizes, elementwise.storage_type(dtype))
+    type = shaped("tensor", sizes, elementwise.storage_type(dtype))
     return emit.value(f"tensor.empty() : {type}", type)
 
 
@@ -59,7 +62,7 @@ def extract(emit: Emitter, flat: Value, address: Value) -> Value:
 
 def reshaped(emit: Emitter, tensor: Value, sizes: Sequence[int]) -> Value:
     element, rank = linalg.element_of(tensor), tensor.type.count("x")
-    flat, type = (_shaped("tensor", each, element) for each in ([math.prod(sizes)], sizes))
+    flat, type = (shaped("tensor", each, element) for each in ([math.prod(sizes)], sizes))
     if type == tensor.type:
         return tensor
     if rank > 1:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mlir import ir
 
+from fusery.errors import UnsupportedError
 from fusery.graph import Node
 from fusery.graph.primitives import ArgSort
 from fusery.options import Options
@@ -54,6 +55,10 @@ class GpuBackend(Backend):
         """`draft` with the code of a `gpu.func`, in which an `index` fits in that type."""
 
     def unsupported(self, node: Node) -> str | None:
+        if any(x.spec.is_open or x.op.open_sizes() for x in (node, *node.operands)):
+            raise UnsupportedError(
+                "a GPU takes no open sizes", where=node.origin, hint="give every dim as a number"
+            )
         if isinstance(node.op, ArgSort) and node.shape[node.op.axis] > LONGEST_SORT:
             return f"a GPU sorts at most {LONGEST_SORT} elements along an axis"
         return None

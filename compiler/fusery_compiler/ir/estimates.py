@@ -1,0 +1,57 @@
+"""How the planner reasons about sizes and strides that may be open.
+
+What makes code right is proved, by `divides` or `sizes.always`, and an open size may leave it
+unproved. What only makes code fast is judged by `typical` numbers.
+"""
+
+import math
+from collections.abc import Iterable
+
+from fusery.sizes import Dim, dims_in, divide, is_open, substitute
+from fusery.sizes.expressions import terms
+
+
+class Extent(Dim):
+    """The size of a block along an open axis. Only the last block is not whole."""
+
+
+def typical(size: int) -> int:
+    """A number to plan for, in place of a size or the length of a stride."""
+    if not is_open(size):
+        return abs(size)
+    return max(abs(substitute(size, {dim: typical_value(dim) for dim in dims_in([size])})), 2)
+
+
+def typical_value(dim: Dim) -> int:
+    """Bounds are chosen with room to spare, and most calls stay far below them."""
+    if isinstance(dim, Extent):
+        return dim.max
+    return min(max(min(dim.max // 8, 8 * math.isqrt(dim.max)), dim.min, 2), dim.max)
+
+
+def volume(sizes: Iterable[int]) -> int:
+    return math.prod(map(typical, sizes))
+
+
+def is_backward(stride: int) -> bool:
+    return substitute(stride, {dim: dim.max for dim in dims_in([stride])}) < 0
+
+
+def growth(size: int) -> tuple[int, int]:
+    """A key by which sizes and strides sort after those that divide them."""
+    factors, count = next(iter(terms(size).items())) if is_open(size) else ((), size)
+    return len(factors), abs(count)
+
+
+def divides(part: int, whole: int) -> bool:
+    return divide(whole, part)[1] == 0
+
+
+def common_divisor(sizes: Iterable[int]) -> int:
+    """For numbers, the greatest."""
+    given = [size for size in sizes if size != 0]
+    number = math.gcd(*(count for size in given for count in terms(size).values()))
+    if not given or not is_open(least := min(given, key=growth)):
+        return number
+    rest = least // math.gcd(*terms(least).values()) * (-1 if is_backward(least) else 1)
+    return number * rest if all(divides(rest, size) for size in given) else number
