@@ -145,6 +145,6 @@ def layer(size, target="host", names=("x", "w", "b")):
 def picker(target="host"):
     """table[index], for a table of 5."""
     index = at("input", 1)
-    steps = [Check(index, index, 5, (1,)), launch("pick", 1, at("input"), index, at("output"))]
+    steps = [Check((index, index), 5, (1,)), launch("pick", 1, at("input"), index, at("output"))]
     plan = plan_of([Spec((5,)), Spec((), "int64")], [Spec(())], steps)
     return build(plan, ["table", "index"], target)

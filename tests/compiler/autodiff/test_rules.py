@@ -38,7 +38,10 @@ def grad(function, x):
 def test_every_primitive_with_a_float_result_has_a_rule():
     leaves, integers = {p.Input, p.Constant, p.Iota}, {p.Compare, p.ArgSort}
     sizes = {p.SizeValue, p.DefineSize}
-    assert set(PRIMITIVES.values()) - set(RULES) == leaves | integers | sizes | {p.StopGradient, p.Gradient}
+    assert set(PRIMITIVES.values()) - set(RULES) == leaves | integers | sizes | {
+        p.StopGradient,
+        p.Gradient,
+    }
 
 
 @pytest.mark.parametrize("fn", [fn for fn in p.UNARY if "f" in p.UNARY[fn].kinds])

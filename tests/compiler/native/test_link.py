@@ -126,7 +126,7 @@ def test_the_built_runtime_is_kept_on_disk_and_heals(tmp_path, monkeypatch):
 
 def test_plans_kernels_and_manifests_survive_json():
     index = at("arena", 64)
-    steps = [Check(index, index, 5, (0,)), *one_launch().run]
+    steps = [Check((index, index), 5, (0,)), *one_launch().run]
     plan = plan_of([SPEC], [SPEC], steps, constants=b"\xff\0", donated=((0, 0),), arena_bytes=128)
     assert plan_format.decode_plan(plan_format.encode_plan(plan)) == plan
     compiled = kernel("add:4", "host")
