@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+from pathlib import Path
 
 from fusery.errors import ShapeError
 
@@ -14,12 +15,6 @@ def echo(value):
 
 def settings():
     return dict(os.environ)
-
-
-def count(to, emit):
-    for number in range(to):
-        emit({"number": number})
-    return to
 
 
 def refuse():
@@ -39,8 +34,8 @@ def gorge():
     return len(bytearray(2**31))
 
 
-def hang(emit):
-    emit({"pid": os.getpid()})
+def hang(folder):
+    Path(folder, str(os.getpid())).touch()
     time.sleep(600)
 
 

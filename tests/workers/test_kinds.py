@@ -11,9 +11,9 @@ from tests.networks import affine
 
 def total(run):
     if run.job.memo is None:
-        run.emit({"stage": "split"})
+        run.registry.jobs.emit(run.job, {"stage": "split"})
         return Suspend([run.child("square", {"n": n}) for n in run.payload["numbers"]], {})
-    run.emit({"stage": "join"})
+    run.registry.jobs.emit(run.job, {"stage": "join"})
     return sum(child.result for child in run.children())
 
 

@@ -27,12 +27,6 @@ def test_json_and_bytes_go_in_and_come_out(sandbox):
     assert call(sandbox, "echo", value=value) == value
 
 
-def test_events_arrive_before_the_result(sandbox):
-    events = []
-    assert sandbox.call(Call("misbehaving:count", {"to": 3}, True), Limits(), events.append) == 3
-    assert events == [{"number": 0}, {"number": 1}, {"number": 2}]
-
-
 def test_our_errors_come_out_whole(sandbox):
     with pytest.raises(ShapeError) as caught:
         call(sandbox, "refuse")
@@ -70,19 +64,21 @@ def test_a_full_disk_is_an_interruption_and_no_fault_of_the_compiler(sandbox):
         call(sandbox, "overflow")
 
 
-def test_a_call_that_takes_too_long_is_ended(sandbox):
+def test_a_call_that_takes_too_long_is_ended(sandbox, tmp_path):
     with pytest.raises(Crash, match=r"took more than 0\.2 s") as caught:
-        sandbox.call(Call("misbehaving:hang", {}, True), Limits(seconds=0.2))
+        call(sandbox, "hang", Limits(seconds=0.2), folder=str(tmp_path))
     assert caught.value.timed_out
 
 
-def test_stopping_a_call_kills_its_process(sandbox):
-    stop, pids = threading.Event(), []
+def test_stopping_a_call_kills_its_process(sandbox, tmp_path):
+    stop = threading.Event()
 
-    def on_event(event):
-        pids.append(event["pid"])
+    def stop_once_it_runs():
+        wait_until(lambda: any(tmp_path.iterdir()))
         stop.set()
 
+    threading.Thread(target=stop_once_it_runs).start()
     with pytest.raises(CancelledError):
-        sandbox.call(Call("misbehaving:hang", {}, True), Limits(), on_event, stop)
-    wait_until(lambda: not Path(f"/proc/{pids[0]}").exists())
+        sandbox.call(Call("misbehaving:hang", {"folder": str(tmp_path)}), Limits(), stop)
+    [pid] = tmp_path.iterdir()
+    wait_until(lambda: not Path("/proc", pid.name).exists())

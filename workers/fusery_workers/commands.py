@@ -47,7 +47,7 @@ def _replay_options(parser: ArgumentParser) -> None:
 def _replay(arguments: Namespace) -> None:
     call = reproducers.read(arguments.reproducer)
     with needing_server("fusery replay"):
-        call(print)
+        call()
     print(f"{call.function} ran to its end")
 
 

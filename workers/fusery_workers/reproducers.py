@@ -29,7 +29,7 @@ def read(path: Path) -> Call:
     with reading(str(path)):
         document = messages.loads(path.read_bytes())
         check_version(document, FORMAT, VERSION)
-        call = Call(**document["call"])
+        call = Call(document["call"]["function"], document["call"]["arguments"])
         if not call.function.startswith(("fusery_workers.", "fusery_compiler.")):
             raise ValueError(f"{call.function} is not a step of the compiler")
         return call

@@ -29,23 +29,13 @@ class Run:
         self.job, self.payload, self.registry = job, job.payload, registry
         self.stopped = threading.Event()  # set when the job is cancelled or no longer ours
         self._sandbox, self._limits = sandbox, limits
-        self._last_event = 0
 
-    def isolated(
-        self,
-        function: str,
-        arguments: Data,
-        *,
-        on_event: Callable[[Data], None] | None = None,
-        seconds: float | None = None,
-    ) -> Any:
-        """Call `module:function` in the sandbox. With `on_event`, it is also passed `emit`."""
-        call = Call(function, arguments, emits=on_event is not None)
-        limits = replace(
-            self._limits, seconds=min(seconds or self._limits.seconds, self._limits.seconds)
-        )
+    def isolated(self, function: str, arguments: Data, *, seconds: float | None = None) -> Any:
+        """Call `module:function` in the sandbox."""
+        call, longest = Call(function, arguments), self._limits.seconds
+        limits = replace(self._limits, seconds=min(seconds or longest, longest))
         try:
-            return self._sandbox.call(call, limits, on_event or self.emit, self.stopped)
+            return self._sandbox.call(call, limits, self.stopped)
         except Crash as crash:
             kept = reproducers.keep(self.registry.store, call, crash)
             raise CompileError(
@@ -54,10 +44,6 @@ class Run:
                 hint=f"this is a fault in Fusery; please report it with the reproducer {kept}",
                 details={"reproducer": kept, "timed_out": crash.timed_out},
             ) from None
-
-    def emit(self, event: Data) -> None:
-        """Add to the job's event stream."""
-        self._last_event = self.registry.jobs.emit(self.job, event, self._last_event)
 
     def graph(self, graph_hash: str) -> bytes:
         """The JSON of a graph that came with a request."""

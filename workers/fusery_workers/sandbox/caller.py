@@ -8,13 +8,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
 
-from fusery.documents import Data
 from fusery.errors import CancelledError, FuseryError, UnavailableError
 from fusery_registry.settings import number
 from fusery_workers.sandbox.messages import Call, dumps, loads
@@ -56,13 +54,7 @@ class Sandbox:
         self._lock = threading.Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def call(
-        self,
-        call: Call,
-        limits: Limits,
-        on_event: Callable[[Data], None] = lambda event: None,
-        stop: threading.Event | None = None,
-    ) -> Any:
+    def call(self, call: Call, limits: Limits, stop: threading.Event | None = None) -> Any:
         """The function's result, or its FuseryError, or `Crash`. Setting `stop` kills it."""
         channel, childs_channel = Pipe()
         lifeline, servers_lifeline = socket.socketpair()
@@ -71,7 +63,7 @@ class Sandbox:
                 descriptors = childs_channel.fileno(), servers_lifeline.fileno(), output.fileno()
                 socket.send_fds(self.start(), [b"!"], descriptors)
             try:
-                return _converse(channel, call, limits, on_event, stop or threading.Event())
+                return _converse(channel, call, limits, stop or threading.Event())
             except _Silence:
                 raise _death(lifeline, _tail(output)) from None
             except Crash as crash:
@@ -120,13 +112,7 @@ class _Silence(Exception):
     """The channel closed without an answer."""
 
 
-def _converse(
-    channel: Connection,
-    call: Call,
-    limits: Limits,
-    on_event: Callable[[Data], None],
-    stop: threading.Event,
-) -> Any:
+def _converse(channel: Connection, call: Call, limits: Limits, stop: threading.Event) -> Any:
     deadline = time.monotonic() + limits.seconds
     with suppress(OSError):  # a child that has died is found out below
         channel.send_bytes(dumps({"call": vars(call), "memory": int(limits.memory_mb * 2**20)}))
@@ -144,9 +130,7 @@ def _converse(
             return message["result"]
         if "error" in message:
             raise FuseryError.from_problem(message["error"])
-        if "crash" in message:
-            raise Crash(message["crash"], message.get("where"))
-        on_event(message["event"])
+        raise Crash(message["crash"], message.get("where"))
     raise CancelledError("the job was cancelled")
 
 

@@ -3,7 +3,6 @@
 import base64
 import json
 import pkgutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +17,9 @@ class Call:
 
     function: str  # as module:name
     arguments: Data
-    emits: bool = False  # whether the function takes `emit`, to report events with
 
-    def __call__(self, emit: Callable[[Data], None]) -> Any:
-        extra = {"emit": emit} if self.emits else {}
-        return pkgutil.resolve_name(self.function)(**self.arguments, **extra)
+    def __call__(self) -> Any:
+        return pkgutil.resolve_name(self.function)(**self.arguments)
 
 
 def dumps(value: Any) -> bytes:

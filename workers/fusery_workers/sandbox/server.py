@@ -20,7 +20,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from fusery.documents import Data
 from fusery.errors import CompileError, FuseryError, UnavailableError
 from fusery_workers.sandbox.messages import Call, dumps, loads
 
@@ -109,16 +108,13 @@ def _run_child(descriptor: int, output: int) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # the machine's own limit is lower
         resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], request["memory"]))
-    channel.send_bytes(_answer(Call(**request["call"]), channel))
+    channel.send_bytes(_answer(Call(**request["call"])))
     os._exit(0)
 
 
-def _answer(call: Call, channel: Connection) -> bytes:
-    def emit(event: Data) -> None:
-        channel.send_bytes(dumps({"event": event}))
-
+def _answer(call: Call) -> bytes:
     try:
-        return dumps({"result": call(emit)})
+        return dumps({"result": call()})
     except Exception as error:
         if isinstance(error, FuseryError) and not isinstance(error, CompileError):
             return dumps({"error": error.to_problem()})

@@ -206,8 +206,7 @@ class _Search:
         return TuningKey(search.subject["kernel"], target, script, options, self.state.processor)
 
     def _emit(self, event: Data) -> int:
-        """Like `Run.emit`, which would search the stream for its end after every round."""
-        self.state.last_event = self.run.registry.jobs.emit(
-            self.run.job, event, self.state.last_event
-        )
-        return self.state.last_event
+        """Add to the job's event stream, whose end is remembered so as not to search for it."""
+        state = self.state
+        state.last_event = self.run.registry.jobs.emit(self.run.job, event, state.last_event)
+        return state.last_event
