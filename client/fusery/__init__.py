@@ -8,53 +8,27 @@ from typing import TYPE_CHECKING
 from fusery import moved
 
 if TYPE_CHECKING:
-    from fusery.array import Tensor, asarray, erf
-    from fusery.builds.build import Build
-    from fusery.builds.job import Job
-    from fusery.client import Client
-    from fusery.errors import FuseryError
-    from fusery.graph import Graph, Spec
-    from fusery.loading import load
-    from fusery.onnx import from_onnx, from_torch
-    from fusery.schedule import Schedule
-    from fusery.sizes import Dim
+    from fusery.array import Tensor as Tensor, asarray as asarray, erf as erf
+    from fusery.builds.build import Build as Build
+    from fusery.builds.job import Job as Job
+    from fusery.client import Client as Client
+    from fusery.errors import FuseryError as FuseryError
+    from fusery.graph import Graph as Graph, Spec as Spec
+    from fusery.loading import load as load
+    from fusery.onnx import from_onnx as from_onnx, from_torch as from_torch
+    from fusery.schedule import Schedule as Schedule
+    from fusery.sizes import Dim as Dim
     from fusery.tracing import (
-        Purity,
-        grad,
-        jit,
-        parameter,
-        purity,
-        stop_gradient,
-        trace,
-        value_and_grad,
-        vjp,
+        Purity as Purity,
+        grad as grad,
+        jit as jit,
+        parameter as parameter,
+        purity as purity,
+        stop_gradient as stop_gradient,
+        trace as trace,
+        value_and_grad as value_and_grad,
+        vjp as vjp,
     )
-
-__all__ = [
-    "Build",
-    "Client",
-    "Dim",
-    "FuseryError",
-    "Graph",
-    "Job",
-    "Purity",
-    "Schedule",
-    "Spec",
-    "Tensor",
-    "asarray",
-    "erf",
-    "from_onnx",
-    "from_torch",
-    "grad",
-    "jit",
-    "load",
-    "parameter",
-    "purity",
-    "stop_gradient",
-    "trace",
-    "value_and_grad",
-    "vjp",
-]
 
 sys.meta_path.append(moved.Importer())
 
@@ -77,6 +51,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # or a misspelt name would pass for one of these
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
