@@ -1,13 +1,17 @@
 """Arithmetic and comparisons on knobs, written out as `transform.smt.constrain_params`."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusery.errors import ArgumentError
 from fusery.schedule.writer import INTEGER, Value, Writer, assigning, names, types, yielding
 
 _INT, _BOOL = "!smt.int", "!smt.bool"
+
+
+def _operator(op: str, sort: str = _INT) -> Callable[["Term", "Term | int"], "Term"]:
+    return lambda a, b: _applied(op + " {}, {}", a, b, sort=sort)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,22 +23,17 @@ class Term:
     sort: str = _INT
     parameter: Value | None = None  # of a knob
 
-    def __add__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.add {}, {}", self, other)
-
-    def __sub__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.sub {}, {}", self, other)
-
-    def __mul__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.mul {}, {}", self, other)
-
-    def __floordiv__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.div {}, {}", self, other)
-
-    def __mod__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.mod {}, {}", self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__ = __radd__ = _operator("smt.int.add")
+    __sub__ = _operator("smt.int.sub")
+    __mul__ = __rmul__ = _operator("smt.int.mul")
+    __floordiv__ = _operator("smt.int.div")
+    __mod__ = _operator("smt.int.mod")
+    __lt__ = _operator("smt.int.cmp lt", _BOOL)
+    __le__ = _operator("smt.int.cmp le", _BOOL)
+    __gt__ = _operator("smt.int.cmp gt", _BOOL)
+    __ge__ = _operator("smt.int.cmp ge", _BOOL)
+    __and__ = _operator("smt.and", _BOOL)
+    __or__ = _operator("smt.or", _BOOL)
 
     def __rsub__(self, other: int) -> "Term":
         return _term(other) - self
@@ -45,29 +44,11 @@ class Term:
     def __rmod__(self, other: int) -> "Term":
         return _term(other) % self
 
-    def __lt__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.cmp lt {}, {}", self, other, sort=_BOOL)
-
-    def __le__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.cmp le {}, {}", self, other, sort=_BOOL)
-
-    def __gt__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.cmp gt {}, {}", self, other, sort=_BOOL)
-
-    def __ge__(self, other: "Term | int") -> "Term":
-        return _applied("smt.int.cmp ge {}, {}", self, other, sort=_BOOL)
-
     def __eq__(self, other: "Term | int") -> "Term":  # type: ignore[override]
         return _applied(f"smt.eq {{}}, {{}} : {self.sort}", self, other, sort=_BOOL)
 
     def __ne__(self, other: "Term | int") -> "Term":  # type: ignore[override]
         return ~(self == other)
-
-    def __and__(self, other: "Term") -> "Term":
-        return _applied("smt.and {}, {}", self, other, sort=_BOOL)
-
-    def __or__(self, other: "Term") -> "Term":
-        return _applied("smt.or {}, {}", self, other, sort=_BOOL)
 
     def __invert__(self) -> "Term":
         return _applied("smt.not {}", self, sort=_BOOL)

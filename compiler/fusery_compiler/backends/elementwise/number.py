@@ -1,5 +1,6 @@
 """SSA values with NumPy's operators, so that the code which emits a formula reads like one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -9,6 +10,7 @@ from fusery.graph.spec import BOOL, SHORT_NAMES, DType, as_dtype, kind_of
 from fusery_compiler.ir.emitter import Emitter, Value, names
 
 Operand: TypeAlias = "Number | float"
+Operator: TypeAlias = Callable[["Number", Operand], "Number"]
 
 
 def element_type(dtype: DType) -> str:
@@ -58,6 +60,23 @@ class Scope:
         else:
             constant = self.emit.constant(text, self.type(dtype))
         return Number(self, constant, dtype)
+
+
+def _by_kind(kind: str, for_float: str, for_signed: str, for_unsigned: str | None = None) -> str:
+    return {"f": for_float, "i": for_signed}.get(kind, for_unsigned or for_signed)
+
+
+def _arithmetic(*ops: str) -> Operator:
+    """An operator, from its `arith` op for floats, for integers, and if it differs for unsigned."""
+    return lambda a, b: a.op(f"arith.{_by_kind(a.kind, *ops)}", b)
+
+
+def _comparison(*predicates: str) -> Operator:
+    return lambda a, b: a.compare(_by_kind(a.kind, *predicates), b)
+
+
+def _bitwise(op: str) -> Operator:
+    return lambda a, b: a.op(f"arith.{op}", b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,34 +129,25 @@ class Number:
                 name = "trunci" if narrower else "extsi" if kind == "i" else "extui"
         return self.convert(f"arith.{name}", dtype)
 
-    def _pick(self, for_float: str, for_signed: str, for_unsigned: str | None = None) -> str:
-        return {"f": for_float, "i": for_signed}.get(self.kind, for_unsigned or for_signed)
-
-    def __add__(self, other: Operand) -> "Number":
-        return self.op(self._pick("arith.addf", "arith.addi"), other)
-
-    def __sub__(self, other: Operand) -> "Number":
-        return self.op(self._pick("arith.subf", "arith.subi"), other)
-
-    def __mul__(self, other: Operand) -> "Number":
-        return self.op(self._pick("arith.mulf", "arith.muli"), other)
-
-    def __truediv__(self, other: Operand) -> "Number":
-        """As in C: integers round towards zero, and may trap."""
-        return self.op(self._pick("arith.divf", "arith.divsi", "arith.divui"), other)
-
-    def __mod__(self, other: Operand) -> "Number":
-        """As in C: the sign is the dividend's, and integers may trap."""
-        return self.op(self._pick("arith.remf", "arith.remsi", "arith.remui"), other)
-
-    def __radd__(self, other: float) -> "Number":
-        return self + other
+    __add__ = __radd__ = _arithmetic("addf", "addi")
+    __sub__ = _arithmetic("subf", "subi")
+    __mul__ = __rmul__ = _arithmetic("mulf", "muli")
+    # As in C: integers round towards zero and may trap, and a remainder has the dividend's sign.
+    __truediv__ = _arithmetic("divf", "divsi", "divui")
+    __mod__ = _arithmetic("remf", "remsi", "remui")
+    __and__ = _bitwise("andi")
+    __or__ = _bitwise("ori")
+    __xor__ = _bitwise("xori")
+    __lshift__ = _bitwise("shli")
+    __eq__ = _comparison("oeq", "eq")  # type: ignore[assignment]
+    __ne__ = _comparison("une", "ne")  # type: ignore[assignment]
+    __lt__ = _comparison("olt", "slt", "ult")
+    __le__ = _comparison("ole", "sle", "ule")
+    __gt__ = _comparison("ogt", "sgt", "ugt")
+    __ge__ = _comparison("oge", "sge", "uge")
 
     def __rsub__(self, other: float) -> "Number":
         return self.like(other) - self
-
-    def __rmul__(self, other: float) -> "Number":
-        return self * other
 
     def __rtruediv__(self, other: float) -> "Number":
         return self.like(other) / self
@@ -150,47 +160,17 @@ class Number:
             return self.op("arith.maxsi", -self)
         return self.op("math.absf") if self.kind == "f" else self
 
-    def __and__(self, other: Operand) -> "Number":
-        return self.op("arith.andi", other)
-
-    def __or__(self, other: Operand) -> "Number":
-        return self.op("arith.ori", other)
-
-    def __xor__(self, other: Operand) -> "Number":
-        return self.op("arith.xori", other)
-
     def __invert__(self) -> "Number":
         return self ^ -1
-
-    def __lshift__(self, other: Operand) -> "Number":
-        return self.op("arith.shli", other)
 
     def __rshift__(self, other: Operand) -> "Number":
         return self.op("arith.shrsi" if self.kind == "i" else "arith.shrui", other)
 
     def compare(self, predicate: str, other: Operand) -> "Number":
-        name = self._pick("arith.cmpf", "arith.cmpi")
+        name = _by_kind(self.kind, "arith.cmpf", "arith.cmpi")
         operands = names([self.value, self.like(other).value])
         text = f"{name} {predicate}, {operands} : {self.value.type}"
         return Number(self.scope, self.scope.emit.value(text, self.scope.type(BOOL)), BOOL)
-
-    def __eq__(self, other: Operand) -> "Number":  # type: ignore[override]
-        return self.compare(self._pick("oeq", "eq"), other)
-
-    def __ne__(self, other: Operand) -> "Number":  # type: ignore[override]
-        return self.compare(self._pick("une", "ne"), other)
-
-    def __lt__(self, other: Operand) -> "Number":
-        return self.compare(self._pick("olt", "slt", "ult"), other)
-
-    def __le__(self, other: Operand) -> "Number":
-        return self.compare(self._pick("ole", "sle", "ule"), other)
-
-    def __gt__(self, other: Operand) -> "Number":
-        return self.compare(self._pick("ogt", "sgt", "ugt"), other)
-
-    def __ge__(self, other: Operand) -> "Number":
-        return self.compare(self._pick("oge", "sge", "uge"), other)
 
     def __bool__(self) -> bool:
         raise TypeError("a Number has no value until the kernel runs; use where()")
