@@ -3,13 +3,12 @@
 A kernel that has no recipe is the same as in a build with no schedule, and is shared with those.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fusery import targets
-from fusery.documents import canonical_json
+from fusery.documents import canonical_json, digest
 from fusery.errors import ScheduleError
 from fusery.graph import Graph, origin
 from fusery.options import Options
@@ -42,7 +41,7 @@ class Recipe:
     @property
     def digest(self) -> str:
         """Leaves out how the script is spelled."""
-        return hashlib.sha256(canonical_json(vars(self) | {"script": None})).hexdigest()
+        return digest(canonical_json(vars(self) | {"script": None}))
 
 
 def plan_scheduled(
@@ -70,13 +69,10 @@ def compile_recipe(
 ) -> CompiledKernel:
     if not recipe.plain:
         compiled = driver.compile_kernel(source, target, options, recipe.choices, observe)
-        return (
-            replace(compiled, notes=compiled.notes | {"scheduled": True})
-            if recipe.choices
-            else compiled
-        )
+        notes: dict[str, Any] = {"scheduled": True} if recipe.choices else {}
+        return replace(compiled, notes=compiled.notes | notes)
     with mlir_context(), origin(""):
-        script = recipe.script and _vetted(queries.read(recipe.script), recipe.choices)
+        script = recipe.script and policy.vetted(queries.read(recipe.script), recipe.choices)
         backend = CpuBackend(machine(target))
         compiled = backend.compile_whole(source, script or None, recipe.shared, observe)
     notes = {"scheduled": bool(script), "script": recipe.script_digest, "choices": recipe.choices}
@@ -94,13 +90,6 @@ def check(source: str, target: str, compiled: CompiledKernel) -> CompiledKernel:
         for sample in reference.one_sided_samples(kernel) if compiled.notes.get("script") else ():
             Bench(sample).check(code)
     return replace(compiled, notes=compiled.notes | {"checked": runnable})
-
-
-def _vetted(script: Script, choices: Mapping[str, Selection]) -> Script:
-    policy.check_ops(script)
-    resolved = script.resolve(choices)
-    policy.check_sizes(resolved)
-    return resolved
 
 
 # A kernel's hash changes with its layouts, so from plan to plan it is known by its main stages:
@@ -193,7 +182,7 @@ class _Planner:
     def _is_matched(self, plan: Plan, name: str) -> bool:
         if name not in self._matches:
             payload = payload_of(dialect.read(plan.kernels[name]))
-            self._matches[name] = matches(_vetted(self.script, self._choices(name)), payload)
+            self._matches[name] = matches(policy.vetted(self.script, self._choices(name)), payload)
         return self._matches[name]
 
     def _plain_recipe(self, plan: Plan, name: str, wanted: bool) -> Recipe:
@@ -201,8 +190,7 @@ class _Planner:
         shared = sorted({index for launch in launches for index in _shared(plan, launch)})
         if not (wanted if self.names else self._is_matched(plan, name)):
             return Recipe(plain=True, shared=shared)
-        script = {"text": self.script.text, "sequence": self.script.sequence}
-        return Recipe(self._choices(name), True, script, self.script.digest, shared)
+        return Recipe(self._choices(name), True, self.script.to_data(), self.script.digest, shared)
 
 
 def _nodes(marks: _Marks) -> frozenset[int]:

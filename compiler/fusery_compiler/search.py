@@ -130,7 +130,7 @@ def _started(schedule: Any) -> dict[str, str]:
             if not first:
                 raise ScheduleError("the schedule's constraints rule out every candidate")
             script = scope.with_selections(script, chosen | {OTHERS: first[0]})
-        return {"text": script.text, "sequence": script.sequence}
+        return script.to_data()
 
 
 def _space(subject: Subject, target: str, options: Options) -> tuple[Script, Choices]:

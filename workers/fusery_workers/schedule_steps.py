@@ -101,7 +101,7 @@ def _alias(script: Script) -> Data | None:
     script = scope.settled(script)
     if script.is_empty and not scope.selections(script):
         return None
-    return {"digest": script.digest, "schedule": {"text": script.text, "sequence": script.sequence}}
+    return {"digest": script.digest, "schedule": script.to_data()}
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery_compiler.ir.context import Diagnostic, failure, listening, operations
 from fusery_compiler.ir.pass_events import listener
-from fusery_compiler.transform.script import Script, Source
+from fusery_compiler.transform.script import Script, ScriptLike
 
 _TRACED = "fusery.traced "
 _UNTRACEABLE = ("transform.yield", "transform.named_sequence")
@@ -25,7 +25,7 @@ _HINTS = {
 
 
 def apply(
-    script: "Script | Schedule | Source",
+    script: "Script | Schedule | ScriptLike",
     payload: ir.Module | ir.Operation,
     *,
     sequence: str = MAIN,
@@ -64,7 +64,7 @@ def apply(
         raise _diagnose(script, untouched, diagnostics)
 
 
-def _ready(script: "Script | Schedule | Source", sequence: str) -> Script:
+def _ready(script: "Script | Schedule | ScriptLike", sequence: str) -> Script:
     """The script in the current context, with nothing left that the interpreter cannot run."""
     if isinstance(script, Schedule):
         script = Script(script.source.content, script.sequence, script.source.name)

@@ -59,6 +59,14 @@ def _allowed() -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, patterns)))
 
 
+def vetted(script: Script, choices: Mapping[str, Selection]) -> Script:
+    """The script with its choices made, if its ops and its sizes are allowed."""
+    check_ops(script)
+    resolved = script.resolve(choices)
+    _check_sizes(resolved)
+    return resolved
+
+
 def check_ops(script: Script) -> None:
     """Refuse a script that holds, even where it would not run, an op that is not listed."""
     ops = list(operations(script.module.operation))[1:]
@@ -73,7 +81,7 @@ def check_ops(script: Script) -> None:
             raise invalid(op, "transform.annotate may mark an op, but not give it a value")
 
 
-def check_sizes(resolved: Script) -> None:
+def _check_sizes(resolved: Script) -> None:
     """Refuse the sizes that would abort MLIR or keep it busy, whether written or chosen."""
     values = space.follow(resolved.steps, {}).values
     for op in operations(resolved.module.operation):

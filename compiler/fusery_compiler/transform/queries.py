@@ -68,9 +68,7 @@ def _assign(script: Script, request: Data) -> Data:
 
 
 def _apply(script: Script, request: Data) -> Data:
-    policy.check_ops(script)
-    resolved = script.resolve({})
-    policy.check_sizes(resolved)
+    resolved = policy.vetted(script, {})
     try:
         payload = ir.Module.parse(_field(request, "payload", str, ""))
     except ir.MLIRError as error:

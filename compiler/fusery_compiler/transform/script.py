@@ -17,7 +17,7 @@ from fusery_compiler.transform import space
 from fusery_compiler.transform.outline import Branch, Constrain, Knob, Step, outline, selection_of
 from fusery_compiler.transform.smt import Undecided
 
-Source: TypeAlias = "str | bytes | ir.Module | ir.Operation | ir.OpView"
+ScriptLike: TypeAlias = "str | bytes | ir.Module | ir.Operation | ir.OpView"
 KERNELS = "fusery.kernels"  # on the module: the kernels that the script is for
 SELECTIONS = "fusery.selections"  # on the module: choices made kernel by kernel
 TARGET = "fusery.target"  # on the module: the one whose built-in schedules those are for
@@ -32,7 +32,7 @@ class Script:
     `mlir_context()`. `name` stands for it in locations.
     """
 
-    def __init__(self, source: Source, sequence: str = MAIN, name: str = "schedule") -> None:
+    def __init__(self, source: ScriptLike, sequence: str = MAIN, name: str = "schedule") -> None:
         root = _parsed(source, name) if isinstance(source, str | bytes) else source.operation
         if _is_sequence(root) and sequence == MAIN:
             sequence = root.attributes["sym_name"].value
@@ -83,6 +83,9 @@ class Script:
     @functools.cached_property
     def steps(self) -> tuple[Step, ...]:
         return outline(self.entry, self.sequences)
+
+    def to_data(self) -> dict[str, str]:
+        return {"text": self.text, "sequence": self.sequence}
 
     def copy(self) -> "Script":
         copy = Script(self.module, self.sequence)
@@ -219,10 +222,6 @@ def _rejected(what: str, error: ir.MLIRError) -> ScheduleError:
     return failure(ScheduleError, what, [plain(d) for d in error.error_diagnostics])
 
 
-def _parent(op: ir.Operation) -> "ir.Operation | None":
-    return op.parent if op.attached else None
-
-
 def _is_sequence(op: ir.Operation) -> bool:
     return bool(op.name == _NAMED_SEQUENCE)
 
@@ -235,7 +234,7 @@ def _entry(root: ir.Operation, sequence: str) -> ir.Operation:
             names.append(op.attributes["sym_name"].value)
             if names[-1] == sequence and len(op.regions[0].blocks):
                 return op
-        root = _parent(root)
+        root = root.parent if root.attached else None
     raise ScheduleError(
         f"the schedule defines no transform.named_sequence @{sequence}",
         hint=f"name one of {sorted(set(names))} with sequence=..."
