@@ -59,10 +59,7 @@ class Keyring:
         self._recent = Recent[Keys](seconds=0 if disposable else 2)
 
     def current(self) -> Keys:
-        return self._recent.get("") or self._load()
-
-    def refreshed(self) -> Keys:
-        return self._load()
+        return self._recent.get("") or self.load()
 
     def rotate(self) -> Keys:
         if self._given:
@@ -73,23 +70,23 @@ class Keyring:
         while True:
             held, stored = self._stored_secrets()
             if self._keep_secrets([secrets.token_hex(32), *held], stored):
-                return self._load()
+                return self.load()
 
     def retire(self, key: str) -> Keys:
         """Stop trusting a key. What it alone has signed is a miss from now on."""
-        keys = self._load()
+        keys = self.load()
         if key not in keys.trusted or key == keys.signers[0].public:
             raise ArgumentError(
                 f"{key!r:.70} is not one of the service's older keys",
                 hint="`fusery keys` lists them; to replace the newest, rotate first",
             )
-        self._load(retiring=key)
+        self.load(retiring=key)
         if not self._given:
             held, stored = self._stored_secrets()
             self._keep_secrets([s for s in held if signing.Signer(s).public != key], stored)
-        return self._load()
+        return self.load()
 
-    def _load(self, retiring: str | None = None) -> Keys:
+    def load(self, retiring: str | None = None) -> Keys:
         """Read the keys, and add to their history if it lacks our newest, or one is to retire."""
         while True:
             history, stored = self._stored_history()

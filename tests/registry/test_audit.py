@@ -179,7 +179,7 @@ def test_an_entry_that_has_replaced_one_that_was_cut_off_is_found(service):
 
 def test_a_process_reads_entries_under_a_key_that_another_has_just_added(service):
     other = service_of(service.registry.store)
-    service.registry.keyring.refreshed()
+    service.registry.keyring.load()
     other.ask(calls.ChangeKeys())
     fill(other, 1)
     assert numbers(service, kernel=KERNELS[0]) == [7, 5, 3, 1]

@@ -124,7 +124,7 @@ class Snapshot:
         """The fields of a signed document, of which not one byte has changed."""
         with suppress(IntegrityError):
             return _unseal(self.keys, kind, data, what)
-        self.keys = self._keyring.refreshed()  # another process may just have added a key
+        self.keys = self._keyring.load()  # another process may just have added a key
         return _unseal(self.keys, kind, data, what)
 
     def _open(self, number: int, data: bytes) -> Data:

@@ -1,7 +1,6 @@
 """A store in a directory, safe between processes: a key is a file, written aside and moved in."""
 
 import fcntl
-import hashlib
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fusery.documents import digest
 from fusery.errors import ArgumentError, UnavailableError
 from fusery_registry.stores.base import CHUNK, SECRETS, Listed, Store, Stored
 
@@ -24,7 +24,7 @@ class DirectoryStore(Store):
     def get(self, key: str) -> Stored | None:
         with self._guard(), suppress(FileNotFoundError):
             data = self._path(key).read_bytes()
-            return Stored(data, _version(data))
+            return Stored(data, digest(data))
         return None
 
     def stat(self, key: str) -> Listed | None:
@@ -130,10 +130,6 @@ class DirectoryStore(Store):
                 f"cannot use the store in {self.root}: {error.strerror}",
                 hint="check the folder's permissions and its free space",
             ) from None
-
-
-def _version(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 @contextmanager

@@ -34,11 +34,8 @@ class Verifier:
     """
 
     def __init__(self, registry: Registry, who: str, repair: bool) -> None:
-        self.registry, self.store, self.snapshot = (
-            registry,
-            registry.store,
-            registry.audit.snapshot(),
-        )
+        self.registry, self.store = registry, registry.store
+        self.snapshot = registry.audit.snapshot()
         self._who, self._repair = who, repair
         self._problems: list[Data] = []
         self._repaired: list[Data] = []
