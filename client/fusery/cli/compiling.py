@@ -4,6 +4,7 @@ import json
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,9 @@ _NOT_NOTED = ("command", "url", "token", "json", "tag", "weights", "expect")
 def add_model_options(parser: ArgumentParser, or_compiled: bool = False) -> None:
     rest = ", a graph as .json, a .fsy or a tag" if or_compiled else ", or a graph as .json"
     parser.add_argument("model", metavar="MODEL", help=f"an ONNX file{rest}")
-    parser.add_argument(
+    add_assignments = partial(parser.add_argument, action="append", default=[], type=assignment)
+    add_assignments(
         "--dim",
-        action="append",
-        default=[],
         type=_sizes,
         metavar="NAME=N[,N...]",
         help="the size of a symbolic dimension, or several sizes to build",
@@ -45,19 +45,13 @@ def add_model_options(parser: ArgumentParser, or_compiled: bool = False) -> None
     parser.add_argument(
         "--target", action="append", help="repeat it, or use commas, for several (default: host)"
     )
-    parser.add_argument(
+    add_assignments(
         "--place",
-        action="append",
-        default=[],
-        type=assignment,
         metavar="OPERATION=DEVICE",
         help="run an operation on cpu, cuda or opencl, such as matmul=cuda; * is all others",
     )
-    parser.add_argument(
+    add_assignments(
         "--option",
-        action="append",
-        default=[],
-        type=assignment,
         metavar="NAME=VALUE",
         help="a build option, such as fuse=false or float_type=float16",
     )
@@ -75,14 +69,7 @@ def add_model_options(parser: ArgumentParser, or_compiled: bool = False) -> None
         "--schedule", metavar="FILE", help="a Transform script, or 'tuned' for the best known"
     )
     parser.add_argument("--sequence", default=MAIN, help="its entry point (default: %(default)s)")
-    parser.add_argument(
-        "--choose",
-        action="append",
-        default=[],
-        type=assignment,
-        metavar="NAME=VALUE",
-        help="make one of the script's choices",
-    )
+    add_assignments("--choose", metavar="NAME=VALUE", help="make one of the script's choices")
     parser.add_argument(
         "--check", action="store_true", help="check every kernel against the reference"
     )

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from fusery.cli.command import Command, add_store_options, connection_of, report
 from fusery.errors import ArgumentError
+from fusery.explain.texts import table
 from fusery.service import plugins
 from fusery.service.answers import TokenReport
 from fusery.service.calls import CreateToken, ListTokens, RevokeToken
@@ -55,8 +56,7 @@ def _table(tokens: list[TokenReport]) -> str:
     for token in tokens:
         days = map(_day, (token["created"], token["revoked"]))
         rows.append([token["id"], token["name"], token["role"], token["project"] or "all", *days])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table(rows)
 
 
 def _day(seconds: float | None) -> str:

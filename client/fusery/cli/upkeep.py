@@ -19,7 +19,6 @@ from fusery.cli.command import (
 from fusery.documents import Data
 from fusery.errors import ArgumentError, IntegrityError, NotFoundError
 from fusery.formats.names import Reference
-from fusery.service import plugins
 from fusery.service.calls import (
     ChangeKeys,
     Collect,
@@ -198,8 +197,7 @@ def _keys_options(parser: ArgumentParser) -> None:
 def _keys(arguments: Namespace) -> None:
     if arguments.generate:
         secret = secrets.token_hex(32)
-        with plugins.needing_server("making a key"):
-            pair = {"FUSERY_SIGNING_KEY": secret, "FUSERY_TRUSTED_KEYS": Signer(secret).public}
+        pair = {"FUSERY_SIGNING_KEY": secret, "FUSERY_TRUSTED_KEYS": Signer(secret).public}
         report(arguments, pair, "\n".join(f"{name}={key}" for name, key in pair.items()))
     elif arguments.forget:
         if arguments.data:

@@ -65,7 +65,7 @@ def memory(facts: Facts) -> str:
         for each in facts.memory.transfers
     ]
     tables = [rows, [["from", "to", "size", "runs", "kernels before"], *copies]]
-    return "\n\n".join([memory_totals(facts), *(_table(each) for each in tables if each[1:])])
+    return "\n\n".join([memory_totals(facts), *(table(each) for each in tables if each[1:])])
 
 
 def size(count: float) -> str:
@@ -100,6 +100,6 @@ def _named(facts: Facts, number: int) -> str:
     return f"%{value.id} ({op}, {value.origin})" if value.origin else f"%{value.id} ({op})"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
