@@ -14,7 +14,11 @@ from tests.scheduling import MATMUL, alternatives, at_most, knob, script
 
 
 class Direct:
-    def _start(self, kind, request, target):
+    @property
+    def connection(self):
+        return self
+
+    def start(self, kind, request, target):
         answer = json.loads(json.dumps(queries.answer(json.loads(json.dumps(request)))))
         return SimpleNamespace(wait=lambda: answer)
 
