@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusery.array import lazy, recording
+from fusery.array.layout import strides_of
 from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import ESCAPED, Tensor
 from fusery.errors import ArgumentError, DTypeError, ShapeError, TraceError, UnsupportedError
@@ -42,7 +43,8 @@ def asarray(a: Any, dtype: Any = None) -> Tensor:
 def _shared(a: Any) -> Tensor:
     if isinstance(a, np.matrix) or (isinstance(a, np.ndarray) and hasattr(a, "mask")):
         raise UnsupportedError(f"a {type(a).__name__} cannot be traced", hint="use np.asarray")
-    memory = ArrayMemory(recording.capture(np.asarray(a)))
+    array = np.asarray(a)
+    memory = ArrayMemory.strided(recording.capture(array), strides_of(array))
     if recording.active.get() is not None:
         memory.before_write = _refuse_write
     return Tensor.over(memory)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from fusery import trees
 from fusery.array import masked, recording, table
 from fusery.array.convert import destination, node_as
-from fusery.array.memory import ArrayMemory, keeps_axis_order
+from fusery.array.layout import Layout, strides_of
+from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import Tensor
 from fusery.errors import (
     ArgumentError,
@@ -94,9 +95,11 @@ def _apply(function: Any, rule: table.Rule, args: Sequence[Any], kwargs: Mapping
         raise
     except (ArithmeticError, IndexError, TypeError, ValueError) as error:
         raise _reworded(error, function, rule, args, kwargs) from error
-    if rule.as_is:
-        return result
-    result = fresh(result, rule.row_major or in_axis_order(args))
+    if not rule.as_is:
+        result = fresh(result, rule.row_major or copy_by_rows([*args, *kwargs.values(), result]))
+    if rule.no_axes and not result.ndim:
+        given = args[0] if args and rule.no_axes == "as given" else None
+        result = Tensor.over(result.storage, isinstance(given, Tensor) and given.scalar)
     return result if out is None else write_out(out, result)
 
 
@@ -122,18 +125,26 @@ def fresh(result: Any, row_major: bool = True) -> Any:
     if isinstance(result, masked.Masked):
         return masked.Masked(fresh(result.whole), result.axis)
     node = result if isinstance(result, Node) else result.node
-    return Tensor.over(ArrayMemory(node, row_major), scalar=not node.shape)
+    strides = Layout(node.shape, None).of_copy("C" if row_major else "K")
+    return Tensor.over(ArrayMemory.strided(node, strides), scalar=not node.shape)
+
+
+def _layouts(args: Iterable[Any]) -> Iterator[Layout]:
+    for x in args:
+        if isinstance(x, list | tuple):
+            yield from _layouts(x)
+        elif isinstance(x, Tensor | np.ndarray):
+            yield x.layout if isinstance(x, Tensor) else Layout(x.shape, strides_of(x))
 
 
 def in_axis_order(args: Iterable[Any]) -> bool:
-    """Whether every tensor among the arguments has its axes in the order of its memory."""
-    for arg in args:
-        for x in arg if isinstance(arg, list | tuple) else (arg,):
-            if isinstance(x, masked.Masked):
-                continue
-            if isinstance(x, Tensor) and not keeps_axis_order(x.storage):
-                return False
-    return True
+    """Whether every array among the arguments has its axes in the order of its memory."""
+    return all(layout.keeps_axis_order for layout in _layouts(args))
+
+
+def copy_by_rows(args: Iterable[Any]) -> bool:
+    """The same for a function that may copy them, and so turn the axes of a broadcast round."""
+    return all(x.is_line or (x.keeps_axis_order and not x.repeats) for x in _layouts(args))
 
 
 def write_out(out: Any, result: Tensor, casting: Any = "same_kind") -> Tensor:
@@ -163,7 +174,7 @@ def as_literals(result: Any, operands: Sequence[Tensor] = ()) -> Any:
     def convert(value: Any) -> Any:
         if type(value) is not np.ndarray or value.dtype not in SHORT_NAMES:
             return value
-        memory = ArrayMemory(recording.literal(value), value.flags.c_contiguous)
+        memory = ArrayMemory.strided(recording.literal(value), strides_of(value))
         if operands and not value.flags.writeable:  # a view of what it was given
             memory.may_share_with(operands[0].storage.memory)
         return Tensor.over(memory)

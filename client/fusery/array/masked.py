@@ -14,6 +14,7 @@ import numpy as np
 
 from fusery.array import recording, table
 from fusery.array.convert import asarray
+from fusery.array.layout import Layout
 from fusery.array.tensor import Tensor
 from fusery.graph import ops
 from fusery.graph.node import Node
@@ -76,6 +77,10 @@ class Masked(Tensor):
     @property
     def dtype(self) -> DType:
         return self.whole.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self.whole.layout
 
     @property
     def ndim(self) -> int:

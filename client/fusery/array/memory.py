@@ -1,15 +1,14 @@
 """What makes immutable nodes behave like NumPy's mutable arrays and their views.
 
 A write replaces the node that an `ArrayMemory` holds. An `ArrayView` knows how to read its part of
-its parent's node and how to write it back. Strides, in elements, are tracked only to tell when
-NumPy's reshape gives a view and when it copies; they are None where that cannot be known.
+its parent's node and how to write it back. Both have the strides that NumPy would give them.
 """
 
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
 from fusery.array import recording
+from fusery.array.layout import dense_strides
 from fusery.errors import ArgumentError, TraceError
 from fusery.graph.node import Node, current_origin
 from fusery.graph.spec import Shape
@@ -22,21 +21,24 @@ Write: TypeAlias = Callable[[Node, Node], Node]  # the parent's and the view's -
 class ArrayMemory:
     """The current value of an array that owns its elements."""
 
-    __slots__ = ("__weakref__", "before_write", "doubt", "kin", "row_major", "value", "version")
+    __slots__ = ("__weakref__", "before_write", "doubt", "kin", "strides", "value", "version")
 
-    def __init__(self, value: Node, row_major: bool = True) -> None:
-        self.value, self.row_major, self.version = value, row_major, 0
+    def __init__(self, value: Node) -> None:
+        self.value, self.version = value, 0
+        self.strides: Shape | None = dense_strides(value.shape)
         self.before_write: Callable[[], None] | None = None  # may refuse, by raising
         self.kin: list[ArrayMemory] | None = None  # what NumPy may have given this same memory
         self.doubt: str | None = None  # the line at which one of those was written
 
+    @staticmethod
+    def strided(value: Node, strides: Shape | None) -> "ArrayMemory":
+        memory = ArrayMemory(value)
+        memory.strides = strides
+        return memory
+
     @property
     def memory(self) -> "ArrayMemory":
         return self
-
-    @property
-    def strides(self) -> Shape | None:
-        return dense_strides(self.value.shape) if self.row_major else None
 
     @property
     def node(self) -> Node:
@@ -44,7 +46,7 @@ class ArrayMemory:
             raise TraceError(
                 f"NumPy's memory layout decides whether the write at {self.doubt} changed this "
                 "array, and that layout is not known here",
-                hint="call .copy() on the array that was reshaped, or on the result",
+                hint="call .copy() on the array that was reshaped or converted, or on the result",
                 where=current_origin(),
             )
         return self.value
@@ -109,46 +111,3 @@ class ArrayView:
             storage = storage.parent
         storage.store(whole)
         self.value, self.version = value, self.memory.version
-
-
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def long_axes(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
-    """The size and stride of each axis whose stride matters."""
-    return [(size, stride) for size, stride in zip(shape, strides) if size != 1]
-
-
-def is_dense(shape: Shape, strides: Shape) -> bool:
-    return long_axes(shape, strides) == long_axes(shape, dense_strides(shape))
-
-
-def keeps_axis_order(storage: Storage) -> bool:
-    """Whether NumPy would give a result computed from this array a row-major layout."""
-    if isinstance(storage, ArrayMemory) and storage.row_major:
-        return True
-    shape = storage.value.shape
-    if storage.strides is None:
-        return sum(size > 1 for size in shape) < 2
-    steps = [abs(stride) for _, stride in long_axes(shape, storage.strides) if stride]
-    return steps == sorted(steps, reverse=True)
-
-
-def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
-    """The strides that show the same elements in a new shape, or None if that takes a copy."""
-    if 0 in old:
-        return dense_strides(new)
-    remaining, result = long_axes(old, strides), []
-    size, stride = 1, 1  # the evenly spaced run of elements that new axes are cut from
-    for wanted in reversed(new):
-        while size % wanted:
-            outer_size, outer_stride = remaining.pop()
-            if size == 1:
-                stride = outer_stride
-            elif outer_stride != size * stride:
-                return None
-            size *= outer_size
-        result.append(stride)
-        size, stride = size // wanted, stride * wanted
-    return tuple(reversed(result))

@@ -118,8 +118,8 @@ class Operators:
     def choose(self, *choices: Any, **options: Any) -> Any:
         return call(np.choose, self, _one_or_many(choices), **options)
 
-    def copy(self, order: str = "C") -> Any:
-        return call(np.copy, self, order)
+    def copy(self: Any, order: str = "C") -> Any:
+        return self if self.scalar else call(np.copy, self, order or "C")
 
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()
@@ -135,7 +135,7 @@ class Operators:
         return call(np.where, self <= 0, False, self)
 
     def __deepcopy__(self: Any, memo: object = None) -> Any:
-        return self if self.scalar else self.copy()
+        return self.copy("K")
 
     __copy__ = __deepcopy__
 

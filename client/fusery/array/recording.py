@@ -26,6 +26,8 @@ _numbers = itertools.count()
 class Recording(Protocol):
     """What arrays need from the trace that they are part of."""
 
+    shows_layout: bool  # whether its results may depend on the strides of its inputs
+
     def capture(self, array: Array) -> Node:
         """The input that stands for an array from outside."""
 
@@ -60,6 +62,12 @@ def holding(array: Array, name: str | None = None) -> Node:
 def capture(array: Array) -> Node:
     recording = active.get()
     return holding(array) if recording is None else recording.capture(array)
+
+
+def note_layout() -> None:
+    """Something is about to depend on strides, even if nothing is ever written."""
+    if (recording := active.get()) is not None:
+        recording.shows_layout = True
 
 
 def literal(value: Any, dtype: Any = None) -> Node:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from fusery.errors import UnsupportedError
 from fusery.graph.node import current_origin
 
 F = TypeVar("F", bound=Callable[..., Any])
+# What a result without axes is, where the usual (a view, or else a scalar) is not NumPy's.
+NoAxes: TypeAlias = Literal["array", "as given"] | None
 
 
 class Rule(NamedTuple):
@@ -17,6 +19,7 @@ class Rule(NamedTuple):
     as_is: bool  # it returns views, or no array, so its result is not made into a new array
     row_major: bool  # NumPy's result is row-major whatever the layout of the operands
     creates: bool  # it applies even when no argument is a tensor
+    no_axes: NoAxes
 
 
 RULES: dict[Any, Rule] = {}
@@ -36,12 +39,17 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def implements(
-    *functions: Any, as_is: bool = False, row_major: bool = False, creates: bool = False
+    *functions: Any,
+    as_is: bool = False,
+    row_major: bool = False,
+    creates: bool = False,
+    no_axes: NoAxes = None,
 ) -> Callable[[F], F]:
     """Enter a function in the table. It may return nodes or tensors, and need not take `out`."""
 
     def enter(function: F) -> F:
-        RULES.update(dict.fromkeys(functions, Rule(function, as_is or creates, row_major, creates)))
+        rule = Rule(function, as_is or creates, row_major, creates, no_axes)
+        RULES.update(dict.fromkeys(functions, rule))
         return function
 
     return enter

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusery.array import lazy, pending, recording, table
+from fusery.array.layout import Layout, strides_of
 from fusery.array.memory import ArrayMemory, ArrayView, Read, Storage, Write
 from fusery.array.operators import Operators
 from fusery.errors import ArgumentError, UnsupportedError
@@ -38,10 +39,13 @@ class Tensor(Operators):
     weak: bool  # it stands for a Python number, which takes the dtype of the array beside it
 
     def __init__(self, value: Any) -> None:
+        given = value
         if not isinstance(value, Node):
             lazy_literal = recording.active.get() is None and not isinstance(value, Tensor)
             value = table.call(np.asarray, np.asarray(value) if lazy_literal else value).node
         self._hold(ArrayMemory(value), scalar=False, weak=False)
+        if isinstance(given, np.ndarray):
+            self.storage.strides = strides_of(given)
 
     @staticmethod
     def over(storage: Storage, scalar: bool = False, weak: bool = False) -> "Tensor":
@@ -71,6 +75,10 @@ class Tensor(Operators):
         raise UnsupportedAttributeError(
             "an array's shape cannot be set", hint="use .reshape", where=current_origin()
         )
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.storage.strides)
 
     @property
     def dtype(self) -> DType:

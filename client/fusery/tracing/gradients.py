@@ -47,7 +47,7 @@ class _Watched:
                     where=current_origin(),
                 )
             if x.node.spec.kind == "f" and not is_buffer:
-                tensors[index] = Tensor.over(_read_only(Watch()(x.node), name), x.scalar, x.weak)
+                tensors[index] = Tensor.over(_watched(x, name), x.scalar, x.weak)
             self.nodes.append(tensors[index].node)
         self._is_watched = [new is not old for new, old in zip(tensors, leaves)]
         self.name, self.argument = name, self.tree.unflatten(tensors)
@@ -84,8 +84,8 @@ def _as_input(leaf: Any) -> Tensor:
     return Tensor.over(tensor.storage, not isinstance(leaf, np.ndarray), bool(weak_type(leaf)))
 
 
-def _read_only(node: Node, name: str) -> ArrayMemory:
-    memory, trace = ArrayMemory(node), session.current()
+def _watched(x: Tensor, name: str) -> ArrayMemory:
+    memory, trace = ArrayMemory.strided(Watch()(x.node), x.storage.strides), session.current()
     if trace is not None:
         effect = effects.write(name, is_argument=True)._replace(advice="work on a .copy() of it")
         memory.before_write = lambda: trace.report(effect)

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from fusery.graph.spec import Spec
+from fusery.graph.spec import Array, Spec
 from fusery.trees import Setting, Tree
 
 _bits = struct.Struct("2d").pack
@@ -88,6 +88,7 @@ class Guards:
         self._lines: dict[str, None] = {}  # each once, in order
         self._constants: dict[str, Any] = {"same": same, "same_code": _same_code, "fits": _fits}
         self._reads: dict[str, str] = {}
+        self._row_major: set[str] = set()
         self._distinct: dict[Any, dict[str, None]] = {}
 
     def constant(self, value: Any) -> str:
@@ -143,6 +144,21 @@ class Guards:
         else:
             self.require("{0} is {1} or same({0}, {1})", source, value)
 
+    def require_layout(self, source: Provenance, array: Array) -> None:
+        """That of a row-major array is left to `_fit`, which the fast path does not need."""
+        if array.flags.c_contiguous:
+            self._row_major.add(source.variable)
+        else:
+            self.require("{0}.strides == {1}", source, array.strides)
+
+    def require_fit(self, source: Provenance, spec: Spec) -> None:
+        self._lines[f"if not ({self._fit(source, spec)}): return NotImplemented"] = None
+
+    def _fit(self, source: Provenance, spec: Spec) -> str:
+        name = source.variable
+        by_rows = f" and {name}.flags.c_contiguous" if name in self._row_major else ""
+        return f"fits({name}, {self.constant(spec)}){by_rows}"
+
     def require_type(self, source: Provenance, value: Any) -> None:
         self.require("type({0}) is {1}", source, type(value))
 
@@ -189,7 +205,7 @@ class Guards:
                     "len({0}) == {1}", Provenance(f"{{{', '.join(group)}}}", ""), len(group)
                 )
         arrays = ", ".join(source.variable for source, _ in inputs)
-        fit = [f"fits({source.variable}, {self.constant(spec)})" for source, spec in inputs]
+        fit = [self._fit(source, spec) for source, spec in inputs]
         code = [
             "def call(args, kwargs):",
             "    try:",
@@ -198,7 +214,7 @@ class Guards:
             "        return NotImplemented",
             f"    result = fast({arrays})",
             "    if result is NotImplemented:",
-            *(f"        if not {condition}: return NotImplemented" for condition in fit),
+            *(f"        if not ({condition}): return NotImplemented" for condition in fit),
             f"        result = flat({arrays})",
             f"    return {results}",
             "def nest(result):",

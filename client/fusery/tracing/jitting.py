@@ -123,8 +123,10 @@ class Jitted:
             raise ArgumentError("a call needs arrays, not a Spec", hint="fy.trace takes a Spec")
         read = set(map(id, entries))
         for node, entry in session.entries.items():
+            if session.shows_layout and entry.value is not None:
+                guards.require_layout(entry.source, entry.value)
             if id(entry) not in read:  # its shape may have been
-                guards.require("fits({0}, {1})", entry.source, node.spec)
+                guards.require_fit(entry.source, node.spec)
         if graph.outputs:
             program = programs.load(graph, self.options, self.client)
             fast, flat = program.fast, program.flat

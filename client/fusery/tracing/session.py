@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusery.array import Tensor, recording
+from fusery.array.layout import strides_of
 from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import ESCAPED
 from fusery.errors import FuseryError, TraceError
@@ -54,6 +55,7 @@ class Session:
         self.texts = texts.Texts()
         self.entries: dict[Node, Entry] = {}
         self.purity = Purity.PURE
+        self.shows_layout = False
         self.refusal: ImpureError | None = None
         self._limits: list[FuseryError] = []
         self._names: set[str] = set()
@@ -98,6 +100,8 @@ class Session:
         else:
             node = Input(self._unique(source), spec)()
         memory = ArrayMemory(node)
+        if value is not None:
+            memory.strides = strides_of(value)
         if source.role is not Role.DONATED:
             written = effects.write(source.name, source.role is Role.ARGUMENT)
             memory.before_write = lambda: self.report(written)
@@ -158,6 +162,7 @@ class Session:
             self.guards.require_same(self.entries[node].source, value)
 
     def note_write(self) -> None:
+        self.shows_layout = True  # which decides what else the write reaches
         self.purity = max(self.purity, Purity.LOCAL_MUTATION)
 
     def report(self, effect: Effect, where: str | None = None) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from fusery.array.memory import reshaped_strides
+from fusery.array.layout import Layout
 from tests.numpy_checks import check, check_jit
 
 X = np.random.default_rng(1).normal(size=(4, 6)).astype("f4")
@@ -195,5 +195,5 @@ def test_a_reshape_is_a_view_exactly_when_numpys_is():
         view = base[steps].transpose(rng.permutation(4) if rng.random() < 0.5 else range(4))
         divisors = [n for n in range(1, view.size + 1) if view.size % n == 0]
         reshaped = view.reshape(rng.choice(divisors), 1, -1) if view.size else view
-        strides = reshaped_strides(view.shape, view.strides, reshaped.shape)
+        strides = Layout(view.shape, view.strides).reshaped(reshaped.shape)
         assert (strides is not None) == (reshaped.base is base)

@@ -45,7 +45,7 @@ CASES = {
     "np.pad takes no function.*outside": lambda x, n: np.pad(x, 1, lambda *_: None),
     "np.matmul.*'axes'.*outside": lambda x, n: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]),
     "no .tobytes": lambda x, n: x.tobytes(),
-    "strides.*ascontiguousarray": lambda x, n: x.T.strides,
+    "strides.*ascontiguousarray": lambda x, n: (x.T + 1).strides,
     "complex128 is not supported": lambda x, n: x * 1j,
     "3 columns against 2 rows.*transpose": lambda x, n: x @ x,
     "do not broadcast": lambda x, n: x + x.T,

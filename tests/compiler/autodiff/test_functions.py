@@ -113,6 +113,7 @@ KINKS = {
     "sign": (lambda x: np.sign(x) + np.heaviside(x, 0.5), [0, inf], [0, 0]),
     "heaviside": (lambda x: np.heaviside(np.arange(2.0), x), [3, 3], [1, 0]),
     "clip": (lambda x: np.clip(x, 0, 1), [0, 1, inf], [0.5, 0.5, 0]),
+    "interp": (lambda x: np.interp(x, [0, 1, 2], [0, 3, 4]), [-1, 0, 1, 2, 3], [0, 3, 1, 1, 0]),
     "elu": (nn.elu, [0, 800, -inf], [1, 1, 0]),
 }
 

@@ -2,6 +2,7 @@
 
 from fusery.array.rules import (  # noqa: F401
     calculus,
+    copying,
     creation,
     einsum,
     elementwise,

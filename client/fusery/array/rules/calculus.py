@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import recording
+from fusery.array import dispatch, recording
 from fusery.array.convert import Axes, asarray, axes_of, integers, operand, promoted, result_type
 from fusery.array.rules.shapes import moveaxis
 from fusery.array.table import implements
@@ -20,7 +20,7 @@ def _part(x: Any, axis: int, start: int | None, stop: int | None = None) -> Any:
     return Tensor(ops.slice_axis(x.node, axis, start, stop))
 
 
-@implements(np.diff)
+@implements(np.diff, as_is=True, no_axes="as given")
 def diff(a: Any, n: Any = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     x: Any = asarray(a)
     (order,) = integers(n)
@@ -36,7 +36,7 @@ def diff(a: Any, n: Any = 1, axis: int = -1, prepend: Any = None, append: Any = 
     difference = np.not_equal if x.dtype == BOOL else np.subtract
     for _ in range(order):
         x = difference(_part(x, axis, 1), _part(x, axis, 0, -1))
-    return x
+    return dispatch.fresh(x, dispatch.copy_by_rows([a, prepend, append]))
 
 
 @implements(np.ediff1d)
@@ -173,7 +173,7 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Node:
     return _correlate(signal, kernel, mode)
 
 
-@implements(np.apply_along_axis)
+@implements(np.apply_along_axis, no_axes="array")
 def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
     """The function is traced once for each line, so whole-array code compiles far sooner."""
     x = asarray(arr)

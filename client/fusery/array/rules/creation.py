@@ -8,7 +8,8 @@ import numpy as np
 
 from fusery.array import convert, dispatch, recording
 from fusery.array.convert import integers, node_as, operand, result_type, static
-from fusery.array.memory import ArrayMemory, is_dense, keeps_axis_order
+from fusery.array.layout import Layout, order_of
+from fusery.array.memory import ArrayMemory
 from fusery.array.rules import shapes
 from fusery.array.rules.joining import below_diagonal
 from fusery.array.table import implements
@@ -17,71 +18,14 @@ from fusery.graph import ops
 from fusery.graph.spec import FLOAT64, INT64, as_dtype
 
 
-@implements(np.copy, creates=True)
-def copy(a: Any, order: str = "K") -> Tensor:
-    x = convert.asarray(a)
-    row_major = order == "C" or (order != "F" and keeps_axis_order(x.storage))
-    return Tensor.over(ArrayMemory(x.node, row_major))
-
-
-@implements(np.array, creates=True)
-def array(
-    object: Any,
-    dtype: Any = None,
-    *,
-    copy: bool | None = True,
-    order: Any = "K",
-    ndmin: int = 0,
-    ndmax: int | None = None,
-) -> Tensor:
-    x = given = convert.asarray(object, dtype)
-    if ndmax is not None and ndmax < max(x.ndim, ndmin):
-        raise ValueError(f"the array would have more than {ndmax} axes")
-    if order in ("C", "F") and not copy:
-        x = _contiguous(x) if order == "C" else _contiguous(x.T).T
-    elif copy:
-        x = x.copy(order)
-    if copy is False and (given is not object or _is_copy(x, given)):
-        raise ValueError("this takes a copy, which copy=False forbids")
-    return x if x.ndim >= ndmin else shapes.reshape(x, (1,) * (ndmin - x.ndim) + x.shape)
-
-
-def _is_copy(x: Tensor, of: Tensor) -> bool:
-    return x.storage.memory is not of.storage.memory
-
-
-def _contiguous(x: Tensor) -> Tensor:
-    strides = x.storage.strides
-    if strides is not None and is_dense(x.shape, strides):
-        return x
-    memory = ArrayMemory(x.node)
-    if strides is None:
-        memory.may_share_with(x.storage.memory)
-    return Tensor.over(memory)
-
-
-@implements(np.asarray, np.asanyarray, creates=True)
-def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Tensor:
-    return array(a, dtype, copy=copy, order=order or "K")
-
-
-@implements(np.ascontiguousarray, creates=True)
-def ascontiguousarray(a: Any, dtype: Any = None) -> Tensor:
-    return array(a, dtype, copy=None, order="C", ndmin=1)
-
-
-@implements(np.asfortranarray, creates=True)
-def asfortranarray(a: Any, dtype: Any = None) -> Tensor:
-    return array(a, dtype, copy=None, order="F", ndmin=1)
-
-
 @implements(np.full, creates=True)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tensor:
-    if order not in ("C", "F"):
+    if (order := order_of(order, "C")) not in ("C", "F"):
         raise ValueError(f"order is 'C' or 'F', not {order!r}")
     value = operand(fill_value)
     node = convert.asarray(value).node if dtype is None else node_as(value, as_dtype(dtype))
-    return Tensor.over(ArrayMemory(ops.broadcast_to(node, integers(shape)), order == "C"))
+    node = ops.broadcast_to(node, integers(shape))
+    return Tensor.over(ArrayMemory.strided(node, Layout(node.shape, None).of_copy(order)))
 
 
 def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Tensor:
@@ -93,10 +37,13 @@ def full_like(
     a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Tensor:
     x = convert.asarray(a)
-    order = "C" if order != "F" and keeps_axis_order(x.storage) else order
-    order = "C" if order == "C" else "F"  # which stands for any other layout
-    dtype = x.dtype if dtype is None else dtype
-    return full(x.shape if shape is None else shape, fill_value, dtype, order)
+    dtype, order = x.dtype if dtype is None else dtype, order_of(order, "K")
+    node = full(x.shape if shape is None else shape, fill_value, dtype).node
+    model = x.layout
+    if node.shape != x.shape:  # whose layout is known only if that of x is plain
+        order = "C" if order != "F" and model.is_contiguous("C") else order
+        model = Layout(node.shape, None)
+    return Tensor.over(ArrayMemory.strided(node, model.of_copy(order)))
 
 
 def _filled_like(value: int, a: Any, dtype: Any = None, order: str = "K", **options: Any) -> Tensor:
@@ -157,7 +104,7 @@ def linspace(
         result = np.where(count_to(num).reshape(counter.shape) == num - 1, last, result)
     if dtype is not None:
         result = (np.floor(result) if as_dtype(dtype).kind in "iu" else result).astype(dtype)
-    result = np.moveaxis(result, 0, axis)
+    result = np.moveaxis(dispatch.fresh(result, dispatch.copy_by_rows(ends)), 0, axis)
     return (result, step) if retstep else result
 
 

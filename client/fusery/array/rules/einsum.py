@@ -98,7 +98,7 @@ def _diagonals(x: Tensor, labels: Labels) -> tuple[Tensor, Labels]:
         first, second = [i for i, label in enumerate(labels) if label == repeated[0]][:2]
         if x.shape[first] != x.shape[second]:
             raise ShapeError(f"np.einsum: axes '{repeated[0]}' of {x.node.spec} differ in size")
-        x = shapes.diagonal(x, 0, first, second)
+        x = shapes.diagonal_view(x, 0, first, second)
         labels = [label for i, label in enumerate(labels) if i not in (first, second)]
         labels.append(repeated[0])
     return x, labels

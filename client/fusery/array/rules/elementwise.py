@@ -23,12 +23,12 @@ from fusery.array.convert import (
     weak_type,
 )
 from fusery.array.masked import Masked
-from fusery.array.memory import ArrayMemory, keeps_axis_order
+from fusery.array.memory import ArrayMemory
 from fusery.array.rules import formulas
 from fusery.array.rules.ufuncs import loop_of, stored
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
-from fusery.errors import ArgumentError, DTypeError, UnsupportedError
+from fusery.errors import ArgumentError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Bitcast
@@ -44,7 +44,7 @@ def erf(x: Any) -> Tensor:
     return result
 
 
-@implements(np.where)
+@implements(np.where, no_axes="array")
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None and y is None:
         raise UnsupportedError(
@@ -58,7 +58,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     return ops.select(truth(condition), *[node_as(value, dtype) for value in wrapped])
 
 
-@implements(np.select)
+@implements(np.select, no_axes="array")
 def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Node:
     if not len(condlist) or any(asarray(condition).dtype != BOOL for condition in condlist):
         raise TypeError("the conditions must be one boolean array or more")
@@ -107,21 +107,9 @@ def _within(bound: Any, limits: Any, fn: str) -> Any:
     return Tensor.over(ArrayMemory(ops.binary(fn, bound.node, limit)), scalar=True, weak=True)
 
 
-@implements(np.astype, as_is=True)
-def astype(
-    x: Tensor, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
-) -> Tensor:
-    dtype = as_dtype(dtype)
-    if not np.can_cast(x.dtype, dtype, casting):
-        raise DTypeError(f"cannot cast {x.node.spec} to {dtype} under the rule '{casting}'")
-    if dtype == x.dtype and not copy and order == "K":
-        return x
-    row_major = order == "C" or (order != "F" and keeps_axis_order(x.storage))
-    return Tensor.over(ArrayMemory(ops.cast(x.node, dtype), row_major), x.scalar)
-
-
-@implements(np.ndarray.view, as_is=True)
+@implements(np.ndarray.view, as_is=True, no_axes="as given")
 def view(x: Tensor, dtype: Any = None) -> Tensor:
+    x = asarray(x)
     old, new = x.dtype, x.dtype if dtype is None else as_dtype(dtype)
     if new == old:
         return x.viewed(lambda whole: whole, lambda _, part: part, x.storage.strides)
@@ -153,7 +141,7 @@ def fix(x: Any) -> Any:
 def nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    tensor = asarray(x)
+    tensor = asarray(x).copy("K") if copy else asarray(x)
     node = result = tensor.node
     if node.spec.kind == "f":
         largest = np.nextafter(*np.array([np.inf, 0], node.dtype))
@@ -164,8 +152,11 @@ def nan_to_num(
         ]
         for found, value in replacements:
             result = ops.select(found, node_as(operand(value), node.dtype), result)
-    cleaned = dispatch.fresh(result, keeps_axis_order(tensor.storage))
-    return cleaned if copy else dispatch.write_out(tensor, cleaned)
+    if copy:  # which is no write, as far as purity goes
+        tensor.storage.memory.replace(result)
+    elif result is not node:
+        tensor.storage.store(result)
+    return tensor if tensor.ndim else dispatch.fresh(tensor)
 
 
 @implements(np.isposinf)
@@ -215,7 +206,7 @@ def real(val: Any) -> Any:
     return operand(val)
 
 
-@implements(np.imag)
+@implements(np.imag, no_axes="as given")
 def imag(val: Any) -> Node:
     return ops.full_like(asarray(val).node, 0)
 

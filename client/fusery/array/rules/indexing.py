@@ -9,7 +9,6 @@ import numpy as np
 from fusery.array import dispatch, lazy, masked, recording, table
 from fusery.array.convert import asarray, destination, node_as, operand, result_type
 from fusery.array.masked import Masked, MaskedAxis
-from fusery.array.memory import keeps_axis_order
 from fusery.array.rules.reductions import combiner
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
@@ -260,7 +259,7 @@ def fitted(value: Node, shape: Shape) -> Node:
 def getitem(x: Tensor, key: Any) -> Any:
     if isinstance(x, Masked):
         return _beside_masked_axis(x, _parsed(x.whole, key))
-    items = _parsed(x, key)
+    x, items = asarray(x), _parsed(x, key)  # a view of a scalar is one of a copy
     arrays = [item for item in items if isinstance(item, Tensor)]
     if not arrays:
         result = _basic(x, items)
@@ -269,7 +268,8 @@ def getitem(x: Tensor, key: Any) -> Any:
     else:
         selection = _selection(x, items)
         if not all(map(_is_integer, arrays)):
-            in_order = selection.perm == sorted(selection.perm) and keeps_axis_order(x.storage)
+            in_front = selection.perm == sorted(selection.perm)
+            in_order = in_front and dispatch.copy_by_rows([x, *arrays])
             copy = dispatch.fresh(selection.read(selection.view.node), in_order)
             return Masked(copy, axis) if (axis := selection.result_axis) else copy
         # An integer gives a view, even one that is only known at run time.

@@ -78,7 +78,7 @@ def column_stack(tup: Any) -> Node:
     return concatenate([x.reshape(x.size, 1) if x.ndim < 2 else x for x in parts], 1)
 
 
-@implements(np.block)
+@implements(np.block, no_axes="array")
 def block(arrays: Any) -> Node:
     def depth(item: Any) -> int:
         return 1 + depth(item[0]) if isinstance(item, list) else 0
@@ -107,7 +107,8 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Node:
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     x, axis = (asarray(arr).ravel(), 0) if axis is None else (asarray(arr), axis)
     which = obj if isinstance(obj, slice) else static(obj, "np.delete")
-    return ops.take(x.node, recording.literal(np.delete(np.arange(x.shape[axis]), which)), axis)
+    kept = Tensor(recording.literal(np.delete(np.arange(x.shape[axis]), which)))
+    return x[(*[slice(None)] * ops.normalize_axis(axis, x.ndim), kept)]
 
 
 @implements(np.insert)
@@ -126,7 +127,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     return ops.take(concatenate([x, new], axis), recording.literal(order), axis)
 
 
-@implements(np.tile)
+@implements(np.tile, no_axes="array")
 def tile(A: Any, reps: Any) -> Node:
     x, counts = asarray(A).node, integers(reps)
     sizes = (1,) * (len(counts) - x.ndim) + x.shape
@@ -147,7 +148,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
     return ops.reshape(spread, (*before[:-1], before[-1] * count, *after))
 
 
-@implements(np.resize, row_major=True)
+@implements(np.resize, row_major=True, no_axes="array")
 def resize(a: Any, new_shape: Any) -> Any:
     a, shape = asarray(a), integers(new_shape)
     size = math.prod(shape)
@@ -156,7 +157,7 @@ def resize(a: Any, new_shape: Any) -> Any:
     return Tensor(tile(a.ravel(), -(-size // a.size)))[:size].reshape(shape)
 
 
-@implements(np.roll)
+@implements(np.roll, no_axes="array")
 def roll(a: Any, shift: Any, axis: Axes = None) -> Node:
     x = asarray(a).node
     if axis is None:

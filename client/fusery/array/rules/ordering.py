@@ -87,7 +87,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     return np.where(provided(rises | falls, rises, "bins must rise or fall"), rising, falling)
 
 
-@implements(np.isin)
+@implements(np.isin, no_axes="array")
 def isin(
     element: Any,
     test_elements: Any,
@@ -131,4 +131,4 @@ def _between(at: Any, knots: Any, values: Any) -> Any:
     # An infinity makes NaN of these, though the value may be plain from a knot or the other side.
     level = np.isnan(backwards) & (y0 == y1) & ~np.isnan(at)
     result = np.where(np.isnan(forwards), np.where((at == x0) | level, y0, backwards), forwards)
-    return np.where(at == x1, y1, result)
+    return np.where(at == x1, np.where(backwards == y1, backwards, y1), result)  # for its gradient

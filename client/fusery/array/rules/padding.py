@@ -29,7 +29,7 @@ _OPTIONS = {  # the keyword that each mode takes
 }
 
 
-@implements(np.pad)
+@implements(np.pad, no_axes="array")
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Node:
     if callable(mode):
         raise UnsupportedError("np.pad takes no function as its mode here", hint=table.CALL_OUTSIDE)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import table
+from fusery.array import dispatch, table
 from fusery.array.convert import Axes, asarray, axes_of, floating, integers, promoted
+from fusery.array.layout import Layout
 from fusery.array.rules import ufuncs
 from fusery.array.rules.shapes import moveaxis
 from fusery.array.table import implements
@@ -25,14 +26,17 @@ def multiply_matrices(a: Node, b: Node) -> Node:
     return ops.matmul(a, b)
 
 
-@implements(np.matmul, np.linalg.matmul, row_major=True)
-def matmul(x1: Any, x2: Any) -> Node:
+@implements(np.matmul, np.linalg.matmul, as_is=True)
+def matmul(x1: Any, x2: Any) -> Any:
+    """Each matrix of the result is row-major, but they are stacked as those of the operands are."""
     operands = [asarray(x1), asarray(x2)]
     dtype = ufuncs.loop_of(np.matmul, operands)[-1]
-    return multiply_matrices(*[ops.cast(x.node, dtype) for x in operands])
+    product = multiply_matrices(*[ops.cast(x.node, dtype) for x in operands])
+    stacks = [Layout(x.shape[:-2], x.storage.strides and x.storage.strides[:-2]) for x in operands]
+    return dispatch.fresh(product, all(stack.keeps_axis_order for stack in stacks))
 
 
-@implements(np.tensordot, np.linalg.tensordot, row_major=True)
+@implements(np.tensordot, np.linalg.tensordot, row_major=True, no_axes="array")
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
     x, y = promoted(asarray(a), asarray(b))
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
@@ -98,13 +102,13 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1, keepdims: bool = False) -> Any:
 def matvec(a: Tensor, x: Tensor) -> Any:
     if a.ndim < 2 or not x.ndim:
         raise ShapeError(f"it takes a matrix and a vector, not {a.node.spec} and {x.node.spec}")
-    return Tensor(matmul(a, x[..., None]))[..., 0]
+    return matmul(a, x[..., None])[..., 0]
 
 
 def vecmat(x: Tensor, a: Tensor) -> Any:
     if a.ndim < 2 or not x.ndim:
         raise ShapeError(f"it takes a vector and a matrix, not {x.node.spec} and {a.node.spec}")
-    return Tensor(matmul(x[..., None, :], a))[..., 0, :]
+    return matmul(x[..., None, :], a)[..., 0, :]
 
 
 if hasattr(np, "matvec"):  # since NumPy 2.2
@@ -128,7 +132,7 @@ def multi_dot(arrays: Any) -> Any:
     return np.einsum(*operands, [label for label, x in ends if x.ndim == 2])
 
 
-@implements(np.linalg.matrix_power, row_major=True)
+@implements(np.linalg.matrix_power, as_is=True)
 def matrix_power(a: Any, n: Any) -> Any:
     square, (exponent,) = asarray(a), integers(n)
     if square.ndim < 2 or square.shape[-1] != square.shape[-2]:
@@ -146,7 +150,7 @@ def matrix_power(a: Any, n: Any) -> Any:
         square, exponent = square @ square, exponent >> 1
     if result is None:
         rows, columns = (ops.iota(square.shape, square.ndim - i) for i in (2, 1))
-        return ops.cast(ops.compare("eq", rows, columns), square.dtype)
+        return np.full_like(square, Tensor(ops.compare("eq", rows, columns)))
     return result
 
 
@@ -160,7 +164,7 @@ def kron(a: Any, b: Any) -> Any:
     return (x * y).reshape([m * n for m, n in zip(coarse, fine)])
 
 
-@implements(np.cross)
+@implements(np.cross, no_axes="array")
 def cross(
     a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Any:
@@ -179,7 +183,7 @@ def cross(
 
     if len(x) == len(y) == 2:
         return minor(0, 1)
-    return np.stack([minor(1, 2), minor(2, 0), minor(0, 1)], axisc)
+    return moveaxis(np.stack([minor(1, 2), minor(2, 0), minor(0, 1)], -1), -1, axisc)
 
 
 @implements(np.linalg.cross)

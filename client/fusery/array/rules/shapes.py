@@ -8,19 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fusery.array import dispatch, recording
 from fusery.array.convert import Axes, asarray, axes_of, integers, static
-from fusery.array.memory import (
-    ArrayMemory,
-    dense_strides,
-    is_dense,
-    keeps_axis_order,
-    reshaped_strides,
-)
+from fusery.array.layout import order_of
+from fusery.array.memory import ArrayMemory
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
-from fusery.graph.node import Node
 from fusery.graph.primitives import Windows
 from fusery.graph.spec import INT64, Shape
 
@@ -35,46 +30,58 @@ def _resolved(x: Tensor, shape: Any) -> Shape:
     return sizes
 
 
-def _is_fortran(x: Tensor, order: str | None) -> bool:
-    if order in ("K", "A") and not keeps_axis_order(x.storage):
+def _walked(x: Tensor, order: str) -> Sequence[int]:
+    """The axes in the order in which the elements are read, the outermost first."""
+    layout = x.layout
+    axes = layout.axes(order)
+    if order in "AK":
+        recording.note_layout()
+        if layout.keeps_axis_order:
+            return range(x.ndim)
+    if axes is None or (order == "K" and layout.repeats):
         raise UnsupportedError(
             f"order='{order}' depends on the memory layout",
             hint="say which is meant: 'C' for rows first, or 'F' for columns first",
         )
-    return order == "F"
+    return axes
 
 
-@implements(np.reshape, as_is=True)
-def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
-    x = asarray(a)
-    old, new, strides = x.shape, _resolved(x, shape), x.storage.strides
+@implements(np.reshape, as_is=True, no_axes="as given")
+def reshape(a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Tensor:
+    x, order = asarray(a), order_of(order, "C")
+    old, new = x.shape, _resolved(x, shape)
     if order == "K":
         raise ValueError("order is 'C', 'F' or 'A' here, not 'K'")
-    if _is_fortran(x, order):
+    if order == "F" or _walked(x, order) != range(x.ndim):
         return transpose(reshape(transpose(x), new[::-1], copy=copy))
-    if strides is not None:
-        strides = reshaped_strides(old, strides, new)
+    if copy is False:
+        recording.note_layout()
+    strides, is_known = x.layout.reshaped(new), x.storage.strides is not None
     same_axes = [size for size in old if size != 1] == [size for size in new if size != 1]
     if not copy and (strides is not None or same_axes):
         return x.viewed(lambda v: ops.reshape(v, new), lambda _, v: ops.reshape(v, old), strides)
-    if copy is False:
-        raise UnsupportedError("this may take a copy, which copy=False forbids")
+    if copy is False and is_known:
+        raise ValueError("this takes a copy, which copy=False forbids")
     memory = ArrayMemory(ops.reshape(x.node, new))
-    if not copy and x.storage.strides is None:
-        memory.row_major = False
+    if not copy and not is_known:
+        memory.strides = None
         memory.may_share_with(x.storage.memory)
     return Tensor.over(memory)
 
 
 @implements(np.ravel, as_is=True)
-def ravel(a: Any, order: str = "C") -> Tensor:
+def ravel(a: Any, order: Any = "C") -> Tensor:
+    """Unlike `reshape`, it copies whatever is not contiguous."""
     x = asarray(a)
-    x = transpose(x) if _is_fortran(x, order) else x
-    strides = x.storage.strides
-    return reshape(x, x.size, copy=(strides is not None and not is_dense(x.shape, strides)) or None)
+    x = transpose(x, _walked(x, order_of(order, "C")))
+    contiguous = x.layout.is_contiguous("C")
+    result = reshape(x, x.size, copy=not contiguous or None)
+    if contiguous is None:
+        result.storage.memory.may_share_with(x.storage.memory)
+    return result
 
 
-@implements(np.transpose, as_is=True)
+@implements(np.transpose, as_is=True, no_axes="as given")
 def transpose(a: Any, axes: Axes = None) -> Tensor:
     x = asarray(a)
     perm = tuple(reversed(range(x.ndim))) if axes is None else axes_of(axes, x.ndim)
@@ -97,7 +104,7 @@ def matrix_transpose(x: Tensor) -> Tensor:
     return swapaxes(x, -1, -2)
 
 
-@implements(np.moveaxis, as_is=True)
+@implements(np.moveaxis, as_is=True, no_axes="as given")
 def moveaxis(a: Any, source: Axes, destination: Axes) -> Tensor:
     a = asarray(a)
     moved = dict(zip(axes_of(destination, a.ndim), axes_of(source, a.ndim), strict=True))
@@ -121,7 +128,7 @@ def expand_dims(a: Any, axis: Axes) -> Tensor:
     return reshape(x, [1 if i in axes_of(axis, ndim) else next(sizes) for i in range(ndim)])
 
 
-@implements(np.squeeze, as_is=True)
+@implements(np.squeeze, as_is=True, no_axes="as given")
 def squeeze(a: Any, axis: Axes = None) -> Tensor:
     a = asarray(a)
     axes = [i for i in axes_of(axis, a.ndim) if axis is not None or a.shape[i] == 1]
@@ -179,18 +186,22 @@ def rot90(m: Any, k: Any = 1, axes: Axes = (0, 1)) -> Any:
     return m
 
 
-@implements(np.diagonal, as_is=True)
-def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+def diagonal_view(a: Tensor, offset: int, axis1: int, axis2: int) -> Tensor:
+    """A diagonal that can be written to, as one from np.einsum can."""
     x = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     *lead, rows, columns = x.shape
-
-    def read(value: Node) -> Node:
-        flat = ops.reshape(value, (*lead, rows * columns))
-        return ops.slice_axis(flat, -1, 0, min(rows, columns) * (columns + 1), columns + 1)
-
+    merged = (*lead, rows * columns)
+    flat = x.viewed(lambda v: ops.reshape(v, merged), lambda _, v: ops.reshape(v, x.shape), None)
+    result: Tensor = flat[..., : min(rows, columns) * (columns + 1) : columns + 1]
     strides = x.storage.strides
-    result: Tensor = x.viewed(read, None, strides and (*strides[:-2], sum(strides[-2:])))
+    result.storage.strides = strides and (*strides[:-2], sum(strides[-2:]))
     return result
+
+
+@implements(np.diagonal, as_is=True)
+def diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    x = diagonal_view(a, offset, axis1, axis2)
+    return x.viewed(lambda value: value, None, x.storage.strides)
 
 
 implements(np.linalg.diagonal, as_is=True)(lambda x, *, offset=0: diagonal(x, offset, -2, -1))
@@ -216,36 +227,54 @@ def sliding_window_view(
     return x.viewed(lambda v: ops.transpose(windows(ops.transpose(v, perm)), undo), None, strides)
 
 
-@implements(np.ndarray.flat, as_is=True)
-def flat(x: Tensor) -> Tensor:
-    """A vector, which unlike that of `ravel` is a view whatever the layout."""
-    return x.viewed(lambda v: ops.reshape(v, [x.size]), lambda _, v: ops.reshape(v, x.shape), None)
+class Flat(Tensor):
+    """`x.flat`: a vector that is a view whatever the layout, but whose slices are copies."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, x: Tensor) -> None:
+        self.source, self.scalar, self.weak = x, False, False
+        read, write = lambda v: ops.reshape(v, [x.size]), lambda _, v: ops.reshape(v, x.shape)
+        self.storage = x.viewed(read, write, None).storage
+
+    def __getitem__(self, key: Any) -> Any:
+        return dispatch.fresh(Tensor.over(self.storage)[key])
+
+
+implements(np.ndarray.flat, as_is=True)(lambda x: Flat(x))
 
 
 @implements(np.ndarray.strides, as_is=True)
 def byte_strides(x: Tensor) -> Shape:
-    if not x.size:
+    recording.note_layout()
+    if not x.storage.memory.value.spec.size:
         return (0,) * x.ndim
-    strides = x.storage.strides
-    if strides is None or not is_dense(x.shape, strides):
+    if (strides := x.storage.strides) is None:
         raise UnsupportedError(
-            "only a contiguous array has strides here", hint="call np.ascontiguousarray first"
+            "the strides of this array are not known here", hint="call np.ascontiguousarray first"
         )
-    return tuple(stride * x.itemsize for stride in dense_strides(x.shape))
+    return tuple(stride * x.itemsize for stride in strides)
 
 
 @implements(np.lib.stride_tricks.as_strided, as_is=True)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Any:
-    x, own = asarray(x), byte_strides(asarray(x))
+    x = asarray(x)
     sizes = x.shape if shape is None else integers(shape)
-    spans = list(zip(sizes, own if strides is None else integers(strides), strict=True))
-    last = sum((size - 1) * step for size, step in spans)
-    if any(step < 0 or step % x.itemsize for _, step in spans) or last >= max(x.nbytes, 1):
-        raise UnsupportedError(f"strides {strides} do not stay on the elements of {x.node.spec}")
-    index = ops.full(sizes, 0, INT64)
-    for axis, (_, step) in enumerate(spans):
-        index += ops.iota(sizes, axis) * (step // x.itemsize)
-    return flat(x).viewed(lambda value: ops.gather(value, index), None, None)
+    steps = byte_strides(x) if strides is None else integers(strides)
+    if x.layout.is_contiguous("C"):
+        x = ravel(x)
+    own = byte_strides(x)
+    # Each new axis walks along the axis of x that has the longest stride to divide its own.
+    indices, reach = [ops.full(sizes, 0, INT64)] * x.ndim, [0] * x.ndim
+    for axis, (size, step) in enumerate(zip(sizes, steps, strict=True)):
+        ways = [i for i, s in enumerate(own) if s and step % s == 0 and step // s > 0]
+        along = max(ways, key=lambda i: (x.shape[i] > 1, abs(own[i])), default=None)
+        if along is not None:
+            indices[along] += ops.iota(sizes, axis) * (step // own[along])
+            reach[along] += (size - 1) * (step // own[along])
+        if step and size > 1 and (along is None or reach[along] >= max(x.shape[along], 1)):
+            raise UnsupportedError(f"strides {strides} do not stay on the elements of the array")
+    return x.viewed(lambda value: ops.gather(value, *indices), None, None)
 
 
 @implements(np.array_split, as_is=True)

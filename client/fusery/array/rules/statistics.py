@@ -146,7 +146,7 @@ def average(
     return (result, np.broadcast_to(scale, result.shape)) if returned else result
 
 
-@implements(np.cov, row_major=True)
+@implements(np.cov, row_major=True, no_axes="array")
 def cov(
     m: Any,
     y: Any = None,
@@ -212,7 +212,7 @@ def _tally(length: int, bins: Any, amounts: Any) -> Any:
     return Tensor(ops.scatter("add", ops.full([length], 0, amounts.dtype), amounts.node, bins.node))
 
 
-@implements(np.histogram)
+@implements(np.histogram, as_is=True)
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
 ) -> Any:
@@ -230,7 +230,8 @@ def histogram(
     # Slot 0 and the last slot collect what falls outside. The last edge belongs to the last bin.
     slots = np.where(x == edges[-1], count, np.searchsorted(edges, x, "right"))
     inside = _tally(count + 2, slots, asarray(1 if weights is None else weights).ravel())[1:-1]
-    return (inside / np.diff(edges).astype(FLOAT64) / inside.sum() if density else inside), edges
+    heights = inside / np.diff(edges).astype(FLOAT64) / inside.sum() if density else inside
+    return heights.copy(), asarray(bins) if np.ndim(bins) else edges.copy()
 
 
 def _even_edges(x: Any, count: int, limits: Any) -> Any:

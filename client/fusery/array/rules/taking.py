@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fusery.array import dispatch
 from fusery.array.convert import (
     asarray,
     check_cast,
@@ -15,13 +16,12 @@ from fusery.array.convert import (
     result_type,
     truth,
 )
-from fusery.array.memory import dense_strides
+from fusery.array.layout import dense_strides
 from fusery.array.rules.indexing import fitted
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError
 from fusery.graph import ops
-from fusery.graph.node import Node
 from fusery.graph.spec import BOOL, INT64, Shape
 
 
@@ -147,13 +147,18 @@ def ix_(*args: Any) -> tuple[Tensor, ...]:
     return tuple(line.reshape(shape) for line, shape in zip(lines, shapes))
 
 
-@implements(np.unravel_index)
-def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Node, ...]:
+@implements(np.unravel_index, as_is=True)
+def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tensor, ...]:
+    """As in NumPy, the results are views of one array."""
     sizes = integers(shape)
     if not sizes and asarray(indices).ndim:
         raise ValueError("a shape without axes takes one index")
     index = _inside(indices, math.prod(sizes), "raise")
-    return tuple(index // step % size for size, step in zip(sizes, _steps(sizes, order)))
+    parts = [index // step % size for size, step in zip(sizes, _steps(sizes, order))]
+    if not parts:
+        return ()
+    together = dispatch.fresh(np.stack(parts, -1), dispatch.copy_by_rows([indices]))
+    return tuple(np.moveaxis(together, -1, 0))
 
 
 def _steps(sizes: Shape, order: str) -> Shape:

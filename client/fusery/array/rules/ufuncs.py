@@ -123,13 +123,15 @@ def call(
 def stored(result: Tensor, out: Any, where: Any = True, casting: Any = "same_kind") -> Tensor:
     """A result, as the keywords of a ufunc deliver it."""
     if out is None:
-        return result if where is True else Tensor(ops.select(truth(where), result.node, 0))
+        if where is not True:
+            chosen = ops.select(truth(where), result.node, 0)
+            result = dispatch.fresh(chosen, dispatch.in_axis_order([result, where]))
+        return result
     target = destination(out)
-    before = target.node
+    before, mask = target.node, truth(where)  # which may be a view of the target
     dispatch.write_out(target, Tensor(ops.broadcast_to(result.node, target.shape)), casting)
     if where is not True:
-        mask = ops.broadcast_to(truth(where), target.shape)
-        target.storage.store(ops.select(mask, target.node, before))
+        target.storage.store(ops.select(ops.broadcast_to(mask, target.shape), target.node, before))
     return target
 
 
