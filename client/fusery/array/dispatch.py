@@ -32,8 +32,7 @@ _IRRELEVANT = ("subok", "like", "device")  # keywords: there is one class of arr
 @table.dispatcher
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to arguments among which are tensors."""
-    axis = masked.is_elementwise(function, args) and masked.axis_among([*args, *kwargs.values()])
-    if axis:
+    if axis := masked.axis_kept_by(function, args, kwargs):
         return masked.mapped(axis, function, *args, **kwargs)
     if function in table.RULES and len(args) > (first := _named_parameters(function))[0]:
         args, kwargs = _by_name(*first, args, kwargs)

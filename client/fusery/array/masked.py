@@ -5,10 +5,11 @@ is done on all of them, and an assignment under the same mask keeps those that c
 would need the size, and is refused.
 """
 
+import functools
 import operator
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -28,6 +29,10 @@ _ELEMENTWISE = {
 }
 # These are elementwise in the argument at one place, and take the others as tables.
 _ELEMENTWISE_IN = {np.polyval: 1, np.searchsorted: 1, np.interp: 0, np.digitize: 0, np.isin: 0}
+# These look each element of one argument up in the others.
+_LOOKUPS: dict[Any, int] = {np.interp: 0, np.digitize: 0, np.isin: 0, np.searchsorted: 1}
+
+F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 @dataclass(frozen=True)
@@ -104,12 +109,27 @@ def axis_among(values: Iterable[Any]) -> MaskedAxis | None:
     return None
 
 
-def is_elementwise(function: Any, args: tuple[Any, ...]) -> bool:
+def elementwise(function: F) -> F:
+    """Let a function of our own, which works on each element alone, take a masked array."""
+
+    @functools.wraps(function)
+    def apply(x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(x, Masked):
+            return Masked(function(x.whole, *args, **kwargs), x.axis)
+        return function(x, *args, **kwargs)
+
+    return cast(F, apply)
+
+
+def axis_kept_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MaskedAxis | None:
+    """The masked axis among the operands, if this NumPy function is elementwise along it."""
+    if function in _LOOKUPS:
+        return axis_among(args[_LOOKUPS[function] :][:1])
     if function in (np.ufunc.__call__, operator.call):
-        return args[0].signature is None
-    if (at := _ELEMENTWISE_IN.get(function)) is not None:
-        return any(isinstance(x, Masked) for x in args[at : at + 1])
-    return function in _ELEMENTWISE and (function is not np.where or len(args) > 1)
+        keeps = args[0].signature is None
+    else:
+        keeps = function in _ELEMENTWISE and (function is not np.where or len(args) > 1)
+    return axis_among([*args, *kwargs.values()]) if keeps else None
 
 
 def mapped(axis: MaskedAxis, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +145,10 @@ def mapped(axis: MaskedAxis, function: Any, *args: Any, **kwargs: Any) -> Any:
 
     if (at := _ELEMENTWISE_IN.get(function)) is not None:
         return masked(table.call(function, *args[:at], whole(args[at]), *args[at + 1 :], **kwargs))
-    result = table.call(function, *map(whole, args), **{k: whole(x) for k, x in kwargs.items()})
+    if (at := _LOOKUPS.get(function)) is not None:
+        result = table.call(function, *args[:at], whole(args[at]), *args[at + 1 :], **kwargs)
+    else:
+        result = table.call(function, *map(whole, args), **{k: whole(x) for k, x in kwargs.items()})
     return tuple(map(masked, result)) if isinstance(result, tuple) else masked(result)
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from fusery.array import Tensor
+from fusery.array.masked import elementwise
 from fusery.errors import ArgumentError, DTypeError, ShapeError
 from fusery.graph import Node, composites, ops
 from fusery.graph.composites import moments, normalize
@@ -58,36 +59,44 @@ def _in_floats(function: Callable[..., Node], x: Value, *settings: Any) -> Tenso
     return result(function(wide(x, dtype), *settings), dtype)
 
 
+@elementwise
 def relu(x: Value) -> Tensor:
     """max(x, 0), with gradient 0 at 0."""
     return Tensor(composites.relu(node_of(x)))
 
 
+@elementwise
 def leaky_relu(x: Value, negative_slope: float = 0.01) -> Tensor:
     return _in_floats(composites.leaky_relu, x, negative_slope)
 
 
+@elementwise
 def elu(x: Value, alpha: float = 1.0) -> Tensor:
     return _in_floats(composites.elu, x, alpha)
 
 
+@elementwise
 def tanh(x: Value) -> Tensor:
     return _in_floats(partial(ops.unary, "tanh"), x)
 
 
+@elementwise
 def sigmoid(x: Value) -> Tensor:
     return _in_floats(composites.sigmoid, x)
 
 
+@elementwise
 def silu(x: Value) -> Tensor:
     return _in_floats(composites.silu, x)
 
 
+@elementwise
 def softplus(x: Value) -> Tensor:
     """log(1 + exp(x))."""
     return _in_floats(composites.softplus, x)
 
 
+@elementwise
 def gelu(x: Value, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"approximate is 'none' or 'tanh', not {approximate!r}")

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import fusery as fy
+from fusery import nn
 from tests.compiler.properties.checks import run_optimized
-from tests.numpy_checks import check, check_jit
+from tests.numpy_checks import check, check_jit, interpreted
 
 rng = np.random.default_rng(0)
 ARGUMENTS = {
@@ -20,7 +21,7 @@ ARGUMENTS = {
 
 
 def program(statements):
-    names = {"np": np, "fy": fy}
+    names = {"np": np, "nn": nn}
     start = "a, t, i = a.copy(), t.copy(), i.copy(); m = (k > 0) & (k < 4); v = b.ravel()"
     exec(f"def f({', '.join(ARGUMENTS)}): {start}; {statements}; return a, t, i", names)
     return names["f"]
@@ -35,6 +36,7 @@ UPDATES = [
     "a[m] = np.float32(a[m]).astype(int) + np.zeros_like(a[m]) + np.maximum(0, b[m])",
     "s = a[m]; u = s; a += 1; s *= 2; np.exp(s, out=s); a[m] += u",
     "a[m] = np.sinc(i[m]) + np.polyval([1, 2], a[m].real) + np.isclose(np.fix(a[m]), 0)",
+    "a[m] = np.interp(a[m], [0, 1], v[:2]) + np.searchsorted([0, 1], b[m]) + np.isin(i[m], k)",
     "s = a[m]; s -= 1",
     "a[m] -= b.mean(); a.T[m.T] += 1; a[1:][m[1:]] /= 2; a.ravel()[m.ravel()] += b[m]",
     "a[rows] += b[0]; a[rows] *= [1, 2, 3, 4]; t[m] -= 1; t[rows] = t[rows] * b[rows, :, None]",
@@ -54,6 +56,15 @@ def test_as_numpy(statements):
     check(program(statements), *ARGUMENTS.values())
 
 
+def test_an_activation_is_elementwise_too():
+    def bend(a):
+        y = a.copy()
+        y[y < 0] = nn.functional.leaky_relu(y[y < 0], 0.5)
+        return y
+
+    assert interpreted(bend, np.array([-2.0, 3])).tolist() == [-1, 3]
+
+
 def test_compiled():
     def lower(a):
         a[a > 1] -= 1
@@ -70,6 +81,9 @@ REFUSED = [
     "a[m] = a[m][::-1]",
     "a[m] += len(a[m])",
     "a[m] += v",
+    "a[m] = np.interp(a[m], b[m], b[m])",
+    "a[m] = np.isin(a[m], b[m])",
+    "a[m] = nn.functional.softmax(a[m])",
     "a[m] = v",
     "a[m] = b[~m]",
     "a[m] = b.T[m.T]",

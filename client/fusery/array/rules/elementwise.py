@@ -22,7 +22,7 @@ from fusery.array.convert import (
     truth,
     weak_type,
 )
-from fusery.array.masked import Masked
+from fusery.array.masked import Masked, elementwise
 from fusery.array.memory import ArrayMemory
 from fusery.array.rules import formulas
 from fusery.array.rules.ufuncs import loop_of, stored
@@ -35,10 +35,9 @@ from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import BOOL, as_dtype
 
 
+@elementwise
 def erf(x: Any) -> Tensor:
     """The error function, which NumPy lacks."""
-    if isinstance(x, Masked):
-        return Masked(erf(x.whole), x.axis)
     value = operand(x)
     result: Tensor = dispatch.fresh(ops.unary("erf", node_as(value, loop_of(np.tanh, [value])[0])))
     return result

@@ -9,100 +9,14 @@ import numpy as np
 from fusery.array import dispatch, lazy, masked, recording, table
 from fusery.array.convert import asarray, destination, node_as, operand, result_type
 from fusery.array.masked import Masked, MaskedAxis
+from fusery.array.rules.indices import ALL, basic_view, is_mask, parsed, width
 from fusery.array.rules.reductions import combiner
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import OutOfRangeError, ShapeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node, current_origin
-from fusery.graph.primitives import SetSlice
-from fusery.graph.spec import BOOL, INT64, Shape
-
-_ALL = slice(None)
-
-
-def _item(item: Any) -> Any:
-    """One index as None, Ellipsis, a slice, an int or a tensor."""
-    if item is None or item is Ellipsis or isinstance(item, slice):
-        return item
-    if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        return int(item)
-    if not isinstance(item, Tensor):
-        empty = isinstance(item, list | tuple) and not item
-        item = asarray(item, INT64 if empty else None)
-    if item.dtype.kind not in "biu":
-        raise OutOfRangeError(f"an index must be an integer or a mask, not {item.node.spec}")
-    if item.scalar and item.dtype != BOOL:
-        known = recording.obvious_value(item.node)
-        return item if known is None else int(known)
-    return item
-
-
-def _is_mask(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dtype == BOOL
-
-
-def _width(item: Any) -> int:
-    """How many axes an index takes."""
-    return item.ndim if _is_mask(item) else int(item is not None and item is not Ellipsis)
-
-
-def _parsed(x: Tensor, key: Any) -> list[Any]:
-    """The indices with every axis named. An ellipsis stays, taking no axes: it parts arrays."""
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    missing = x.ndim - sum(map(_width, items))
-    dots = [i for i, item in enumerate(items) if item is Ellipsis]
-    if missing < 0 or len(dots) > 1:
-        raise OutOfRangeError(f"too many indices for {x.node.spec}")
-    at = dots[0] if dots else len(items)
-    items[at:at] = [_ALL] * missing
-    axis = 0
-    for item in items:
-        sizes = x.shape[axis : axis + _width(item)]
-        if isinstance(item, int) and not -sizes[0] <= item < sizes[0]:
-            raise OutOfRangeError(f"index {item} is out of range for axis {axis} of {x.node.spec}")
-        if _is_mask(item) and item.shape != sizes:
-            raise OutOfRangeError(f"a mask of shape {item.shape} does not fit axes of {sizes}")
-        axis += len(sizes)
-    return items
-
-
-def _basic(x: Tensor, items: list[Any]) -> Tensor:
-    """The view for integers, slices and new axes."""
-    old_strides = x.storage.strides
-    slices: list[slice] = []
-    shape, strides = [], []
-    for item in items:
-        if item is None:
-            shape.append(1)
-            strides.append(0)
-        elif isinstance(item, int):
-            slices.append(slice(item, item + 1 or None))
-        elif item is not Ellipsis:
-            chosen = range(x.shape[len(slices)])[item]
-            shape.append(len(chosen))
-            strides.append(old_strides[len(slices)] * chosen.step if old_strides else 0)
-            slices.append(
-                slice(chosen.start, None if chosen.stop < 0 else chosen.stop, chosen.step)
-            )
-            if not chosen:
-                slices[-1] = slice(0)
-    ranges = [range(size)[part] for size, part in zip(x.shape, slices)]
-
-    def write(whole: Node, part: Node) -> Node:
-        patch = ops.reshape(part, [len(r) for r in ranges])
-        if not patch.spec.size:
-            return whole
-        steps = tuple(r.step if len(r) > 1 else 1 for r in ranges)
-        if patch.shape == whole.shape:
-            return ops.flip(patch, [axis for axis, step in enumerate(steps) if step < 0])
-        op = SetSlice(tuple(r.start for r in ranges), steps)
-        if whole.op == op and whole.operands[1].shape == patch.shape:
-            whole = whole.operands[0]  # `x[i] += y` stores the same slice twice
-        return op(whole, patch)
-
-    known = None if old_strides is None else tuple(strides)
-    return x.viewed(lambda whole: ops.reshape(ops.sliced(whole, slices), shape), write, known)
+from fusery.graph.spec import BOOL, Shape
 
 
 @dataclass(frozen=True)
@@ -177,15 +91,15 @@ def _selection(x: Tensor, items: list[Any]) -> _Selection:
         if not isinstance(item, Tensor | int):
             basic += [] if item is Ellipsis else [item]
             continue
-        for array in _positions(asarray(item)) if _is_mask(item) else [asarray(item)]:
+        for array in _positions(asarray(item)) if is_mask(item) else [asarray(item)]:
             axes.append(len(basic))
             arrays.append(array)
-            basic.append(_ALL if _width(item) else None)
+            basic.append(ALL if width(item) else None)
     if axis := masked.axis_among(arrays):  # an index that is left out may be out of range
         arrays = [Tensor(ops.select(axis.kept, axis.whole(index).node, 0)) for index in arrays]
     indices = ops.as_indices(*[index.node for index in arrays])
     perm = [*axes, *(i for i in range(len(basic)) if i not in axes)]
-    view = _basic(x, basic)
+    view = basic_view(x, basic)
     if indices[0].spec.size and not axis and any(view.shape[i] == 0 for i in axes):
         raise OutOfRangeError(f"any index is out of range for an empty axis of {x.node.spec}")
     return _Selection(view, perm, indices, axes[0] if _adjacent(items) else 0, axis)
@@ -198,7 +112,7 @@ def _adjacent(items: list[Any]) -> bool:
 
 
 def _is_integer(item: Tensor) -> bool:
-    return item.scalar and not _is_mask(item)
+    return item.scalar and not is_mask(item)
 
 
 def _axes_left_by(items: list[Any]) -> int:
@@ -217,9 +131,9 @@ class _UnderMask:
     @staticmethod
     def of(x: Tensor, items: list[Any]) -> "_UnderMask | None":
         at = [i for i, y in enumerate(items) if isinstance(y, Tensor) and not _is_integer(y)]
-        if len(at) != 1 or not _is_mask(mask := items[at[0]]):
+        if len(at) != 1 or not is_mask(mask := items[at[0]]):
             return None
-        key = [*items[: at[0]], *[_ALL] * mask.ndim, *items[at[0] + 1 :]]
+        key = [*items[: at[0]], *[ALL] * mask.ndim, *items[at[0] + 1 :]]
         view = getitem(x, (*(item for item in key if item is not Ellipsis), ...))
         start = _axes_left_by(items[: at[0]])
         return _UnderMask(view, mask, start, start if _adjacent(items) else 0)
@@ -258,11 +172,11 @@ def fitted(value: Node, shape: Shape) -> Node:
 @implements(operator.getitem, as_is=True)
 def getitem(x: Tensor, key: Any) -> Any:
     if isinstance(x, Masked):
-        return _beside_masked_axis(x, _parsed(x.whole, key))
-    x, items = asarray(x), _parsed(x, key)  # a view of a scalar is one of a copy
+        return _beside_masked_axis(x, parsed(x.whole, key))
+    x, items = asarray(x), parsed(x, key)  # a view of a scalar is one of a copy
     arrays = [item for item in items if isinstance(item, Tensor)]
     if not arrays:
-        result = _basic(x, items)
+        result = basic_view(x, items)
     elif (under := _UnderMask.of(x, items)) and masked.is_unknown(under.mask):
         return under.read()
     else:
@@ -284,17 +198,17 @@ def _beside_masked_axis(x: Masked, items: list[Any]) -> Masked:
     """Basic indices that leave the masked axis whole, as in `x[mask][:, None]`."""
     if any(isinstance(item, Tensor) for item in items):
         x.axis.refuse()
-    at = [i for i, item in enumerate(items) if _width(item)][x.axis.index]
-    if items[at] != _ALL:
+    at = [i for i, item in enumerate(items) if width(item)][x.axis.index]
+    if items[at] != ALL:
         x.axis.refuse()
-    return Masked(_basic(x.whole, items), replace(x.axis, index=-_axes_left_by(items[at:])))
+    return Masked(basic_view(x.whole, items), replace(x.axis, index=-_axes_left_by(items[at:])))
 
 
 @implements(operator.setitem, as_is=True)
 def setitem(x: Tensor, key: Any, value: Any) -> None:
-    items, value = _parsed(destination(x), key), operand(value)
+    items, value = parsed(destination(x), key), operand(value)
     if not any(isinstance(item, Tensor) for item in items):
-        view = _basic(x, items)
+        view = basic_view(x, items)
         view.storage.store(fitted(node_as(value, x.dtype), view.shape))
     elif not ((under := _UnderMask.of(x, items)) and under.write(value)):
         selection = _selection(x, items)
@@ -312,7 +226,7 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
             f"np.{ufunc.__name__}.at is not supported on {x.dtype}",
             hint="use np.add, np.subtract, np.multiply, np.maximum or np.minimum",
         )
-    items, value = _parsed(x, indices), operand(b)
+    items, value = parsed(x, indices), operand(b)
     if not any(isinstance(item, Tensor) for item in items):
         setitem(x, indices, ufunc(getitem(x, indices), value))
         return
