@@ -42,7 +42,8 @@ def asarray(a: Any, dtype: Any = None) -> Tensor:
 
 def _shared(a: Any) -> Tensor:
     if isinstance(a, np.matrix) or (isinstance(a, np.ndarray) and hasattr(a, "mask")):
-        raise UnsupportedError(f"a {type(a).__name__} cannot be traced", hint="use np.asarray")
+        hint = "use plain arrays, with @ for the * of matrices, and where= for a mask"
+        raise UnsupportedError(f"a {type(a).__name__} cannot be traced", hint=hint)
     array = np.asarray(a)
     memory = ArrayMemory.strided(recording.capture(array), strides_of(array))
     if recording.active.get() is not None:
@@ -124,7 +125,7 @@ def checked(number: Node, valid: Node) -> Node:
 def provided(valid: Any, x: Any, problem: str) -> Any:
     """`x`, if all of `valid` is true. Where only the program can tell, it reports a bad index."""
     holds = ops.reduce("min", truth(valid))
-    known = recording.obvious_value(holds)
+    known = recording.obvious_value(holds, within=2000)
     if known is None:
         node = asarray(x).node
         return Tensor(ops.gather(ops.reshape(node, (1, *node.shape)), ops.cast(~holds, INT64)))

@@ -64,7 +64,7 @@ def _named_parameters(function: Any) -> tuple[int, list[str]]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # before 2.4, what NumPy writes in C has no signature
-        parameters = inspect.Signature().parameters.values()
+        return sys.maxsize, []
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     first = next((i for i, name in enumerate(names) if name in ("out", "subok")), sys.maxsize)
     return first, names[first:]

@@ -82,10 +82,10 @@ def literal(value: Any, dtype: Any = None) -> Node:
     return ops.broadcast_to(ops.constant(array), whole.shape)
 
 
-def obvious_value(node: Node) -> Array | None:
+def obvious_value(node: Node, within: int = _NEARBY) -> Array | None:
     """The value of a node that is a few steps from literals alone. This is cheap to ask."""
     pending = [node]
-    for _ in range(_NEARBY):
+    for _ in range(within):
         last = pending.pop()
         if last.op.distinct:
             return None

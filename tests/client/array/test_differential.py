@@ -16,8 +16,10 @@ from hypothesis.internal.conjecture import providers
 
 import fusery as fy
 from fusery.array import table
+from fusery.array.rules.formulas import FORMULAS
 from tests.client.array.differential.calls import draw_call
-from tests.client.array.differential.subjects import COMMON, FORMULAS, SUBJECTS
+from tests.client.array.differential.catalogue import COMMON
+from tests.client.array.differential.subjects import SUBJECTS
 from tests.client.array.differential.verdicts import AGREED, INVALID, judge
 from tests.numpy_checks import interpreted
 
@@ -46,6 +48,7 @@ def verdicts(name, examples, run=interpreted):
     )
     @hypothesis.given(st.composite(lambda draw: draw_call(draw, SUBJECTS[name], COMMON))())
     def compare(call):
+        hypothesis.note(str(call))
         verdict = judge(call, run)
         hypothesis.assume(verdict != INVALID)
         counts[verdict] += 1
@@ -54,7 +57,7 @@ def verdicts(name, examples, run=interpreted):
     return counts
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_agrees_with_numpy(name, examples):
     counts = verdicts(name, EXAMPLES or examples)

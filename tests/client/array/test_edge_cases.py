@@ -1,5 +1,7 @@
 """Calls that are easy to get silently wrong, compiled, each with its right value."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,7 @@ CASES = {
         [np.array([1700000000123456789, 1])],
         (1700000000123456789, -1700000000123456789, 1700000000123456789),
     ),
+    "math.floor of a huge integer": (lambda n: math.floor(n), [2**53 + 1], 2**53 + 1),
     "interp beside an infinity": (
         lambda x, fp: np.interp(x, [0, 1, 2], fp),
         [np.array([0, 1, 0.5, 1.5, 2]), np.array([5, inf, 7])],
@@ -57,6 +60,11 @@ CASES = {
         lambda x: np.histogram(x, 2),
         [np.zeros(0)],
         (np.array([0, 0]), np.array([0, 0.5, 1])),
+    ),
+    "histogram of light weights after a heavy one": (
+        lambda x, w: np.histogram(x, 1, weights=w)[0] - 2**24,
+        [np.zeros(5), np.float32([2**24, 1, 1, 1, 1])],
+        np.float32([4]),
     ),
     "float16 einsum of three": (
         lambda a, b, c: np.einsum("ij,jk,kl", a, b, c),

@@ -44,6 +44,7 @@ CASES = {
     "np.spacing is not supported": lambda x, n: np.spacing(x),
     "np.pad takes no function.*outside": lambda x, n: np.pad(x, 1, lambda *_: None),
     "np.matmul.*'axes'.*outside": lambda x, n: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]),
+    "range must be finite": lambda x, n: np.histogram(x, range=(3, 1)),
     "no .tobytes": lambda x, n: x.tobytes(),
     "strides.*ascontiguousarray": lambda x, n: (x.T + 1).strides,
     "complex128 is not supported": lambda x, n: x * 1j,

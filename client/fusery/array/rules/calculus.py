@@ -79,6 +79,8 @@ def _derivative(x: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
         parts = _evenly(f, spacing, edge_order)
     elif spacing.shape != f.shape[:1]:
         raise ShapeError(f"coordinates {spacing.node.spec} do not fit axis {axis} of {x.node.spec}")
+    elif spacing.dtype == BOOL:
+        raise TypeError("coordinates must be numbers, not booleans")
     else:
         # As floats, since differences of integers may wrap around.
         gaps = diff(asarray(spacing, result_type(spacing, 1.0))).reshape(-1, *[1] * (f.ndim - 1))

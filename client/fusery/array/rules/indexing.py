@@ -224,15 +224,15 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     if fn is None or (ufunc in (np.logical_or, np.logical_and) and x.dtype != BOOL):
         raise UnsupportedError(
             f"np.{ufunc.__name__}.at is not supported on {x.dtype}",
-            hint="use np.add, np.subtract, np.multiply, np.maximum or np.minimum",
+            hint=table.CALL_OUTSIDE,
         )
     items, value = parsed(x, indices), operand(b)
     if not any(isinstance(item, Tensor) for item in items):
         setitem(x, indices, ufunc(getitem(x, indices), value))
         return
     dtype = result_type(x, value)
-    if dtype.kind != x.dtype.kind and x.dtype.kind in "biu" and dtype.kind not in "iu":
-        raise UnsupportedError(f"cannot accumulate {dtype} in {x.dtype}", hint="cast it first")
+    if dtype != x.dtype and (x.dtype == BOOL or (x.dtype.kind in "iu" and dtype.kind not in "iu")):
+        raise UnsupportedError(f"cannot accumulate {dtype} in {x.dtype}", hint=table.CALL_OUTSIDE)
     selection = _selection(x, items)
     updates = node_as(selection.operand(value), dtype)
     whole = ops.cast(selection.view.node, dtype)

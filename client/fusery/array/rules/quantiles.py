@@ -33,7 +33,8 @@ def median(
     rows, shape = _sorted_rows(asarray(a), axis, keepdims)
     count = rows.shape[-1]
     middle = rows[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
-    return np.where(np.isnan(rows[..., -1:]).any(-1), np.nan, middle).reshape(shape)
+    spoilt = np.isnan(rows[..., -1:]).any(-1)
+    return np.where(spoilt, asarray(np.nan, middle.dtype), middle).reshape(shape)
 
 
 @implements(np.nanmedian)

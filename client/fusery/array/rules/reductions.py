@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusery.array import table
 from fusery.array.convert import Axes, asarray, axes_of, node_as, operand, static, truth
 from fusery.array.rules.formulas import FORMULAS, isnan
 from fusery.array.table import implements
@@ -50,7 +51,7 @@ def _unrolled(ufunc: np.ufunc, x: Node, axis: int) -> list[Node]:
     if not 0 < x.shape[axis] <= _LONGEST_UNROLLED:
         raise UnsupportedError(
             f"np.{ufunc.__name__} combines 1 to {_LONGEST_UNROLLED} elements, not {x.shape[axis]}",
-            hint="write it with np.sum, np.prod, np.max, np.min or their running forms",
+            hint=table.CALL_OUTSIDE,
         )
     parts = [Tensor(ops.slice_axis(x, axis, i, i + 1)) for i in range(x.shape[axis])]
     return [part.node for part in itertools.accumulate(parts, ufunc)]
@@ -89,7 +90,7 @@ def _one_by_one(ufunc: np.ufunc, x: Node, axes: tuple[int, ...], start: Node | N
     rows = ops.reshape(
         ops.transpose(x, [*axes, *rest]), [math.prod(x.shape[i] for i in axes), *shape]
     )
-    if start is None and ufunc.identity is not None:
+    if start is None and ufunc.identity is not None and rows.shape[0] < 2:  # else it shows nowhere
         start = ops.constant(_neutral(ufunc, x.dtype))
     if start is not None:
         rows = ops.concat([ops.broadcast_to(start, [1, *shape]), rows], 0)
@@ -114,7 +115,9 @@ def reduce(
     if initial is None and ufunc.identity is None:
         if any(x.shape[i] == 0 for i in axes):
             name = ufunc.__name__
-            raise ShapeError(f"the {name} of no elements is undefined", hint="pass initial=")
+            raise ShapeError(
+                f"the {name} of no elements is undefined", hint="np.max and np.min take initial="
+            )
         if where is not True:
             raise ArgumentError(f"a {ufunc.__name__} with where= needs initial= too")
     if where is not True:

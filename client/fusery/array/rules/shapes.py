@@ -188,6 +188,7 @@ def rot90(m: Any, k: Any = 1, axes: Axes = (0, 1)) -> Any:
 
 def diagonal_view(a: Tensor, offset: int, axis1: int, axis2: int) -> Tensor:
     """A diagonal that can be written to, as one from np.einsum can."""
+    (offset,) = integers(offset)  # an unsigned one cannot be negated
     x = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     *lead, rows, columns = x.shape
     merged = (*lead, rows * columns)
@@ -251,7 +252,8 @@ def byte_strides(x: Tensor) -> Shape:
         return (0,) * x.ndim
     if (strides := x.storage.strides) is None:
         raise UnsupportedError(
-            "the strides of this array are not known here", hint="call np.ascontiguousarray first"
+            "the strides of this array are not known here",
+            hint="work out the strides for np.ascontiguousarray(x), and use them on that",
         )
     return tuple(stride * x.itemsize for stride in strides)
 

@@ -18,6 +18,7 @@ from fusery.array.convert import (
     result_type,
     static,
     truth,
+    weak_type,
 )
 from fusery.array.rules.creation import linspace
 from fusery.array.rules.taking import no_negatives
@@ -25,7 +26,7 @@ from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
-from fusery.graph.spec import BOOL, FLOAT64, accumulator, as_dtype, kind_of
+from fusery.graph.spec import FLOAT64, accumulator, as_dtype, kind_of
 
 
 def _count(x: Tensor, axis: Axes, keepdims: bool, where: Any) -> Any:
@@ -52,9 +53,11 @@ def mean(
     where: Any = True,
 ) -> Any:
     x, dtype = _widened(a, dtype)
-    if out is not None and (kind_of(out.dtype) == "f" or x.dtype == BOOL):  # it divides in out
-        dtype = out.dtype
     total = x.sum(axis, x.dtype, keepdims=keepdims, where=where)
+    if out is not None and kind_of(out.dtype) == "f":
+        dtype = out.dtype
+    elif out is not None and kind_of(x.dtype) != "f":  # NumPy stores the sum there, and divides it
+        total, dtype = total.astype(out.dtype), out.dtype
     return (total / _count(x, axis, keepdims, where)).astype(dtype)
 
 
@@ -106,8 +109,11 @@ def _spread(
     if dtype is not None and kind_of(as_dtype(dtype)) != "f":
         raise UnsupportedError(f"a variance in {dtype} is not supported", hint=table.CALL_OUTSIDE)
     a, where = _skipping_nan(a, dtype, where) if skips_nan else (asarray(a), where)
+    if mean is not None and dtype is None and kind_of(a.dtype) == "f" and not skips_nan:
+        dtype = result_type(a, operand(mean))
     x, dtype = _widened(a, dtype)
     centred = x - (x.mean(axis, keepdims=True, where=where) if mean is None else mean)
+    ddof = ddof if weak_type(ddof) else asarray(ddof, x.dtype)  # an unsigned one would wrap
     freedom = _at_least_zero(_count(x, axis, keepdims, where) - ddof)
     variance = (centred * centred).sum(axis, keepdims=keepdims, where=where) / freedom
     if skips_nan and kind_of(a.dtype) == "f":
@@ -209,7 +215,10 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
 
 
 def _tally(length: int, bins: Any, amounts: Any) -> Any:
-    return Tensor(ops.scatter("add", ops.full([length], 0, amounts.dtype), amounts.node, bins.node))
+    """Floats add up in float64, as in NumPy: one by one, float32 would stop growing at 2**24."""
+    wide = asarray(amounts, FLOAT64 if kind_of(amounts.dtype) == "f" else None).node
+    totals = ops.scatter("add", ops.full([length], 0, wide.dtype), wide, bins.node)
+    return Tensor(ops.cast(totals, amounts.dtype))
 
 
 @implements(np.histogram, as_is=True)

@@ -180,6 +180,8 @@ def _is_math(value: Any) -> bool:
 
 
 def _in_float64(function: Any, args: Sequence[Any]) -> Any:
+    if function.__name__ in ("floor", "ceil") and asarray(args[0]).dtype.kind in "iu":
+        return asarray(args[0], INT64)  # which float64 might round
     return _MATH[function.__name__](*[asarray(x, FLOAT64) for x in args])
 
 

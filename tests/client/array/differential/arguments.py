@@ -1,5 +1,6 @@
 """Strategies for arguments that must fit the others. Each takes the `Draws` so far."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -61,9 +62,11 @@ def assigned(c, key):
 
 
 def accumulated(c):
-    """For ufunc.at, which makes an array of a number, and may take huge ones through float64."""
-    value = assigned(c, c["indices"])
-    return value if isinstance(value, np.ndarray) else c.passed(c.pick(2, 0.5, -1))
+    """For ufunc.at, in which NumPy rounds huge numbers, and may crash when it broadcasts."""
+    with contextlib.suppress(IndexError):
+        if c.flag():
+            return c.like(c.pick(c.x[c["indices"]].shape, ()))
+    return c.passed(c.pick(2, 0.5, -1))
 
 
 def segments(c):
@@ -122,6 +125,16 @@ def ascending(c):
 def knots(c):
     x = ascending(c)
     return x[~np.isnan(x)]
+
+
+def period(c):
+    """One in which the knots have one order: NumPy sorts them in a way that may not be stable."""
+    length = c.pick(2.75, -4.25, None, 0)
+    if length:
+        finite = np.isfinite(c["xp"]).all()
+        if not finite or len(set(c["xp"].astype(float) % abs(length))) < c["xp"].size:
+            return LEFT_OUT
+    return length
 
 
 def bins(c):
@@ -232,7 +245,7 @@ def _for_modes(modes, strategy):
 def _sides(c, value):
     """One value for all sides, for each side, or for each side of each axis."""
     each = tuple((value(), value()) for _ in c.x.shape)
-    return c.pick(value, lambda: (value(), value()), each)
+    return c.pick(value, lambda: (value(), value()), each or value)
 
 
 _MIRRORS, _STATISTICS = ("reflect", "symmetric"), ("maximum", "minimum", "mean", "median")

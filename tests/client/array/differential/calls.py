@@ -12,6 +12,14 @@ import numpy as np
 from tests.client.array.differential.values import Argument, Code, Draws
 from tests.numpy_checks import in_numpy
 
+_SIGNED = (
+    "tri",
+    "tril",
+    "triu",
+    "arange",
+    "pad",
+    "_indices_from",
+)  # NumPy mishandles unsigned ones
 LEFT_OUT = object()  # what a strategy gives when its parameter does not go with the others
 
 
@@ -65,11 +73,9 @@ class Call:
     source: str
     reference: str
 
-    def _repr_pretty_(self, printer, cycle):
-        """How Hypothesis reports a call that fails."""
+    def __str__(self):
         with np.printoptions(floatmode="unique", linewidth=200):
-            values = [f"a{i} = {x!r}" for i, x in enumerate(self.inputs)]
-        printer.text("\n".join(["", self.source, *values]))
+            return "\n".join([self.source, *(f"a{i} = {x!r}" for i, x in enumerate(self.inputs))])
 
 
 def compiled(source):
@@ -96,47 +102,56 @@ def draw_call(draw, subject, common):
         if name in parameters and name != "out" and is_wanted(name):
             value = (own.get(name) or common[name])(given)
             given.update({} if value is LEFT_OUT else {name: value})
+    style = given.pick(*["plain"] * 4, "column-major", "literal arrays", "NumPy integers")
     # Without out=, what the where= of a ufunc leaves out is garbage.
     leaves_gaps = "where" in given and "casting" in parameters
     if "out" in parameters and (leaves_gaps or is_wanted("out")):
-        call = _written(subject, given, positional)
+        call = _written(subject, given, positional, style)
         try:
             result, _ = in_numpy(compiled(call.reference), *call.inputs)
         except Exception:
             return call
         outs = [own.get("out", common["out"])(given, np.asarray(x)) for x in _parts(result)]
         given["out"] = tuple(outs) if isinstance(result, tuple) else outs[0]
-    return _written(subject, given, positional, column_major=given.between(0, 5) == 3)
+    return _written(subject, given, positional, style)
 
 
 def _parts(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def _written(subject, given, positional, column_major=False):
+def _written(subject, given, positional, style):
     """The program: it copies its arrays, makes the call, and returns the copies as well."""
     inputs, copies = [], []
 
-    def text(value):
+    def text(value, literal=False):
+        if isinstance(value, np.ndarray) and literal and value is not given.x:
+            return f"np.array({value.ravel().tolist()}, '{value.dtype}').reshape({value.shape})"
         if isinstance(value, np.ndarray | Argument):
             name = f"a{len(inputs)}"
             inputs.append(getattr(value, "value", value))
             copies.extend([name] * isinstance(value, np.ndarray))
             return name
         if isinstance(value, list):
-            return f"[{', '.join(map(text, value))}]"
+            return f"[{', '.join(text(item, literal) for item in value)}]"
         if isinstance(value, tuple):
-            return f"({''.join(f'{text(item)}, ' for item in value)})"
+            return f"({''.join(f'{text(item, literal)}, ' for item in value)})"
+        if type(value) is int and style == "NumPy integers" and abs(value) < 128:
+            return f"np.{'u' * (value >= 0 and not subject.name.endswith(_SIGNED))}int8({value})"
         if isinstance(value, np.ufunc):
             return f"np.{value.__name__}"
         return value if isinstance(value, Code) else repr(value)
 
-    texts = {name: text(value) for name, value in given.items()}
+    texts = {
+        name: text(value, style == "literal arrays" and name != "out")
+        for name, value in given.items()
+    }
     defaults = {name: repr(p.default) for name, p in subject.parameters.items()}
     call = _call(subject, texts, positional)
     # Some of NumPy's functions refuse a column-major out=, and np.choose gets it wrong.
     orders = {
-        name: "CF"[column_major and f"{name}," not in f"{texts.get('out')},"] for name in copies
+        name: "CF"[style == "column-major" and f"{name}," not in f"{texts.get('out')},"]
+        for name in copies
     }
     kept = [] if given.get("overwrite_input") else copies
 

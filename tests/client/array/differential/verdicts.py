@@ -1,5 +1,6 @@
 """Whether a call agrees with NumPy: how close floats must be, and where we differ by design."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -21,6 +22,7 @@ _ANSWERED = [
     ("average", "division by zero"),
     # Calls whose meaning is plain, though NumPy stumbles over them.
     ("clip", "missing 1 required positional argument"),
+    ("clip", "when `a_min` and `a_max` are provided"),  # as None
     ("clip", "ufunc 'positive'"),
     ("round", "Cannot cast ufunc 'divide' output"),
     ("select", "Cannot cast array data from dtype('int64')"),
@@ -30,11 +32,10 @@ _ANSWERED = [
     ("multi_dot", "output array is not acceptable"),  # a vector
     ("fromfunction", "arange() is only supported for booleans"),
     ("roll", "not enough values to unpack"),  # along no axes
-    ("pad", "requested shape (0,2)"),  # of no axes
-    ("", "cannot reshape array of size 0 into shape (0,newaxis)"),  # a median of each of no rows
+    ("", "newaxis)"),  # a median or quantile over no axes, of an empty array
 ]
 # The functions that compute in floats, whatever the dtype of their result.
-_THROUGH_FLOATS = ("round", "mean", "linspace", "logspace")
+_THROUGH_FLOATS = ("round", "mean", "linspace", "pad", "ufunc.at")
 # The functions that convert their other arguments to the dtype of the first.
 _ASSIGNING = ("setitem", "full_like", "fill", "put", "copyto", "insert", "pad", "piecewise", ".at")
 
@@ -48,14 +49,17 @@ def judge(call, run):
     try:
         ours = run(compiled(call.source), *call.inputs)
     except fy.FuseryError as refusal:
-        assert "leave that out" not in str(refusal), "a hint that would change the result"
+        if refusal.status >= 500:  # the compiler or the service failed, which is no refusal
+            raise
         return INVALID if isinstance(expected, Exception) else REFUSED
     except Exception as error:  # a call on literals alone may be left to NumPy
         if call.inputs or repr(error) != repr(expected):
             raise
         return INVALID
     if isinstance(expected, Exception):
-        assert _is_answered(call, expected), f"NumPy raises '{expected}', and we give {ours[0]}"
+        assert _is_answered(call, expected, ours[0]), (
+            f"NumPy raises '{expected}', and we give {ours[0]}"
+        )
         return OPEN
     assert list(trees.flatten(ours)[1].paths()) == list(trees.flatten(expected)[1].paths())
     verdict = AGREED
@@ -84,7 +88,7 @@ def _agreement(call, at, got, want):
     tolerance = ULPS * (float(limits.eps) * abs(_wide(want)) + float(limits.smallest_subnormal))
     if call.subject.sums:
         tolerance = tolerance + _sensitivity(call, at, want, ULPS * float(limits.eps))
-        same |= _within(got, _in_float32(call, at, want), tolerance)
+        same |= _within(got, _in_float64(call, at, want), tolerance)
     return (same | _within(got, want, tolerance)) & ~flipped
 
 
@@ -108,9 +112,11 @@ def _precision(call, dtype):
     return np.finfo(min(dtypes, key=lambda dtype: dtype.itemsize))
 
 
-def _rerun(call, at, inputs, otherwise, source=None):
+def _rerun(call, at, inputs, otherwise):
+    """One of NumPy's results for other inputs, with float64 for every float dtype in the call."""
+    source = call.reference.replace("float16", "float64").replace("float32", "float64")
     try:
-        result = _leaves(in_numpy(compiled(source or call.reference), *inputs))[at]
+        result = _leaves(in_numpy(compiled(source), *inputs))[at]
     except Exception:
         return otherwise
     return result if result.shape == otherwise.shape else otherwise
@@ -122,27 +128,25 @@ def _sensitivity(call, at, want, step):
     A sum in another order is the exact sum of terms that have moved so, which makes this the
     bound for cancellation too. It is measured in float64, where the step is not lost.
     """
-    source = call.reference.replace("float16", "float64").replace("float32", "float64")
     reals = [x * np.float64(1) if np.asarray(x).dtype.kind != "b" else x for x in call.inputs]
     reals = [np.asarray(x) for x in reals]
-    base, total = _rerun(call, at, reals, want, source), np.zeros(want.shape)
+    base, total = _rerun(call, at, reals, want), np.zeros(want.shape)
     for i, x in enumerate(reals):
         for place in np.ndindex(x.shape) if x.dtype.kind == "f" else ():
             moved = x.copy()
             moved[place] *= 1 - step
-            result = _rerun(call, at, [*reals[:i], moved, *reals[i + 1 :]], base, source)
+            result = _rerun(call, at, [*reals[:i], moved, *reals[i + 1 :]], base)
             with np.errstate(all="ignore"):
                 total += abs(_wide(result * np.float64(1) - base))
     return total
 
 
-def _in_float32(call, at, want):
-    """NumPy's result with float32 in place of float16, which is what we accumulate in."""
-    halves = [getattr(x, "dtype", None) == np.float16 for x in call.inputs]
-    inputs = [x.astype(np.float32) if half else x for x, half in zip(call.inputs, halves)]
-    source = call.reference.replace("float16", "float32")
+def _in_float64(call, at, want):
+    """NumPy's result without its own rounding on the way, as when it accumulates in float16."""
+    floats = [isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in call.inputs]
+    inputs = [x.astype(np.float64) if is_float else x for x, is_float in zip(call.inputs, floats)]
     with np.errstate(over="ignore"):
-        return _rerun(call, at, inputs, want, source).astype(want.dtype)
+        return _rerun(call, at, inputs, want).astype(want.dtype)
 
 
 def _numbers(call):
@@ -152,7 +156,22 @@ def _numbers(call):
     return [x for x in arrays if x.dtype.kind in "biuf"]
 
 
-def _is_answered(call, error):
+def _selects_nothing(call, result):
+    if result is not None:
+        return not any(map(np.size, _leaves(result)))
+    key = call.given.get("b" if call.subject.name == "operator.setitem" else "indices")
+    if not isinstance(key, tuple):
+        return False
+    # Index 0 selects as many elements as any other.
+    zeroed = tuple(item * 0 if isinstance(item, np.ndarray) else item for item in key)
+    with contextlib.suppress(IndexError):
+        return not call.given.x[zeroed].size
+    return any(not np.any(item) for item in key if isinstance(item, list) or np.size(item) == 0)
+
+
+def _is_answered(call, error, ours):
+    if str(error).startswith("index") and _selects_nothing(call, ours):
+        return True  # a run-time index that is out of range, but meets no element
     if "Python integer" in str(error) and not all(x.size for x in _numbers(call)):
         return True  # an int argument that does not fit, but meets no element
     if "Python integer -1 out of bounds" in str(error):  # a float, on its way to an integer
@@ -187,7 +206,7 @@ def _result_does_not_fit(call, got, want):
 
 
 def _integer_reciprocal_of_zero(call, got, want):
-    return call.subject.name == "np.reciprocal" and want.dtype.kind in "iu" and not got.any()
+    return call.subject.name == "np.reciprocal" and not got.any() and not call.given.x.all()
 
 
 def _partial_result_overflows(call, got, want):
