@@ -1,8 +1,9 @@
 """`fusery compile`, and the options of every command that takes a model."""
 
 import json
+import re
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,6 @@ from fusery.cli.command import (
     assignment,
     client_of,
     connection_of,
-    positive,
     progress,
     report,
 )
@@ -27,6 +27,8 @@ from fusery.graph.gradients import with_gradients
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery.schedule.source import TUNED
+from fusery.sizes import Dim
+from fusery.sizes.text import identifier
 
 _REDRAW_S = 0.5
 _NOT_NOTED = ("command", "url", "token", "json", "tag", "weights", "expect")
@@ -39,8 +41,8 @@ def add_model_options(parser: ArgumentParser, or_compiled: bool = False) -> None
     add_assignments(
         "--dim",
         type=_sizes,
-        metavar="NAME=N[,N...]",
-        help="the size of a symbolic dimension, or several sizes to build",
+        metavar="NAME=SIZES",
+        help="a named axis: open within a range (1..512), one size (8), or several (1,8)",
     )
     parser.add_argument(
         "--target", action="append", help="repeat it, or use commas, for several (default: host)"
@@ -107,10 +109,10 @@ def _read_file(arguments: Namespace) -> Any:
     if path.suffix.lower() != ".json":
         from fusery.onnx import from_onnx
 
-        return from_onnx(path, dims=dict(arguments.dim))
+        return from_onnx(path, dims={name: _dim(name, sizes) for name, sizes in arguments.dim})
     if arguments.dim:
         raise ArgumentError(
-            "a JSON graph has fixed shapes", hint="leave out --dim", where=str(path)
+            "a JSON graph has its sizes already", hint="leave out --dim", where=str(path)
         )
     return Graph.from_json(path.read_bytes())
 
@@ -153,10 +155,18 @@ def build_model(arguments: Namespace) -> Build:
                 return job.wait(_REDRAW_S)
 
 
-def _sizes(text: str) -> tuple[str, int | list[int]]:
+def _sizes(text: str) -> tuple[str, str]:
     name, value = assignment(text)
-    sizes = [positive(size) for size in value.split(",")]
-    return name, sizes if len(sizes) > 1 else sizes[0]
+    if not re.fullmatch(r"\d+(\.\.\d+|(,\d+)*)", value, re.ASCII):
+        raise ArgumentTypeError(f"expected sizes such as 1..512, 8 or 1,8, not '{value}'")
+    return name, value
+
+
+def _dim(name: str, sizes: str | int | list[int]) -> int | list[int]:
+    if not isinstance(sizes, str):  # as older versions noted them
+        return sizes
+    low, is_range, high = sizes.partition("..")
+    return Dim(identifier(name), int(high), int(low)) if is_range else [*map(int, low.split(","))]
 
 
 def _literal(text: str) -> Any:
@@ -220,5 +230,5 @@ def _compile(arguments: Namespace) -> None:
 COMPILE = Command(
     _compile_options,
     _compile,
-    example="fusery compile model.onnx --dim batch_size=1 --dim sequence_length=128 --target host",
+    example="fusery compile model.onnx --dim batch_size=1..32 --dim sequence_length=1..512",
 )

@@ -31,17 +31,18 @@ def from_onnx(
 ) -> Graph | GraphSet:
     """Import an ONNX model, from its path or an `onnx.ModelProto`.
 
-    `dims` gives a size to each dimension that the model's inputs leave open. With a list of sizes
-    for any of them, the result is a `GraphSet` of every combination, which compiles to one build.
+    `dims` gives a number or a `fy.Dim` to the axes that the model's inputs name. The rest stay
+    open, with a default bound. With a list of numbers for any of them, the result is a `GraphSet`
+    of every combination, which compiles to one build.
     """
     _require_onnx("importing an ONNX model")
     from fusery.onnx.dims import combinations
-    from fusery.onnx.importer import Importer
+    from fusery.onnx.importer import import_model
     from fusery.onnx.model import Model
 
     choices = combinations({} if dims is None else dims)
     model = Model(path_or_proto)
-    graphs = [Importer(model).at_dims(sizes) for sizes in choices]
+    graphs = [import_model(model, sizes) for sizes in choices]
     return graphs[0] if len(graphs) == 1 else GraphSet(graphs)
 
 

@@ -9,11 +9,15 @@ from onnx import AttributeProto, NodeProto, helper
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
-from fusery.graph.spec import Array, accumulator
+from fusery.graph.spec import INT64, Array, accumulator
+from fusery.onnx.dims import DEFAULT_BOUND, Dims
 from fusery.onnx.static import StaticValues
+from fusery.onnx.symbolic import Unknown
 from fusery.onnx.tensors import Stored
+from fusery.sizes import as_size
 
 Value: TypeAlias = Node | list[Node] | None  # a tensor, a sequence, or an absent optional
+Term: TypeAlias = int | Node  # a number, an open size, or an int64 that the program computes
 Rule: TypeAlias = Callable[..., Value | tuple[Value, ...]]
 R = TypeVar("R", bound=Rule)
 
@@ -54,6 +58,7 @@ class Call:
     version: int  # the opset in which the operator last changed
     attributes: Mapping[str, AttributeProto]  # the schema's defaults included
     statics: StaticValues
+    dims: Dims
     tensor: Callable[[Stored], Node]  # imports one that is in an attribute
     run: Callable[[str, Sequence[Value]], list[Value]]  # imports an attribute's graph, on inputs
 
@@ -94,3 +99,20 @@ class Call:
         if x is None:
             return list(self.get(name, []))
         return [int(item) for item in self.static(x, name).reshape(-1)]
+
+    def terms(self, x: Node | None, name: str) -> list[Term]:
+        """As `ints`, but an item may be an open size, or a node if the program computes it."""
+        if x is None or x.spec.is_open or self.statics.is_fixed(x):
+            return [*self.ints(x, name)]
+        found = self.statics.elements(ops.cast(x, INT64)).flat
+        return [item.node if isinstance(item, Unknown) else as_size(item) for item in found]
+
+    def sizes(self, x: Node | None, name: str, bound: int = DEFAULT_BOUND) -> list[int]:
+        """A list of sizes. `bound` is for those that the program computes."""
+        return [self.size(term, axis, bound) for axis, term in enumerate(self.terms(x, name))]
+
+    def size(self, term: Term, axis: int | str, bound: int = DEFAULT_BOUND) -> int:
+        """A term as a size. One that the program computes is named `OUTPUT.AXIS`."""
+        if not isinstance(term, Node):
+            return term
+        return self.dims.define(term, f"{self.node.output[0]}.{axis}", bound)

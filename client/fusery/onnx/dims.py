@@ -1,24 +1,25 @@
-"""Give a model's inputs their types, from the sizes that the user chose for named dimensions."""
+"""The sizes of a model's named axes: as the user chose them, or else open, with default bounds."""
 
-import ast
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from onnx import ValueInfoProto
+from onnx import GraphProto, ValueInfoProto
 
-from fusery.errors import ArgumentError, UnsupportedError
-from fusery.graph import Spec
+from fusery.errors import ArgumentError, FormatError, UnsupportedError
+from fusery.graph import Graph, Node, Spec, ops
 from fusery.graph.spec import DType
+from fusery.onnx.model import inputs_of
 from fusery.onnx.tensors import dtype_of
+from fusery.sizes import Dim, dims_in, is_open, largest, substitute, text
+from fusery.sizes.expressions import LARGEST
+from fusery.sizes.text import identifier
 
-_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-}
+DEFAULT_BOUND = 4096
+_LARGEST_ARRAY = 2**40  # bytes of address space, where the bounds are ours to choose
+_LOWEST_CEILING = 16
 
 
 def combinations(dims: Mapping[str, Any]) -> list[dict[str, int]]:
@@ -30,11 +31,13 @@ def combinations(dims: Mapping[str, Any]) -> list[dict[str, int]]:
 
 
 def _sizes(name: str, given: Any) -> list[int]:
+    if is_open(given):
+        return [given]
     listed = list(given) if isinstance(given, Iterable) else [given]
-    whole = all(hasattr(size, "__index__") and not isinstance(size, bool) for size in listed)
+    whole = all(hasattr(n, "__index__") and not (isinstance(n, bool) or is_open(n)) for n in listed)
     if not listed or not whole or min(listed) < 0:
         raise ArgumentError(
-            f"dimension '{name}' needs a size or a list of sizes, not {given!r}",
+            f"dimension '{name}' needs a size, a list of sizes or a fy.Dim, not {given!r}",
             hint="a size is a whole number, 0 or more",
         )
     return sorted(set(map(int, listed)))
@@ -52,66 +55,121 @@ def declared_shape(value: ValueInfoProto) -> list[int | str]:
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param or f"{value.name}.{axis}"
+        else (dim.dim_param if dim.dim_param not in ("", "?") else f"{value.name}.{axis}")
         for axis, dim in enumerate(value.type.tensor_type.shape.dim)
     ]
 
 
-def _compute(term: ast.expr, dims: Mapping[str, int]) -> int:
-    match term:
-        case ast.Constant(int(value)):
-            return value
-        case ast.Name(name):
-            return dims[name]
-        case ast.BinOp(left, sign, right):
-            return _ARITHMETIC[type(sign)](_compute(left, dims), _compute(right, dims))
-    raise KeyError(term)
-
-
-def _size(dim: int | str, dims: Mapping[str, int]) -> int | None:
-    """Exporters also write formulas, such as `past_length + 1`."""
-    if isinstance(dim, int):
-        return dim
-    if dim in dims:
-        return dims[dim]
-    try:
-        return _compute(ast.parse(dim, mode="eval").body, dims)
-    except (SyntaxError, KeyError, ValueError, ZeroDivisionError, RecursionError):
-        return None
-
-
-def spec_of(value: ValueInfoProto, dims: Mapping[str, int]) -> Spec | None:
-    """The type of an input, or None if `dims` leaves one of its sizes open."""
+def spec_of(value: ValueInfoProto, sizes: Mapping[str, int]) -> Spec | None:
+    """The declared type, or None if `sizes` lacks one of its names."""
     dtype = declared_dtype(value)
     if not value.type.tensor_type.HasField("shape"):
         raise UnsupportedError("the model does not say how many axes it has")
-    sizes = [_size(dim, dims) for dim in declared_shape(value)]
-    known = [size for size in sizes if size is not None]
-    return Spec(known, dtype) if len(known) == len(sizes) else None
+    shape = [sizes.get(dim) if isinstance(dim, str) else dim for dim in declared_shape(value)]
+    return None if None in shape else Spec([n for n in shape if n is not None], dtype)
 
 
-def complaint(inputs: Sequence[ValueInfoProto], dims: Mapping[str, int]) -> ArgumentError | None:
-    """What is wrong with `dims`, if it lacks a name or has one too many."""
-    owners: dict[str, str] = {}
-    for value in inputs:
-        for dim in declared_shape(value):
-            if isinstance(dim, str):
-                owners.setdefault(dim, value.name)
-    missing = [name for name in owners if _size(name, dims) is None]
-    words = {word for name in owners for word in (name, *_identifiers(name))}
-    unknown = [name for name in dims if name not in words]
-    problems = [f"no size is given for '{name}' (of input '{owners[name]}')" for name in missing]
-    problems += [f"the model's inputs have no dimension '{name}'" for name in unknown]
-    if not problems:
-        return None
-    example = {name: dims.get(name, 1) for name in owners if name in dims or name in missing}
-    flags = " ".join(f"--dim {name}={size}" for name, size in example.items())
-    return ArgumentError(
-        "; ".join(problems),
-        hint=f"pass dims={example}, or {flags}" if example else "its shapes are fixed: omit dims",
-        details={"missing": missing, "unknown": unknown},
-    )
+class Dims:
+    """The sizes in one import. No bound that is ours to choose goes beyond `ceiling`."""
+
+    def __init__(self, graph: GraphProto, given: Mapping[str, int], ceiling: int = LARGEST) -> None:
+        self._given, self._ceiling = given, ceiling
+        self._aliases: dict[str, str] = {}  # by the model's names
+        self._chosen: list[Dim] = []  # whose bounds are defaults
+        self._asked: set[str] = set()
+        self.axes: dict[str, int] = {}
+        shapes = map(declared_shape, inputs_of(graph))
+        names = list(dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, str)))
+        self._caches = _cache_axes(graph)
+        for name in sorted(names, key=lambda name: not name.isidentifier()):
+            self.axes[name] = self._axis(name)
+
+    def _axis(self, name: str) -> int:
+        if (size := self._lookup(name)) is not None:
+            return size
+        known, bound = {**self._given, **self.axes}, DEFAULT_BOUND
+        self._asked.update(re.findall(r"\w+", name))
+        with suppress(FormatError):  # exporters also write formulas
+            size = text.parse(name, known)
+            # They say `past + 1` of a decoder's mask, though a prompt has any number of tokens.
+            if not any(is_open(size) and size - 1 == known.get(past) for past in self._caches):
+                return size
+            bound += largest(size)
+        dim = Dim(self._alias(name), min(bound, self._ceiling), int(name not in self._caches))
+        self._chosen.append(dim)
+        return dim
+
+    def define(self, value: Node, name: str, bound: int) -> Dim:
+        """A size that the program computes. `dims` may bound it under its name."""
+        while name in self._aliases:  # a loop's or a function's body is walked many times
+            name += "_"
+        given = self._lookup(name)
+        bound = min(bound, self._ceiling) if given is None else largest(given)
+        dim = ops.define_size(value, bound, 0, self._alias(name))
+        self._chosen += [dim] * (given is None)
+        return dim
+
+    def _lookup(self, name: str) -> int | None:
+        alias = self._alias(name)
+        self._asked |= {name, alias}
+        return self._given.get(name, self._given.get(alias))
+
+    def _alias(self, name: str) -> str:
+        if name not in self._aliases:
+            own = [size for key, size in self._given.items() if key not in (name, identifier(name))]
+            taken = {*self._aliases.values(), *(dim.name for dim in dims_in(own))}
+            numbered = (f"{identifier(name)}_{n}" for n in itertools.count(2))
+            options = itertools.chain([identifier(name)], numbered)
+            self._aliases[name] = next(word for word in options if word not in taken)
+        return self._aliases[name]
+
+    def complaint(self) -> ArgumentError | None:
+        """Once the model is walked: what is wrong with `dims`, if it has a name too many."""
+        if not (unknown := [name for name in self._given if name not in self._asked]):
+            return None
+        names = ", ".join(map(repr, self.axes))
+        return ArgumentError(
+            "; ".join(f"the model's inputs have no dimension '{name}'" for name in unknown),
+            hint=f"they have {names}" if names else "its shapes are fixed: omit dims",
+            details={"unknown": unknown},
+        )
+
+    def mentioned_in(self, message: str) -> list[str]:
+        """The model's names for the open axes that a message speaks of."""
+        words = set(re.findall(r"\w+", message))
+        return [n for n, size in self.axes.items() if isinstance(size, Dim) and size.name in words]
+
+    def lower_ceiling(self, graph: Graph) -> int | None:
+        """One under which the graph's arrays fit the address space, if they do not now."""
+        arrays = {node.spec.nbytes for node in graph.nodes} if self._chosen else set()
+        ceiling = highest = max((dim.max for dim in self._chosen), default=0)
+        while ceiling > _LOWEST_CEILING:
+            lower = {dim: Dim(dim.name, min(dim.max, ceiling), dim.min) for dim in self._chosen}
+            needed = [largest(substitute(size, lower)) for size in arrays if self._is_ours(size)]
+            if max(needed, default=0) <= _LARGEST_ARRAY:
+                break
+            ceiling = 1 << (ceiling - 1).bit_length() - 1
+        return ceiling if ceiling < highest else None
+
+    def _is_ours(self, size: int) -> bool:
+        return any(dim in self._chosen for dim in dims_in([size]))
 
 
-def _identifiers(formula: str) -> list[str]:
-    return "".join(c if c.isalnum() or c == "_" else " " for c in formula).split()
+def fixing(names: Sequence[str]) -> str:
+    """The hint for what cannot be done at open sizes."""
+    pairs = ", ".join(f"{name!r}: N" for name in names)
+    flags = " ".join(f"--dim {identifier(name)}=N" for name in names)
+    return f"give the size as a number, or a list of numbers: dims={{{pairs}}}, or {flags}"
+
+
+def _cache_axes(graph: GraphProto) -> set[str]:
+    """The names of the axes along which the model appends to an input, which may start empty."""
+    shapes = {value.name: declared_shape(value) for value in inputs_of(graph)}
+    joins = (node for node in graph.node if node.op_type == "Concat" and len(node.input) == 2)
+    found = {
+        shape[axis.i]
+        for node in joins
+        for axis in node.attribute
+        if (shape := shapes.get(node.input[0])) and axis.i % len(shape) > 0 and axis.i < len(shape)
+    }
+    return {name for name in found if isinstance(name, str)}

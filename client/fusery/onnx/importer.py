@@ -13,14 +13,14 @@ from onnx import FunctionProto, GraphProto, NodeProto
 
 import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
-from fusery.errors import FuseryError, GraphError, UnsupportedError
+from fusery.errors import FuseryError, GraphError, OpenSizeError, UnsupportedError
 from fusery.graph import Graph, Node, Spec, ops, origin, topological
 from fusery.graph.graph import input_of
 from fusery.graph.primitives import Input
 from fusery.graph.spec import Array
-from fusery.onnx import dims as dimensions
 from fusery.onnx import schemas
 from fusery.onnx.call import Call, Value
+from fusery.onnx.dims import Dims, fixing, spec_of
 from fusery.onnx.model import Model, domain_of, initializers_of, inputs_of, opsets_of
 from fusery.onnx.refusals import Refusals
 from fusery.onnx.scope import Scope
@@ -30,7 +30,6 @@ from fusery.onnx.tensors import Stored
 _MAX_DEPTH = 64
 _LARGEST_LITERAL = 32  # elements: some exporters store their weights in Constant nodes
 _BLOCKED = object()
-_SHAPED_BY_DATA = ("Compress", "NonZero")  # their rules take only constants
 
 # What a rule runs into when a node's operands or attributes make no sense.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -40,29 +39,41 @@ class _BlockedError(Exception):
     """A subgraph or function needs something that has already been refused."""
 
 
+def import_model(model: Model, given: Mapping[str, int]) -> Graph:
+    """The model at these sizes, with default bounds that leave room for all its arrays."""
+    dims = Dims(model.proto.graph, given)
+    while True:
+        graph = Importer(model, dims).as_declared()
+        if (ceiling := dims.lower_ceiling(graph)) is None:
+            return graph
+        dims = Dims(model.proto.graph, given, ceiling)
+
+
 class Importer:
     """With `scalars_are_literals`, a rule may fix an initializer that has no axes."""
 
-    def __init__(self, model: Model, scalars_are_literals: bool = True) -> None:
-        self.model = model
+    def __init__(
+        self, model: Model, dims: Dims | None = None, scalars_are_literals: bool = True
+    ) -> None:
+        self.model, self._dims = model, dims or Dims(model.proto.graph, {})
         self.statics = StaticValues()
         self._scalars = Dependence.SCALAR if scalars_are_literals else Dependence.WEIGHT
         self._refusals = Refusals()
         self._weights: dict[str, Node] = {}  # by place
         self._arrays: dict[str, Array] = {}  # by name
 
-    def at_dims(self, dims: Mapping[str, int]) -> Graph:
+    def as_declared(self) -> Graph:
         inputs: dict[str, Any] = {}
         for value in self.model.inputs:
             spec = None
             try:
-                spec = dimensions.spec_of(value, dims)
+                spec = spec_of(value, self._dims.axes)
             except UnsupportedError as error:
                 self._refusals.add("input", value.name, f'"{value.name}"', error.message)
             inputs[value.name] = _BLOCKED if spec is None else new_input(value.name, spec)
-        return self.with_inputs(inputs, dimensions.complaint(self.model.inputs, dims))
+        return self.with_inputs(inputs)
 
-    def with_inputs(self, inputs: Mapping[str, Any], complaint: FuseryError | None = None) -> Graph:
+    def with_inputs(self, inputs: Mapping[str, Any]) -> Graph:
         proto = self.model.proto.graph
         scope = Scope("", self.model.opsets)
         self._initialize(proto, scope)
@@ -72,9 +83,9 @@ class Importer:
         self._walk(proto.node, scope)
         results = [(value.name, scope[value.name]) for value in proto.output]
         blocked = any(value is _BLOCKED for _, value in [*inputs.items(), *results])
-        if blocked and self._refusals.certain:
-            raise self._refusals.error(also=complaint)
-        if complaint:
+        if blocked:
+            raise self._refusals.error()
+        if complaint := self._dims.complaint():
             raise complaint
         return self._finish(list(inputs.values()), results)
 
@@ -140,15 +151,20 @@ class Importer:
             try:
                 with origin(where):
                     results = self._translate(node, scope, place, where)
-            except (_BlockedError, UnsupportedError) as error:
+            except (_BlockedError, UnsupportedError, OpenSizeError) as error:
                 if scope.expanding:  # the user's node takes the blame
                     reason = getattr(error, "message", "")
-                    raise UnsupportedError(f"it needs {node.op_type}, and {reason}") from None
-                if isinstance(error, UnsupportedError):
+                    kind = OpenSizeError if isinstance(error, OpenSizeError) else UnsupportedError
+                    raise kind(f"it needs {node.op_type}, and {reason}") from None
+                if not isinstance(error, _BlockedError):
                     self._refusals.add(_operator_name(node), place, where, error.message)
+                if isinstance(error, OpenSizeError):
+                    self._refusals.open_axes += self._dims.mentioned_in(error.message)
                 self._survey(node, scope, place)
             except FuseryError as error:
                 error.where = error.where or where
+                if names := self._dims.mentioned_in(error.message):
+                    error.hint = error.hint or fixing(names)
                 raise
             except _MALFORMED as error:
                 raise GraphError(
@@ -188,12 +204,12 @@ class Importer:
         def run(name: str, arguments: Sequence[Value]) -> list[Value]:
             return self._subgraph(call[name], scope.nested(f"{place}.{name}"), arguments)
 
-        call = Call(node, operator.version, attributes, self.statics, tensor, run)
+        call = Call(node, operator.version, attributes, self.statics, self._dims, tensor, run)
         made = operator.rule(call, *operands)
         results = made if isinstance(made, tuple) else (made,)
         if any(node.output[len(results) :]):
             raise GraphError(f"{node.op_type} gives {len(results)} outputs, not {len(node.output)}")
-        return results
+        return [self.statics.folded(x) if isinstance(x, Node) else x for x in results]
 
     def _call(
         self, function: FunctionProto, node: NodeProto, operands: list[Value], scope: Scope
@@ -217,9 +233,6 @@ class Importer:
                     continue
                 bodies[place], callers = function.node, callers | {function.name}
                 opsets = {**opsets, **opsets_of(function.opset_import)}
-            elif _operator_name(node) in _SHAPED_BY_DATA:
-                reason = "the shape of its result must be known at import"
-                self._refusals.suspect(node.op_type, place, _describe(node), reason)
             else:
                 try:
                     _operator(node, Scope(place, opsets))

@@ -29,7 +29,7 @@ def import_module(module: Any, args: Any, kwargs: Mapping[str, Any]) -> Graph:
     program = _export(module, positional, named)
     _refuse_updates(program)
     state, first_names = _state(module)
-    graph = Importer(_model(program, state, first_names), scalars_are_literals=False).at_dims({})
+    graph = Importer(_model(program, state, first_names), scalars_are_literals=False).as_declared()
     # With every name as a weight, read or not, a whole state_dict can be loaded.
     taken = {input_of(node).name for node in graph.inputs}
     rest = {name: array for name, array in state.items() if name not in taken}

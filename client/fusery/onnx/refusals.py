@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from fusery.errors import FuseryError, UnsupportedError
+from fusery.errors import UnsupportedError
+from fusery.onnx.dims import fixing
 
 
 @dataclass
@@ -15,17 +16,12 @@ class _Refusal:
 class Refusals:
     def __init__(self) -> None:
         self._by_operator: dict[str, _Refusal] = {}
-        self.certain = False
+        self.open_axes: list[str] = []  # that a refused node needs as numbers
 
     def add(self, operator: str, place: str, example: str, reason: str) -> None:
-        self.certain = True
-        self.suspect(operator, place, example, reason)
-
-    def suspect(self, operator: str, place: str, example: str, reason: str) -> None:
-        """Note what we could not try, and would most likely refuse. It is listed with the rest."""
         self._by_operator.setdefault(operator, _Refusal(example, reason)).places.add(place)
 
-    def error(self, also: FuseryError | None = None) -> UnsupportedError:
+    def error(self) -> UnsupportedError:
         lines, listed = ["the model uses what Fusery cannot import:"], []
         for operator, refusal in sorted(self._by_operator.items()):
             count, example, reason = len(refusal.places), refusal.example, refusal.reason
@@ -34,10 +30,9 @@ class Refusals:
             listed.append(
                 {"operator": operator, "count": count, "example": example, "reason": reason}
             )
-        if also:
-            lines.append(f"  and {also.message}")
+        hint = "export the model without these parts; docs/operators.md lists what is supported"
         return UnsupportedError(
             "\n".join(lines),
-            hint="export the model without these parts; docs/operators.md lists what is supported",
+            hint=fixing(list(dict.fromkeys(self.open_axes))) if self.open_axes else hint,
             details={"operators": listed},
         )

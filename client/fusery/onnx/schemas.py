@@ -10,6 +10,7 @@ from fusery.errors import GraphError, UnsupportedError
 from fusery.graph import Node
 from fusery.onnx.call import RULES, Rule, Value
 from fusery.onnx.tensors import ELEMENT_TYPES
+from fusery.sizes import is_open
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # that the rules were written for; a later change to an operator is refused
@@ -67,7 +68,8 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
 def _type_of(value: Value) -> TypeProto:
     if not isinstance(value, Node):
         return TypeProto()
-    return helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], value.shape)
+    shape = [str(size) if is_open(size) else size for size in value.shape]
+    return helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], shape)
 
 
 @cache

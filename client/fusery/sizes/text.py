@@ -1,7 +1,9 @@
 """Sizes as text, in Python's syntax, and as JSON values."""
 
 import ast
+import keyword
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,6 +42,12 @@ def parse(text: str, dims: Mapping[str, int]) -> int:
         return read(ast.parse(text.strip() if len(text) <= _LONGEST else "", mode="eval").body)
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
         raise FormatError(f"{text!r:.60} is not a size in terms of {list(dims)}") from None
+
+
+def identifier(name: str) -> str:
+    """A name that a `Dim` can have, for an axis that a model names as it likes."""
+    word = re.sub(r"\W+", "_", name, flags=re.ASCII)
+    return word if word.isidentifier() and not keyword.iskeyword(word) else f"_{word}"
 
 
 def to_data(size: int) -> Any:

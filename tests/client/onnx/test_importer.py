@@ -169,8 +169,6 @@ def test_one_error_lists_every_unsupported_operator():
         ("local.Mystery", 1, 'node "mine"'),
     ]
     assert 'Det (3 uses, such as node "first")' in str(error)
-    without_dims = str(refusal(parse(text)))
-    assert "NonZero" in without_dims and "no size is given for 'n'" in without_dims
 
 
 def test_an_unsupported_operator_that_no_output_needs_does_no_harm():
@@ -179,8 +177,8 @@ def test_an_unsupported_operator_that_no_output_needs_does_no_harm():
 
 
 def test_a_value_that_must_be_static_names_the_input_behind_it():
-    model = parse("g (float[2, 3] x, int64[1] n) => (y) { m = Abs(n)  y = Reshape(x, m) }")
-    assert "its shape must be known at import, but depends on input 'n'" in str(refusal(model))
+    model = parse("g (float[2, 3] x, int64[1] n) => (y) { m = Abs(n)  y = Unsqueeze(x, m) }")
+    assert "its axes must be known at import, but depends on input 'n'" in str(refusal(model))
 
 
 def test_other_dtypes_and_opsets_are_refused():
@@ -213,7 +211,6 @@ def test_an_invalid_node_is_named(body, kind, words):
 @pytest.mark.parametrize(
     ("dims", "words"),
     [
-        (None, r"no size is given for 'batch' \(of input 'x'\).*--dim batch=1"),
         ({"batch": 2, "btach": 2}, "no dimension 'btach'"),
         ({"batch": -1}, "'batch' needs a size"),
         ({"batch": 2.5}, "'batch' needs a size"),

@@ -10,7 +10,9 @@ from fusery.graph import Node, ops
 from fusery.graph.spec import FLOAT32, INT64
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.tensors import dtype_of
+from fusery.sizes import maximum
 
+LONGEST_RANGE = 2**24
 _LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 
 
@@ -33,28 +35,42 @@ def constant_of_shape(op: Call, shape: Node) -> Node:
     value = np.zeros((), FLOAT32)
     if "value" in op.attributes:
         value = op.static(op.tensor(op["value"]), "value").reshape(())
-    return ops.full(op.ints(shape, "shape"), value, value.dtype)
+    return ops.full(op.sizes(shape, "shape"), value, value.dtype)
 
 
 @rule("Shape")
 def shape_of(op: Call, x: Node) -> Node:
-    return ops.constant(x.shape[op.get("start") : op.get("end")], INT64)
+    return op.statics.shape(x.shape[op.get("start") : op.get("end")])
 
 
 @rule("Size")
 def size_of(op: Call, x: Node) -> Node:
-    return ops.constant(x.spec.size, INT64)
+    return ops.reshape(op.statics.shape((x.spec.size,)), ())
 
 
 @rule("Range")
 def arange(op: Call, start: Node, limit: Node, delta: Node) -> Node:
-    first, last, step = (op.scalar(widen(x), "bounds") for x in (start, limit, delta))
-    if start.spec.kind == "f":
-        count = max(math.ceil((last - first) / step), 0)
-    else:
-        count = len(range(first, last, step))
-    begin, stride = (widen(ops.reshape(x, ())) for x in (start, delta))
+    begin, end, stride = (widen(ops.reshape(x, ())) for x in (start, limit, delta))
+    count = _count(op, begin, end, stride)
     return ops.cast(begin + ops.cast(ops.iota([count], 0), begin.dtype) * stride, start.dtype)
+
+
+def _count(op: Call, start: Node, limit: Node, delta: Node) -> int:
+    if all(map(op.statics.is_fixed, (start, limit, delta))):
+        first, last, step = (op.scalar(x, "bounds") for x in (start, limit, delta))
+        if start.spec.kind == "f":
+            return max(math.ceil((last - first) / step), 0)
+        return len(range(first, last, step))
+    first, last, step = (ops.cast(x, f"{x.spec.kind}8") for x in (start, limit, delta))
+    if start.spec.kind == "f":
+        steps = ops.unary("ceil", (last - first) / step)
+    else:  # with a positive divisor, which open sizes need
+        sign = ops.select(ops.compare("lt", step, 0), -1, ops.full_like(step, 1))
+        steps = -ops.binary("floordiv", (first - last) * sign, step * sign)
+    [count] = op.terms(steps, "length")
+    if isinstance(count, Node):
+        return op.size(ops.binary("max", count, 0), 0, LONGEST_RANGE)
+    return count if op.statics.arithmetic.at_least_0(count) else maximum(count, 0)
 
 
 @rule("EyeLike")
@@ -66,7 +82,7 @@ def eye_like(op: Call, x: Node) -> Node:
 
 @rule("OneHot")
 def one_hot(op: Call, indices: Node, depth: Node, values: Node) -> Node:
-    size = int(op.scalar(depth, "depth"))
+    [size] = op.sizes(depth, "depth")
     axis = ops.normalize_axis(op["axis"], indices.ndim + 1)
     before, after = indices.shape[:axis], indices.shape[axis:]
     [index] = ops.as_indices(ops.reshape(indices, (*before, 1, *after)))

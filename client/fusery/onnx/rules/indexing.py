@@ -9,6 +9,7 @@ from fusery.graph.spec import INT64
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.rules.shapes import along, pick
 from fusery.onnx.static import Dependence
+from fusery.sizes import always, is_open
 
 _LONGEST_RUN = 1 << 16  # of literal indices that are worth a look
 
@@ -17,11 +18,12 @@ _LONGEST_RUN = 1 << 16  # of literal indices that are worth a look
 def gather(op: Call, x: Node, indices: Node) -> Node:
     axis = ops.normalize_axis(op["axis"], x.ndim)
     size, count = x.shape[axis], indices.spec.size
-    literal = op.statics.peek(indices) if 0 < count <= _LONGEST_RUN else None
+    literal = op.statics.peek(indices) if not is_open(count) and 0 < count <= _LONGEST_RUN else None
     if literal is not None:  # `x[:, 0]`, or a table of positions: a slice needs no checks
         first = int(literal.flat[0])
         start = first + size if first < 0 else first
-        if 0 <= start <= size - count and np.array_equal(literal.flat, range(first, first + count)):
+        fits = always(start) and always(size - count - start)
+        if fits and np.array_equal(literal.flat, range(first, first + count)):
             op.static(indices, "indices")
             shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
             return ops.reshape(ops.slice_axis(x, axis, start, start + count), shape)

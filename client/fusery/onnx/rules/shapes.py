@@ -1,13 +1,23 @@
-"""Operators that rearrange elements in a way that is known at import."""
+"""Operators that rearrange elements."""
 
 import itertools
 import math
 from collections.abc import Sequence
 
-from fusery.errors import ShapeError
+from fusery.errors import OpenSizeError, ShapeError
 from fusery.graph import Node, ops
 from fusery.graph.composites import clip
-from fusery.onnx.call import Call, Value, rule
+from fusery.graph.spec import INT64
+from fusery.onnx.call import Call, Term, Value, rule
+from fusery.sizes import Condition, always, divide, is_open, largest, maximum, minimum
+
+
+def may_be(size: int, other: int) -> bool:
+    return not Condition(size, "==", other).never_holds
+
+
+def as_node(term: Term) -> Node:
+    return term if isinstance(term, Node) else ops.constant(term, INT64)
 
 
 def expand_axes(x: Node, axes: Sequence[int]) -> Node:
@@ -21,6 +31,7 @@ def expand_axes(x: Node, axes: Sequence[int]) -> Node:
 
 def drop_axes(x: Node, axes: Sequence[int]) -> Node:
     dropped = {ops.normalize_axis(axis, x.ndim) for axis in axes}
+    x = ops.conform(x, [1 if axis in dropped else size for axis, size in enumerate(x.shape)])
     if any(x.shape[axis] != 1 for axis in dropped):
         raise ShapeError(f"cannot drop axes {axes} of {x.spec}, whose sizes are not 1")
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
@@ -50,8 +61,9 @@ def repeat(x: Node, axis: int, count: int) -> Node:
 
 def cut(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
     axis = ops.normalize_axis(axis, x.ndim)
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+    if not may_be(sum(sizes), x.shape[axis]) or any(largest(size) < 0 for size in sizes):
         raise ShapeError(f"cannot split axis {axis} of {x.spec} into {sizes}")
+    x = ops.conform(x, (*x.shape[:axis], sum(sizes)))
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [ops.slice_axis(x, axis, start, stop) for start, stop in bounds]
 
@@ -63,14 +75,51 @@ def identity(op: Call, x: Value) -> Value:
 
 @rule("Reshape")
 def reshape(op: Call, x: Node, shape: Node) -> Node:
-    sizes = op.ints(shape, "shape")
-    if not op.get("allowzero"):
-        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
-    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0 and x.spec.size % rest == 0:
-        sizes[sizes.index(-1)] = x.spec.size // rest
-    if min(sizes, default=0) < 0:
+    terms, copies = op.terms(shape, "shape"), not op.get("allowzero")
+    sizes = [n for n in terms if not isinstance(n, Node)]
+    signed = any(is_open(n) and not op.statics.arithmetic.at_least_0(n) for n in sizes)
+    if signed or len(sizes) < len(terms):
+        sizes = _computed_shape(op, x, terms, copies)
+    elif copies:
+        sizes = [_copied(x, sizes, axis) for axis in range(len(sizes))]
+    if sizes.count(-1) == 1:
+        total, rest = x.spec.size, -math.prod(sizes)
+        if is_open(total) or is_open(rest) or (rest > 0 and total % rest == 0):
+            quotient, left = divide(total, rest)
+            sizes[sizes.index(-1)] = quotient if left == 0 else total // maximum(rest, 1)
+    if any(largest(size) < 0 for size in sizes):
         raise ShapeError(f"cannot reshape {x.spec} to {sizes}")
     return ops.reshape(x, sizes)
+
+
+def _copied(x: Node, sizes: list[int], axis: int) -> int:
+    """A size of 0 stands for the input's."""
+    size, others = sizes[axis], sizes[:axis] + sizes[axis + 1 :]
+    if not is_open(size):
+        return size or x.shape[axis]
+    # Where nothing else could empty the result, the model is invalid at 0, and meant the 0.
+    if always(size - 1) or axis >= x.ndim or all(always(n - 1) for n in others):
+        return size
+    if divide(x.shape[axis], size)[1] == 0:
+        return size
+    return size + (1 - minimum(size, 1)) * x.shape[axis]
+
+
+def _computed_shape(op: Call, x: Node, terms: list[Term], copies: bool) -> list[int]:
+    """Any size that the program computes may turn out to be 0 or -1."""
+    if copies:
+        for axis, (term, own) in enumerate(zip(terms, x.shape)):
+            if isinstance(term, Node) or may_be(term, 0):
+                value = as_node(term)
+                terms[axis] = (
+                    own if term == 0 else ops.select(ops.compare("eq", value, 0), own, value)
+                )
+    product = math.prod(map(as_node, terms), start=as_node(1))
+    rest = as_node(x.spec.size) / -product
+    for axis, term in enumerate(terms):
+        if isinstance(term, Node) or (may_be(term, -1) and not always(term)):
+            terms[axis] = ops.select(ops.compare("eq", as_node(term), -1), rest, as_node(term))
+    return [op.size(term, axis, largest(x.spec.size)) for axis, term in enumerate(terms)]
 
 
 @rule("Flatten")
@@ -81,8 +130,11 @@ def flatten(op: Call, x: Node) -> Node:
 
 @rule("Squeeze")
 def squeeze(op: Call, x: Node, axes: Node | None = None) -> Node:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    return drop_axes(x, op.ints(axes, "axes") or ones)
+    if chosen := op.ints(axes, "axes"):
+        return drop_axes(x, chosen)
+    if unsure := [size for size in x.shape if is_open(size) and may_be(size, 1)]:
+        raise OpenSizeError(f"without axes, its result's rank depends on whether {unsure[0]} is 1")
+    return drop_axes(x, [axis for axis, size in enumerate(x.shape) if size == 1])
 
 
 @rule("Unsqueeze")
@@ -97,12 +149,21 @@ def transpose(op: Call, x: Node) -> Node:
 
 @rule("Expand")
 def expand(op: Call, x: Node, shape: Node) -> Node:
-    return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, tuple(op.ints(shape, "shape"))))
+    terms = op.terms(shape, "shape")
+    own = [1] * len(terms) + list(x.shape)
+    sizes: list[int] = []
+    for axis, term in enumerate(terms, -len(terms)):
+        if isinstance(term, Node) and own[axis] != 1:  # either side may turn out to be 1
+            either = ops.select(ops.compare("eq", term, 1), own[axis], term)
+            sizes.append(op.size(either, len(sizes), largest(own[axis])))
+        else:
+            sizes.append(op.size(term, len(sizes)))
+    return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, tuple(sizes)))
 
 
 @rule("Tile")
 def tile(op: Call, x: Node, repeats: Node) -> Node:
-    pairs = list(zip(op.ints(repeats, "repeats"), x.shape, strict=True))
+    pairs = list(zip(op.sizes(repeats, "repeats"), x.shape, strict=True))
     spaced = expand_axes(x, range(0, 2 * x.ndim, 2))
     repeated = ops.broadcast_to(spaced, [size for pair in pairs for size in pair])
     return ops.reshape(repeated, [count * size for count, size in pairs])
@@ -118,8 +179,8 @@ def concat(op: Call, *parts: Node) -> Node:
 def split(op: Call, x: Node, sizes: Node | None = None) -> tuple[Node, ...]:
     length, count = x.shape[op["axis"]], op.get("num_outputs", len(op.node.output))
     each = -(-length // count)
-    even = [max(min(each, length - i * each), 0) for i in range(count)]
-    return tuple(cut(x, op["axis"], op.ints(sizes, "split") or even))
+    even = [maximum(minimum(each, length - i * each), 0) for i in range(count)]
+    return tuple(cut(x, op["axis"], op.sizes(sizes, "split", largest(length)) or even))
 
 
 @rule("Slice")
@@ -131,15 +192,36 @@ def sliced(
     axes: Node | None = None,
     steps: Node | None = None,
 ) -> Node:
-    first, last = op.ints(starts, "starts"), op.ints(ends, "ends")
+    first, last = op.terms(starts, "starts"), op.terms(ends, "ends")
     chosen = op.ints(axes, "axes") or range(len(first))
     strides = op.ints(steps, "steps") or [1] * len(first)
     slices = [slice(None)] * x.ndim
-    for axis, start, stop, step in zip(chosen, first, last, strides, strict=True):
-        # Going backwards from before the beginning, ONNX takes one element and Python none.
-        start = max(start, -x.shape[axis])
-        slices[ops.normalize_axis(axis, x.ndim)] = slice(start, stop, step)
+    for given, start, stop, step in zip(chosen, first, last, strides, strict=True):
+        axis = ops.normalize_axis(given, x.ndim)
+        extent = x.shape[axis]
+        if isinstance(start, Node) or isinstance(stop, Node):
+            slices[axis] = _computed_slice(op, axis, extent, as_node(start), as_node(stop), step)
+        elif step < 0:  # from before the beginning, ONNX takes one element and Python none
+            slices[axis] = slice(maximum(start, -extent), stop, step)
+        else:
+            whole = always(stop - largest(extent))
+            slices[axis] = slice(start or None, None if whole else stop, step)
     return ops.sliced(x, slices)
+
+
+def _computed_slice(op: Call, axis: int, extent: int, start: Node, stop: Node, step: int) -> slice:
+    def place(bound: Node, name: str, low: int, high: int) -> int:
+        counted = ops.select(ops.compare("lt", bound, 0), bound + extent, bound)
+        [term] = op.terms(clip(counted, low, high) - low, name)
+        return op.size(term, f"{axis}.{name}", largest(extent)) + low
+
+    if step > 0:
+        return slice(place(start, "start", 0, extent), place(stop, "end", 0, extent), step)
+    first, last = (
+        place(start, "start", 0, maximum(extent - 1, 0)),
+        place(stop, "end", -1, extent - 1),
+    )
+    return slice(first, last - extent, step)  # counted from the end, so that -1 is not the last
 
 
 @rule("Pad")
@@ -150,7 +232,7 @@ def pad(
     value: Node | None = None,
     axes: Node | None = None,
 ) -> Node:
-    widths, chosen = op.ints(pads, "pads"), op.ints(axes, "axes") if axes else range(x.ndim)
+    widths, chosen = _widths(op, x, pads), op.ints(axes, "axes") if axes else range(x.ndim)
     before, after = [0] * x.ndim, [0] * x.ndim
     for axis, a, b in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
         before[axis], after[axis] = a, b
@@ -158,10 +240,22 @@ def pad(
     if mode == "constant":
         fill = ops.reshape(value, ()) if value and value.spec.size else op.get("value", 0)
         return ops.pad(x, before, after, fill)
-    x = ops.pad(x, [min(a, 0) for a in before], [min(b, 0) for b in after])
+    x = ops.pad(x, [minimum(a, 0) for a in before], [minimum(b, 0) for b in after])
     for axis, (a, b) in enumerate(zip(before, after)):
-        x = _extend(x, axis, max(a, 0), max(b, 0), mode)
+        x = _extend(x, axis, maximum(a, 0), maximum(b, 0), mode)
     return x
+
+
+def _widths(op: Call, x: Node, pads: Node | None) -> list[int]:
+    """One that the program computes is what it adds less what it crops."""
+    longest = max(map(largest, x.shape), default=0)
+    return [
+        op.size(ops.binary("max", term, 0), f"pad{i}")
+        - op.size(ops.binary("max", -term, 0), f"crop{i}", longest)
+        if isinstance(term, Node)
+        else term
+        for i, term in enumerate(op.terms(pads, "pads"))
+    ]
 
 
 def _extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
@@ -176,7 +270,8 @@ def _extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
     elif mode == "wrap":
         index = ops.binary("mod", position, size)
     else:
-        index = size - 1 - ops.unary("abs", ops.binary("mod", position, 2 * size - 2) - (size - 1))
+        turned = ops.binary("mod", position, maximum(2 * size - 2, 1)) - (size - 1)
+        index = size - 1 - ops.unary("abs", turned)
     return ops.take(x, index, axis)
 
 
