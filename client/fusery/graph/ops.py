@@ -37,6 +37,11 @@ def define_size(value: Node, max: int, min: int = 0, name: str = "") -> Dim:
     return dim
 
 
+def require(x: Node, left: int, right: int) -> Node:
+    """x, in a program that checks `left <= right` of its sizes."""
+    return x if sizes.always(right - left) else p.Require(left, right)(x)
+
+
 def full(shape: Sequence[int], value: Any, dtype: Any) -> Node:
     return broadcast_to(constant(value, as_dtype(dtype)), shape)
 

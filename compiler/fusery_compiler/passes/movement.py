@@ -10,6 +10,7 @@ from fusery.graph.primitives import (
     Broadcast,
     Concat,
     Reduce,
+    Require,
     Reshape,
     Scan,
     SetSlice,
@@ -23,8 +24,9 @@ from fusery_compiler.passes.rewriting import on
 _WRITES_SEARCHED = 16  # a bound keeps many reads of a long chain of writes linear
 
 
-@on(Reshape, Broadcast, Slice, Concat)
+@on(Reshape, Broadcast, Slice, Concat, Require)
 def drop_identities(node: Node) -> Node | None:
+    """The planner takes conditions from the graph as it came."""
     x = node.operands[0]
     if isinstance(node.op, Slice) and any(step != 1 for step in node.op.steps):
         return None

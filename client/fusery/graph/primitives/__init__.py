@@ -24,7 +24,7 @@ from fusery.graph.primitives.movement import (
     Transpose,
 )
 from fusery.graph.primitives.reductions import ArgSort, MatMul, Reduce, Scan, identity
-from fusery.graph.primitives.sizes import DefineSize, SizeValue
+from fusery.graph.primitives.sizes import DefineSize, Require, SizeValue
 from fusery.graph.primitives.windows import Conv, Pool, Windows
 
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "MatMul",
     "Pool",
     "Reduce",
+    "Require",
     "Reshape",
     "Scan",
     "Scatter",

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fusery.errors import DTypeError, GraphError
+from fusery.errors import DTypeError, GraphError, ShapeError
 from fusery.graph.node import Primitive, primitive
 from fusery.graph.spec import INT64, Array, Spec
-from fusery.sizes import Dim
+from fusery.sizes import Condition, Dim
 
 
 @primitive
@@ -40,6 +40,28 @@ class DefineSize(Primitive):
         if x != Spec((), INT64):
             raise DTypeError(f"a size is one int64, not {x}")
         return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+
+@primitive
+class Require(Primitive):
+    """x, in a call whose sizes make `left <= right`. Any other call is an error."""
+
+    left: int
+    right: int
+
+    sized = ("left", "right")
+    version = 2
+
+    def infer(self, x: Spec) -> Spec:
+        if Condition(self.left, "<=", self.right).never_holds:
+            raise ShapeError(f"{x} needs {self.left} <= {self.right}")
+        return x
+
+    def conditions(self, x: Spec) -> list[Condition]:
+        return [Condition(self.left, "<=", self.right)]
 
     def evaluate(self, x: Array) -> Array:
         return x
