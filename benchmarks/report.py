@@ -24,12 +24,16 @@ class Machine:
 
     @classmethod
     def measure(cls, realtime: bool) -> "Machine":
-        description = Path("/proc/cpuinfo")
-        text = description.read_text() if description.exists() else ""
-        name = re.search(r"model name\s*: (.*)", text)
         bandwidths = {n: limits.bandwidth(int(n * 2**20), realtime) for n in WORKING_SETS_MIB}
-        processor = name[1] if name else platform.machine()
-        return cls(processor, cores(), limits.peak_flops(realtime), bandwidths, versions())
+        return cls(processor(), cores(), limits.peak_flops(realtime), bandwidths, versions())
+
+
+def processor() -> str:
+    description = Path("/proc/cpuinfo")
+    name = re.search(
+        r"model name\s*: (.*)", description.read_text() if description.exists() else ""
+    )
+    return name[1] if name else platform.machine()
 
 
 def write(folder: Path, suites: dict[str, list[Row]], machine: Machine, settings: Settings) -> str:

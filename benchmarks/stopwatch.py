@@ -29,7 +29,7 @@ def prepare(engine: str, workload: Workload) -> list[np.ndarray]:
         results = [np.append(each[0], 10 * np.diff(each)) for each in losses]
     else:
         results = [np.array(way()) for way in _ways]
-    _wait_until_quiet()
+    wait_until_quiet()
     return results
 
 
@@ -39,7 +39,7 @@ def time_round(way: int, seconds: float, realtime: bool) -> float:
     with priority(realtime):
         _repeat(call, seconds / 3)  # wakes the threads, and fills the caches
         times = _repeat(call, seconds)
-    _wait_until_quiet()
+    wait_until_quiet()
     return statistics.median(times)
 
 
@@ -80,7 +80,7 @@ def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def _wait_until_quiet() -> None:
+def wait_until_quiet() -> None:
     """Thread pools spin for a while after their last job, which would slow the next engine."""
     for _ in range(100):
         before = time.process_time()
