@@ -3,7 +3,8 @@
 import importlib
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Literal, TypeAlias
 
@@ -14,11 +15,20 @@ Backend: TypeAlias = Literal["cpu", "cuda", "opencl"]
 
 # The operating system and architecture of each CPU target, best first within each.
 PLATFORMS = {
+    "x86-64-v4-vnni": "linux-x86_64",
     "x86-64-v4": "linux-x86_64",
+    "x86-64-v3-vnni": "linux-x86_64",
     "x86-64-v3": "linux-x86_64",
     "x86-64-v2": "linux-x86_64",
+    "aarch64-dotprod": "linux-aarch64",
     "aarch64": "linux-aarch64",
     "arm64-macos": "darwin-arm64",
+}
+# Those that add only products of bytes to another.
+EXTENDED = {
+    "x86-64-v4-vnni": "x86-64-v4",
+    "x86-64-v3-vnni": "x86-64-v3",
+    "aarch64-dotprod": "aarch64",
 }
 CUDA_ARCHITECTURES = (80, 86, 87, 89, 90, 100, 103, 120, 121)
 GPU_HOST = "x86-64-v2"  # what a GPU target's library, and whatever is placed on its CPU, is for
@@ -32,11 +42,20 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 CPU_FEATURES = {
     "x86-64-v2": _V2,
     "x86-64-v3": _V3,
+    "x86-64-v3-vnni": _V3 | {"avxvnni"},
     "x86-64-v4": _V4,
+    "x86-64-v4-vnni": _V4 | {"avx512vnni", "avx512bf16"},
+    "aarch64-dotprod": frozenset({"neon", "dotprod"}),
     "aarch64": frozenset({"neon"}),
-    "arm64-macos": frozenset({"neon", "fullfp16"}),
+    "arm64-macos": frozenset({"neon", "fullfp16", "dotprod"}),
 }
-_NUMPY_SPELLING = {"sse4.1": "SSE41", "sse4.2": "SSE42", "fma": "FMA3", "fullfp16": "ASIMDHP"}
+_NUMPY_SPELLING = {
+    "sse4.1": "SSE41",
+    "sse4.2": "SSE42",
+    "fma": "FMA3",
+    "fullfp16": "ASIMDHP",
+    "dotprod": "ASIMDDP",
+}
 
 
 def check(name: object) -> str:
@@ -49,9 +68,9 @@ def check(name: object) -> str:
     )
 
 
-def resolve(name: object) -> str:
+def resolve(name: object, multiplies_bytes: bool = False) -> str:
     """A target's own name, with `host` standing for the best one that this processor runs."""
-    return host() if name == "host" else check(name)
+    return host(multiplies_bytes) if name == "host" else check(name)
 
 
 def backend(target: str) -> Backend:
@@ -74,13 +93,14 @@ def runnable() -> tuple[str, ...]:
     )
 
 
-def host() -> str:
+def host(multiplies_bytes: bool = False) -> str:
+    """The best target here. An extended one only where it helps, since fewer machines load it."""
     if not runnable():
         raise TargetError(
             f"no target runs on this machine ({this_platform()})",
             hint=f"compile for another machine: {', '.join(CPU_TARGETS)}",
         )
-    return runnable()[0]
+    return runnable()[0] if multiplies_bytes else EXTENDED.get(runnable()[0], runnable()[0])
 
 
 def choose(built: Iterable[str], wanted: str | None = None) -> str:
@@ -109,10 +129,11 @@ def choose(built: Iterable[str], wanted: str | None = None) -> str:
     )
 
 
-def missing_features(features: Iterable[str]) -> list[str]:
+def missing_features(features: Collection[str]) -> list[str]:
     """Those of the features that the processor lacks, or that the system has not enabled."""
     # NumPy has asked the processor itself. /proc/cpuinfo describes the wrong one under an emulator.
     found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    found = found | {"AVXVNNI": "avxvnni" in features and "avx_vnni" in _listed_features()}
     missing = []
     for feature in sorted(features):
         name = _NUMPY_SPELLING.get(feature, feature.upper())
@@ -120,3 +141,11 @@ def missing_features(features: Iterable[str]) -> list[str]:
         if not found.get(name, feature in ("cx16", "bmi", "bmi2", "lzcnt", "movbe")):
             missing.append(feature)
     return missing
+
+
+@cache
+def _listed_features() -> list[str]:
+    """For the one that NumPy does not ask about. The runtime asks the processor again."""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line.split() for line in lines if line.startswith("flags")), [])
+    return []

@@ -1,6 +1,6 @@
 """What the schedules and LLVM need to know about each CPU target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusery import targets
 from fusery.errors import TargetError
@@ -49,6 +49,6 @@ def host_machine(target: str) -> Machine:
 def machine(target: str) -> Machine:
     name = targets.resolve(target)
     for candidate in _MACHINES:
-        if candidate.target == name:
-            return candidate
+        if candidate.target == targets.EXTENDED.get(name, name):
+            return replace(candidate, target=name)
     raise TargetError(f"{name} is not a CPU", hint=f"use one of {', '.join(targets.CPU_TARGETS)}")

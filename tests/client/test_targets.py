@@ -11,7 +11,9 @@ def test_an_unknown_target_lists_the_known_ones():
 
 
 def test_host_is_the_best_that_runs_here_and_only_a_client_can_say_it():
-    assert targets.resolve("host") == targets.runnable()[0]
+    best = targets.runnable()[0]
+    assert targets.resolve("host", multiplies_bytes=True) == best
+    assert targets.resolve("host") == targets.EXTENDED.get(best, best)
     with pytest.raises(TargetError):
         targets.check("host")
 

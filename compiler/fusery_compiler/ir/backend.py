@@ -8,6 +8,7 @@ from fusery.graph import Node
 from fusery.options import Options
 from fusery_compiler.ir.grids import Member
 from fusery_compiler.ir.kernel import Kernel, Stage
+from fusery_compiler.ir.narrow import Panels
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
@@ -36,6 +37,9 @@ class Backend(Protocol):
     def rewrite(self, node: Node) -> Node:
         """A node of its own, or an equal one that suits it better."""
         return node
+
+    def narrow_panels(self, columns: int, is_blocked: bool) -> Panels | None:
+        """How it takes the product of ir/narrow.py, if it has one."""
 
     def arrange(self, product: Product) -> Arrangement:
         """How it wants a product's operands."""

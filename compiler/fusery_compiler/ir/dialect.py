@@ -159,7 +159,7 @@ def write(kernel: Kernel) -> str:
                 values[node] = made[key]
             operands = [buffers[stage.target.buffer], *(values[x] for x in stage.bodies)]
             how = {"serial": stage.serial, "fn": stage.fn, "panel": stage.panel}
-            how["packs"] = int(stage.packs)
+            how |= {"packs": int(stage.packs)} | ({"bits": stage.bits} if stage.bits else {})
             op(
                 stage.kind,
                 operands,
@@ -224,7 +224,7 @@ def read(source: str) -> Kernel:
 
 def _with_layout(stage: Stage) -> Stage:
     """The text gives a layout's depth as b's stride along the columns, which otherwise is 1."""
-    if not stage.panel or stage.packs or stage.column_axis is None:
+    if not stage.panel or stage.packs or stage.bits or stage.column_axis is None:
         return stage
     b = stage.factors[1]
     layout = Layout(stage.panel, b.strides[stage.column_axis], b.buffer.dtype)

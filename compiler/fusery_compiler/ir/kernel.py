@@ -192,7 +192,8 @@ class Stage:
     scatter  target[shift] = `fn` of itself and body, in order of the serial axes
 
     A matmul with a `panel` reads b that many adjacent columns at a time. With a `layout`, b has
-    been packed into such panels. One that `packs` makes them itself, from a strided b.
+    been packed into such panels. One that `packs` makes them itself, from a strided b. One with
+    `bits` is the product of ir/narrow.py, whose b has that many for each element.
     """
 
     kind: Kind
@@ -205,6 +206,7 @@ class Stage:
     panel: int = 0
     packs: bool = False
     layout: Layout | None = None
+    bits: int = 0
     device: str = CPU  # or a GPU target
     source: Node | None = field(default=None, compare=False)  # in the graph, for explanations
 
@@ -237,7 +239,7 @@ class Stage:
 
     @cached_property
     def cost(self) -> int:
-        return cost(self.bodies) + len(self.reads) + 1
+        return (1 if self.bits else cost(self.bodies)) + len(self.reads) + 1
 
     @property
     def step_work(self) -> int:
@@ -256,6 +258,8 @@ class Stage:
     @property
     def factors(self) -> tuple[Access, Access]:
         """The a and b of a matmul."""
+        if self.bits:
+            return self.reads[0], self.reads[1]
         (a,), (b,) = (loads([operand]) for operand in self.body.operands)
         return a, b
 

@@ -63,7 +63,7 @@ def evaluate(kernel: Kernel, operands: Arrays, noise: int = 0) -> Arrays:
     memory |= {buffer: np.zeros(buffer.size, buffer.dtype) for buffer in kernel.locals}
     with np.errstate(all="ignore"):
         for stage in kernel.stages:
-            if stage.kind == "matmul":
+            if stage.kind == "matmul" and not stage.bits:
                 _multiply(stage, memory, noise)
             else:
                 for part in _chunks(stage):

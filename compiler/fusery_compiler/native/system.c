@@ -105,9 +105,11 @@ static bool has(uint32_t bits, uint32_t wanted) { return (bits & wanted) == want
 
 static uint32_t detect_x86_level(void) {
   enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
-  unsigned unused, basic = 0, structured = 0, extended = 0, saved_state = 0;
+  unsigned unused, basic = 0, structured = 0, further = 0, latest = 0, extended = 0, saved_state = 0;
   __get_cpuid(1, &unused, &unused, &basic, &unused);
-  __get_cpuid_count(7, 0, &unused, &structured, &unused, &unused);
+  __get_cpuid_count(7, 0, &unused, &structured, &further, &unused);
+  __get_cpuid_count(7, 1, &latest, &unused, &unused, &unused);
+  uint32_t avx_vnni = has(latest, bit_AVXVNNI) ? X86_AVX_VNNI : 0;
   __get_cpuid(0x80000001, &unused, &unused, &extended, &unused);
   if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved_state), "=d"(unused) : "c"(0));
 
@@ -118,8 +120,9 @@ static uint32_t detect_x86_level(void) {
     return 2;
   if (!has(structured, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL) ||
       !has(saved_state, ZMM_STATE))
-    return 3;
-  return 4;
+    return 3 | avx_vnni;
+  bool avx512_vnni = has(further, bit_AVX512VNNI) && has(latest, bit_AVX512BF16);
+  return 4 | avx_vnni | (avx512_vnni ? X86_AVX512_VNNI : 0);
 }
 
 uint32_t x86_level(void) {

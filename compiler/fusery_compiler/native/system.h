@@ -2,6 +2,7 @@
 #ifndef FUSERY_SYSTEM_H
 #define FUSERY_SYSTEM_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 uint64_t nanoseconds(void);
@@ -19,6 +20,14 @@ uint32_t cgroup_quota(const char *membership, const char *root);
 
 /* The x86-64 level, 1 to 4, that the processor and the system support; 0 on other processors. */
 uint32_t x86_level(void);
+
+/* A level is its lowest byte, and has these bits for what lies beyond the levels. */
+enum { X86_LEVEL = 0xff, X86_AVX_VNNI = 1 << 8, X86_AVX512_VNNI = 2 << 8 };
+
+static inline bool meets_x86_level(uint64_t needed) {
+  uint32_t ours = x86_level();
+  return (needed & X86_LEVEL) <= (ours & X86_LEVEL) && !(needed & ~ours & ~(uint64_t)X86_LEVEL);
+}
 
 /* The floating-point control bits. Kernels need the default: round to nearest, keep subnormals and
  * trap nothing. A library built with fast-math changes that for the thread that loads it. */

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.node import on_device
-from fusery.graph.primitives import Conv, Input, Pool, Windows, identity
+from fusery.graph.primitives import Conv, Pool, Windows, identity
 from fusery.graph.spec import Shape, accumulator
 from fusery.sizes import (
     is_open,
@@ -18,7 +18,8 @@ from fusery_compiler.ir.estimates import (
     volume,
 )
 from fusery_compiler.planner import winograd
-from fusery_compiler.planner.internal import RowMajor
+from fusery_compiler.planner.codes import Decoder
+from fusery_compiler.planner.internal import RowMajor, fixed_nodes
 from fusery_compiler.planner.policy import Policy
 
 MOST_PHASES = 16
@@ -26,16 +27,16 @@ WORTH_PHASES = 2_000_000  # multiply-adds; each phase is one more kernel to comp
 
 
 def expand_windows(graph: Graph, policy: Policy) -> Graph:
-    varying: set[Node] = set()  # the nodes that depend on more than weights
+    fixed, originals, decoder = fixed_nodes(graph), iter(graph.nodes), Decoder()
 
-    def expand(node: Node) -> Node:
+    def expand(node: Node, original: Node) -> Node:
         if isinstance(node.op, Pool):
             return _pool(node.op, *node.operands)
         if not isinstance(node.op, Conv):
             return node
         x, w = node.operands
         # Winograd's filters are larger, and worth making only if that can be done at load.
-        free = w not in varying and not (policy.plain or policy.plain_nodes)
+        free = original.operands[1] in fixed and not (policy.is_scripted or decoder.decode(w))
         pays = free and policy.on(node.device).backend.traits.winograd
         tile = pays and winograd.best_tile(node.op, x, w, node)
         if not tile:
@@ -45,12 +46,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
 
     def rule(node: Node) -> Node:
         with origin(node.origin), on_device(node.device):
-            new = ops.conform(expand(node), node.shape)
-        if (isinstance(node.op, Input) and not node.op.weight) or varying.intersection(
-            node.operands
-        ):
-            varying.add(new)
-        return new
+            return ops.conform(expand(node, next(originals)), node.shape)
 
     return graph.rewrite(rule)
 

@@ -22,6 +22,7 @@ from fusery_compiler.planner.cropping import cropped
 from fusery_compiler.planner.fusion import Refusal, fuse
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
+from fusery_compiler.planner.quantized import keep_narrow
 from fusery_compiler.planner.scales import absorb_scales
 from fusery_compiler.planner.staging import stage_graph
 from fusery_compiler.planner.transfers import Move, Work, with_transfers
@@ -41,7 +42,7 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
     """`source` is the graph before optimisation, which may drop inputs, dims and conditions."""
     slots = source.slots
     graph = run_passes(graph, [absorb_scales, Pass("place", policy.placement.place)], observe)
-    graph = _rewritten_by_backends(expand_windows(graph, policy), policy)
+    graph = _rewritten_by_backends(keep_narrow(expand_windows(graph, policy), policy), policy)
     placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, source, policy)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]

@@ -24,6 +24,11 @@ class Policy:
         return self.placement.backends[self.device]
 
     @property
+    def is_scripted(self) -> bool:
+        """Whether a user's script will see any of the graph's kernels."""
+        return self.plain or bool(self.plain_nodes)
+
+    @property
     def simd(self) -> bool:
         """Whether a copy pays if it lets work run in vectors."""
         return self.backend.traits.simd and not self.plain

@@ -12,7 +12,9 @@ from fusery_compiler.ir.estimates import (
 )
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import (
+    IOTA,
     Access,
+    Buffer,
     Stage,
     extent,
     load,
@@ -21,6 +23,7 @@ from fusery_compiler.ir.kernel import (
     structure_of,
 )
 from fusery_compiler.ir.layout import Layout
+from fusery_compiler.ir.narrow import term
 from fusery_compiler.ir.product import Arrangement, Product, into_panels
 from fusery_compiler.planner import reductions
 from fusery_compiler.planner.program import Program
@@ -64,6 +67,24 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
     reductions.add_reduction(program, replace(stage, panel=how.panel, packs=packs, layout=layout))
     result = Formula(shape, tuple(product.sizes[i] for i in kept), load(target.along(kept)))
     return result.coalesced().cast(dtype)
+
+
+def narrow(program: Program, bits: int, *operands: Formula) -> Formula:
+    """The stage of a `NarrowProduct`."""
+    *shape, blocks, words, group = operands[0].shape
+    a, b, *scales = formulas.aligned([x.by_dimension()[0] for x in operands])
+    rows, columns, depth = a.axes_within((math.prod(shape[:-1]), shape[-1], blocks * words * group))
+    product = Product(a, b, [], rows, columns, depth, program.is_fixed, False)
+    apart = group > 1 and not (a.access and a.access.strides[-1] == 1)  # a word's are one load
+    parts = [_view(program, product, a, apart), *(_view(program, product, x) for x in (b, *scales))]
+    code = load(Access(IOTA, 0, (0,) * (len(a.axes) - 1) + (1,)))
+    body, kept = term(bits, words * group, code, *(x.body for x in parts)), rows + columns
+    buffer = Buffer(math.prod(shape), body.dtype)
+    target = Access(buffer, 0, strides_in_order(a.axes, kept))
+    program.add(
+        Stage("matmul", a.axes, body, target, len(depth), "add", panel=shape[-1], bits=bits)
+    )
+    return Formula.stored(buffer, tuple(shape))
 
 
 def _with_batches_as_rows(product: Product) -> Product:

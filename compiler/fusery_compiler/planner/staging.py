@@ -12,7 +12,7 @@ from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
 from fusery_compiler.planner import assembly, indexing, products, reductions
 from fusery_compiler.planner.dims import Dims, size_value
-from fusery_compiler.planner.internal import RowMajor
+from fusery_compiler.planner.internal import NarrowProduct, RowMajor
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.sharing import shared_nodes
@@ -120,6 +120,10 @@ class _Stager:
                 product = program.with_strided(
                     partial(products.matmul, program, self._is_read_transposed(node)), *operands
                 )
+                self.products.update(access.buffer for access in product.reads)
+                return product
+            case NarrowProduct(bits):
+                product = program.with_strided(partial(products.narrow, program, bits), *operands)
                 self.products.update(access.buffer for access in product.reads)
                 return product
             case p.Gather():

@@ -45,6 +45,8 @@ done:
 }
 """
 
+BASE_TARGETS = [name for name in targets.CPU_TARGETS if name not in targets.EXTENDED]
+
 
 def one_launch():
     return plan_of([SPEC], [SPEC], [launch("add", 4, at("input"), at("input"), at("output"))])
@@ -52,7 +54,7 @@ def one_launch():
 
 @pytest.mark.parametrize(
     ("target", "register"),
-    list(zip(targets.CPU_TARGETS, [".4s", ".4s", "%xmm", "%ymm", "%zmm"], strict=True)),
+    list(zip(BASE_TARGETS, [".4s", ".4s", "%xmm", "%ymm", "%zmm"], strict=True)),
 )
 def test_objects_use_the_widest_registers_and_call_nothing(target, register):
     seen = {}

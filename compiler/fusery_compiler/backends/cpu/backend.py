@@ -7,7 +7,7 @@ from mlir import ir
 
 from fusery.errors import ScheduleError
 from fusery.options import Options
-from fusery_compiler.backends.cpu import fusion, products
+from fusery_compiler.backends.cpu import fusion, narrow, products
 from fusery_compiler.backends.cpu.blocks import blocking
 from fusery_compiler.backends.cpu.lowering import lower
 from fusery_compiler.backends.cpu.schedule import space_of
@@ -18,6 +18,7 @@ from fusery_compiler.ir.backend import Backend, Traits
 from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.ir.llvm_data import structure
+from fusery_compiler.ir.narrow import Panels
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
@@ -32,6 +33,9 @@ class CpuBackend(Backend):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
+    def narrow_panels(self, columns: int, is_blocked: bool) -> Panels:
+        return narrow.panels(self.machine, columns, is_blocked)
+
     def arrange(self, product: Product) -> Arrangement:
         return products.arrange(self.machine, product)
 
@@ -44,7 +48,7 @@ class CpuBackend(Backend):
     ) -> CompiledKernel:
         show = observe or (lambda name, thing: None)
         show("fusery", source)
-        with mlir_context(["arith", "func", "llvm", "ub", "vector"]):
+        with mlir_context(["arith", "func", "llvm", "memref", "ub", "vector"]):
             kernel = dialect.read(source)
             space = space_of(kernel, self.machine, options.vectorize)
             chosen = space.defaults | dict(choices)

@@ -188,7 +188,7 @@ def _fit_product(kernel: Kernel, machine: Machine, small: Shape, block: list[int
     b, column = stage.factors[1], stage.column_axis
     assert column is not None
     itemsize, depth = b.buffer.dtype.itemsize, stage.depth
-    vectors = stage.panel // tiles.lanes(machine, b.buffer.dtype)
+    vectors = stage.panel // tiles.lanes(machine, stage.target.buffer.dtype)
     row_axes = [i for i in range(len(grid)) if not any(s.factors[1].strides[i] for s in products)]
     row_axes.sort(key=lambda axis: stage.target.strides[axis])
     b_is_cached = depth * stage.sizes[column] * itemsize <= machine.l2_bytes // 4

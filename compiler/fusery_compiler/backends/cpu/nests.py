@@ -83,7 +83,7 @@ def nest_of(stage: Stage, sizes: Shape) -> Nest:
 
 def streams_b(product: Stage) -> bool:
     """Whether b is large and read in place, so best taken a few whole rows at a time."""
-    if product.dims:
+    if product.dims or product.bits:
         return False
     b = product.factors[1]
     span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize

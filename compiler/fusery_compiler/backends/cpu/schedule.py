@@ -9,7 +9,7 @@ from fusery.sizes import (
     is_open,
     largest,
 )
-from fusery_compiler.backends.cpu import blocks, tiles
+from fusery_compiler.backends.cpu import blocks, narrow, tiles
 from fusery_compiler.backends.cpu.nests import goes_by_rows, nest_of, streams_b
 from fusery_compiler.ir.emitter import Emitter, Value, names, types
 from fusery_compiler.ir.estimates import (
@@ -48,11 +48,12 @@ class Step:
 class Space:
     blocks: tuple[Knob, ...]  # one for each axis of the grid; they shape the payload itself
     bands: dict[int, Knob]  # so do these, one for each product that packs its b
+    tiles: tuple[Knob, ...]  # and these, the rows of the tile of each narrow product
     steps: tuple[Step, ...]
 
     @property
     def defaults(self) -> dict[str, int]:
-        knobs = [*self.blocks, *self.bands.values()]
+        knobs = [*self.blocks, *self.bands.values(), *self.tiles]
         knobs += [knob for step in self.steps for knob in step.knobs]
         return {knob.name: knob.default for knob in knobs}
 
@@ -68,7 +69,7 @@ class Space:
             with emit.region(
                 "transform.named_sequence @__transform_main(%root: !op {transform.readonly})"
             ):
-                for knob in (*self.blocks, *self.bands.values()):
+                for knob in (*self.blocks, *self.bands.values(), *self.tiles):
                     choose(knob)
                 for step in self.steps:
                     sizes = [choose(knob) for knob in step.knobs]
@@ -115,7 +116,17 @@ def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
         index: _knob(f"band_{index}", band, [64, 128, 256, 512])
         for index, band in blocks.default_bands(blocks.estimated(kernel)).items()
     }
-    return Space(tuple(sizes), bands, tuple(_steps(kernel, machine, block)) if vectorize else ())
+    heights = [
+        _knob(f"tile_rows_{index}", narrow.tile_rows(machine, stage), [2, 3, 4, 6, 8, 12])
+        for index, stage in enumerate(s for s in kernel.stages if s.kind == "matmul")
+        if stage.bits
+    ]
+    return Space(
+        tuple(sizes),
+        bands,
+        tuple(heights),
+        tuple(_steps(kernel, machine, block)) if vectorize else (),
+    )
 
 
 def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable[Step]:
@@ -134,6 +145,8 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         return options if any(nest.form == form for nest in nests) else []
 
     for index, nest in enumerate(nest for nest in nests if nest.form == "product"):
+        if nest.stage.bits:
+            continue
         vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
         a, tall = nest.stage.factors[0], nest.inner[0]
         apart = 1 if is_open(tall.stride(a)) else tall.stride(a) * a.buffer.dtype.itemsize

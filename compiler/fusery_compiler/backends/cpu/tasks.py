@@ -1,9 +1,10 @@
 """A kernel under its built-in schedule: each task walks some blocks, through all the stages."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 from fusery.graph.spec import Shape
 from fusery.sizes import (
@@ -14,7 +15,7 @@ from fusery.sizes import (
     minimum,
 )
 from fusery_compiler.backends import bodies
-from fusery_compiler.backends.cpu import packing, payload, prefetching, tiles
+from fusery_compiler.backends.cpu import narrow, packing, payload, prefetching, tiles
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.entry import POINTER, KernelModule, advanced
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, goes_by_rows, nest_of
@@ -103,7 +104,10 @@ class BlockedModule(KernelModule):
         for access in (stage.target, *stage.loads, *self.paces):
             terms = [] if access.buffer in self.blocking.scratch else zip(corner, access.strides)
             starts[access] = bodies.affine(emit, emit.constant(access.offset), list(terms))
-        if stage.packs:
+        if stage.bits:
+            with self.over(nest.outer, starts) as starts:
+                self._narrow_product(nest, starts, self.products.index(stage))
+        elif stage.packs:
             self._product_in_bands(nest, starts)
         elif nest.form == "product":
             with self.over(nest.outer, starts) as starts:
@@ -191,25 +195,34 @@ class BlockedModule(KernelModule):
             with emit.loop(0, columns.size, width) as first:
                 self._tiles(panel, self.moved(starts, columns, first), index, width, adds)
         elif is_open(rows.size):
-            tile = self.choices.get(f"tile_rows_{index}", 1)
-            done, count = emit.constant(0), emit.constant(rows.size)
-            for height in (
-                n for n in (tile, *(n for n in LADDER if n < tile)) if n <= largest(rows.size)
-            ):
-                left = emit.op(
-                    "arith.remui", emit.op("arith.subi", count, done), emit.constant(height)
-                )
-                end = emit.op("arith.subi", count, left)
-                with emit.loop(done, end, height) as row:
-                    part = replace(nest, inner=(rows._replace(size=height), columns, *depth))
-                    self._tiles(part, self._at_row(nest, starts, row), index, width, adds)
-                done = end
+            for part, row in self._by_rows(nest, self.choices.get(f"tile_rows_{index}", 1)):
+                self._tiles(part, self._at_row(nest, starts, row), index, width, adds)
         else:
             self.call_nest(
                 f"product{index}",
                 starts,
                 lambda e, o: payload.emit_product(e, nest, o, width, adds),
             )
+
+    def _narrow_product(self, nest: Nest, starts: Starts, index: int) -> None:
+        for part, row in self._by_rows(nest, self.choices[f"tile_rows_{index}"]):
+            body = partial(narrow.emit_tile, nest=part, machine=self.machine)
+            self.call_nest("narrow", self.moved(starts, nest.inner[0], row), body)
+
+    def _by_rows(self, nest: Nest, tile: int) -> Iterator[tuple[Nest, Value]]:
+        """Each tile of a product with its first row, from within the loops that this opens."""
+        emit, (rows, *others) = self.emit, nest.inner
+        lower = LADDER if is_open(rows.size) else [rows.size % tile]
+        done, count = emit.constant(0), emit.constant(rows.size)
+        for height in (tile, *(n for n in lower if 0 < n < tile)):
+            if height <= largest(rows.size):
+                left = emit.op("arith.subi", count, done)
+                end = emit.op(
+                    "arith.subi", count, emit.op("arith.remui", left, emit.constant(height))
+                )
+                with emit.loop(done, end, height) as row:
+                    yield replace(nest, inner=(rows._replace(size=height), *others)), row
+                done = end
 
     def _at_row(self, nest: Nest, starts: Starts, row: Value) -> Starts:
         """Each row prefetches the part of the next panel that follows that of the row before."""

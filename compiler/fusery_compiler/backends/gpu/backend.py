@@ -63,6 +63,9 @@ class GpuBackend(Backend):
             return f"a GPU sorts at most {LONGEST_SORT} elements along an axis"
         return None
 
+    def narrow_panels(self, columns: int, is_blocked: bool) -> None:
+        return None
+
     def arrange(self, product: Product) -> Arrangement:
         def copies(x: Formula, side: list[int]) -> bool:
             """Weights that wide loads could not read where they lie are copied at load."""

@@ -1,0 +1,247 @@
+"""Turns products of narrow operands into the one product that keeps them narrow.
+
+The weights are packed into words at load. With zero points, a product of integers is
+
+    sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * sum(b - zb)
+
+of which only the first term is a product. The others join its epilogue.
+"""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from fusery.graph import Graph, Node, ops, origin
+from fusery.graph import primitives as p
+from fusery.graph.node import on_device
+from fusery.graph.spec import FLOAT32, Shape
+from fusery.sizes import is_open
+from fusery_compiler.ir import narrow
+from fusery_compiler.ir.backend import Backend
+from fusery_compiler.ir.narrow import INT32
+from fusery_compiler.planner.codes import INT8, UINT8, Coded, Decoder
+from fusery_compiler.planner.internal import NarrowProduct, RowMajor, fixed_nodes
+from fusery_compiler.planner.policy import Policy
+
+SHORTEST_BLOCK = 16  # with more scales than this, the codes are hardly narrower than floats
+DEEPEST_SUM = 2**31 // 511**2  # of integers that stand for floats, and so may not wrap around
+NARROWEST = 8  # columns; with fewer, a panel is mostly padding
+
+
+def keep_narrow(graph: Graph, policy: Policy) -> Graph:
+    fixed, originals, rewriter = fixed_nodes(graph), iter(graph.nodes), _Rewriter()
+
+    def rule(node: Node) -> Node:
+        is_fixed = [x in fixed for x in next(originals).operands]
+        with origin(node.origin), on_device(node.device):
+            if isinstance(node.op, p.Gather) and is_fixed == [True, False]:
+                return rewriter.lookup(*node.operands) or node
+            if not isinstance(node.op, p.MatMul) or all(is_fixed) or policy.is_scripted:
+                return node
+            (a, b), backend = node.operands, policy.on(node.device).backend
+            if is_fixed[0]:
+                product = rewriter.product(_swapped(b), _swapped(a), backend)
+                return _swapped(product) if product else node
+            worth_packing = is_fixed[1] or node.dtype == INT32
+            return (worth_packing and rewriter.product(a, b, backend)) or node
+
+    return graph.rewrite(rule)
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.decoder = Decoder()
+        self._sums = cache(_sums)
+
+    def lookup(self, table: Node, index: Node) -> Node | None:
+        """Widen the rows that are looked up, and not the table."""
+        if table.ndim < 2 or not table.operands or not self.decoder.decode(table):
+            return None
+        rows = _rows(table, ops.reshape(index, [index.spec.size]))
+        return ops.reshape(rows, index.shape + table.shape[1:])
+
+    def product(self, a: Node, b: Node, backend: Backend) -> Node | None:
+        decode, (depth, columns) = self.decoder.decode, b.shape[-2:]
+        if is_open(depth * columns) or columns < NARROWEST or a.dtype.itemsize > 4:
+            return None
+        if (right := decode(b)) is None or a.spec.size == 0:
+            return None
+        bits = 16 if right.is_float else 4 if right.high - right.low < 16 else 8
+        block = self._block(right, -2)
+        left = decode(a)
+        if left and not (left.is_float or right.is_float):
+            both = math.gcd(block, self._block(left, -1))
+            symmetric = left.zero is None and left.offset == 0 and left.high < 128
+            whole = both == depth and (a.spec.kind != "f" or depth <= DEEPEST_SUM)
+            if whole or (symmetric and a.spec.kind == "f" and _is_block(both, bits)):
+                panels = backend.narrow_panels(columns, both < depth)
+                return panels and self._of_integers(a, right, bits, both, panels)
+        if a.spec.kind != "f" or not (block == depth or _is_block(block, bits)):
+            return None
+        panels = backend.narrow_panels(columns, block < depth)
+        return panels and ops.cast(
+            self._of_floats(ops.cast(a, FLOAT32), right, bits, block, panels), a.dtype
+        )
+
+    def _block(self, x: Coded, axis: int) -> int:
+        """How many codes along the depth share their scale and zero point."""
+        runs = [self.decoder.run(part, x.codes.ndim + axis) for part in (x.zero, x.scale) if part]
+        return math.gcd(x.codes.shape[axis], *runs)
+
+    def _of_integers(self, a: Node, b: Coded, bits: int, block: int, panels: narrow.Panels) -> Node:
+        is_blocked = block < a.shape[-1]
+        # Blocks and nibbles have unsigned weights, whose offset goes into each block's start.
+        unsigned_a = panels.mixed_signs and bits == 8 and not is_blocked
+        signed_b = bits == 8 and (unsigned_a or not panels.mixed_signs)
+        left = self.decoder.decode(a, UINT8 if unsigned_a else INT8)
+        if left is None:  # its padding fits the codes however they are shifted
+            raise AssertionError(a)
+        b = b.shifted(-128, 127) if signed_b else b.shifted(0, 2**bits - 1)
+        sums = self._sums(left.codes, block, INT32)
+        a_scales = self._each(left.scale, block, -1)
+        if is_blocked:
+            a_scales = a_scales or ops.full(sums.shape, 1, FLOAT32)
+            total = self._blocked(left.codes, b, bits, block, panels, sums * -b.offset, a_scales)
+            return ops.cast(
+                self._less_zeros(total, ops.cast(sums, FLOAT32) * a_scales, b, block), a.dtype
+            )
+        total = _multiply(left.codes, self._once(b.codes), bits, block, panels.width)
+        b_zero = self._zero(b, block, -2)
+        total = total - sums * b_zero if b_zero else total
+        if a_zero := self._zero(left, block, -1):
+            b_sums = ops.reduce("add", ops.cast(self._once(b.codes), INT32), [-2], keepdims=True)
+            total = total - a_zero * (b_sums - b_zero * block if b_zero else b_sums)
+        if a.spec.kind != "f":
+            return ops.cast(total, a.dtype)
+        scales = [scale for scale in (a_scales, self._each(b.scale, block, -2)) if scale]
+        total = ops.cast(total, FLOAT32)
+        return ops.cast(
+            total * math.prod(scales[1:], start=scales[0]) if scales else total, a.dtype
+        )
+
+    def _of_floats(self, a: Node, b: Coded, bits: int, block: int, panels: narrow.Panels) -> Node:
+        if not b.is_float:
+            b = b.shifted(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+        b = replace(b, offset=0, zero=self._zero(b, 1, -2))
+        if block < a.shape[-1]:
+            total = self._blocked(a, b, bits, block, panels)
+        else:
+            total = _multiply(a, self._once(b.codes), bits, block, panels.width)
+            total = total * scale if (scale := self._each(b.scale, block, -2)) else total
+        return self._less_zeros(total, self._sums(a, block, FLOAT32), b, block)
+
+    def _blocked(
+        self, a: Node, b: Coded, bits: int, block: int, panels: narrow.Panels, *a_parts: Node
+    ) -> Node:
+        scale = b.scale or ops.full(b.codes.shape, 1, FLOAT32)
+        halves = self.decoder.decode(scale)
+        scales = _every(
+            self._once(halves.codes if halves and halves.is_float else scale), block, -2
+        )
+        return _multiply(a, self._once(b.codes), bits, block, panels.width, *a_parts, scales)
+
+    def _less_zeros(self, total: Node, sums: Node, b: Coded, block: int) -> Node:
+        """Zero points that are weights: their part is a product as deep as there are blocks."""
+        if b.zero is None:
+            return total
+        zeros = ops.cast(b.zero, FLOAT32)
+        return total - ops.matmul(
+            sums, _every(self._once(zeros * b.scale if b.scale else zeros), block, -2)
+        )
+
+    def _zero(self, x: Coded, block: int, axis: int) -> Node | None:
+        """The offset and the zero point together, for each block."""
+        offset = ops.full(x.codes.shape, x.offset, INT32)
+        zero = (x.zero + offset if x.zero else offset) if x.offset else x.zero
+        return zero if block == 1 else self._each(zero, block, axis)
+
+    def _each(self, x: Node | None, block: int, axis: int) -> Node | None:
+        """What a block's elements share."""
+        return x and self.decoder.once(_every(x, block, axis))
+
+    def _once(self, b: Node) -> Node:
+        """A stack of matrices without its repeats."""
+        return _corner(b, self.decoder.once(b).shape[:-2] + b.shape[-2:])
+
+
+def _multiply(a: Node, codes: Node, bits: int, block: int, width: int, *scales: Node) -> Node:
+    """The last of any scales is b's, [blocks, columns]. The others are a's, [rows, blocks]."""
+    (*rows, depth), columns, group = a.shape, codes.shape[-1], narrow.group(bits)
+    blocks, words, panels = depth // block, -(-block // group), -(-columns // width)
+    a = ops.pad(a, [0], [-depth % group])
+    codes = ops.pad(codes, [0, 0], [-depth % group, 0])
+    shape = (*rows, panels, width, blocks, words, group)
+
+    def by_rows(x: Node, *inner: int) -> Node:
+        x = ops.broadcast_to(x, (*rows, blocks * math.prod(inner)))
+        return ops.broadcast_to(ops.reshape(x, (*rows, 1, 1, blocks, *inner)), shape)
+
+    def by_panels(x: Node, each: int) -> Node:
+        *stack, _, _ = x.shape
+        x = ops.reshape(ops.pad(x, [0], [-columns % width]), (*stack, blocks * each, panels, width))
+        x = ops.move_axis(RowMajor()(ops.move_axis(x, -2, -3)), -1, -2)
+        return ops.broadcast_to(ops.reshape(x, (*stack, 1, panels, width, blocks, each, 1)), shape)
+
+    operands = [by_rows(a, words, group), by_panels(_words(codes, bits), words)]
+    operands += [by_rows(x, 1, 1) for x in scales[:-1]] + [by_panels(x, 1) for x in scales[-1:]]
+    total = ops.reshape(NarrowProduct(bits)(*operands), (*rows, panels * width))
+    return _corner(total, (*rows, columns))
+
+
+def _words(codes: Node, bits: int) -> Node:
+    """[depth, columns] as [words, columns]."""
+    if bits == 16:
+        return codes
+    dtype, group = np.dtype("int32" if codes.dtype == INT8 else "uint32"), narrow.group(bits)
+    parts = [
+        ops.binary(
+            "shl",
+            ops.cast(ops.slice_axis(codes, -2, i, None, group), dtype) & 2**bits - 1,
+            narrow.place_in_word(bits, i),
+        )
+        for i in range(group)
+    ]
+    return sum(parts[1:], parts[0])
+
+
+def _sums(a: Node, block: int, dtype: np.dtype[np.generic]) -> Node:
+    blocks = ops.reshape(a, (*a.shape[:-1], a.shape[-1] // block, block))
+    return ops.reduce("add", ops.cast(blocks, dtype), [-1])
+
+
+def _every(x: Node, block: int, axis: int) -> Node:
+    """The first element of each block along an axis."""
+    axis += x.ndim
+    outer, inner = (*x.shape[:axis], x.shape[axis] // block), x.shape[axis + 1 :]
+    return ops.reshape(
+        _corner(ops.reshape(x, (*outer, block, *inner)), (*outer, 1, *inner)), outer + inner
+    )
+
+
+def _corner(x: Node, shape: Shape) -> Node:
+    return x if shape == x.shape else p.Slice((0,) * x.ndim, shape, (1,) * x.ndim)(x)
+
+
+def _is_block(length: int, bits: int) -> bool:
+    return SHORTEST_BLOCK <= length <= DEEPEST_SUM and length % narrow.group(bits) == 0
+
+
+def _swapped(x: Node) -> Node:
+    return ops.move_axis(x, -1, -2)
+
+
+def _rows(x: Node, index: Node) -> Node:
+    """`x[index]`, looked up as early as the steps that make x allow."""
+    shape = (*index.shape, *x.shape[1:])
+    match x:
+        case Node(p.Broadcast(), [source]) if source.shape[0] == 1 != x.shape[0]:
+            return ops.broadcast_to(source, shape)
+        case Node(p.Broadcast() | p.Reshape(), [source]) if source.shape[:1] == x.shape[:1]:
+            return replace(x.op, shape=shape)(_rows(source, index))  # type: ignore[type-var]
+        case Node(op, operands) if isinstance(op, p.Elementwise) or (
+            isinstance(op, p.Concat) and op.axis
+        ):
+            return op(*[_rows(operand, index) for operand in operands])
+    return ops.gather(x, index)
