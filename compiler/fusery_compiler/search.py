@@ -45,8 +45,8 @@ def subjects(graph: Graph, target: str, options: Options, schedule: Any) -> list
     found = []
     for name, launches in Counter(step.kernel for step in steps).items():
         recipe, source = recipes.get(name, Recipe()), plan.kernels[name]
-        if schedule is None or recipe.script:
-            work = dialect.read(source).work * launches
+        if (schedule is None or recipe.script) and not (kernel := dialect.read(source)).takes_over:
+            work = kernel.work * launches
             found.append(Subject(name, labels[name], launches, work, source, vars(recipe), {}))
     if schedule is not None and not found:
         raise ScheduleError("the schedule matches no kernel, so there is nothing to tune")

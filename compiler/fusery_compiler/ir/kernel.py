@@ -177,6 +177,8 @@ def runs(sizes: Shape, accesses: Sequence[Access], axes: Iterable[int]) -> list[
     return found
 
 
+TAKE_OVER = "take_over"  # the `fn` of a copy that is left out where both are the same memory
+
 Kind: TypeAlias = Literal["map", "reduce", "matmul", "scan", "sort", "scatter"]
 
 
@@ -338,6 +340,10 @@ class Kernel:
     @property
     def device(self) -> str:
         return self.stages[0].device
+
+    @property
+    def takes_over(self) -> bool:
+        return self.stages[0].fn == TAKE_OVER
 
     @cached_property
     def buffers(self) -> list[Buffer]:

@@ -22,4 +22,5 @@ def label(kernel: Kernel) -> str:
     last = kernel.stages[-1]
     shape = [size for size, stride in zip(last.sizes, last.target.strides) if stride]
     shown = [word for i, word in enumerate(words) if word == "matmul" or word not in words[:i]]
-    return f"{' '.join(shown) or 'copy'} -> {Spec(shape, last.target.buffer.dtype)}"
+    copy = "copy unless in place" if kernel.takes_over else "copy"
+    return f"{' '.join(shown) or copy} -> {Spec(shape, last.target.buffer.dtype)}"

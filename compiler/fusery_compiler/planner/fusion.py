@@ -14,7 +14,7 @@ from fusery_compiler.ir.estimates import (
     volume,
 )
 from fusery_compiler.ir.grids import Digit, Member
-from fusery_compiler.ir.kernel import SMALL_WORK, Access, Buffer, Kernel, Stage, extent
+from fusery_compiler.ir.kernel import SMALL_WORK, TAKE_OVER, Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.ir.memory import with_fitting_locals
 from fusery_compiler.planner.checks import Requirement
 from fusery_compiler.planner.program import Program
@@ -87,7 +87,7 @@ class _Fuser:
         before = {group for access in stage.reads for group in self.writers[access.buffer]}
         before.update(self.writers[target], [self.barrier] if self.barrier else [])
         if donor := self.program.donated.get(target):
-            before.update(self.readers[donor])
+            before.update(self.readers[donor], self.readers[target])
             # A call that fails on a bad index must leave the donated arrays as they were.
             before.update(group for buffer in self.checked for group in self.writers[buffer])
         return before
@@ -154,6 +154,8 @@ class _Fuser:
             return "they run on different devices"
         if group is self.barrier:
             return "sizes are checked between them"
+        if TAKE_OVER in (stage.fn, stages[0].fn):
+            return "a donated array is copied only if its output lies elsewhere"
         if not self.program.policy.fuse:
             return "fusion is switched off"
         if len(stages) >= MOST_STAGES or sum(s.cost for s in [*stages, stage]) > MOST_COST:

@@ -118,3 +118,18 @@ def scatter(program: Program, fn: str, x: Formula, updates: Formula, *indices: F
     axes = [[axis] for axis in range(len(updates.axes))]
     program.add(stage.regrouped(axes[serial:], axes[:serial]))
     return result.cast(x.dtype)
+
+
+def scatter_into(
+    program: Program, fn: str, x: Formula, updates: Formula, *indices: Formula
+) -> None:
+    """Change x, a view of a buffer, where it lies."""
+    count = indices[0].size
+    listed = updates.reshaped((count, updates.size // count)).by_dimension()[0]
+    place = gather(program, listed.shape, x, *indices).by_dimension()[0]
+    listed, place = aligned([listed, place])
+    assert isinstance(place.body.op, Load)
+    target, (shift,) = place.body.op.access, place.body.operands
+    stage = Stage("scatter", listed.axes, listed.body, target, fn=fn, shift=shift)
+    serial, parallel = listed.axes_within(listed.shape)
+    program.add(stage.regrouped([[i] for i in parallel], [[i] for i in serial]))

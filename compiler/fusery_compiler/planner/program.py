@@ -81,6 +81,9 @@ class Program:
         """x as a view of a buffer, which keeps the order of x's operands unless told otherwise."""
         if x.is_row_major if row_major else x.access:
             return x
+        return self.copied(x, row_major)
+
+    def copied(self, x: Formula, row_major: bool = False) -> Formula:
         axes = range(len(x.axes))
         order = axes if self.policy.plain or row_major else x.storage_order(axes)
         buffer = self.buffer(x.size, x.dtype, x)

@@ -16,6 +16,7 @@ from fusery_compiler.planner.internal import NarrowProduct, RowMajor
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.sharing import shared_nodes
+from fusery_compiler.planner.updates import InPlace, is_already_in
 
 
 def stage_graph(graph: Graph, source: Graph, policy: Policy) -> Program:
@@ -36,10 +37,11 @@ class _Stager:
         }
         self.program.weights = {b for x, b in self.inputs.items() if input_of(x).weight}
         self.dims = Dims(self.program, source)
+        self.in_place = InPlace(graph, self.program, self.values)
 
     def run(self) -> Program:
         policy = self.program.policy
-        for position, node in enumerate(self.graph.nodes):
+        for position, node in self.in_place.ordered():
             chosen = replace(policy, plain=True) if position in policy.plain_nodes else policy
             self.program.policy = chosen.on(node.device)
             if node.spec.size:  # an empty array has no formula, and no rule asks for one
@@ -47,6 +49,7 @@ class _Stager:
                 value = self._formula(node)
                 keep = self._is_worth_storing(node, value)
                 self.values[node] = self.program.stored(value) if keep else value
+            self.in_place.note(node)
         self._write_outputs(policy)
         self.program.policy = policy
         return self.program
@@ -76,7 +79,15 @@ class _Stager:
         operands = [self.values[x] for x in node.operands if x.spec.size]
         if len(operands) < len(node.operands) and not isinstance(op, p.Concat):
             return self._from_nothing(node, operands)
+        if isinstance(op, p.Scatter):
+            self._check_indices(node, node.operands[2:])
+        if node in self.in_place.updates:
+            if updated := self.in_place.update(node):
+                return updated
+            operands = [self.values[x] for x in node.operands]
         match op:
+            case p.Input() if node in self.in_place.buffers:
+                return self.in_place.take_over(node, self.inputs[node])
             case p.Input():
                 return Formula.stored(self.inputs[node], node.shape)
             case p.Constant() if node.spec.size == 1:
@@ -131,7 +142,6 @@ class _Stager:
                 operands[0] = program.stored(operands[0])
                 rule = partial(indexing.gather, program, node.shape)
             case p.Scatter(fn):
-                self._check_indices(node, node.operands[2:])
                 rule = partial(indexing.scatter, program, fn)
             case _:
                 raise CompileError(f"no rule turns {op.tag} into loops", where=node.origin)
@@ -141,7 +151,7 @@ class _Stager:
         """Whether x was assembled for this update alone, as in a loop that fills an array."""
         x, patch = node.operands
         private = isinstance(x.op, p.SetSlice | p.Concat) and x not in self.shared
-        own_buffer = all(part.spec.size for part in x.operands)
+        own_buffer = all(part.spec.size for part in x.operands) and x not in self.in_place.updates
         apart = patch.shape != x.shape  # or it might be a formula that reads x
         return private and own_buffer and apart and not self.program.is_fixed(self.values[x])
 
@@ -184,7 +194,8 @@ class _Stager:
 
     def _write_outputs(self, policy: Policy) -> None:
         graph, program = self.graph, self.program
-        donors = {self.inputs[node] for node in graph.donated.values()}
+        memory = self.inputs | self.in_place.buffers
+        donors = {memory[node] for node in graph.donated.values()}
         pending = []
 
         def turn_to(node: Node) -> None:
@@ -198,8 +209,12 @@ class _Stager:
             turn_to(node)
             value, output = self.values[node], Buffer(node.spec.size, node.dtype, "output", index)
             if index in graph.donated:
-                program.donated[output] = donor = self.inputs[graph.donated[index]]
-                value = self._safe_to_write(value, donor, donors)
+                donor = graph.donated[index]
+                output = self.in_place.buffers.get(donor, output)
+                program.donated[output] = self.inputs[donor]
+                if is_already_in(value, Formula.stored(output, node.shape)):
+                    continue
+                value = self._safe_to_write(value, memory[donor], donors)
             elif self._is_whole_temporary(value):
                 buffer = value.reads[0].buffer
                 buffer.space, buffer.index = "output", index

@@ -40,7 +40,8 @@ class BlockedModule(KernelModule):
         self.products = [stage for stage in blocking.stages if stage.kind == "matmul"]
         for buffer, offset in blocking.scratch.items():
             self.locate(buffer, advanced(emit, self.scratch, offset))
-        with emit.loop(*(self._open_share() if blocking.kernel.dims else self._share())) as number:
+        counted = blocking.kernel.dims or blocking.kernel.takes_over
+        with emit.loop(*(self._open_share() if counted else self._share())) as number:
             self._block(number)
 
     def _share(self) -> tuple[Value, Value]:
@@ -52,7 +53,12 @@ class BlockedModule(KernelModule):
     def _open_share(self) -> tuple[Value, Value]:
         emit, tasks = self.emit, self.blocking.tasks
         self.counts_tasks, self.scratch_bytes = True, max(self.scratch_bytes, 8)
-        emit.line(f"llvm.store {emit.constant(tasks, 'i64')}, {self.scratch} : i64, {POINTER}")
+        count = emit.constant(tasks, "i64")
+        if self.blocking.kernel.takes_over:
+            source, target = (self.pointers[b] for b in self.blocking.kernel.operands[:2])
+            same = emit.value(f'llvm.icmp "eq" {source}, {target} : {POINTER}', "i1")
+            count = emit.op("arith.select", same, emit.constant(0, "i64"), count)
+        emit.line(f"llvm.store {count}, {self.scratch} : i64, {POINTER}")
         blocks, divisor = map(emit.constant, (math.prod(self.blocking.counts), maximum(tasks, 1)))
         first, last = (emit.op("arith.muli", task, blocks) for task in (self.begin, self.end))
         return emit.op("arith.divui", first, divisor), emit.op("arith.divui", last, divisor)
