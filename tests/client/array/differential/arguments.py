@@ -147,7 +147,7 @@ def small_weights(c):
 
 
 def limits(c):
-    low, high = c.pick((0, 4), (-1.5, 3.0), (2, 2), (0.1, 0.5), (3, 1), (0, np.inf))
+    low, high = c.pick((0, 4), (-1.5, 3.0), (2.0, 2.0), (0.1, 0.5), (3, 1), (0, np.inf))
     return c.passed(low), c.passed(high)
 
 

@@ -23,6 +23,7 @@ _ANSWERED = [
     # Calls whose meaning is plain, though NumPy stumbles over them.
     ("clip", "missing 1 required positional argument"),
     ("clip", "when `a_min` and `a_max` are provided"),  # as None
+    ("clip", "Python integer"),  # a bound beyond dtype=, which clips nothing
     ("clip", "ufunc 'positive'"),
     ("round", "Cannot cast ufunc 'divide' output"),
     ("select", "Cannot cast array data from dtype('int64')"),
@@ -206,7 +207,16 @@ def _result_does_not_fit(call, got, want):
 
 
 def _integer_reciprocal_of_zero(call, got, want):
-    return call.subject.name == "np.reciprocal" and not got.any() and not call.given.x.all()
+    loop = call.given.get("signature", [call.given.get("dtype") or call.given.x.dtype])[-1]
+    return call.subject.name == "np.reciprocal" and np.dtype(loop).kind != "f" and not got.any()
+
+
+def _partial_product_overflows(call, got, want):
+    """The large factors alone overflow, so our order may meet an infinity and NumPy's not."""
+    if want.dtype.kind != "f" or not any(word in call.source for word in ("prod(", "multiply.")):
+        return False
+    digits = sum(np.log2(np.maximum(abs(_wide(x)), 1)).sum() for x in _numbers(call))
+    return digits >= np.finfo(np.float32).maxexp and not np.isfinite(got).any()
 
 
 def _partial_result_overflows(call, got, want):
@@ -251,6 +261,7 @@ _OPEN = (
     _argument_does_not_fit,
     _result_does_not_fit,
     _integer_reciprocal_of_zero,
+    _partial_product_overflows,
     _partial_result_overflows,
     _power_of_a_half,
     _einsum_sums_first,
