@@ -6,7 +6,7 @@ from functools import partial
 
 from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
-from fusery.sizes import bounds, largest, maximum, minimum
+from fusery.sizes import bounds, is_open, largest, maximum, minimum
 from fusery_compiler.backends.cpu import tiles
 from fusery_compiler.backends.cpu.nests import nest_of, streams_b
 from fusery_compiler.ir import memory
@@ -74,7 +74,15 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
         return not selects and memory.stage_can_replace(stages[step], new, old)
 
     scratch, size = memory.lay_out(touched, sizes, can_replace)
-    return Blocking(kernel, block, bands, _order(kernel), stages, scratch, size)
+    return Blocking(
+        kernel,
+        block,
+        bands,
+        _order(kernel.resized(_modest) if kernel.dims else kernel),
+        stages,
+        scratch,
+        size,
+    )
 
 
 def _products(kernel: Kernel) -> list[Stage]:
@@ -112,6 +120,11 @@ def _near(size: int, wanted: int, step: int) -> int:
     return min(-(-size // (count * step)) * step, size)
 
 
+def _modest(size: int) -> int:
+    """In a call that is smaller than most. Threads should share the work well even then."""
+    return math.isqrt(max(bounds(size)[0], 1) * typical(size))
+
+
 def estimated(kernel: Kernel) -> Kernel:
     """With numbers for its open sizes, large enough that blocks which suit them suit any."""
     return (
@@ -127,14 +140,12 @@ def default_bands(kernel: Kernel) -> dict[int, int]:
 
 
 def default_block(kernel: Kernel, machine: Machine) -> Shape:
-    # Threads must have blocks to share in a call that is smaller than most.
-    small = tuple(math.isqrt(max(bounds(size)[0], 1) * typical(size)) for size in kernel.grid)
-    kernel = estimated(kernel)
+    true_grid, kernel = kernel.grid, estimated(kernel)
     grid = kernel.grid
     block = [1] * len(grid)
     products = _products(kernel)
     if products:
-        _fit_product(kernel, machine, small, block)
+        _fit_product(kernel, machine, true_grid, block)
     for stage in kernel.stages:
         if stage.work * 64 < kernel.work:  # such as a square root for each row
             continue
@@ -181,7 +192,7 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
             block[axis] = _near(grid[axis], room, 32 if room >= 64 else 1)
 
 
-def _fit_product(kernel: Kernel, machine: Machine, small: Shape, block: list[int]) -> None:
+def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list[int]) -> None:
     """Rows of a that stay in the second-level cache, while panels of b pass by."""
     grid, products = kernel.grid, _products(kernel)
     stage = products[0]
@@ -197,7 +208,12 @@ def _fit_product(kernel: Kernel, machine: Machine, small: Shape, block: list[int
         sizes = [1] * len(grid) + list(stage.sizes[len(grid) :])
         sizes[column] = columns
         for axis in row_axes:
-            sizes[axis] = _near(grid[axis], rows, 12 if rows >= 24 else 1)
+            if is_open(true_grid[axis]):
+                sizes[axis] = max(
+                    min(-(-rows // 24) * 24 if rows > 1 else 1, largest(true_grid[axis])), 1
+                )
+            else:
+                sizes[axis] = _near(grid[axis], rows, 12 if rows >= 24 else 1)
             rows = max(rows // sizes[axis], 1)
         return sizes
 
@@ -220,8 +236,11 @@ def _fit_product(kernel: Kernel, machine: Machine, small: Shape, block: list[int
             spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
         if len(products) > 1:  # the passes between two products should stay in the first level
             spills += 0.1 * (result > machine.l1_bytes // 2)
-        count = math.prod(-(-n // size) for n, size in zip(small, sizes))
-        edges = sum(n % size > 0 for n, size in zip(grid, sizes))
+        count = math.prod(
+            max(_modest(n) // size, 1) if is_open(n) else -(-n // size)
+            for n, size in zip(true_grid, sizes)
+        )
+        edges = sum(not is_open(n) and n % size > 0 for n, size in zip(true_grid, sizes))
         idle = 1.5 / count if kernel.work > 2 * TASK_WORK else 0
         return tiling * (1 + traffic + spills + 0.01 * edges) * (1 + idle)
 

@@ -33,7 +33,7 @@ BUSY_COST = 12
 MOST_STREAMS = 4
 LINE_BYTES = 64
 ROW_AHEAD = 2048  # bytes
-OPEN_ROWS = 16  # of a product with open rows, this many fetch a whole panel between them
+OPEN_ROWS = 24  # of a product with open rows, this many fetch a whole panel between them
 
 
 def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
@@ -147,5 +147,5 @@ def _steps(function: Any) -> tuple[list[tuple[Any, int]], int]:
         looping = [op for op in reads if op.operation.parent.name == "scf.for"]
         return [(op, shape(op.result)[-1]) for op in looping[:1]], 2
     if products := find(function, "vector.contract"):
-        return [(op, shape(op.result)[0]) for op in products], 2
+        return [(op, math.prod(shape(op.result)[:-1])) for op in products], 2
     return [(op, shape(op.valueToStore)[0]) for op in find(function, "vector.transfer_write")], 3

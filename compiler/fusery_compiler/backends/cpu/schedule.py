@@ -150,12 +150,7 @@ def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable
         vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
         a, tall = nest.stage.factors[0], nest.inner[0]
         apart = 1 if is_open(tall.stride(a)) else tall.stride(a) * a.buffer.dtype.itemsize
-        rows, _ = tiles.best_rows(
-            machine,
-            max(min(largest(tall.size), 240), 1) if is_open(tall.size) else tall.size,
-            vectors,
-            apart,
-        )
+        rows = tiles.tile_rows(machine, tall.size, vectors, apart)
         most = tiles.most_rows(machine, vectors)
         steps = 4 if nest.stage.work > WORTH_UNROLLING else 1
         knobs = (

@@ -1,6 +1,7 @@
 """Register tiles for products, chosen by a model of a core with two multiply-add pipes."""
 
 from fusery.graph.spec import DType
+from fusery.sizes import is_open, largest
 from fusery_compiler.machines import Machine
 
 LATENCY = 4.8  # cycles until an accumulator can be added to again: 4, and some slack
@@ -41,6 +42,14 @@ def best_rows(machine: Machine, rows: int, vectors: int, apart: int = 1) -> tupl
 
     best = min(range(most, 0, -1), key=cycles)
     return best, cycles(best)
+
+
+def tile_rows(machine: Machine, rows: int, vectors: int, apart: int) -> int:
+    """Open rows come in blocks of a multiple of 12, or of 24, which a tile should divide."""
+    if not is_open(rows):
+        return best_rows(machine, rows, vectors, apart)[0]
+    most = min(best_rows(machine, 2520, vectors, apart)[0], max(largest(rows), 1))
+    return next(n for n in range(most, 0, -1) if 24 % n == 0)
 
 
 def best_panel(machine: Machine, dtype: DType, rows: int, columns: int) -> tuple[int, float]:
