@@ -17,6 +17,7 @@ from fusery.options import Options
 from tests import cuda_double, tools
 from tests.compiling import artifact_of, compile_kernel, plan_of
 from tests.emulation import run_exported
+from tests.guarded_calls import loaded_elsewhere
 
 
 def _searching(*folders):
@@ -99,6 +100,13 @@ def run_on_gpu(target, graph, arguments, place=None, environment=None, **how):
     if environment is None:
         environment = stand_in(artifact.manifest.gpu) if artifact.manifest.gpu else {}
     return run_exported(artifact, graph.binding, graph.weights, arguments, environment)
+
+
+def loaded_on_gpu(target, graph, place=None, environment=None):
+    """A context in which one build can be called at many sizes, as `guarded_call` does it."""
+    artifact = artifact_of(graph, target=target, place=place)
+    environment = stand_in(target) if environment is None else environment
+    return loaded_elsewhere(artifact, graph, environment)
 
 
 def run_tests(paths, environment):

@@ -22,7 +22,7 @@ from fusery_compiler.machines import machine
 from fusery_compiler.passes import optimize
 from tests import gpus
 from tests.compiler import test_kernels as patterns
-from tests.compiling import artifact_of, check_results, run_compiled
+from tests.compiling import artifact_of, check_results, program_of, run_compiled
 from tests.emulation import run_exported
 
 
@@ -198,3 +198,23 @@ def test_real_models_build_for_every_target_and_match_on_arm_and_opencl(model):
         assert {kernel.notes["spilled_bytes"] for kernel in kernels} == {0}
     check_results(emulated("aarch64", graph, arguments), expected, 1e-4)
     check_results(gpus.run_on_gpu("opencl", graph, arguments), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_open_minilm_spills_nothing_and_matches_the_cpu_on_opencl():
+    from benchmarks import models
+
+    dims = {"batch_size": fy.Dim("batch", 32), "sequence_length": fy.Dim("length", 512)}
+    graph = fy.from_onnx(models.minilm().path, dims)
+    for target in ("cuda:sm_80", "cuda:sm_90", "cuda:sm_120"):
+        manifest = artifact_of(graph, target=target).manifest
+        assert all(step.device == target or step.only_sizes for step in manifest.run if step.kernel)
+        assert {kernel.notes.get("spilled_bytes", 0) for kernel in manifest.kernels} == {0}
+    on_cpu = program_of(graph)
+    with gpus.loaded_on_gpu("opencl", graph) as call:
+        for batch, length in ((3, 13), (1, 5)):
+            inputs, sizes = models.minilm(batch, length).inputs, {"batch": batch, "length": length}
+            arguments = [inputs[port.name] for port in on_cpu.ports]
+            status, results = call([sizes[dim.name] for dim in graph.dims], arguments)
+            assert status == 0
+            check_results(results, [on_cpu.flat(*arguments)], 1e-4)

@@ -52,6 +52,7 @@ class StepInfo:
     device: str = since(1, "cpu")  # or the GPU target that runs its kernel
     condition: Condition | None = since(2, None)
     bounds: Dim | None = since(2, None)
+    only_sizes: bool = since(2, False)  # a GPU build's kernel on the host that touches no array
 
     def to_data(self) -> Data:
         data = written(self) | {"size": text.to_data(self.size)}

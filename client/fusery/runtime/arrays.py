@@ -7,7 +7,7 @@ import numpy as np
 
 from fusery.errors import ArgumentError, FuseryError
 from fusery.graph import Port
-from fusery.graph.spec import BFLOAT16, SHORT_NAMES, Array
+from fusery.graph.spec import BFLOAT16, SHORT_NAMES, Array, Shape
 from fusery.runtime.dlpack import from_dlpack
 from fusery.sizes import is_open
 
@@ -45,8 +45,7 @@ def checked(value: Any, port: Port) -> Array:
         message = f"expected {port.spec}, and cannot use this {type(value).__name__}: {error}"
         raise ArgumentError(message, where=where) from None
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    sizes = zip(array.shape, port.spec.shape)
-    if array.ndim != port.spec.ndim or any(a != b and not is_open(b) for a, b in sizes):
+    if not may_have(port, array.shape):
         hint = "reshape it, compile for this shape, or leave the axes that vary open with fy.Dim"
     elif dtype != port.spec.dtype:
         hint = f"convert it with .astype('{port.spec.dtype.name}')"
@@ -56,6 +55,12 @@ def checked(value: Any, port: Port) -> Array:
         raise ArgumentError(f"expected {port.spec}, not {type(value).__name__}", where=where)
     given = f"{SHORT_NAMES.get(dtype, dtype.name)}[{','.join(map(str, array.shape))}]"
     raise ArgumentError(f"expected {port.spec}, not {given}", where=where, hint=hint)
+
+
+def may_have(port: Port, shape: Shape) -> bool:
+    """Whether a shape has the port's rank and its fixed sizes."""
+    sizes = zip(shape, port.spec.shape)
+    return len(shape) == port.spec.ndim and all(a == b or is_open(b) for a, b in sizes)
 
 
 def is_dense(array: Array) -> bool:

@@ -34,9 +34,21 @@ class Callee:
     fixed: Mapping[int, Array]
     prepared: Array
 
+    @cached_property
+    def solver(self) -> Solver:
+        return Solver([port.spec.shape for port in self.ports], [port.name for port in self.ports])
+
+    def given(self, values: Mapping[Dim, int]) -> Array:
+        """The input that follows the program's own."""
+        return np.array([values[dim] for dim in self.binding.dims if dim in values], INT64)
+
+    def failure(self, values: Mapping[Dim, int]) -> Failure:
+        steps, dims = self.manifest.run, self.manifest.dims
+        return Failure(self.library.runtime, steps, self.binding, dims, values)
+
     def function(self, step_nanoseconds: Array | None = None) -> Callable[..., Any]:
         shapes = [port.spec.shape for port in self.ports]
-        solver = Solver(shapes, [port.name for port in self.ports])
+        solver = self.solver
         if not (solver.axes or self.manifest.dims):
             return self._native({}, step_nanoseconds)
         for dim in self.binding.dims[: len(self.manifest.given_dims)]:
@@ -63,9 +75,9 @@ class Callee:
         defined = self.manifest.defined_dims
         if not defined:
             return native
-        return partial(_trimming, native, defined, self._output_shapes(values))
+        return partial(_trimming, native, defined, self.output_shapes(values))
 
-    def _output_shapes(self, values: Mapping[Dim, int]) -> list[Shape]:
+    def output_shapes(self, values: Mapping[Dim, int]) -> list[Shape]:
         """Those that depend on data are still open."""
         pairs = zip(self.binding.dims, self.manifest.given_dims)
         known = {numbered: values[dim] for dim, numbered in pairs}
@@ -76,11 +88,11 @@ class Callee:
     ) -> Callable[..., Any]:
         library, manifest = self.library, self.manifest
         arguments = [_port(port.spec.at(values).shape, port.spec, port.slot) for port in self.ports]
-        outputs = enumerate(zip(self._output_shapes(values), manifest.outputs))
+        outputs = enumerate(zip(self.output_shapes(values), manifest.outputs))
         results = [_port(shape, spec, self.donors.get(i)) for i, (shape, spec) in outputs]
         if count := len(manifest.defined_dims):
             results.append(_port((count,), Spec((), INT64), None))
-        given = np.array([values[dim] for dim in self.binding.dims if dim in values], INT64)
+        given = self.given(values)
         slots = len(manifest.inputs)
         fixed_inputs = (ctypes.c_void_p * (slots + 1))(*[None] * slots, memory.address(given))
         for slot, address in self._addresses.items():
@@ -96,7 +108,7 @@ class Callee:
             slot_count=len(fixed_inputs),
             prepared=memory.address(self.prepared),
             step_nanoseconds=None if step_nanoseconds is None else memory.address(step_nanoseconds),
-            fail=Failure(library.runtime, manifest.run, self.binding, manifest.dims, values),
+            fail=self.failure(values),
             sparse=bool(manifest.dims),
         )
         # The function may outlive this object, so it holds all that its addresses point into.

@@ -37,6 +37,10 @@ class DeviceArray:
     def dtype(self) -> DType:
         return self.spec.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
+
     def numpy(self) -> Array:
         """A copy on the host."""
         result = np.empty(self.shape, self.dtype)

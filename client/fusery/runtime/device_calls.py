@@ -1,20 +1,24 @@
 """Calling a CUDA program on arrays that are on the GPU, where its results then stay."""
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
-from fusery.errors import ArgumentError, FuseryError
-from fusery.formats.artifact import Manifest
-from fusery.graph import Port
-from fusery.graph.spec import Array
+import numpy as np
+
+from fusery.errors import ArgumentError, FuseryError, OutOfMemoryError
+from fusery.graph import Port, Spec
+from fusery.graph.spec import INT64, Array, DType, Shape
 from fusery.placement import CPU
 from fusery.runtime import abi, arrays, memory
+from fusery.runtime.calls import Callee
 from fusery.runtime.device_arrays import DeviceArray, on_gpu
-from fusery.runtime.failures import Failure
-from fusery.runtime.library import Library
+from fusery.sizes import Dim, is_open, largest, substitute
+
+AnyArray: TypeAlias = DeviceArray | Array
 
 
 def viewed(value: Any, port: Port) -> DeviceArray | None:
@@ -25,70 +29,78 @@ def viewed(value: Any, port: Port) -> DeviceArray | None:
     except (FuseryError, TypeError, ValueError, KeyError, BufferError, RuntimeError) as error:
         message = f"expected {port.spec}, and cannot use this {type(value).__name__}: {error}"
         raise ArgumentError(message, where=where) from None
-    if array and array.spec != port.spec:
+    if array and not (array.dtype == port.spec.dtype and arrays.may_have(port, array.shape)):
         raise ArgumentError(f"expected {port.spec}, not {array.spec}", where=where)
     return array
 
 
 @dataclass(frozen=True)
 class DeviceCaller:
-    library: Library
-    manifest: Manifest
-    ports: Sequence[Port]
-    fixed: Mapping[int, Array]
-    prepared: Array
-    donors: Mapping[int, int]  # for each output that takes over an argument, its position
-    fail: Failure
+    callee: Callee
 
     @cached_property
     def stays_on_gpu(self) -> bool:
         """CPU kernels could not reach the GPU's arrays, so a mixed program takes copies."""
-        return all(step.device != CPU for step in self.manifest.run if step.kernel)
+        steps = self.callee.manifest.run
+        return all(step.device != CPU or step.only_sizes for step in steps if step.kernel)
 
     def to_host(self, values: Sequence[Any], views: Sequence[DeviceArray | None]) -> list[Any]:
-        for position in self.donors.values():
+        for position in self.callee.donors.values():
             if views[position]:
                 raise ArgumentError(
                     "it is donated and on the GPU, but the program runs partly on the CPU",
-                    where=f"input '{self.ports[position].name}'",
+                    where=f"input '{self.callee.ports[position].name}'",
                     hint="pass a NumPy array",
                 )
         return [view.numpy() if view else value for value, view in zip(values, views)]
 
     def __call__(self, values: Sequence[Any], views: Sequence[DeviceArray | None]) -> Any:
+        callee, donors = self.callee, self.callee.donors
         given = [view or self._dense(position, values) for position, view in enumerate(views)]
-        addresses = [x.address if isinstance(x, DeviceArray) else memory.address(x) for x in given]
-        for position in self.donors.values():
-            self._check_donor(position, given[position], addresses)
-        inputs = (ctypes.c_void_p * len(self.manifest.inputs))()
-        for slot, array in self.fixed.items():
-            inputs[slot] = memory.address(array)
-        for port, address in zip(self.ports, addresses):
-            if port.slot is not None:
-                inputs[port.slot] = address
-        results, outputs = [], (ctypes.c_void_p * len(self.manifest.outputs))()
-        for index, spec in enumerate(self.manifest.outputs):
-            donor = self.donors.get(index)
-            results.append(DeviceArray.empty(spec) if donor is None else values[donor])
-            outputs[index] = results[index].address if donor is None else addresses[donor]
-
-        runtime = self.library.runtime.table
-        arena = memory.allocate(self.library.arena_bytes(runtime, abi.RUN))
-        prepared = memory.address(self.prepared)
-        call = abi.Call(inputs, outputs, prepared, memory.address(arena), arena.nbytes)
-        if status := self.library.run(runtime, call):
-            self.fail(status, call.failed_step, call.failed_index)
+        dims = callee.solver.solve([array.shape for array in given])
+        for position in donors.values():
+            self._check_donor(position, given)
+        shapes = callee.output_shapes(dims)
+        outputs = [
+            given[donors[index]] if index in donors else _room_for(shape, spec.dtype)
+            for index, (shape, spec) in enumerate(zip(shapes, callee.manifest.outputs))
+        ]
+        defined = self._run(given, outputs, dims)
+        results = [
+            values[donors[index]] if index in donors else _trimmed(output, shape, defined)
+            for index, (output, shape) in enumerate(zip(outputs, shapes))
+        ]
         return results[0] if len(results) == 1 else tuple(results)
 
+    def _run(
+        self, given: Sequence[AnyArray], results: Sequence[AnyArray], dims: Mapping[Dim, int]
+    ) -> dict[Dim, int]:
+        """Returns the dims that depend on data."""
+        callee, library, manifest = self.callee, self.callee.library, self.callee.manifest
+        told, found = callee.given(dims), np.zeros(len(manifest.defined_dims), INT64)
+        passed = {port.slot: x for port, x in zip(callee.ports, given) if port.slot is not None}
+        inputs = (ctypes.c_void_p * (len(manifest.inputs) + 1))()
+        for slot, array in {**callee.fixed, **passed, len(manifest.inputs): told}.items():
+            inputs[slot] = _address(array)
+        outputs = (ctypes.c_void_p * (len(results) + 1))(*map(_address, results), _address(found))
+
+        runtime = library.runtime.table
+        arena = memory.allocate(library.arena_bytes(runtime, abi.RUN))
+        prepared = memory.address(callee.prepared)
+        call = abi.Call(inputs, outputs, prepared, memory.address(arena), arena.nbytes)
+        if status := library.run(runtime, call):
+            callee.failure(dims)(status, call.failed_step, call.failed_index)
+        return dict(zip(manifest.defined_dims, found.tolist()))
+
     def _dense(self, position: int, values: Sequence[Any]) -> Array:
-        port = self.ports[position]
+        port = self.callee.ports[position]
         array = arrays.checked(values[position], port)
-        if arrays.is_dense(array) or position in self.donors.values():
+        if arrays.is_dense(array) or position in self.callee.donors.values():
             return array
         return arrays.dense_copy(array, port)
 
-    def _check_donor(self, position: int, array: DeviceArray | Array, addresses: list[int]) -> None:
-        where = f"input '{self.ports[position].name}'"
+    def _check_donor(self, position: int, given: Sequence[AnyArray]) -> None:
+        array, where = given[position], f"input '{self.callee.ports[position].name}'"
         if isinstance(array, DeviceArray):
             usable = array.writeable
         else:
@@ -96,8 +108,29 @@ class DeviceCaller:
         if not usable:
             message = "it is donated, to be updated in place, but it is read-only or strided"
             raise ArgumentError(message, where=where, hint="pass a copy")
-        begin, end = addresses[position], addresses[position] + self.ports[position].spec.nbytes
-        for other, (port, start) in enumerate(zip(self.ports, addresses)):
-            if other != position and max(begin, start) < min(end, start + port.spec.nbytes):
+        begin, end = _address(array), _address(array) + array.nbytes
+        for other, (port, x) in enumerate(zip(self.callee.ports, given)):
+            if other != position and max(begin, _address(x)) < min(end, _address(x) + x.nbytes):
                 message = f"it is donated, and shares memory with '{port.name}'"
                 raise ArgumentError(message, where=where, hint="pass a copy of one")
+
+
+def _address(array: AnyArray) -> int:
+    return array.address if isinstance(array, DeviceArray) else memory.address(array)
+
+
+def _room_for(shape: Shape, dtype: DType) -> DeviceArray:
+    """A size below 0 breaks a condition, which the call will report."""
+    size = math.prod(shape)
+    try:
+        return DeviceArray.empty(Spec((max(largest(size), 0),), dtype))
+    except OutOfMemoryError as error:
+        if not is_open(size):
+            raise
+        hint = "a result whose size depends on data needs room for its bound: lower that"
+        raise OutOfMemoryError(error.message, hint=hint) from None
+
+
+def _trimmed(room: AnyArray, shape: Shape, defined: Mapping[Dim, int]) -> DeviceArray:
+    assert isinstance(room, DeviceArray)
+    return replace(room, spec=Spec(tuple(substitute(n, defined) for n in shape), room.dtype))

@@ -43,7 +43,7 @@ class Failure:
         if status == Status.OUT_OF_MEMORY:
             raise OutOfMemoryError(f"{text} for this call", hint="use smaller shapes")
         if status == Status.GPU_OUT_OF_MEMORY:
-            raise OutOfMemoryError(text, hint="use smaller shapes, or place less on the GPU")
+            raise OutOfMemoryError(text, hint=f"{self._less_memory}, or place less on the GPU")
         if status in _TARGET_HINTS:
             raise TargetError(text, hint=_TARGET_HINTS[status])
         raise FuseryError(text)
@@ -51,6 +51,13 @@ class Failure:
     @property
     def _names(self) -> dict[Dim, Dim]:
         return dict(zip(self.dims, self.binding.dims))
+
+    @property
+    def _less_memory(self) -> str:
+        if not self.dims:
+            return "use smaller shapes"
+        bounds = ", ".join(f"{dim} up to {dim.max}" for dim in self.binding.dims)
+        return f"a GPU needs memory for the bounds ({bounds}), whatever a call uses: lower them"
 
     def _out_of_range(self, step: StepInfo, index: int) -> OutOfRangeError:
         names = [f"'{port.name}'" for port in self.binding.inputs if port.slot in step.sources]

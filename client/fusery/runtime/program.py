@@ -12,7 +12,6 @@ from fusery.graph.spec import Array
 from fusery.runtime import arrays, donation, profile
 from fusery.runtime.calls import Callee
 from fusery.runtime.device_calls import DeviceCaller, viewed
-from fusery.runtime.failures import Failure
 from fusery.runtime.library import Library
 from fusery.runtime.signature import Signature
 
@@ -42,12 +41,7 @@ class Program:
         self._is_flat, self._results = signature.is_flat, binding.results
         self._callee = Callee(library, manifest, binding, self.ports, self._donors, fixed, prepared)
         self.fast = self._callee.function()
-        self._on_gpu = None
-        if manifest.gpu.startswith("cuda"):
-            fail = Failure(library.runtime, manifest.run, binding)
-            self._on_gpu = DeviceCaller(
-                library, manifest, self.ports, fixed, prepared, self._donors, fail
-            )
+        self._on_gpu = DeviceCaller(self._callee) if manifest.gpu.startswith("cuda") else None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         result = self.fast(*arguments) if self._is_flat and not named else NotImplemented

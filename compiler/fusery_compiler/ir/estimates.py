@@ -50,8 +50,13 @@ def divides(part: int, whole: int) -> bool:
 def common_divisor(sizes: Iterable[int]) -> int:
     """For numbers, the greatest."""
     given = [size for size in sizes if size != 0]
-    number = math.gcd(*(count for size in given for count in terms(size).values()))
+    number = whole_factor(*given)
     if not given or not is_open(least := min(given, key=growth)):
         return number
-    rest = least // math.gcd(*terms(least).values()) * (-1 if is_backward(least) else 1)
+    rest = least // whole_factor(least) * (-1 if is_backward(least) else 1)
     return number * rest if all(divides(rest, size) for size in given) else number
+
+
+def whole_factor(*sizes: int) -> int:
+    """The greatest number that is shown to divide them all, whatever the dims are."""
+    return math.gcd(*(count for size in sizes for count in terms(size).values()))

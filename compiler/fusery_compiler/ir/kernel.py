@@ -362,6 +362,10 @@ class Kernel:
     def work(self) -> int:
         return sum(stage.work for stage in self.stages)
 
+    def bytes_per_point(self, local: Buffer) -> int:
+        """The most of a local that one point of the grid needs."""
+        return largest(local.size // math.prod(self.grid)) * local.dtype.itemsize
+
     def at(self, values: Mapping[Dim, int]) -> "Kernel":
         """With numbers, or other dims, in place of its own. Its operands keep their order."""
         kernel = self.resized(lambda size: substitute(size, values))

@@ -1,11 +1,11 @@
 """Give every temporary buffer a place in one arena, and size a GPU's share of a plan."""
 
 import bisect
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusery.sizes import largest
 from fusery_compiler.ir.grids import Digit, Member, keeps_apart
 from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
 from fusery_compiler.ir.plan import ALIGNMENT, Location, Plan, Step, locations_of
@@ -93,6 +93,8 @@ def kernel_can_replace(kernel: Kernel, new: Buffer, old: Buffer) -> bool:
     writers = [i for i, stage in enumerate(stages) if stage.target.buffer is new]
     if len(writers) != 1 or old in kernel.written or old not in kernel.buffers:
         return False
+    if any(place.buffer is old for place in kernel.dims.values()):  # which every thread reads
+        return False
     writer = stages[writers[0]]
     if not stage_can_replace(writer, new, old):
         return False
@@ -113,8 +115,7 @@ def with_fitting_locals(kernel: Kernel, room: int) -> Kernel:
     """Locals beyond `room` bytes for each point of the grid become ordinary buffers."""
     fitting = set()
     for buffer in sorted(kernel.buffers, key=lambda buffer: buffer.nbytes):
-        needed = aligned(buffer.nbytes // math.prod(kernel.grid))
-        if buffer in kernel.locals and needed <= room:
+        if buffer in kernel.locals and (needed := aligned(kernel.bytes_per_point(buffer))) <= room:
             fitting.add(buffer)
             room -= needed
     return replace(kernel, locals=frozenset(fitting))
@@ -137,7 +138,7 @@ class GpuMemory:
         staging, arena = [], _extent(plan.run, "gpu_arena")
         for space, index, spec in ports:
             staging.append(arena if (space, index) in used else _NOT_STAGED)
-            arena += aligned(spec.nbytes) if (space, index) in used else 0
+            arena += aligned(largest(spec.nbytes)) if (space, index) in used else 0
         prepared = _extent(plan.prepare, "gpu_prepared")
         return GpuMemory(_extent(plan.prepare, "gpu_arena"), arena, prepared, tuple(staging))
 

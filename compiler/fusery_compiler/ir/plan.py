@@ -69,6 +69,7 @@ class Transfer:
 
     source: Location
     target: Location
+    length: Location | None = None  # if its size is open, an int64 on the host: the bytes in use
 
 
 Step: TypeAlias = Launch | Check | Require | Connect | Transfer
@@ -84,7 +85,8 @@ def locations_of(step: Step) -> list[tuple[Location, bool]]:
         case Connect():
             return [(step.session, True)]
         case Transfer():
-            return [(step.source, False), (step.target, True)]
+            length = [(step.length, False)] if step.length else []
+            return [(step.source, False), (step.target, True), *length]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from fusery import targets
 from fusery.documents import canonical_json, digest
 from fusery.errors import OutOfMemoryError
 from fusery.formats.artifact import ABI_VERSION, Artifact, KernelInfo, Manifest, Memory, StepInfo
+from fusery.graph.spec import INT64
 from fusery.placement import CPU
 from fusery.sizes import (
     Condition,
@@ -84,8 +85,8 @@ def link(
             on_gpu.prepared,
         ),
         kernels=tuple(infos.values()),
-        prepare=tuple(_describe(step, plan) for step in plan.prepare),
-        run=tuple(_describe(step, plan) for step in plan.run),
+        prepare=tuple(_describe(step, plan, bool(gpu)) for step in plan.prepare),
+        run=tuple(_describe(step, plan, bool(gpu)) for step in plan.run),
         # With a GPU, the prepared space stands for one library's kernels, and serves no other.
         prepare_digest=digests["library"] if gpu else _prepare_digest(plan, infos),
         blobs=digests,
@@ -117,22 +118,35 @@ def _library(codes: Sequence[bytes], platform: str) -> bytes:
         return zig.link_freestanding(names, platform, folder, "model")
 
 
-def _describe(step: Step, plan: Plan) -> StepInfo:
+def _describe(step: Step, plan: Plan, beside_gpu: bool) -> StepInfo:
     inputs = {at.index for at, _ in locations_of(step) if at.space == "input"}
     slots = tuple(sorted(inputs - {len(plan.inputs)}))  # the last holds the dims
     match step:
         case Launch():
-            return StepInfo(step.label, step.kernel, slots, device=step.device)
+            only_sizes = beside_gpu and _only_sizes(step, plan)
+            return StepInfo(
+                step.label, step.kernel, slots, device=step.device, only_sizes=only_sizes
+            )
         case Check():
             return StepInfo("check indices", None, slots, step.size, step.slots)
         case Require(_, Dim() as dim):
             return StepInfo("check a size", None, slots, bounds=dim)
         case Require(_, Condition() as condition):
             return StepInfo("check sizes", None, slots, condition=condition)
-        case Transfer(source, target):
+        case Transfer(source, target, length):
+            amount = f"{'up to ' if length else ''}{source.nbytes} bytes"
             way = "to" if target.space.startswith("gpu") else "from"
-            return StepInfo(f"copy {source.nbytes} bytes {way} the GPU", None, slots)
+            return StepInfo(f"copy {amount} {way} the GPU", None, slots)
     return StepInfo("connect to the GPU", None, slots)
+
+
+def _only_sizes(step: Launch, plan: Plan) -> bool:
+    """Whether it touches nothing but the dims, and single numbers in the host's arena."""
+    dims = ("input", len(plan.inputs)), ("output", len(plan.outputs))
+    return bool(plan.given_dims or plan.defined_dims) and all(
+        (at.space, at.index) in dims or (at.space, at.nbytes) == ("arena", INT64.itemsize)
+        for at in step.operands
+    )
 
 
 def _prepare_digest(plan: Plan, kernels: Mapping[str, KernelInfo]) -> str:

@@ -66,10 +66,14 @@ static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const 
   return launch(&program->kernels[step->argument], counted, phase, operands, call);
 }
 
-static fusery_status transfer(const gpu_call *gpu, const location source_and_target[2]) {
-  bool to_gpu = source_and_target[0].space < SPACE_GPU_INPUT;
-  void *host = address(gpu->program, gpu->call, &source_and_target[!to_gpu]);
-  return gpu_copy(gpu, &source_and_target[to_gpu], host, to_gpu);
+/* The operands are the source, the target, and how many of their bytes are in use if not all. */
+static fusery_status transfer(const gpu_call *gpu, const step *step, const location *operands) {
+  bool to_gpu = operands[0].space < SPACE_GPU_INPUT;
+  location part = operands[to_gpu];
+  if (step->operand_count > 2)
+    part.bytes = *(const uint64_t *)address(gpu->program, gpu->call, &operands[2]);
+  if (!part.bytes) return FUSERY_OK;
+  return gpu_copy(gpu, &part, address(gpu->program, gpu->call, &operands[!to_gpu]), to_gpu);
 }
 
 /* The launches on a GPU that follow each other go as one, unless they are wanted one by one. */
@@ -91,7 +95,7 @@ static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number
     case STEP_CHECK: return run_on_host(gpu, phase, step);
     case STEP_CONNECT: return gpu_connect(gpu);
     case STEP_GPU_LAUNCH: return gpu_launch(gpu, number, count);
-    case STEP_TRANSFER: return transfer(gpu, phase->locations + step->first_operand);
+    case STEP_TRANSFER: return transfer(gpu, step, phase->locations + step->first_operand);
   }
   return FUSERY_WRONG_ABI;
 }

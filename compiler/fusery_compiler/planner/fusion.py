@@ -16,7 +16,6 @@ from fusery_compiler.ir.estimates import (
 from fusery_compiler.ir.grids import Digit, Member
 from fusery_compiler.ir.kernel import SMALL_WORK, TAKE_OVER, Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.ir.memory import with_fitting_locals
-from fusery_compiler.planner.checks import Requirement
 from fusery_compiler.planner.program import Program
 
 MOST_STAGES, MOST_COST = 24, 1200  # in one kernel, to bound its compile time
@@ -55,9 +54,7 @@ class _Fuser:
         self.writers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.checked = program.checked
-        self.required = {
-            each.value.buffer for each in program.checks if isinstance(each, Requirement)
-        }
+        self.required = program.required
         self.barrier: _Group | None = (
             None  # the latest check of sizes, which all that follows needs
         )

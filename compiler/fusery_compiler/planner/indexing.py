@@ -17,7 +17,6 @@ from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
 from fusery_compiler.ir.kernel import IOTA, Access, Load, Stage, load, readdress, row_major
 from fusery_compiler.planner import reductions
 from fusery_compiler.planner.checks import Bounds
-from fusery_compiler.planner.dims import size_value
 from fusery_compiler.planner.program import Program
 
 
@@ -43,7 +42,7 @@ def check_bounds(program: Program, node: Node, index: Formula, size: int) -> Non
             extreme = Formula.stored(program.buffer(1, INT64, flat), (1,))
             program.write(flat, extreme)
         extremes.append(extreme.reads[0].buffer)
-    length = [program.scalar(size_value(size)).buffer] if is_open(size) else []
+    length = [program.size(size)] if is_open(size) else []
     program.checks.append(Bounds((*extremes, *length), size, node))
 
 

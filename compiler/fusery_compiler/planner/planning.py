@@ -25,7 +25,7 @@ from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.quantized import keep_narrow
 from fusery_compiler.planner.scales import absorb_scales
 from fusery_compiler.planner.staging import stage_graph
-from fusery_compiler.planner.transfers import Move, Work, with_transfers
+from fusery_compiler.planner.transfers import Move, Work, measure_crossings, with_transfers
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
     graph = _rewritten_by_backends(keep_narrow(expand_windows(graph, policy), policy), policy)
     placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, source, policy)
+    measure_crossings(program)
     at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
     per_call = [stage for stage in program.stages if stage.target.buffer.space != "prepared"]
     kept = {access.buffer for stage in per_call for access in stage.reads}
@@ -134,7 +135,7 @@ class _Allocator:
 
     def _launch(self, kernel: Work) -> Launch | Transfer:
         if isinstance(kernel, Move):
-            return Transfer(self._locate(kernel.source), self._locate(kernel.target))
+            return Transfer(*map(self._locate, kernel.operands))
         crops = self.backends[kernel.device].traits.offset_operands
         general, skipped = cropped(kernel) if crops else (kernel, [0] * len(kernel.operands))
         source = dialect.write(general)

@@ -6,14 +6,16 @@ from typing import TypeVar
 
 from fusery.graph import Node
 from fusery.graph.spec import INT64, DType
+from fusery.placement import CPU
 from fusery.sizes import (
     Dim,
+    dims_in,
 )
 from fusery_compiler.ir.estimates import (
     is_backward,
 )
 from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
-from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, load, strides_in_order
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Stage, load, strides_in_order
 from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.policy import Policy
 
@@ -26,6 +28,7 @@ class Program:
     stages: list[Stage] = field(default_factory=list)
     checks: list[Bounds | Requirement] = field(default_factory=list)
     dims: dict[Dim, Access] = field(default_factory=dict)  # where the value of each is
+    sizes: dict[int, Buffer] = field(default_factory=dict)  # those that the host has worked out
     weights: set[Buffer] = field(default_factory=set)
     donated: dict[Buffer, Buffer] = field(default_factory=dict)  # each output's input
     source: Node | None = None  # the node being turned into stages
@@ -33,7 +36,13 @@ class Program:
 
     @property
     def checked(self) -> set[Buffer]:
-        return {buffer for check in self.checks for buffer in check.buffers}
+        """Those that checks and transfers read, between kernels."""
+        return {*self.sizes.values(), *(b for check in self.checks for b in check.buffers)}
+
+    @property
+    def required(self) -> set[Buffer]:
+        """Those that are checked before anything else may run."""
+        return {check.value.buffer for check in self.checks if isinstance(check, Requirement)}
 
     def is_fixed(self, *values: Formula) -> bool:
         """Whether these depend on weights and constants alone, so can be computed at load."""
@@ -43,9 +52,9 @@ class Program:
     def holds_fixed(self, buffer: Buffer) -> bool:
         return buffer.space in ("prepared", "constant") or buffer in self.weights
 
-    def is_on_gpu(self, kernel: Kernel) -> bool:
+    def is_on_gpu(self, work: Kernel | Stage) -> bool:
         """Whether it runs on a device with memory of its own."""
-        return self.policy.on(kernel.device).backend.traits.own_memory
+        return self.policy.on(work.device).backend.traits.own_memory
 
     def buffer(self, size: int, dtype: DType, *made_from: Formula) -> Buffer:
         return Buffer(size, dtype, "prepared" if self.is_fixed(*made_from) else "arena")
@@ -72,10 +81,24 @@ class Program:
         self.add(Stage("map", x.axes, x.body, place.access))
 
     def scalar(self, x: Formula, place: Access | None = None) -> Access:
-        """Have the host store one int64 in every call, by default in a buffer of its own."""
+        """Store one int64 in every call, by default in a buffer of its own.
+
+        The host does it, unless it would have to read an array, which may be on a GPU.
+        """
         place = place or Access(Buffer(1, INT64), 0, ())
-        self.stages.append(Stage("map", (), x.coalesced().body, place, source=self.source))
+        stage = Stage("map", (), x.coalesced().body, place, source=self.source)
+        self.stages.append(replace(stage, device=self.policy.device if x.reads else CPU))
         return place
+
+    def size(self, size: int) -> Buffer:
+        """An open size on the host, stored as soon as its dims are, so that no GPU waits for it."""
+        if size not in self.sizes:
+            places = {self.dims[dim].buffer for dim in dims_in([size])}
+            after = [i + 1 for i, stage in enumerate(self.stages) if stage.target.buffer in places]
+            self.sizes[size] = buffer = Buffer(1, INT64)
+            stage = Stage("map", (), load(Access(IOTA, size, ())), Access(buffer, 0, ()))
+            self.stages.insert(max(after, default=0), stage)
+        return self.sizes[size]
 
     def stored(self, x: Formula, row_major: bool = False) -> Formula:
         """x as a view of a buffer, which keeps the order of x's operands unless told otherwise."""

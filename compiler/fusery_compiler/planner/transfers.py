@@ -1,13 +1,16 @@
 """Give GPU kernels buffers of their own, and copy between those and the host's where needed.
 
-A buffer crosses at most once in each direction, and what is fixed crosses only at load.
+A buffer crosses at most once in each direction, and what is fixed crosses only at load. Of one
+whose size is open, only the bytes in use cross, since a caller's array has no more.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import TypeAlias
 
+from fusery.sizes import is_open
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel
 from fusery_compiler.ir.plan import Space
 from fusery_compiler.planner.program import Program
@@ -17,10 +20,11 @@ from fusery_compiler.planner.program import Program
 class Move:
     source: Buffer
     target: Buffer
+    length: Buffer | None = None  # in bytes, if that is open
 
     @property
     def operands(self) -> list[Buffer]:
-        return [self.source, self.target]
+        return [self.source, self.target, *filter(None, [self.length])]
 
     @property
     def written(self) -> set[Buffer]:
@@ -28,6 +32,22 @@ class Move:
 
 
 Work: TypeAlias = Kernel | Move
+
+
+def measure_crossings(program: Program) -> None:
+    """Add stages that work out the length of each open buffer that both sides need."""
+    sides: dict[Buffer, set[bool]] = defaultdict(set)
+    for stage in program.stages if program.dims else ():
+        for access in (*stage.reads, stage.target):
+            sides[access.buffer].add(program.is_on_gpu(stage))
+    for buffer, on_gpu in sides.items():
+        on_host = False in on_gpu or buffer.space in ("input", "output")
+        if is_open(buffer.size) and on_host and True in on_gpu:
+            program.size(_length(buffer))
+
+
+def _length(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize
 
 
 def with_transfers(
@@ -39,10 +59,14 @@ def with_transfers(
     copies = _Copies(program, resident={buffer for buffer, on_gpu in fixed if on_gpu})
     at_load = copies.schedule(prepare, fixed)
     results = [b for k in run for b in k.operands if b.space == "output"]
-    # Inputs go first, so that the launches after them are one CUDA graph.
+    # Inputs go as soon as their sizes are checked, so that the launches are one CUDA graph.
+    sizes = list(takewhile(lambda k: _only_sizes(k) and not program.is_on_gpu(k), run))
     inputs = [b for k in run if program.is_on_gpu(k) for b in k.operands if b.space == "input"]
-    uploads = copies.moves((buffer, True) for buffer in inputs)
-    per_call = [*uploads, *copies.schedule(run, [(buffer, False) for buffer in results])]
+    per_call = [
+        *copies.schedule(sizes, []),
+        *copies.moves((buffer, True) for buffer in inputs),
+        *copies.schedule(run[len(sizes) :], [(buffer, False) for buffer in results]),
+    ]
     kept = {buffer for buffer, on_gpu in fixed if not on_gpu}
     for buffer, _ in fixed:
         if buffer.space == "prepared" and buffer not in kept:
@@ -50,11 +74,17 @@ def with_transfers(
     return at_load, per_call
 
 
+def _only_sizes(kernel: Kernel) -> bool:
+    return bool(kernel.dims) and not any(stage.sizes or stage.reads for stage in kernel.stages)
+
+
 class _Copies:
     """Each buffer's twin on the GPU, and which of the two hold its value so far."""
 
     def __init__(self, program: Program, resident: set[Buffer]) -> None:
         self._program, self._resident = program, resident
+        # The inputs that are never a caller's array on the GPU.
+        self._not_passed = program.weights | {place.buffer for place in program.dims.values()}
         self._twins: dict[Buffer, Buffer] = {}
         self._current: dict[Buffer, set[bool]] = defaultdict(set)  # True stands for the GPU
 
@@ -64,7 +94,7 @@ class _Copies:
         """The kernels with their transfers, ending with each result on the side that it names."""
         # The host checks indices. That makes it wait, so it does so as late as it may.
         bounds = [(b, False) for each in self._program.checks for b in each.buffers]
-        work: list[Work] = []
+        required, work = self._program.required, list[Work]()
         for kernel in kernels:
             on_gpu = self._program.is_on_gpu(kernel)
             if not kernel.written.isdisjoint(self._program.donated):
@@ -72,6 +102,7 @@ class _Copies:
             work += self.moves((buffer, on_gpu) for buffer in kernel.operands)
             work.append(self._on_gpu(kernel) if on_gpu else kernel)
             self._current.update({buffer: {on_gpu} for buffer in kernel.written})
+            work += self.moves((buffer, False) for buffer in kernel.operands if buffer in required)
         return work + self.moves([*bounds, *results])
 
     def moves(self, wanted: Iterable[tuple[Buffer, bool]]) -> list[Move]:
@@ -82,7 +113,8 @@ class _Copies:
                 current.add(False)
             if current and on_gpu not in current:
                 twin = self._twin(buffer)
-                moves.append(Move(buffer, twin) if on_gpu else Move(twin, buffer))
+                length = self._program.sizes[_length(buffer)] if is_open(buffer.size) else None
+                moves.append(Move(buffer, twin, length) if on_gpu else Move(twin, buffer, length))
                 current.add(on_gpu)
         return moves
 
@@ -93,7 +125,7 @@ class _Copies:
                 space = "gpu_prepared"
             elif buffer.space == "output":
                 space = "gpu_output"
-            elif buffer.space == "input" and buffer not in self._program.weights:
+            elif buffer.space == "input" and buffer not in self._not_passed:
                 space = "gpu_input"
             self._twins[buffer] = Buffer(buffer.size, buffer.dtype, space, buffer.index)
         return self._twins[buffer]
@@ -104,4 +136,5 @@ class _Copies:
             return access if stays else replace(access, buffer=self._twin(access.buffer))
 
         stages = tuple(stage.reindexed(stage.sizes, change) for stage in kernel.stages)
-        return replace(kernel, stages=stages)
+        dims = {dim: change(place) for dim, place in kernel.dims.items()}
+        return replace(kernel, stages=stages, dims=dims)

@@ -10,7 +10,9 @@ import pytest
 
 import fusery as fy
 from fusery import runtime
-from fusery.errors import ArgumentError, OutOfRangeError
+from fusery.errors import ArgumentError, OutOfRangeError, SizeError
+from fusery.graph import Graph, ops
+from fusery.graph import primitives as p
 from fusery.graph.spec import BFLOAT16
 from fusery.runtime import DeviceArray, cuda
 from tests import gpus
@@ -130,6 +132,58 @@ def test_several_shapes_pick_by_a_device_array():
     graphs = [fy.trace(network, x) for x in (X, X[:4])]
     parts = [(artifact_of(graph, target=gpus.real_cuda()), graph.binding) for graph in graphs]
     assert_close(runtime.load_shapes(parts, graphs[0].weights)(uploaded(X[:4])), network(X[:4]))
+
+
+ROWS = fy.Spec((fy.Dim("rows", 8, min=0), 8))
+
+
+def load_open(function, *specs, donated=False, place=None):
+    inputs = [p.Input(f"x{i}", spec)() for i, spec in enumerate(specs)]
+    graph = Graph(function(*inputs), inputs, donated={0: inputs[0]} if donated else {})
+    return program_of(graph, target=gpus.real_cuda(), place=place)
+
+
+def open_network(x):
+    return ops.matmul(ops.unary("tanh", ops.matmul(x, ops.constant(W))), ops.constant(W))
+
+
+def test_device_arrays_of_open_sizes_go_in_and_come_out_at_their_own():
+    run = load_open(open_network, ROWS)
+    for rows, protocol, offset in ((8, by_dlpack, 0), (3, by_interface, 4), (0, by_interface, 0)):
+        result = run(protocol(uploaded(X[:rows], offset)))
+        assert isinstance(result, DeviceArray) and result.shape == (rows, 8)
+        assert_close(result, network(X[:rows]))
+    with pytest.raises(SizeError, match="rows is 16, by axis 0 of 'x0'"):
+        run(uploaded(np.vstack([X, X])))
+    with pytest.raises(ArgumentError, match=r"expected f32\[rows,8\], not f32\[16,4\]"):
+        run(uploaded(X.reshape(16, 4)))
+
+
+def test_a_size_may_come_from_a_device_array():
+    def first_rows(x, count):
+        return -p.Slice((0, 0), (ops.define_size(count, 6), 8), (1, 1))(x)
+
+    run = load_open(first_rows, ROWS, fy.Spec((), "int64"))
+    for count in (6, 0, 2):
+        result = run(uploaded(X), uploaded(np.array(count)))
+        assert isinstance(result, DeviceArray) and result.shape == (count, 8)
+        assert_close(result, -X[:count])
+    with pytest.raises(SizeError, match="is 7, by the data"):
+        run(uploaded(X), 7)
+    with pytest.raises(SizeError, match="but rows is 2"):
+        run(uploaded(X[:2]), 3)
+
+
+def test_a_donated_device_array_of_an_open_size_may_lie_next_to_another():
+    run, both = load_open(lambda x, y: x + y, ROWS, ROWS, donated=True), uploaded(X)
+    x, y = (DeviceArray(both.address + at, fy.Spec((4, 8)), both) for at in (0, X.nbytes // 2))
+    assert run(x, y) is x
+    assert_close(both, np.vstack([X[:4] + X[4:], X[4:]]))
+
+
+def test_a_mixed_program_copies_device_arrays_of_open_sizes():
+    run = load_open(open_network, ROWS, place={"tanh": "cpu"})
+    assert_close(run(uploaded(X[:5])), network(X[:5]))
 
 
 def test_threads_may_call_at_once():

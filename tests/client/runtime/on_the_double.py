@@ -9,7 +9,17 @@ import fusery as fy
 from fusery.errors import OutOfMemoryError
 from fusery.runtime import cuda
 from tests import cuda_double
-from tests.client.runtime.on_cuda import X, assert_close, load, network, shared_network, uploaded
+from tests.client.runtime.on_cuda import (
+    ROWS,
+    X,
+    assert_close,
+    load,
+    load_open,
+    network,
+    open_network,
+    shared_network,
+    uploaded,
+)
 from tests.compiling import program_of
 
 
@@ -32,6 +42,19 @@ def test_device_arrays_are_used_where_they_lie():
     assert counted(lambda: run(first)) == {"replays": 1}
     assert counted(lambda: run(second)) == {"replays": 1, "updates": 1}
     assert_close(run(second), network(-X))
+
+
+def test_one_graph_serves_every_size():
+    run = load_open(open_network, ROWS)
+    assert counted(lambda: run(X))["graphs"] == 1
+    assert counted(lambda: run(X[:3])) == {"replays": 1, "uploads": 2, "downloads": 1}
+    assert_close(run(X[:5]), network(X[:5]))
+
+
+def test_bounds_that_do_not_fit_the_gpu_are_named():
+    run = load_open(lambda x: -x, fy.Spec((fy.Dim("rows", 2**30), 8)))
+    with pytest.raises(OutOfMemoryError, match=r"the bounds \(rows up to 1073741824\).*lower them"):
+        run(X)
 
 
 def test_a_profile_does_not_leave_the_graph_with_stale_addresses():

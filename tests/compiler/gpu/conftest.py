@@ -5,15 +5,6 @@ import pytest
 from tests import gpus
 
 
-def _runner(name):
-    """Takes a graph and its arguments, and gives its outputs."""
-    if name == "real cuda":
-        return partial(gpus.run_on_gpu, gpus.real_cuda(), environment={})
-    if name == "real opencl":
-        return partial(gpus.run_on_gpu, "opencl", environment={})
-    return partial(gpus.run_on_gpu, {"double": "cuda:sm_80", "pocl": "opencl"}[name])
-
-
 @pytest.fixture(
     params=[
         "double",
@@ -22,5 +13,21 @@ def _runner(name):
         pytest.param("real opencl", marks=pytest.mark.gpu),
     ]
 )
-def on_gpu(request):
-    return _runner(request.param)
+def device(request):
+    """A target, and its environment, which is None for a stand-in."""
+    if request.param == "real cuda":
+        return gpus.real_cuda(), {}
+    if request.param == "real opencl":
+        return "opencl", {}
+    return {"double": "cuda:sm_80", "pocl": "opencl"}[request.param], None
+
+
+@pytest.fixture
+def on_gpu(device):
+    """Takes a graph and its arguments, and gives its outputs."""
+    return partial(gpus.run_on_gpu, device[0], environment=device[1])
+
+
+@pytest.fixture
+def load_on_gpu(device):
+    return partial(gpus.loaded_on_gpu, device[0], environment=device[1])

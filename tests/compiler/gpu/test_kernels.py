@@ -15,6 +15,7 @@ from fusery.options import Options
 from fusery_compiler import driver
 from fusery_compiler.backends.gpu.thread import Thread
 from fusery_compiler.driver import link
+from fusery_compiler.ir import dialect
 from tests import gpus
 from tests.compiler import test_kernels as patterns
 from tests.compiler.gpu.forms import FORMS, LARGER_FORMS, form, product_in
@@ -94,9 +95,10 @@ def test_a_choice_that_does_not_fit_is_refused():
 
 
 def listings(function, *specs, target="cuda:sm_90"):
-    """Each stage of the only kernel of a function, and its notes."""
+    """Each stage of a function's only kernel on the GPU, and its notes."""
     graph = Graph(function(*(p.Input(f"x{i}", spec)() for i, spec in enumerate(specs))))
-    (source,) = plan_of(graph, target=target).kernels.values()
+    sources = plan_of(graph, target=target).kernels.values()
+    (source,) = (text for text in sources if dialect.device_of(text) == target)
     seen = {}
     kernel = driver.compile_kernel(source, target, Options(), observe=seen.__setitem__)
     return seen, kernel.notes

@@ -9,7 +9,7 @@ from fusery.errors import ArgumentError, CompileError, TargetError, UnsupportedE
 from fusery.graph.node import PRIMITIVES
 from fusery.options import Options
 from fusery_compiler import driver
-from fusery_compiler.ir.plan import Check, Connect, Launch, Transfer
+from fusery_compiler.ir.plan import Check, Connect, Launch, Require, Transfer
 from fusery_compiler.ir.plan_format import decode_plan, encode_plan
 from fusery_compiler.planner.placement import Placement, verify
 from tests.compiling import artifact_of, plan_of
@@ -25,7 +25,7 @@ def outline(steps):
                 return step.device
             case Transfer():
                 return "up" if step.target.space.startswith("gpu") else "down"
-        return {Check: "check", Connect: "connect"}[type(step)]
+        return {Check: "check", Connect: "connect", Require: "require"}[type(step)]
 
     return " ".join(map(word, steps))
 

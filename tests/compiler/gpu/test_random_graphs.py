@@ -6,18 +6,30 @@ import pytest
 
 from fusery.placement import OPERATIONS
 from tests.compiler.properties.checks import report, training_case
+from tests.compiler.properties.open_graphs import problem_of
 from tests.compiler.properties.random_graphs import random_case
+
+
+def some_on_cpu(seed):
+    return dict.fromkeys(random.Random(seed).sample(OPERATIONS[1:], 20) if seed % 2 else [], "cpu")
 
 
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
 )
 def test_results_match_numpy(on_gpu, seed):
-    on_cpu = random.Random(seed).sample(OPERATIONS[1:], 20) if seed % 2 else []
     case = training_case(random_case(seed)) if seed % 3 == 2 else random_case(seed)
 
     def run(graph, *arguments):
-        return on_gpu(graph, arguments, place=dict.fromkeys(on_cpu, "cpu"))
+        return on_gpu(graph, arguments, place=some_on_cpu(seed))
 
     problem = report(case, run)
+    assert problem is None, problem
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
+)
+def test_open_builds_match_numpy_at_every_size(load_on_gpu, seed):
+    problem = problem_of(seed, seed % 3 == 2, samples=5, load=load_on_gpu, place=some_on_cpu(seed))
     assert problem is None, problem

@@ -1,8 +1,7 @@
 """Random graphs with open sizes, each compiled once and run at several, between guard pages."""
 
-import ctypes
 import math
-import mmap
+from contextlib import nullcontext
 from functools import partial
 from typing import ClassVar
 
@@ -15,11 +14,11 @@ from fusery.graph.interpreter import evaluate
 from fusery.graph.spec import INT64
 from fusery.runtime import abi
 from fusery.sizes import Dim, is_open, largest
-from fusery.sizes import substitute as size_at
 from tests.compiler.properties import random_graphs
 from tests.compiler.properties.checks import disagreement, training_case
 from tests.compiler.properties.random_graphs import MOST_ELEMENTS, Case, Generator
 from tests.compiling import program_of
+from tests.guarded_calls import guarded_call
 
 BOUNDS = [2, 3, 5, 8, 8, 17, 17, 40, 70, 150, 600, 9000]
 PRIMES = [2, 3, 5, 7, 13, 31, 37, 67, 131, 521, 4099]
@@ -109,37 +108,49 @@ class OpenGenerator(Generator):
             }
 
 
-def problem_of(seed, training=False, samples=8, **how):
+def loaded_here(graph, **how):
+    return nullcontext(partial(guarded_call, program_of(graph, **how)))
+
+
+def problem_of(seed, training=False, samples=8, load=loaded_here, **how):
     """What is wrong with a random graph's build at some size, or None."""
     with origin(""):
         generator = OpenGenerator(seed, smooth=False)
         case = generator.case()
         conditions = case.graph.conditions
         case = training_case(case) if training else case
-    graph = case.graph
     told = [p.Input(dim.name, Spec(dim))() for dim in generator.dims]  # a caller needs these
-    program = program_of(graph.replace(inputs=[*graph.inputs, *told]), **how)
-    for dims in generator.samples(samples):
-        values = {
-            x: generator.array(x.spec.at(dims).shape, x.dtype) if value is None else value
-            for x, value in case.values.items()
-            if all(size >= 0 for size in x.spec.at(dims).shape)
-        }
-        if len(values) < len(case.values):
-            continue
-        passed = [values[x].copy() for x in graph.inputs if not x.op.weight]
-        try:
-            dims |= _defined_dims(graph, values, dims)
-            fits = not any(each.at(dims).never_holds for each in graph.conditions)
-        except SizeError:
-            fits = False
-        if not fits:
-            if _guarded_call(program, graph, dims, passed)[0] != abi.Status.BAD_SIZE:
-                return f"sizes that do not fit were taken: {dims}\n{graph}"
-        elif not any(each.at(dims).never_holds for each in conditions):
-            run = partial(_results, program, graph, dims, passed)
-            if problem := disagreement(_fixed(graph, values, dims), run):
-                return f"at {dims}: {problem}\n{graph}\ndonated: {graph.donated}"
+    with load(case.graph.replace(inputs=[*case.graph.inputs, *told]), **how) as call:
+        found = (
+            _problem_at(dims, generator, case, conditions, call)
+            for dims in generator.samples(samples)
+        )
+        return next(filter(None, found), None)
+
+
+def _problem_at(dims, generator, case, conditions, call):
+    graph = case.graph
+    values = {
+        x: generator.array(x.spec.at(dims).shape, x.dtype) if value is None else value
+        for x, value in case.values.items()
+        if all(size >= 0 for size in x.spec.at(dims).shape)
+    }
+    if len(values) < len(case.values):
+        return None
+    passed = [values[x].copy() for x in graph.inputs if not x.op.weight]
+    try:
+        dims |= _defined_dims(graph, values, dims)
+        fits = not any(each.at(dims).never_holds for each in graph.conditions)
+    except SizeError:
+        fits = False
+    sizes = [dims.get(dim, dim.max) for dim in (*graph.given_dims, *graph.defined_dims)]
+    if not fits:
+        if call(sizes, passed)[0] != abi.Status.BAD_SIZE:
+            return f"sizes that do not fit were taken: {dims}\n{graph}"
+    elif not any(each.at(dims).never_holds for each in conditions):
+        run = partial(_results, partial(call, sizes, passed))
+        if problem := disagreement(_fixed(graph, values, dims), run):
+            return f"at {dims}: {problem}\n{graph}\ndonated: {graph.donated}"
     return None
 
 
@@ -159,48 +170,8 @@ def _fixed(graph, values, dims):
     return Case(fixed, {new[x]: value for x, value in values.items() if x in new})
 
 
-def _results(program, graph, dims, passed, *_):
-    status, outputs = _guarded_call(program, graph, dims, passed)
+def _results(call, *_):
+    status, outputs = call()
     if status:
         raise SizeError(f"status {abi.Status(status).name}")
     return outputs
-
-
-def guarded(shape, dtype):
-    """An array that ends where a page begins that may be neither read nor written."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    pages[:] = 0xFF
-    for start in (0, mmap.PAGESIZE + room):
-        guard = ctypes.c_void_p(pages.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    end = mmap.PAGESIZE + room
-    return pages[end - nbytes : end].view(dtype).reshape(shape), pages.ctypes.data + end - nbytes
-
-
-def _guarded_call(program, graph, dims, passed):
-    """Through the C ABI, since there the outputs are the caller's too."""
-    library, slots = program._callee.library, len(graph.slots)
-    given = np.array([dims[dim] for dim in graph.given_dims], INT64)
-    arrays = (
-        program._callee.fixed | {x.slot: a for x, a in zip(program.ports, passed)} | {slots: given}
-    )
-    inputs, kept = (ctypes.c_void_p * (slots + 1))(), {}
-    for slot, array in arrays.items():
-        if slot is not None:
-            kept[slot], inputs[slot] = guarded(array.shape, array.dtype)
-            kept[slot][...] = array
-    specs = [*(x.spec for x in graph.outputs), Spec(len(graph.definitions), INT64)]
-    shapes = [[max(largest(size_at(n, dims)), 0) for n in spec.shape] for spec in specs]
-    outputs = [guarded(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
-    for index, slot in program.manifest.donated:
-        outputs[index] = kept[slot], inputs[slot]
-    arena_bytes = library.arena_bytes(library.runtime.table, abi.RUN)
-    arena, start = guarded([-(-arena_bytes // 64) * 64], np.dtype("u1"))
-    addresses = (ctypes.c_void_p * len(outputs))(*(address for _, address in outputs))
-    call = abi.Call(inputs, addresses, program.prepared.ctypes.data, start, arena.nbytes)
-    status = library.run(library.runtime.table, call)
-    *results, found = (array for array, _ in outputs)
-    assert status or found.tolist() == [dims[dim] for dim in graph.defined_dims]
-    return status, results

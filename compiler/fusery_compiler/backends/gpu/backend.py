@@ -1,6 +1,5 @@
 """A GPU's answers to the planner, and a kernel as a `gpu.func` and then CUDA C++ or OpenCL C."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,13 +9,14 @@ from typing import Any
 
 from mlir import ir
 
-from fusery.errors import UnsupportedError
 from fusery.graph import Node
 from fusery.graph.primitives import ArgSort
 from fusery.options import Options
+from fusery.sizes import largest
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.gpu import fusion, languages, nvrtc, splitting
-from fusery_compiler.backends.gpu.hardware import LOCAL_BYTES, THREADS, VECTOR_BYTES, Gpu
+from fusery_compiler.backends.gpu.addresses import index_type
+from fusery_compiler.backends.gpu.hardware import LOCAL_BYTES, THREADS, VECTOR_BYTES, Gpu, launched
 from fusery_compiler.backends.gpu.printer import print_kernel
 from fusery_compiler.backends.gpu.products import Products
 from fusery_compiler.backends.gpu.rowwise import RowWise
@@ -34,7 +34,6 @@ from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.transform import Script, apply, mlir_context
 
 LONGEST_SORT = 4096  # its time grows with the square of the length
-_NARROW_ADDRESSES = 2**30  # with room for the spare threads of a last block
 
 
 class GpuBackend(Backend):
@@ -55,11 +54,7 @@ class GpuBackend(Backend):
         """`draft` with the code of a `gpu.func`, in which an `index` fits in that type."""
 
     def unsupported(self, node: Node) -> str | None:
-        if any(x.spec.is_open or x.op.open_sizes() for x in (node, *node.operands)):
-            raise UnsupportedError(
-                "a GPU takes no open sizes", where=node.origin, hint="give every dim as a number"
-            )
-        if isinstance(node.op, ArgSort) and node.shape[node.op.axis] > LONGEST_SORT:
+        if isinstance(node.op, ArgSort) and largest(node.shape[node.op.axis]) > LONGEST_SORT:
             return f"a GPU sorts at most {LONGEST_SORT} elements along an axis"
         return None
 
@@ -99,8 +94,8 @@ class GpuBackend(Backend):
                 observe("schedule", schedule.text)
                 observe("gpu", str(module))
             notes = {"choices": payload.choices}
-            draft = CompiledKernel(symbol, b"", payload.blocks, 0, notes, self.target)
-            return self.finish(function, _index_type(kernel), draft, show)
+            draft = CompiledKernel(symbol, b"", launched(payload.blocks), 0, notes, self.target)
+            return self.finish(function, index_type(kernel), draft, show)
 
     def _payload(
         self, kernel: Kernel, options: Options, choices: Mapping[str, int]
@@ -158,7 +153,10 @@ def _module(kernel: Kernel, payload: RowWise | Products, device: Gpu, symbol: st
     emit = Emitter()
     arguments = [emit.fresh(memref_type(buffer)) for buffer in kernel.operands]
     block, id = emit.fresh("index"), emit.fresh("index")
-    over_blocks = f"scf.forall ({block}) in ({payload.blocks})", "{mapping = [#gpu.block<x>]}"
+    over_blocks = (
+        f"scf.forall ({block}) in ({launched(payload.blocks)})",
+        "{mapping = [#gpu.block<x>]}",
+    )
     over_threads = f"scf.forall ({id}) in ({THREADS})", "{mapping = [#gpu.thread<x>]}"
     with emit.region(f"func.func @{symbol}({declared(arguments)})"):
         with (
@@ -171,18 +169,10 @@ def _module(kernel: Kernel, payload: RowWise | Products, device: Gpu, symbol: st
                 text = f"memref.assume_alignment {x}, {VECTOR_BYTES} : {x.type}"
                 element = elementwise.storage_type(buffer.dtype)
                 thread.memory[buffer] = FlatArray(emit, emit.value(text, x.type), element)
-            payload.emit(thread)
+            for dim, place in kernel.dims.items():
+                value = thread.memory[place.buffer].load(thread.index(place.offset))
+                emit.dims[dim] = emit.convert("arith.index_cast", value, "index")
+            with thread.blocks(payload.blocks, payload.shares_memory) as number:
+                payload.emit(thread, number)
         emit.line("return")
     return str(emit)
-
-
-def _index_type(kernel: Kernel) -> str:
-    """32-bit addresses take half the registers and far fewer instructions, where they will do."""
-    extents = [buffer.size for buffer in kernel.buffers]
-    for stage in kernel.stages:
-        counted = stage.sizes[: len(stage.parallel_axes)] if stage.kind == "matmul" else stage.sizes
-        extents += [math.prod(counted), math.prod(stage.sizes[len(counted) :])]
-        for access in stage.loads:
-            reach = sum(abs(stride) * size for stride, size in zip(access.strides, stage.sizes))
-            extents.append(abs(access.offset) + reach)
-    return "i32" if max(extents) < _NARROW_ADDRESSES else "i64"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fusery_compiler.backends.gpu.hardware import BUSY_BLOCKS, MOST_OPERANDS, THREADS
+from fusery_compiler.ir.estimates import volume
 from fusery_compiler.ir.grids import Member
 from fusery_compiler.ir.kernel import extent
 
@@ -32,12 +33,12 @@ def refusal(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str
 
 def _blocks(members: Sequence[Member]) -> float:
     """About how many blocks could run at once."""
-    largest = max(members, key=lambda member: math.prod(member.stage.sizes))
-    stage, elements = largest.stage, math.prod(largest.stage.sizes)
+    largest = max(members, key=lambda member: volume(member.stage.sizes))
+    stage, elements = largest.stage, volume(largest.stage.sizes)
     side_by_side = any(
         largest.stride(access, axis) == 1 and access.footprint(stage.sizes) == elements
         for access in (stage.target, *stage.reads)
         for axis in range(len(largest.digits))
     )
-    points = math.prod(digit.size for digit in largest.digits)
+    points = volume(digit.size for digit in largest.digits)
     return max(min(points / (WARP if side_by_side else 1), elements / THREADS, BUSY_BLOCKS), 1)

@@ -1,6 +1,5 @@
 """A stage's body at one point of its loop nest, or at a few adjacent ones as a linalg op."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,18 +8,19 @@ from fusery_compiler.backends import bodies, elementwise, linalg
 from fusery_compiler.backends.gpu.hardware import VECTOR_BYTES
 from fusery_compiler.backends.gpu.thread import Index, Thread
 from fusery_compiler.ir.emitter import Value
+from fusery_compiler.ir.estimates import whole_factor
 from fusery_compiler.ir.kernel import IOTA, Access, Load, Stage
 
 
 def aligned_lanes(accesses: Sequence[Access], axis: int, size: int, most: int) -> int:
     """How many steps along an axis all these accesses can take in one aligned load or store."""
-    lanes = math.gcd(most, size)
+    lanes = whole_factor(most, size)
     for access in accesses:
         strides = list(access.strides)
         stride = strides.pop(axis)
         if stride == 1:
             widest = VECTOR_BYTES // access.buffer.dtype.itemsize
-            lanes = math.gcd(lanes, widest, access.offset, *strides)
+            lanes = whole_factor(lanes, widest, access.offset, *strides)
         elif stride:
             return 1
     return lanes

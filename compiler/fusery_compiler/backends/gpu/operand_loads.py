@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fusery.graph.spec import DType
+from fusery.sizes import maximum
 from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu.cores import Core, Panel, TensorCore
 from fusery_compiler.backends.gpu.hardware import THREADS, steps
@@ -101,7 +102,8 @@ class Operand:
         along = (self.first + along).at_most(self.side.size - on_side)
         down, exists = step * self.step + down, None
         if self.depth.size % self.step:
-            down, exists = down.at_most(self.depth.size - in_depth), down < self.depth.size
+            last = maximum(self.depth.size - in_depth, 0)
+            down, exists = down.at_most(last), down < self.depth.size
         indices = self.batch | self.side.digits(along) | self.depth.digits(down)
         return point_at(self.thread, self.depth.stage, indices).address(self.access), exists
 

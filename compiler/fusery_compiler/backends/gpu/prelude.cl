@@ -3,6 +3,8 @@
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
+// To unroll a loop of an open length is only a wish.
+#pragma clang diagnostic ignored "-Wpass-failed"
 
 #define HELPER static
 #define SHARED __local __attribute__((aligned(16)))

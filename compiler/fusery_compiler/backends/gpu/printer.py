@@ -171,7 +171,8 @@ def _for(printer: _Printer, op: Any) -> None:
     begin, end, step = map(printer.scalar, op.operands)
     printer.values[body.arguments[0]] = _lanes([index])
     unroll = op.attributes["unroll"].value if "unroll" in op.attributes else int(end)
-    printer.line("#pragma unroll" if unroll >= int(end) else f"#pragma unroll {unroll}")
+    is_whole = begin.isdigit() and end.isdigit() and unroll >= int(end)
+    printer.line("#pragma unroll" if is_whole else f"#pragma unroll {unroll}")
     type = printer.scalars.type("index")
     with printer.braces(f"for ({type} {index} = {begin}; {index} < {end}; {index} += {step})"):
         printer.block(body)

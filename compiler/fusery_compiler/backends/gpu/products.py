@@ -19,6 +19,7 @@ from fusery_compiler.backends.gpu.operand_loads import (
     point_at,
 )
 from fusery_compiler.backends.gpu.thread import Index, Thread
+from fusery_compiler.ir.estimates import growth, typical
 from fusery_compiler.ir.kernel import Kernel
 
 
@@ -26,6 +27,7 @@ class Products:
     """The payload of a kernel, for the choices of schedules/products.mlir."""
 
     script = "products"
+    shares_memory = True
 
     def __init__(self, kernel: Kernel, choices: Mapping[str, int], gpu: Gpu) -> None:
         self._kernel, stage = kernel, kernel.stages[0]
@@ -33,10 +35,13 @@ class Products:
         if stage.column_axis is not None and not b.strides[stage.column_axis]:
             a, b = b, a  # neighbouring threads take neighbouring columns, and should store so too
         self._factors = a, b
-        axes = sorted(stage.parallel_axes, key=lambda axis: -stage.target.strides[axis])
+        axes = sorted(
+            stage.parallel_axes, key=lambda i: growth(stage.target.strides[i]), reverse=True
+        )
         self._rows = Axes(stage, [i for i in axes if not b.strides[i]])
         self._columns = Axes(stage, [i for i in axes if b.strides[i] and not a.strides[i]])
         self._batch = Axes(stage, [i for i in axes if b.strides[i] and a.strides[i]])
+        self._sizes = [self._batch.size, self._rows.size, self._columns.size]
         self._depth = Axes(stage, stage.serial_axes)
         suited = gpu.tensor_cores and TensorCore.takes(a.buffer.dtype, b.buffer.dtype)
         self._core: type[Core] = TensorCore if suited else RegisterCore
@@ -48,25 +53,22 @@ class Products:
         self.choices = {"tile_rows": rows, "tile_columns": columns}
         self.choices["unroll"] = choices.get("unroll", 16)
         self.choices |= {"least_side": sides[0], "most_side": sides[-1]}
-        self._counts = self._tile_counts(rows, columns)
+        self._counts = _tile_counts(self._sizes, rows, columns)
         self.blocks = math.prod(self._counts)
-
-    def _tile_counts(self, rows: int, columns: int) -> list[int]:
-        return [self._batch.size, steps(self._rows.size, rows), steps(self._columns.size, columns)]
 
     def _default_sides(self, sides: Sequence[int]) -> tuple[int, int]:
         """The largest tile that leaves enough blocks to fill a GPU."""
-        rows, columns = (
-            min(max(power_of_two(axes.size), sides[0]), sides[-1])
-            for axes in (self._rows, self._columns)
-        )
-        while max(rows, columns) > 32 and math.prod(self._tile_counts(rows, columns)) < BUSY_BLOCKS:
+        sizes = list(map(typical, self._sizes))
+        rows, columns = (min(max(power_of_two(size), sides[0]), sides[-1]) for size in sizes[1:])
+        while (
+            max(rows, columns) > 32 and math.prod(_tile_counts(sizes, rows, columns)) < BUSY_BLOCKS
+        ):
             rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
         return rows, columns
 
-    def emit(self, thread: Thread) -> None:
+    def emit(self, thread: Thread, block: Index) -> None:
         tile, core = self._tile, self._core(thread, self._tile)
-        batch, row, column = thread.block.digits(self._counts)
+        batch, row, column = block.digits(self._counts)
         row, column, fixed = row * tile.rows, column * tile.columns, self._batch.digits(batch)
         sides = (self._rows, row, tile.rows), (self._columns, column, tile.columns)
         a, b = (
@@ -111,3 +113,8 @@ class Products:
                 linalg.copy(thread.emit, sums, point.view(product.target, lanes))
                 for stage in maps:
                     emit_lanes(point, stage, rank, lanes, point.view(stage.target, lanes))
+
+
+def _tile_counts(sizes: Sequence[int], rows: int, columns: int) -> list[int]:
+    batch, height, width = sizes
+    return [batch, steps(height, rows), steps(width, columns)]

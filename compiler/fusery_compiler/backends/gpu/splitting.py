@@ -3,7 +3,9 @@
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Scan, identity
 from fusery.graph.spec import accumulator, kind_of
+from fusery.sizes import is_open, largest
 from fusery_compiler.backends.gpu.hardware import BUSY_BLOCKS, power_of_two, steps
+from fusery_compiler.ir.estimates import typical
 from fusery_compiler.ir.kernel import Stage, extent
 
 SMALL_TILE = 32 * 32
@@ -13,13 +15,13 @@ SCAN_CHUNK = 2048  # what a block scans in one go
 
 def depth_chunk(product: Stage) -> int:
     """How much of a product's depth one block should take."""
-    tiles = steps(extent(product.sizes, product.parallel_axes), SMALL_TILE)
-    return max(power_of_two(product.depth * tiles / BUSY_BLOCKS) // 2, SHORTEST_DEPTH)
+    tiles = steps(typical(extent(product.sizes, product.parallel_axes)), SMALL_TILE)
+    return max(power_of_two(typical(product.depth) * tiles / BUSY_BLOCKS) // 2, SHORTEST_DEPTH)
 
 
 def split_long_scan(node: Node) -> Node:
     """Scan each chunk, and add what went before it. That keeps long sums accurate, too."""
-    if not isinstance(node.op, Scan) or node.shape[node.op.axis] <= 8 * SCAN_CHUNK:
+    if not isinstance(node.op, Scan) or largest(node.shape[node.op.axis]) <= 8 * SCAN_CHUNK:
         return node
     x = ops.cast(node.operands[0], accumulator(node.dtype))
     return ops.cast(_in_chunks(node.op, x), node.dtype)
@@ -27,7 +29,9 @@ def split_long_scan(node: Node) -> Node:
 
 def _in_chunks(op: Scan, x: Node) -> Node:
     fn, axis, length = op.fn, op.axis, x.shape[op.axis]
-    before, after, count = x.shape[:axis], x.shape[axis + 1 :], steps(length, SCAN_CHUNK)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    # An open length may be 0, and there must be a last chunk all the same.
+    count = length // SCAN_CHUNK + 1 if is_open(length) else steps(length, SCAN_CHUNK)
     is_sum = fn == "add" and kind_of(x.dtype) == "f"
     nothing = ops.constant(-0.0 if is_sum else identity(fn, x.dtype), x.dtype)
 

@@ -11,6 +11,7 @@ from fusery_compiler.backends.gpu.hardware import power_of_two, steps
 from fusery_compiler.backends.gpu.lanes import Point, emit_lanes, stage_lanes
 from fusery_compiler.backends.gpu.thread import Index, Thread
 from fusery_compiler.ir.emitter import Value
+from fusery_compiler.ir.estimates import typical
 from fusery_compiler.ir.kernel import Access, Stage
 
 UNROLL = 4  # loads in flight for each thread
@@ -53,9 +54,9 @@ class _Nest:
     def groups(self, most: int, adjacent: bool) -> tuple[Group, Group]:
         """The threads that work on one item's terms together, and those that share out items."""
         team = self.team.group
-        spare = team.size // power_of_two(self.items)
+        spare = team.size // power_of_two(typical(self.items))
         wanted = max(spare, ROW_THREADS if adjacent else 1)
-        return team.split(min(wanted, power_of_two(most), team.size), adjacent)
+        return team.split(min(wanted, power_of_two(typical(most)), team.size), adjacent)
 
 
 def largest_access(stage: Stage) -> Access:
@@ -63,7 +64,7 @@ def largest_access(stage: Stage) -> Access:
 
 
 def _has_adjacent_terms(stage: Stage) -> bool:
-    return stage.serial > 0 and abs(largest_access(stage).strides[-1]) == 1
+    return stage.serial > 0 and largest_access(stage).strides[-1] in (1, -1)
 
 
 def _map(team: Team, stage: Stage) -> None:
@@ -98,8 +99,9 @@ def _reduce(team: Team, stage: Stage) -> None:
 def _scan(team: Team, stage: Stage) -> None:
     """Each thread scans a short run, the group scans the runs' totals, and a carry moves on."""
     thread, nest = team.thread, _Nest(team, stage)
-    together, apart = nest.groups(steps(nest.terms, RUN), _has_adjacent_terms(stage))
-    run = min(steps(nest.terms, together.size), RUN)
+    length = typical(nest.terms)
+    together, apart = nest.groups(steps(length, RUN), _has_adjacent_terms(stage))
+    run = min(steps(length, together.size), RUN)
     combine = Combiner(thread, stage.fn, stage.body.dtype)
     nothing = combine.nothing(keep_sign=True)
     carry, partial = (thread.allocate(size, nothing.type, "private") for size in (1, run + 1))

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from fusery.sizes import is_open, largest, maximum
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.gpu.hardware import THREADS, Gpu
+from fusery_compiler.backends.gpu.hardware import THREADS, Gpu, launched
 from fusery_compiler.ir.emitter import Emitter, Value
 from fusery_compiler.ir.kernel import Buffer
 
@@ -59,8 +60,9 @@ class Index:
         """The indices that this one counts in row-major order. The first is not wrapped."""
         found, rest = [], self
         for size in reversed(sizes[1:]):
-            found.append(rest % size)
-            rest = rest // size
+            divisor = maximum(size, 1)
+            found.append(rest % divisor)
+            rest = rest // divisor
         return [rest, *reversed(found)] if sizes else []
 
 
@@ -101,7 +103,7 @@ def _memref(sizes: Sequence[int], element: str, space: Space) -> str:
 
 
 def memref_type(buffer: Buffer) -> str:
-    return _memref([buffer.size], elementwise.storage_type(buffer.dtype), "global")
+    return _memref([largest(buffer.size)], elementwise.storage_type(buffer.dtype), "global")
 
 
 class Thread:
@@ -109,7 +111,7 @@ class Thread:
 
     def __init__(self, emit: Emitter, gpu: Gpu, block: Value, id: Value) -> None:
         self.emit, self.gpu = emit, gpu
-        self.block, self.id = Index(emit, block), Index(emit, id)
+        self._block, self.id = Index(emit, block), Index(emit, id)
         self.zero = self.index(0)
         self.memory: dict[Buffer, FlatArray] = {}
         # For each type, a shared element for every thread. Those that go unused cost nothing.
@@ -147,11 +149,30 @@ class Thread:
             yield
 
     @contextmanager
+    def blocks(self, count: int, shares_memory: bool) -> Iterator[Index]:
+        """Those of `count` blocks that this one does the work of, with all its threads alike."""
+        if not is_open(count):
+            yield self._block
+        elif largest(count) <= launched(count):
+            with self.when(self._block < count):
+                yield self._block
+        else:
+            with self._range(self._block, count, launched(count), unroll=1) as block:
+                yield block
+                if shares_memory:  # which the next turn overwrites
+                    self.barrier()
+
+    @contextmanager
     def loop(self, count: int, unroll: int = 1) -> Iterator[Index]:
         if count == 1:
             yield self.zero
             return
-        index, end, one = self.emit.fresh("index"), self.index(count), self.index(1)
-        header = f"scf.for {index} = {self.zero.value} to {end.value} step {one.value}"
-        with self.emit.region(header, footer=f"{{unroll = {min(unroll, count)}}}"):
+        with self._range(self.zero, count, 1, min(unroll, max(largest(count), 1))) as index:
+            yield index
+
+    @contextmanager
+    def _range(self, begin: Index, end: int, step: int, unroll: int) -> Iterator[Index]:
+        index, last, by = self.emit.fresh("index"), self.index(end), self.index(step)
+        header = f"scf.for {index} = {begin.value} to {last.value} step {by.value}"
+        with self.emit.region(header, footer=f"{{unroll = {unroll}}}"):
             yield Index(self.emit, index)
