@@ -3,7 +3,8 @@
 import numpy as np
 
 from fusery.graph import Graph, Spec, ops
-from fusery.graph.primitives import Input
+from fusery.graph.primitives import Input, Slice
+from fusery.sizes import Dim
 
 
 def affine(size, names=("x", "w", "b"), weights=None):
@@ -33,3 +34,11 @@ def lookup(rows):
     ids = Input("ids", Spec((3,), "int64"))()
     values = np.arange(rows * 4, dtype=np.float32).reshape(rows, 4)
     return Graph([ops.take(table, ids, 0)], weights={"table": values})
+
+
+def positive_rows(most=50):
+    """Twice x, and as many of its leading rows as begin with a positive number."""
+    x = Input("x", Spec((Dim("rows", most), 3)))()
+    positive = ops.compare("gt", ops.slice_axis(x, 1, 0, 1), 0)
+    kept = ops.define_size(ops.reduce("add", ops.cast(positive, "int64")), most, name="kept")
+    return Graph([x * 2, Slice((0, 0), (kept, 3), (1, 1))(x)])

@@ -182,6 +182,10 @@ class StaleTagWarning(RuntimeWarning):
     """A tag was loaded from the cache, since the service could not say where it points now."""
 
 
+class PaddingWarning(RuntimeWarning):
+    """A model that was loaded with `pad` does not ignore the padding."""
+
+
 class ConflictError(FuseryError):
     """A conditional change whose condition does not hold."""
 

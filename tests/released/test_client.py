@@ -7,6 +7,7 @@ import pytest
 
 import fusery as fy
 from tests.environments import ROOT, Environment, build_wheel
+from tests.networks import positive_rows
 
 RELEASE = "f9e043d"
 SESSION = """
@@ -43,6 +44,17 @@ try:
 except RevokedError:
     pass
 """
+TOO_NEW = """
+import fusery as fy
+from fusery.errors import VersionError
+
+graph = open("open.json").read()
+for read, what in (fy.load, "new/open:prod"), (fy.load, "open.fsy"), (fy.Graph.from_json, graph):
+    try:
+        raise SystemExit(read(what))
+    except VersionError as error:
+        assert error.code == "unsupported_version" and "version 2" in str(error)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +83,22 @@ def test_it_compiles_tunes_releases_and_audits(released, site):
 def test_it_loads_what_todays_client_stores(released, site):
     site.release("new/model:prod", scale=3)
     site.client().compile(fy.trace(np.negative, np.ones(8, "f4"))).save(released.folder / "new.fsy")
+    both = fy.trace(lambda x, y: (x + y, x - y), *np.ones((2, 8), "f4"))
+    site.client().compile(both).save(released.folder / "both.fsy")
     check = (
         "import numpy as np, fusery as fy; x = np.ones(8, 'f4');"
-        "assert fy.load('new/model:prod')(x)[0] == 4 and fy.load('new.fsy')(x)[0] == -1"
+        "assert fy.load('new/model:prod')(x)[0] == 4 and fy.load('new.fsy')(x)[0] == -1;"
+        "assert [y[0] for y in fy.load('both.fsy')(3 * x, x)] == [4, 2]"
     )
     keys = ",".join(site.registry.keyring.current().trusted)
     released.succeed("python", "-c", check, FUSERY_TRUSTED_KEYS=keys)
+
+
+def test_it_names_the_version_of_open_sizes_and_still_audits(released, site):
+    build = site.client().compile(positive_rows())
+    site.client().tag("new/open:prod", build)
+    build.save(released.folder / "open.fsy")
+    (released.folder / "open.json").write_text(positive_rows().to_json())
+    released.succeed("python", "-c", TOO_NEW)
+    for line in ("tag", "history new/open:prod", "verify"):
+        released.succeed("fusery", *line.split())

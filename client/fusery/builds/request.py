@@ -39,6 +39,8 @@ class Request:
                 f"expected a Graph, not {type(graph).__name__}",
                 hint="make one with fy.trace or fy.from_onnx",
             )
+        for each in graphs:
+            each.check_dims_are_given()
         names = targets if isinstance(targets, list | tuple | set) else [targets]
         in_bytes = any(map(_multiplies_bytes, graphs))
         resolved = tuple(dict.fromkeys(known_targets.resolve(name, in_bytes) for name in names))

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from fusery.documents import Data
 from fusery.graph import Graph, dump
 from fusery.graph.anonymous import anonymize
 from fusery.placement import CPU
+from fusery.sizes.text import renamed
 
 AT_LOAD, EACH_CALL = "at load", "each call"
 
@@ -61,7 +63,7 @@ class Kernel:
     label: str
     runs: str  # AT_LOAD or EACH_CALL
     device: str
-    grid: list[int]
+    grid: list[int | str]  # an open size is text
     computes: list[int]  # values of the last graph
     serves: list[int]  # values that others compute from what this lays out or checks
 
@@ -86,6 +88,7 @@ class Buffer:
     bytes: int
     writers: list[int]  # kernels
     readers: list[int]
+    open_bytes: str = ""  # in terms of dims, where `bytes` is for their bounds
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ class Facts:
     refusals: list[Refusal]
     memory: MemoryPlan
     notes: list[str]
+    dims: dict[str, list[int]]  # the bounds of each
 
     @cached_property
     def values(self) -> dict[int, Value]:
@@ -142,13 +146,23 @@ class Facts:
     def of(data: Data, graph: Graph) -> "Facts":
         anonymous = anonymize(graph)
 
+        def named(text: Any) -> Any:
+            return renamed(text, anonymous.dims) if isinstance(text, str) else text
+
+        def kernel(item: Data) -> Kernel:
+            found = Kernel(**item)
+            return replace(found, label=named(found.label), grid=list(map(named, found.grid)))
+
+        def buffer(item: Data) -> Buffer:
+            return Buffer(**item | {"open_bytes": named(item.get("open_bytes", ""))})
+
         def value(item: Data) -> Value:
-            found = Value(**item)
+            found = Value(**item | {"op": named(item["op"]), "type": named(item["type"])})
             if found.slot is not None:
                 return replace(found, op=printable(dump.label(graph.slots[found.slot])), origin="")
             return replace(found, origin=printable(anonymous.restore(found.origin)))
 
-        buffers = [Buffer(**item) for item in data["memory"]["buffers"]]
+        buffers = list(map(buffer, data["memory"]["buffers"]))
         transfers = [Transfer(**item) for item in data["memory"]["transfers"]]
         return Facts(
             [
@@ -156,10 +170,11 @@ class Facts:
                 for s in data["stages"]
             ],
             list(map(printable, graph.output_names)),
-            [Kernel(**item) for item in data["kernels"]],
+            list(map(kernel, data["kernels"])),
             [Refusal(**item) for item in data["refusals"]],
             MemoryPlan(**data["memory"] | {"buffers": buffers, "transfers": transfers}),
             [printable(anonymous.restore(note)) for note in data["notes"]],
+            {dim.name: list(dim.range) for dim in graph.dims},
         )
 
 

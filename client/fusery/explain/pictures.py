@@ -49,6 +49,7 @@ def kernels_svg(facts: Facts) -> str:
         kernel_boxes.append(len(boxes))
         boxes.append(Box(_kind(kernel), lines, sources))
     outputs = {b.index: b.id for b in facts.memory.buffers if b.space.endswith("output")}
+    outputs.pop(len(facts.output_names), None)  # the sizes that depend on data
     for index, buffer_id in outputs.items():
         lines = [facts.output_names[index], facts.values[facts.stages[-1].outputs[index]].type]
         boxes.append(Box("output", lines, [kernel_boxes[each] for each in writers[buffer_id]]))

@@ -18,10 +18,11 @@ def heading(kernel: Kernel) -> str:
 def overview(facts: Facts) -> str:
     at_load = sum(kernel.runs == AT_LOAD for kernel in facts.kernels)
     distinct = len({kernel.hash for kernel in facts.kernels})
+    dims = ", ".join(f"{name}={low}..{high}" for name, (low, high) in facts.dims.items())
     return (
         f"values: {len(facts.stages[0].values)}; kernels: {len(facts.kernels) - at_load} in each "
         f"call, {at_load} at load, {distinct} distinct"
-    )
+    ) + (f"\nopen sizes: {dims}" if dims else "")
 
 
 def kernels(facts: Facts, chosen: Iterable[Kernel], brief: bool = False) -> str:
@@ -50,7 +51,8 @@ def memory_totals(facts: Facts) -> str:
     ]
     copies = [each.bytes for each in memory.transfers if each.runs == EACH_CALL]
     return (
-        f"memory: {size(sum(b.bytes for b in shared))} of temporaries in an arena of "
+        f"memory{' at the bounds' if facts.dims else ''}: "
+        f"{size(sum(b.bytes for b in shared))} of temporaries in an arena of "
         f"{size(memory.arena_bytes)}; "
         f"{size(memory.prepared_bytes)} of prepared weights; "
         f"{size(memory.constant_bytes)} of constants"
@@ -82,7 +84,7 @@ def _buffer_row(facts: Facts, buffer: Buffer) -> Iterator[str]:
     yield buffer.space
     by_slot = buffer.space.endswith(("input", "output"))
     yield f"slot {buffer.index}" if by_slot else f"+{buffer.index}"
-    yield size(buffer.bytes)
+    yield size(buffer.bytes) + (f" ({buffer.open_bytes})" if buffer.open_bytes else "")
     for users in (buffer.writers, buffer.readers):
         shown = [*users[:2], "...", users[-1]] if len(users) > 4 else users
         yield ",".join(map(str, shown))

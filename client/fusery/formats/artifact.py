@@ -25,7 +25,7 @@ from fusery.trees import Tree
 
 FORMAT, VERSION = "fusery.manifest", 2
 ABI_VERSION = 1  # FUSERY_ABI_VERSION in fusery.h
-_DIMS = ("given_dims", "defined_dims")
+_SIZES = ("given_dims", "defined_dims", "largest_buffers")
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ class Manifest(Document):
     # The values of the first travel in one more input, and those of the second in one more output.
     given_dims: tuple[Dim, ...] = since(2, ())
     defined_dims: tuple[Dim, ...] = since(2, ())
+    largest_buffers: tuple[int, ...] = since(2, ())  # open bytes that the arena holds at once
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -113,9 +114,9 @@ class Manifest(Document):
             "version": version_for([self, self.memory, *self.kernels, *self.prepare, *self.run]),
             **written(self),
             **{
-                name: list(map(text.to_data, dims))
-                for name in _DIMS
-                if (dims := getattr(self, name))
+                name: list(map(text.to_data, sizes))
+                for name in _SIZES
+                if (sizes := getattr(self, name))
             },
             "inputs": [spec.to_data() for spec in self.inputs],
             "outputs": [spec.to_data() for spec in self.outputs],
@@ -214,6 +215,7 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
         **{name: expect(data[name], str) for name in texts},
         given_dims=dims_from_data(data.get("given_dims", [])),
         defined_dims=dims_from_data(data.get("defined_dims", [])),
+        largest_buffers=tuple(map(text.from_data, data.get("largest_buffers", []))),
         cpu_features=tuple(expect(name, str) for name in data["cpu_features"]),
         abi=expect(data["abi"], int),
         inputs=inputs,

@@ -10,6 +10,8 @@ from fusery.graph import serialize
 from fusery.graph.graph import Graph
 from fusery.graph.node import Node, topological
 from fusery.graph.primitives import Input
+from fusery.sizes import Dim
+from fusery.sizes.text import renamed
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,18 @@ class Anonymous:
 
     data: dict[str, Any]
     origins: list[str]  # what each N stands for
+    dims: dict[Dim, Dim]  # the user's, for each numbered one
 
     def restore(self, text: str) -> str:
-        """Something that the service wrote about the graph, in terms of the user's own lines."""
+        """What the service wrote about the graph, in terms of the user's lines and dims."""
 
         def origin(match: re.Match[str]) -> str:
             number = int(match[1])
             return self.origins[number] if number < len(self.origins) else ""
 
-        return re.sub(r"node #(\d+)", lambda match: origin(match) or match[0], text)
+        return re.sub(
+            r"node #(\d+)", lambda match: origin(match) or match[0], renamed(text, self.dims)
+        )
 
     def error(self, problem: dict[str, Any]) -> FuseryError:
         texts = {key: self.restore(text) for key, text in problem.items() if isinstance(text, str)}
@@ -61,4 +66,4 @@ def anonymize(graph: Graph) -> Anonymous:
     }
     if graph.definitions:
         data["definitions"] = [numbers[node] for node in graph.definitions]
-    return Anonymous(data, origins)
+    return Anonymous(data, origins, {new: own for own, new in graph.numbered_dims.items()})

@@ -15,6 +15,7 @@ from fusery.graph.node import Node, topological
 from fusery.graph.primitives import DefineSize, Gradient, Input, Watch
 from fusery.graph.spec import Array, Spec
 from fusery.sizes import Condition, Dim, dims_in, is_open, text
+from fusery.sizes.solving import Solver
 from fusery.trees import Tree
 
 
@@ -171,6 +172,10 @@ class Graph:
         defining = [node for node in self.nodes if isinstance(node.op, DefineSize)]
         if defining != list(self.definitions):
             raise GraphError("the definitions must list every node that defines a size, in order")
+
+    def check_dims_are_given(self) -> None:
+        """Refuse a graph that no call could run. A service cannot, as it sees no unread input."""
+        Solver([node.shape for node in self.inputs], []).require(self.given_dims)
 
     @property
     def roots(self) -> tuple[Node, ...]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import importlib
-from ctypes import POINTER, c_int64, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p, py_object
+from ctypes import POINTER, c_int64, c_size_t, c_uint32, c_uint64, c_void_p, py_object
 from enum import IntEnum
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 ALIGNMENT = 64
 PREPARE, RUN = 0, 1
+UNLINKED, SPARSE = -1, -2  # in place of a port's link
 
 
 class Status(IntEnum):
@@ -42,24 +43,13 @@ class Call(ctypes.Structure):
     )
 
 
-class Port(ctypes.Structure):
-    _fields_ = (
-        ("dtype", py_object),
-        ("shape", POINTER(c_ssize_t)),
-        ("ndim", c_int64),
-        ("bytes", c_uint64),
-        ("link", c_int64),
-        ("sparse", ctypes.c_bool),
-    )
-
-
 class Callee(ctypes.Structure):
     _fields_ = (
         ("run", c_void_p),
         ("arena_bytes", c_void_p),
-        ("arguments", POINTER(Port)),
-        ("results", POINTER(Port)),
-        ("fixed_inputs", POINTER(c_void_p)),
+        ("arguments", c_void_p),
+        ("results", c_void_p),
+        ("fixed_inputs", c_void_p),
         ("argument_count", c_int64),
         ("result_count", c_int64),
         ("slot_count", c_int64),

@@ -1,6 +1,5 @@
 """A program's native function, and for open sizes one such function for each set of shapes."""
 
-import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fusery.errors import ArgumentError
 from fusery.formats.artifact import Manifest
 from fusery.graph import Binding, Port, Spec
 from fusery.graph.spec import INT64, Array, Shape
 from fusery.runtime import abi, memory
 from fusery.runtime.failures import Failure
 from fusery.runtime.library import Library
-from fusery.sizes import Dim, is_open, largest, substitute
+from fusery.runtime.ports import PortTable
+from fusery.sizes import Dim, bounds, dims_in, largest, substitute
 from fusery.sizes.solving import Solver
 
 _SHAPES_KEPT = 1024
@@ -36,33 +35,37 @@ class Callee:
 
     @cached_property
     def solver(self) -> Solver:
-        return Solver([port.spec.shape for port in self.ports], [port.name for port in self.ports])
+        solver = Solver([p.spec.shape for p in self.ports], [p.name for p in self.ports])
+        solver.require(self._given)
+        return solver
+
+    @cached_property
+    def names(self) -> dict[Dim, Dim]:
+        """The user's dim for each of the manifest's."""
+        return dict(zip(self.manifest.dims, self.binding.dims))
+
+    @cached_property
+    def outputs(self) -> list[Spec]:
+        return [spec.at(self.names) for spec in self.manifest.outputs]
 
     def given(self, values: Mapping[Dim, int]) -> Array:
         """The input that follows the program's own."""
-        return np.array([values[dim] for dim in self.binding.dims if dim in values], INT64)
+        return np.array([values[dim] for dim in self._given], INT64)
 
     def failure(self, values: Mapping[Dim, int]) -> Failure:
         steps, dims = self.manifest.run, self.manifest.dims
         return Failure(self.library.runtime, steps, self.binding, dims, values)
 
     def function(self, step_nanoseconds: Array | None = None) -> Callable[..., Any]:
-        shapes = [port.spec.shape for port in self.ports]
-        solver = self.solver
-        if not (solver.axes or self.manifest.dims):
+        if not (self.solver.axes or self.manifest.dims):
             return self._native({}, step_nanoseconds)
-        for dim in self.binding.dims[: len(self.manifest.given_dims)]:
-            if dim not in solver.steps:
-                raise ArgumentError(
-                    f"no input's shape says what {dim} is",
-                    hint=f"give an input an axis of size {dim}, and pass that input with each call",
-                )
+        ranks = [port.spec.ndim for port in self.ports]
 
         @lru_cache(_SHAPES_KEPT)
         def for_shapes(*given: Shape) -> Callable[..., Any]:
-            if list(map(len, given)) != list(map(len, shapes)):
+            if list(map(len, given)) != ranks:
                 return lambda *_: NotImplemented
-            return self._at(solver.solve(given), step_nanoseconds)
+            return self._at(self.solver.solve(given), step_nanoseconds)
 
         def call(*arrays: Any) -> Any:
             given = [array.shape for array in arrays if type(array) is np.ndarray]
@@ -71,77 +74,90 @@ class Callee:
         return call
 
     def _at(self, values: Mapping[Dim, int], step_nanoseconds: Array | None) -> Callable[..., Any]:
+        if self._needs:
+            least = sum(max(bounds(substitute(size, values))[0], 0) for size in self._needs)
+            memory.check_available(least, "a call of these sizes")
         native = self._native(values, step_nanoseconds)
-        defined = self.manifest.defined_dims
-        if not defined:
+        if not self.defined:
             return native
-        return partial(_trimming, native, defined, self.output_shapes(values))
+        return partial(_trimming, native, self.defined, self._true_shapes, values)
 
-    def output_shapes(self, values: Mapping[Dim, int]) -> list[Shape]:
-        """Those that depend on data are still open."""
-        pairs = zip(self.binding.dims, self.manifest.given_dims)
-        known = {numbered: values[dim] for dim, numbered in pairs}
-        return [tuple(substitute(n, known) for n in spec.shape) for spec in self.manifest.outputs]
+    @cached_property
+    def _needs(self) -> list[int]:
+        """The bytes of things that a call holds at once. None, if even the bounds would fit."""
+        results = [spec.nbytes for i, spec in enumerate(self.outputs) if i not in self.donors]
+        buffers = [substitute(size, self.names) for size in self.manifest.largest_buffers]
+        return (
+            [] if sum(map(largest, results + buffers)) <= memory.installed() else results + buffers
+        )
+
+    @cached_property
+    def _given(self) -> tuple[Dim, ...]:
+        return self.binding.dims[: len(self.manifest.given_dims)]
+
+    @cached_property
+    def defined(self) -> tuple[Dim, ...]:
+        return self.binding.dims[len(self.manifest.given_dims) :]
+
+    @cached_property
+    def _true_shapes(self) -> dict[int, Shape]:
+        """Of the outputs whose sizes depend on data."""
+        shapes = enumerate(spec.shape for spec in self.outputs)
+        return {i: shape for i, shape in shapes if set(dims_in(shape)) & set(self.defined)}
+
+    @cached_property
+    def _table(self) -> PortTable:
+        arguments = [(p.spec, abi.UNLINKED if p.slot is None else p.slot) for p in self.ports]
+        results = [(x, self.donors.get(i, abi.UNLINKED)) for i, x in enumerate(self.outputs)]
+        for index in self._true_shapes:  # flat, with room for the most that it can be
+            results[index] = Spec(self.outputs[index].size, self.outputs[index].dtype), abi.SPARSE
+        if self.defined:
+            results.append((Spec(len(self.defined), INT64), abi.UNLINKED))
+        slots = range(len(self.manifest.inputs))
+        inputs = [memory.address(self.fixed[slot]) if slot in self.fixed else 0 for slot in slots]
+        return PortTable(arguments, results, inputs, self._given)
+
+    @cached_property
+    def _constants(self) -> dict[str, Any]:
+        return {
+            "run": abi.address_of(self.library.run),
+            "arena_bytes": abi.address_of(self.library.arena_bytes),
+            "prepared": memory.address(self.prepared),
+            "sparse": bool(self.manifest.dims),
+        }
 
     def _native(
         self, values: Mapping[Dim, int], step_nanoseconds: Array | None
     ) -> Callable[..., Any]:
-        library, manifest = self.library, self.manifest
-        arguments = [_port(port.spec.at(values).shape, port.spec, port.slot) for port in self.ports]
-        outputs = enumerate(zip(self.output_shapes(values), manifest.outputs))
-        results = [_port(shape, spec, self.donors.get(i)) for i, (shape, spec) in outputs]
-        if count := len(manifest.defined_dims):
-            results.append(_port((count,), Spec((), INT64), None))
-        given = self.given(values)
-        slots = len(manifest.inputs)
-        fixed_inputs = (ctypes.c_void_p * (slots + 1))(*[None] * slots, memory.address(given))
-        for slot, address in self._addresses.items():
-            fixed_inputs[slot] = address
+        library = self.library
+        words, fields = self._table.at(values)
         callee = abi.Callee(
-            run=abi.address_of(library.run),
-            arena_bytes=abi.address_of(library.arena_bytes),
-            arguments=(abi.Port * len(arguments))(*arguments),
-            results=(abi.Port * len(results))(*results),
-            fixed_inputs=fixed_inputs,
-            argument_count=len(arguments),
-            result_count=len(results),
-            slot_count=len(fixed_inputs),
-            prepared=memory.address(self.prepared),
+            **self._constants,
+            **fields,
             step_nanoseconds=None if step_nanoseconds is None else memory.address(step_nanoseconds),
             fail=self.failure(values),
-            sparse=bool(manifest.dims),
         )
         # The function may outlive this object, so it holds all that its addresses point into.
-        vars(callee)["owners"] = library, self.fixed, self.prepared, step_nanoseconds, given
+        owners = library, self.fixed, self.prepared, step_nanoseconds, self._table, words
+        vars(callee)["owners"] = owners
         return library.runtime.builtin(callee)
-
-    @cached_property
-    def _addresses(self) -> dict[int, int]:
-        return {slot: memory.address(array) for slot, array in self.fixed.items()}
-
-
-def _port(shape: Shape, spec: Spec, link: int | None) -> abi.Port:
-    """One whose shape depends on data is flat, with room for the most that it can be."""
-    sparse = any(map(is_open, shape))
-    # A size below 0 breaks a condition, which the call will report.
-    sizes = [max(largest(n), 0) for n in ([math.prod(shape)] if sparse else shape)]
-    nbytes = math.prod(sizes) * spec.dtype.itemsize
-    array = (ctypes.c_ssize_t * len(sizes))(*sizes)
-    return abi.Port(spec.dtype, array, len(sizes), nbytes, -1 if link is None else link, sparse)
 
 
 def _trimming(
-    native: Callable[..., Any], defined: Sequence[Dim], shapes: Sequence[Shape], *arrays: Any
+    native: Callable[..., Any],
+    defined: Sequence[Dim],
+    shapes: Mapping[int, Shape],
+    given: Mapping[Dim, int],
+    *arrays: Any,
 ) -> Any:
-    """Call, and give the outputs their true shapes."""
+    """Call, and give these outputs their true shapes."""
     results = native(*arrays)
     if results is NotImplemented:
         return results
-    *outputs, found = results if shapes else [results]
-    values = dict(zip(defined, found.tolist()))
-    for index, shape in enumerate(shapes):
-        if any(map(is_open, shape)):
-            true = [substitute(size, values) for size in shape]
-            part = outputs[index][: math.prod(true)].reshape(true)
-            outputs[index] = part if part.size * 2 > outputs[index].size else part.copy()
+    *outputs, found = results if type(results) is tuple else [results]
+    values = {**given, **dict(zip(defined, found.tolist()))}
+    for index, shape in shapes.items():
+        true = [substitute(size, values) for size in shape]
+        part = outputs[index][: math.prod(true)].reshape(true)
+        outputs[index] = part if part.size * 2 > outputs[index].size else part.copy()
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -60,7 +60,7 @@ class DeviceCaller:
         dims = callee.solver.solve([array.shape for array in given])
         for position in donors.values():
             self._check_donor(position, given)
-        shapes = callee.output_shapes(dims)
+        shapes = [tuple(substitute(n, dims) for n in spec.shape) for spec in callee.outputs]
         outputs = [
             given[donors[index]] if index in donors else _room_for(shape, spec.dtype)
             for index, (shape, spec) in enumerate(zip(shapes, callee.manifest.outputs))
@@ -90,7 +90,7 @@ class DeviceCaller:
         call = abi.Call(inputs, outputs, prepared, memory.address(arena), arena.nbytes)
         if status := library.run(runtime, call):
             callee.failure(dims)(status, call.failed_step, call.failed_index)
-        return dict(zip(manifest.defined_dims, found.tolist()))
+        return dict(zip(callee.defined, found.tolist()))
 
     def _dense(self, position: int, values: Sequence[Any]) -> Array:
         port = self.callee.ports[position]

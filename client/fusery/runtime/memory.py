@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import sys
 
 import numpy as np
 
@@ -11,21 +12,34 @@ from fusery.graph.spec import Array
 from fusery.runtime.abi import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # which mmap names from Python 3.13
 
 
 def address(array: Array) -> int:
     return int(array.ctypes.data)
 
 
+def installed() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def check_available(nbytes: int, purpose: str) -> None:
     """Refuse what cannot fit. A system that overcommits would grant it, and kill us later."""
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if nbytes > installed:
+    if nbytes > installed():
         raise OutOfMemoryError(
             f"{purpose} needs {nbytes / 2**30:,.1f} GiB, "
-            f"and this machine has {installed / 2**30:,.1f}",
+            f"and this machine has {installed() / 2**30:,.1f}",
             hint="use smaller shapes, or look for a broadcast that you did not mean",
         )
+
+
+def reserve(nbytes: int) -> Array:
+    """Aligned room for a bound. It takes only the pages that are touched."""
+    try:
+        mapping = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    except OSError as error:
+        raise OutOfMemoryError(f"cannot reserve {nbytes:,} bytes: {error.strerror}") from None
+    return np.frombuffer(mapping, np.uint8)
 
 
 def allocate(nbytes: int) -> Array:

@@ -1,6 +1,7 @@
 """A loaded program, called like a function."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,16 @@ import numpy as np
 from fusery.errors import ArgumentError
 from fusery.formats.artifact import Manifest
 from fusery.graph import Binding
-from fusery.graph.spec import Array
+from fusery.graph.spec import Array, Shape
 from fusery.runtime import arrays, donation, profile
 from fusery.runtime.calls import Callee
 from fusery.runtime.device_calls import DeviceCaller, viewed
 from fusery.runtime.library import Library
 from fusery.runtime.signature import Signature
+from fusery.sizes import Dim
+from fusery.sizes.examples import usual_value, values_near
+from fusery.sizes.expressions import terms
+from fusery.sizes.text import renamed
 
 
 class Program:
@@ -65,7 +70,8 @@ class Program:
         if arguments or named:
             values = self._signature.bind(arguments, named)
         else:
-            values = [profile.made_up(port.spec) for port in self.ports]
+            sizes = self._made_up_sizes()
+            values = [profile.made_up(port.spec.at(sizes)) for port in self.ports]
         given = [arrays.checked(value, port) for value, port in zip(values, self.ports)]
         nanoseconds = np.zeros(len(self.manifest.run), np.uint64)
         timed = self._callee.function(nanoseconds)
@@ -76,12 +82,31 @@ class Program:
             self._convert_and_call(timed, copies)
             return nanoseconds.copy()
 
-        return profile.measure(self.manifest.run, time_steps)
+        steps = [replace(x, label=renamed(x.label, self._callee.names)) for x in self.manifest.run]
+        return profile.measure(steps, time_steps)
+
+    def dims_for(self, shapes: Sequence[Shape]) -> dict[Dim, int] | None:
+        """The dims of a call. None if a fixed size differs; a `SizeError` if an open one does."""
+        if not all(map(arrays.may_have, self.ports, shapes)):
+            return None
+        return self._callee.solver.solve(shapes)
+
+    def _made_up_sizes(self) -> dict[Dim, int]:
+        needs = [x.condition.at(self._callee.names) for x in self.manifest.run if x.condition]
+
+        def fit(values: dict[Dim, int]) -> bool:
+            return not any(condition.at(values).never_holds for condition in needs)
+
+        usual = {dim: usual_value(dim) for dim in self._callee.solver.steps}
+        numbers = [abs(n) for condition in needs for n in terms(condition.margin).values()]
+        found = values_near(usual, fit, numbers)
+        if found is None:
+            raise ArgumentError("cannot make up sizes that fit together", hint="pass arguments")
+        return found
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.spec}" for port in self.ports)
-        names = dict(zip(self.manifest.dims, self.binding.dims))
-        outputs = ", ".join(str(spec.at(names)) for spec in self.manifest.outputs)
+        outputs = ", ".join(map(str, self._callee.outputs))
         return f"<Program for {self.target}: ({inputs}) -> {outputs}>"
 
     def _convert_and_call(self, builtin: Callable[..., Any], values: Sequence[Any]) -> Any:

@@ -14,6 +14,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusery.errors import ArgumentError, OpenSizeError, ShapeError
+from fusery.sizes.effort import spend
 
 LARGEST = 2**48  # of a bound, which leaves room in an int64 for sums of sizes in bytes
 _MOST_TERMS, _MOST_FACTORS = 256, 32
@@ -320,6 +321,7 @@ def _sum(parts: Iterable[tuple[Factors, int]]) -> int:
     total: Terms = defaultdict(int)
     for factors, count in parts:
         total[factors] += count
+    spend(len(total))
     kept = sorted(filter(total.__getitem__, total), key=_growth, reverse=True)
     if kept in ([], [()]):
         return total[()]
@@ -331,6 +333,7 @@ def _sum(parts: Iterable[tuple[Factors, int]]) -> int:
 
 
 def _product(a: int, b: int) -> int:
+    spend(len(terms(a)) * len(terms(b)))
     return _sum(
         (tuple(sorted(x + y, key=_key, reverse=True)), m * n)
         for x, m in terms(a).items()

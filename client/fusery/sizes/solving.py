@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from fusery.errors import SizeError
+from fusery.errors import GraphError, SizeError
 from fusery.sizes.conditions import Condition
 from fusery.sizes.expressions import Dim, dims_in, divide, is_open, substitute
 
@@ -32,6 +32,18 @@ class Solver:
         by_plainness = sorted(self.axes, key=lambda axis: not isinstance(axis.size, Dim))
         while any(map(self._learn_from, by_plainness)):
             pass
+        self._by_size: dict[int, list[Axis]] = {}
+        for axis in self.axes:
+            self._by_size.setdefault(axis.size, []).append(axis)
+
+    def require(self, dims: Iterable[Dim]) -> None:
+        """Refuse shapes that leave one of these dims, or of their own, undetermined."""
+        for dim in (*dims, *dims_in(self._by_size)):
+            if dim not in self.steps:
+                raise GraphError(
+                    f"no input's shape says what {dim} is",
+                    hint=f"give an input an axis of size {dim}, and pass that input with each call",
+                )
 
     def _learn_from(self, axis: Axis) -> bool:
         match [dim for dim in dims_in([axis.size]) if dim not in self.steps]:
@@ -48,21 +60,27 @@ class Solver:
         for dim, (axis, scale, rest) in self.steps.items():
             given, times = shapes[axis.array][axis.number], substitute(scale, values)
             values[dim] = (given - substitute(rest, values)) // times if times else dim.min
-            check_range(dim, values[dim], self.describe(axis))
-        for axis in self.axes:
-            given, wanted = shapes[axis.array][axis.number], substitute(axis.size, values)
-            if given != wanted:
-                sources = [
-                    f"{dim} is {values[dim]}, by {self.describe(self.steps[dim][0])}"
-                    for dim in dims_in([axis.size])
-                    if dim in values
-                ]
-                raise SizeError(
-                    f"{self.describe(axis)} has size {given}, and must be {axis.size}, where "
-                    + " and ".join(sources),
-                    hint="pass arrays that agree, or give the axes dims of their own",
-                )
+            if not dim.min <= values[dim] <= dim.max:
+                spelling = "" if axis.size == dim else f" ({axis.size} = {given})"
+                check_range(dim, values[dim], self.describe(axis) + spelling)
+        for size, axes in self._by_size.items():
+            wanted = substitute(size, values)
+            for axis in axes:
+                if (given := shapes[axis.array][axis.number]) != wanted:
+                    raise self._disagreement(axis, given, values)
         return values
+
+    def _disagreement(self, axis: Axis, given: int, values: Mapping[Dim, int]) -> SizeError:
+        sources = [
+            f"{dim} is {values[dim]}, by {self.describe(self.steps[dim][0])}"
+            for dim in dims_in([axis.size])
+            if dim in values
+        ]
+        return SizeError(
+            f"{self.describe(axis)} has size {given}, and must be {axis.size}, where "
+            + " and ".join(sources),
+            hint="pass arrays that agree, or give the axes dims of their own",
+        )
 
     def describe(self, axis: Axis) -> str:
         return f"axis {axis.number} of '{self._names[axis.array]}'"

@@ -5,6 +5,7 @@ import keyword
 import operator
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from fusery.documents import expect
@@ -33,7 +34,10 @@ def parse(text: str, dims: Mapping[str, int]) -> int:
             case ast.UnaryOp(ast.USub(), x):
                 return -read(x)
             case ast.BinOp(a, op, b) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](read(a), read(b))
+                size = _OPERATORS[type(op)](read(a), read(b))
+                # A product or a remainder repeats its operands, so a short text could explode.
+                if isinstance(op, ast.Add | ast.Sub) or len(str(size)) <= _LONGEST:
+                    return size
             case ast.Call(ast.Name("min" | "max" as fn), [a, b], []):
                 return FUNCTIONS[fn](read(a), read(b))
         raise ValueError
@@ -60,5 +64,22 @@ def to_data(size: int) -> Any:
 def from_data(data: Any) -> int:
     if not isinstance(data, dict):
         return int(expect(data, int))
-    dims = {name: Dim(name, high, low) for name, (low, high) in data["dims"].items()}
-    return parse(expect(data["size"], str), dims)
+    dims = [
+        (name, expect(low, int), expect(high, int)) for name, (low, high) in data["dims"].items()
+    ]
+    if len(expect(data["size"], str)) > _LONGEST or len(str(dims)) > 4 * _LONGEST:
+        raise FormatError(f"the size {data['size']!r:.60} is too long")
+    return _parsed(data["size"], *dims)
+
+
+@lru_cache(1024)
+def _parsed(text: str, *dims: tuple[str, int, int]) -> int:
+    """A graph spells the same few sizes over and over."""
+    return parse(text, {name: Dim(name, high, low) for name, low, high in dims})
+
+
+def renamed(text: str, names: Mapping[Dim, Dim]) -> str:
+    """A message or a label, with other names for its dims. MLIR's own `d0` is left alone."""
+    new = {old.name: dim.name for old, dim in names.items()}
+    words = r"affine_map<.*?\)>|\w+"
+    return re.sub(words, lambda word: new.get(word[0], word[0]), text) if new else text

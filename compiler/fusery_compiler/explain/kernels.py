@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from fusery.documents import Data
 from fusery.explain.facts import AT_LOAD, EACH_CALL
 from fusery.graph import Node
+from fusery.sizes import is_open
 from fusery_compiler.explain.members import Members
 from fusery_compiler.ir.kernel import Buffer, Stage
 from fusery_compiler.ir.plan import Launch, Plan, Transfer
@@ -30,7 +31,7 @@ class PlanReader:
                 "label": launch.label,
                 "runs": AT_LOAD if number < len(self._fusion.prepare) else EACH_CALL,
                 "device": launch.device,
-                "grid": list(kernel.grid),
+                "grid": [str(size) if is_open(size) else size for size in kernel.grid],
                 "computes": [self._numbers[node] for node in self._members.computed_by(kernel)],
                 "serves": [self._numbers[node] for node in self._members.served_by(kernel)],
             }
@@ -82,7 +83,7 @@ class PlanReader:
         for number, (kernel, launch) in enumerate(zip(self._kernels, self._launches, strict=True)):
             operands = zip(kernel.operands, launch.operands, launch.written, strict=True)
             for buffer, place, written in operands:
-                if buffer.space == "input":
+                if buffer.space == "input" and buffer.index < len(self._slots):  # or the dims
                     values[buffer] = self._numbers[self._slots[buffer.index]]
                 entry: Data = {
                     "id": ids.setdefault(buffer, len(ids)),
@@ -93,6 +94,8 @@ class PlanReader:
                     "writers": [],
                     "readers": [],
                 }
+                if is_open(buffer.size):
+                    entry["open_bytes"] = str(buffer.size * buffer.dtype.itemsize)
                 entry = found.setdefault((buffer, place.space), entry)
                 entry["writers" if written else "readers"].append(number)
         return list(found.values())

@@ -53,7 +53,8 @@ class Members:
 
     def _read_by(self, stage: Stage) -> set[Node]:
         buffers = [access.buffer for access in stage.reads]
-        inputs = {self._slots[buffer.index] for buffer in buffers if buffer.space == "input"}
+        slots = {buffer.index for buffer in buffers if buffer.space == "input"}
+        inputs = {self._slots[slot] for slot in slots - {len(self._slots)}}  # the last holds dims
         return {node for buffer in buffers for node in self._makers[buffer]} | inputs
 
     def _inlined(self, stage: Stage) -> set[Node]:

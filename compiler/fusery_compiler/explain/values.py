@@ -16,7 +16,7 @@ class Numbering:
     def of(self, graph: Graph) -> dict[Node, int]:
         seen: Counter[object] = Counter()
         numbers = {}
-        for node in topological([*self._slots, *graph.outputs]):
+        for node in topological([*self._slots, *graph.roots]):
             likeness = node.origin, dump.label(node), node.spec
             seen[likeness] += 1
             numbers[node] = self._numbers.setdefault((likeness, seen[likeness]), len(self._numbers))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 
 from fusery.sizes import Dim, dims_in, divide, is_open, substitute
+from fusery.sizes.examples import usual_value
 from fusery.sizes.expressions import terms
 
 
@@ -23,10 +24,7 @@ def typical(size: int) -> int:
 
 
 def typical_value(dim: Dim) -> int:
-    """Bounds are chosen with room to spare, and most calls stay far below them."""
-    if isinstance(dim, Extent):
-        return dim.max
-    return min(max(min(dim.max // 8, 8 * math.isqrt(dim.max)), dim.min, 2), dim.max)
+    return dim.max if isinstance(dim, Extent) else usual_value(dim)
 
 
 def volume(sizes: Iterable[int]) -> int:

@@ -106,6 +106,7 @@ class Plan:
     constants: bytes
     given_dims: tuple[Dim, ...] = ()  # their values are one more input
     defined_dims: tuple[Dim, ...] = ()  # and theirs one more output
+    largest_buffers: tuple[int, ...] = ()  # open bytes that the arena holds at once
 
 
 @dataclass(frozen=True)

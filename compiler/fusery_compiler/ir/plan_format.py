@@ -34,6 +34,7 @@ def encode_plan(plan: Plan) -> bytes:
         "constants": base64.b64encode(plan.constants).decode(),
         "given_dims": list(map(text.to_data, plan.given_dims)),
         "defined_dims": list(map(text.to_data, plan.defined_dims)),
+        "largest_buffers": list(map(text.to_data, plan.largest_buffers)),
     }
     return _document(PLAN_FORMAT, fields)
 
@@ -52,6 +53,7 @@ def decode_plan(data: bytes) -> Plan:
             constants=base64.b64decode(fields["constants"]),
             given_dims=dims_from_data(fields.get("given_dims", [])),
             defined_dims=dims_from_data(fields.get("defined_dims", [])),
+            largest_buffers=tuple(map(text.from_data, fields.get("largest_buffers", []))),
         )
         return Plan(**fields)
 

@@ -93,6 +93,7 @@ def link(
         toolchain=toolchain.digest(),
         given_dims=plan.given_dims,
         defined_dims=plan.defined_dims,
+        largest_buffers=plan.largest_buffers,
     )
     return Artifact(manifest, {digests[role]: data for role, data in blobs.items()})
 

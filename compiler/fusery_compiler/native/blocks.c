@@ -29,8 +29,8 @@ __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock
 static size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
 /* Maps whole huge pages, but asks for them only where they will be full. */
-static char *map_huge(size_t bytes, bool sparse) {
-  size_t kept = round_up(bytes, HUGE_PAGE);
+static char *map_huge(size_t bytes, size_t room, bool sparse) {
+  size_t kept = round_up(room, HUGE_PAGE);
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | (sparse ? MAP_NORESERVE : 0);
   char *start = mmap(NULL, kept + HUGE_PAGE, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (start == MAP_FAILED) return NULL;
@@ -43,13 +43,13 @@ static char *map_huge(size_t bytes, bool sparse) {
   return data;
 }
 
-static block *create(size_t bytes, bool sparse) {
+static block *create(size_t bytes, size_t room, bool sparse) {
   block *made = malloc(sizeof *made);
   if (!made) return NULL;
-  made->bytes = bytes;
-  made->data = bytes >= HUGE_PAGE
-                   ? map_huge(bytes, sparse)
-                   : aligned_alloc(FUSERY_ALIGNMENT, round_up(bytes + 1, FUSERY_ALIGNMENT));
+  made->bytes = room;
+  made->data = room >= HUGE_PAGE
+                   ? map_huge(bytes, room, sparse)
+                   : aligned_alloc(FUSERY_ALIGNMENT, round_up(room + 1, FUSERY_ALIGNMENT));
   if (made->data) return made;
   free(made);
   return NULL;
@@ -83,13 +83,22 @@ static void give(shelf *shelf, block *block) {
   unlock();
 }
 
+/* Four sizes for each power of two, so that outputs of nearby sizes can take each other's place. */
+static size_t size_class(size_t bytes) {
+  size_t unit = 1;
+  while (unit * 8 <= bytes) unit *= 2;
+  return round_up(bytes, unit);
+}
+
 block *take_output(size_t bytes, bool sparse) {
+  size_t room = size_class(bytes);
   block *found = NULL;
   lock();
   for (int i = outputs.count - 1; i >= 0 && !found; i--) /* the newest is likeliest in cache */
-    if (outputs.blocks[i]->bytes == bytes) found = remove_at(&outputs, i);
+    if (outputs.blocks[i]->bytes >= room && outputs.blocks[i]->bytes < 2 * room)
+      found = remove_at(&outputs, i);
   unlock();
-  return found ? found : create(bytes, sparse);
+  return found ? found : create(bytes, room, sparse);
 }
 
 block *take_arena(size_t bytes, bool sparse) {
@@ -99,7 +108,7 @@ block *take_arena(size_t bytes, bool sparse) {
   unlock();
   if (newest && newest->bytes >= bytes) return newest;
   if (newest) destroy(newest);
-  return create(bytes, sparse);
+  return create(bytes, bytes, sparse);
 }
 
 void give_output(block *block) { give(&outputs, block); }

@@ -47,15 +47,16 @@ enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
 enum { METH_FASTCALL = 0x80 };
 enum { RECYCLED_FROM_BYTES = 4096 }; /* NumPy allocates smaller outputs itself */
 
-/* An argument or a result. */
+/* An argument or a result. Clients of every version make arrays of these, so it cannot grow. */
 typedef struct {
   object *dtype;
   const intptr_t *shape;
   int64_t ndim;
   uint64_t bytes;
   int64_t link; /* an argument's slot, or the argument that a result takes over; else -1 */
-  bool sparse;  /* a result with room for its bound */
 } port;
+
+enum { SPARSE = -2 }; /* the link of a result with room for its bound */
 
 typedef struct {
   fusery_status (*run)(const fusery_runtime *, fusery_call *);
@@ -66,7 +67,7 @@ typedef struct {
   void *prepared;
   uint64_t *step_nanoseconds;
   object *fail; /* fail(status, step, index) raises */
-  bool sparse;  /* its arena has room for the bounds of open sizes */
+  bool sparse;  /* its arena has room for the bounds of open sizes; old clients lack this */
 } callee;
 
 static python_api python;
@@ -118,7 +119,7 @@ static void recycle(object *capsule) { give_output(python.PyCapsule_GetPointer(c
 
 /* An array whose base hands its memory back when the last view of it dies. */
 static object *recycled_array(const port *port) {
-  block *memory = take_output(port->bytes, port->sparse);
+  block *memory = take_output(port->bytes, port->link == SPARSE);
   if (!memory) return NULL;
   object *capsule = python.PyCapsule_New(memory, NULL, recycle);
   if (!capsule) {
@@ -182,7 +183,8 @@ static object *call_program(object *self, object *const *arguments, intptr_t cou
   object *results = NULL;
   /* The addresses of the inputs and outputs follow the arena. */
   size_t address_bytes = (callee->slot_count + callee->result_count) * sizeof(void *);
-  block *arena = take_arena(call.arena_bytes + address_bytes, callee->sparse);
+  bool sparse = (size_t)fields(self)->shape[0] >= sizeof *callee && callee->sparse;
+  block *arena = take_arena(call.arena_bytes + address_bytes, sparse);
   if (arena) {
     const void **inputs = (const void **)(arena->data + call.arena_bytes);
     void **outputs = (void **)(inputs + callee->slot_count);
@@ -196,7 +198,7 @@ static object *call_program(object *self, object *const *arguments, intptr_t cou
       status = callee->run(runtime, &call);
       python.PyEval_RestoreThread(thread);
     }
-    give_arena(arena, callee->sparse);
+    give_arena(arena, sparse);
   }
   if (status == FUSERY_OK) return results;
   python.Py_DecRef(results);

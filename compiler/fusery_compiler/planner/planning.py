@@ -15,7 +15,7 @@ from fusery_compiler.ir.label import label
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import Check, Connect, Launch, Location, Plan, Require, Step, Transfer
 from fusery_compiler.passes import Pass, run_passes
-from fusery_compiler.planner import placement
+from fusery_compiler.planner import placement, room
 from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.cropping import cropped
@@ -62,7 +62,7 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
     at_load_work, per_call_work = with_transfers(program, prepare, run)
     prepare_steps, prepare_arena = allocator.steps(at_load_work)
     run_steps, arena = allocator.steps(per_call_work)
-    return Plan(
+    plan = Plan(
         inputs=tuple(node.spec for node in slots),
         weights=tuple(i for i, node in enumerate(slots) if input_of(node).weight),
         outputs=tuple(node.spec for node in graph.outputs),
@@ -76,7 +76,10 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
         constants=bytes(allocator.constants),
         given_dims=source.given_dims,
         defined_dims=tuple(source.defined_dims),
+        largest_buffers=room.largest_buffers(run, allocator.offsets),
     )
+    room.check_bounds(plan)
+    return plan
 
 
 def _rewritten_by_backends(graph: Graph, policy: Policy) -> Graph:

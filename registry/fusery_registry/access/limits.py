@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from fusery.errors import BusyError, LimitError
 from fusery.graph import Graph, Node, serialize
-from fusery.sizes import bounds
+from fusery.sizes import bounds, effort
 from fusery_registry.jobs.table import Jobs
 from fusery_registry.settings import number
 
@@ -24,6 +24,7 @@ class Limits:
     nodes: int = 1_000_000
     rank: int = 32
     tensor_gb: int = 1024
+    size_steps: int = 1_000_000
     queue: int = 2000
     rate: int = 5000  # requests a second, for each caller and API process
 
@@ -48,7 +49,11 @@ class Limits:
             axes = max(map(_most_axes, nodes), default=0)
             if axes > 2 * self.rank:  # a padding has two numbers for each axis
                 raise self.refusal("rank", f"a node of the graph names {axes:,} axes")
-        return Graph(**serialize.decode(data, self._admit))
+        refusal = self.refusal("size_steps", "the graph's open sizes take too many steps to check")
+        with effort.limited(self.size_steps, refusal):
+            graph = Graph(**serialize.decode(data, self._admit))
+            _ = graph.hash  # which spells every size anew
+        return graph
 
     def _admit(self, node: Node) -> None:
         spec = node.spec

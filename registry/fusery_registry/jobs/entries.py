@@ -17,10 +17,12 @@ log = logging.getLogger("fusery.audit")
 
 def of_artifact(job: Job, manifest: Manifest) -> Data:
     inputs = [spec for slot, spec in enumerate(manifest.inputs) if slot not in manifest.weights]
+    types = {"inputs": list(map(str, inputs)), "outputs": list(map(str, manifest.outputs))}
+    dims = [f"{dim}={dim.min}..{dim.max}" for dim in manifest.dims]
     return _of_request(job) | {
         "manifest": manifest.digest,
         "kernels": [kernel.hash for kernel in manifest.kernels],
-        "types": {"inputs": list(map(str, inputs)), "outputs": list(map(str, manifest.outputs))},
+        "types": types | ({"dims": dims} if dims else {}),
     }
 
 

@@ -11,6 +11,7 @@ from fusery.errors import NotFoundError
 from fusery.formats.artifact import Manifest
 from fusery.formats.release import Release
 from fusery.service.answers import DiffReport, MissReport
+from fusery.sizes import Dim
 from fusery_registry.access.actor import Actor
 from fusery_registry.audit import Snapshot, Subject
 from fusery_registry.builds.catalog import ArtifactKey
@@ -43,6 +44,7 @@ class Side:
             "weights": release.weights,
             "input names": [port.name for port in bindings[0].inputs if not port.weight],
             "output names": list(bindings[0].outputs),
+            "dims": {dim.name: _range(dim) for each in bindings for dim in each.dims},
         }
         return Side(list(registry.releases.manifests(release).values()), facts)
 
@@ -118,7 +120,12 @@ def _facts(manifest: Manifest) -> Data:
         "weights": len(manifest.weights),
         "memory": vars(manifest.memory),
         "steps": len(manifest.run),
+        "dims": {dim.name: _range(dim) for dim in manifest.dims},
     }
+
+
+def _range(dim: Dim) -> str:
+    return f"{dim.min}..{dim.max}"
 
 
 def _explain_miss(snapshot: Snapshot, actor: Actor, key: ArtifactKey) -> Data:

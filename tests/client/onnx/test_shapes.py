@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from fusery.errors import ArgumentError
+from fusery.errors import ArgumentError, PaddingWarning
 from tests.onnx_models import assert_close, onnx_runtime, parse
 
 TABLE = np.random.default_rng(0).standard_normal((10, 8), np.float32)
@@ -57,7 +57,9 @@ def test_padding_goes_up_to_the_next_shape_and_trims_the_outputs(build):
     for batch, length in [(1, 1), (1, 5), (2, 4), (3, 7), (4, 8)]:
         feeds = inputs(batch, length)
         assert_close(run(**feeds), onnx_runtime(MODEL, feeds))
-    pooled = build.load(pad={"ids": 3, "mask": 1})(**inputs(1, 3))[1]
+    with pytest.warns(PaddingWarning, match="padding changes output"):
+        unmasked = build.load(pad={"ids": 3, "mask": 1})
+    pooled = unmasked(**inputs(1, 3))[1]
     padded = {"ids": np.append(inputs(1, 3)["ids"], [[3]], 1), "mask": inputs(1, 4)["mask"]}
     assert_close([pooled], onnx_runtime(MODEL, padded)[1:])
 
