@@ -13,10 +13,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from benchmarks import models, stopwatch
+from benchmarks import models, quantized_models, stopwatch
 from benchmarks.engines import cores
 from benchmarks.processes import Process
 from benchmarks.race import disagreement
@@ -30,6 +31,7 @@ class Stream:
     model: Callable[[], models.Example]  # with open dims
     requests: Callable[[np.random.Generator], list[Request]]
     peers: tuple[str, ...] = ("ONNX Runtime", "OpenVINO")
+    is_quantized: bool = False
 
 
 def sentences(random: np.random.Generator) -> list[Request]:
@@ -49,14 +51,22 @@ def images(*shapes: tuple[int, int, int]) -> Callable[[np.random.Generator], lis
 
 
 STREAMS = {
-    "minilm": Stream(models.open_minilm, sentences),
+    "minilm": Stream(lambda: models.open_minilm(), sentences),
     "minilm_1x128": Stream(
-        models.open_minilm, lambda _: [models.minilm().inputs] * 10, peers=("Fusery, fixed",)
+        lambda: models.open_minilm(),
+        lambda _: [models.minilm().inputs] * 10,
+        peers=("Fusery, fixed",),
     ),
-    "resnet50": Stream(models.open_resnet50, images(*((n, 224, 224) for n in (1, 1, 2, 1, 5, 1)))),
+    "resnet50": Stream(
+        lambda: models.open_resnet50(), images(*((n, 224, 224) for n in (1, 1, 2, 1, 5, 1)))
+    ),
     "segmenter": Stream(
-        models.open_segmenter,
+        lambda: models.open_segmenter(),
         images((1, 224, 224), (1, 288, 384), (1, 480, 320), (1, 192, 256), (1, 512, 512)),
+    ),
+    "minilm_int8": Stream(quantized_models.minilm, sentences, is_quantized=True),
+    "resnet50_qdq": Stream(
+        quantized_models.resnet50, images(*[(1, 224, 224)] * 10), is_quantized=True
     ),
 }
 
@@ -73,11 +83,15 @@ def on_fixed_fusery(model: models.Example, first: Request) -> Callable[[Request]
     return on_fusery(models.Example(model.path, first, sizes), first)
 
 
-def on_onnxruntime(model: models.Example, first: Request) -> Callable[[Request], np.ndarray]:
+def on_onnxruntime(
+    model: models.Example, first: Request, optimize: bool = True
+) -> Callable[[Request], np.ndarray]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = cores()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.path, options, ["CPUExecutionProvider"])
     return lambda request: session.run(None, request)[0]
 
@@ -94,6 +108,7 @@ ENGINES = {
     "Fusery": on_fusery,
     "Fusery, fixed": on_fixed_fusery,
     "ONNX Runtime": on_onnxruntime,
+    "ONNX Runtime, unoptimised": partial(on_onnxruntime, optimize=False),
     "OpenVINO": on_openvino,
 }
 _held = {}  # in an engine's process
@@ -134,8 +149,15 @@ def race(name: str, rounds: int, realtime: bool) -> tuple[dict[str, float], str 
         for _ in range(rounds):
             for engine, process in engines.items():
                 times[engine].append(process.call("benchmarks.streams:time_round", realtime))
-    problem = next(filter(None, map(disagreement, ours, theirs)), None)
-    return {engine: statistics.median(each) for engine, each in times.items()}, problem
+    medians = {engine: statistics.median(each) for engine, each in times.items()}
+    return medians, check(name, ours, theirs)
+
+
+def check(name: str, ours: list[np.ndarray], theirs: list[np.ndarray]) -> str | None:
+    if STREAMS[name].is_quantized:
+        plain = prepare("ONNX Runtime, unoptimised", name)
+        return quantized_models.disagreement(ours, theirs, plain)
+    return next(filter(None, map(disagreement, ours, theirs)), None)
 
 
 def main() -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from benchmarks import models
+from benchmarks import models, streams
 from tests.onnx_models import onnx_runtime
 
 pytestmark = pytest.mark.slow
@@ -33,6 +33,12 @@ def test_a_stock_export_matches_onnx_runtime(name):
     ours = fy.Client().compile(fy.from_onnx(example.path, example.dims)).load()(**example.inputs)
     [theirs] = onnx_runtime(example.path, example.inputs)
     np.testing.assert_allclose(ours, theirs, 0, 1e-4 * np.ptp(theirs))
+
+
+@pytest.mark.parametrize("name", [n for n, each in streams.STREAMS.items() if each.is_quantized])
+def test_a_quantised_model_is_as_close_as_onnx_runtimes_own_optimisations(name):
+    ours, theirs = (streams.prepare(engine, name) for engine in ("Fusery", "ONNX Runtime"))
+    assert streams.check(name, ours, theirs) is None
 
 
 def test_minilm_matches_at_each_of_several_shapes_and_between_them():
