@@ -7,7 +7,7 @@ unproved. What only makes code fast is judged by `typical` numbers.
 import math
 from collections.abc import Iterable
 
-from fusery.sizes import Dim, dims_in, divide, is_open, substitute
+from fusery.sizes import Dim, bounds, dims_in, divide, is_open, substitute
 from fusery.sizes.examples import usual_value
 from fusery.sizes.expressions import terms
 
@@ -25,6 +25,11 @@ def typical(size: int) -> int:
 
 def typical_value(dim: Dim) -> int:
     return dim.max if isinstance(dim, Extent) else usual_value(dim)
+
+
+def modest(size: int) -> int:
+    """In a call that is smaller than most. Threads should share the work well even then."""
+    return math.isqrt(max(bounds(size)[0], 1) * typical(size))
 
 
 def volume(sizes: Iterable[int]) -> int:

@@ -175,7 +175,7 @@ class _Fuser:
     def _chains(self, products: list[Stage], stage: Stage, group: _Group) -> bool:
         """Whether a product narrows what another has widened, as in attention."""
         # Only products that go by panels can share a block. A user's script expects just one.
-        if len(products) != 1 or not stage.panel:
+        if len(products) != 1 or not stage.panel or stage.bits or products[0].bits:
             return False
         reduces = any(member.stage.kind == "reduce" for member in group.members)
         if not reduces or group not in self.writers[stage.factors[0].buffer]:

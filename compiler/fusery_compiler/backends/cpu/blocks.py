@@ -6,11 +6,11 @@ from functools import partial
 
 from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
-from fusery.sizes import bounds, is_open, largest, maximum, minimum
+from fusery.sizes import is_open, largest, maximum, minimum
 from fusery_compiler.backends.cpu import tiles
 from fusery_compiler.backends.cpu.nests import nest_of, streams_b
 from fusery_compiler.ir import memory
-from fusery_compiler.ir.estimates import typical
+from fusery_compiler.ir.estimates import modest, typical
 from fusery_compiler.ir.grids import within_block
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.machines import Machine
@@ -78,7 +78,7 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
         kernel,
         block,
         bands,
-        _order(kernel.resized(_modest) if kernel.dims else kernel),
+        _order(kernel.resized(modest) if kernel.dims else kernel),
         stages,
         scratch,
         size,
@@ -118,11 +118,6 @@ def _near(size: int, wanted: int, step: int) -> int:
         return divisor
     count = -(-size // (steps * step))
     return min(-(-size // (count * step)) * step, size)
-
-
-def _modest(size: int) -> int:
-    """In a call that is smaller than most. Threads should share the work well even then."""
-    return math.isqrt(max(bounds(size)[0], 1) * typical(size))
 
 
 def estimated(kernel: Kernel) -> Kernel:
@@ -237,7 +232,7 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
         if len(products) > 1:  # the passes between two products should stay in the first level
             spills += 0.1 * (result > machine.l1_bytes // 2)
         count = math.prod(
-            max(_modest(n) // size, 1) if is_open(n) else -(-n // size)
+            max(modest(n) // size, 1) if is_open(n) else -(-n // size)
             for n, size in zip(true_grid, sizes)
         )
         edges = sum(not is_open(n) and n % size > 0 for n, size in zip(true_grid, sizes))

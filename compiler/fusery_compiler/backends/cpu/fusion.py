@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fusery_compiler.backends.cpu.products import CACHED_BYTES
 from fusery_compiler.ir.estimates import (
+    modest,
     typical,
     volume,
 )
@@ -12,6 +13,7 @@ from fusery_compiler.ir.grids import Member
 from fusery_compiler.ir.kernel import SMALL_WORK, extent
 
 ENOUGH_BLOCKS = 4
+FEW_ROWS_BYTES = 64 * 1024  # of b, which one thread reads as soon as several could
 
 
 def refusal(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str | None:
@@ -29,13 +31,29 @@ def refusal(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str
         spread = math.prod(digit.size for digit in member.digits if digit.axis in rows)
         if spread != extent(stage.sizes, rows):
             return "a block of the product would have to take all of its rows"
-        whole_rows = stage.column_axis not in [digit.axis for digit in member.digits]
-        if (
-            whole_rows
-            and typical(stage.depth * stage.columns) * b.buffer.dtype.itemsize > CACHED_BYTES
+        if _unshared_bytes(member) > (
+            FEW_ROWS_BYTES if _may_have_few_rows(member) else CACHED_BYTES
         ):
             return "a block of the product would have to take all of its columns"
     return None
+
+
+def _unshared_bytes(member: Member) -> int:
+    """How much of b one block must read, if the grid does not cut the product's columns."""
+    stage, cut = member.stage, [digit.axis for digit in member.digits]
+    a, b = stage.factors
+    if not stage.bits:
+        size = 0 if stage.column_axis in cut else typical(stage.depth * stage.columns)
+        return size * b.buffer.dtype.itemsize
+    axes = [axis for axis in stage.parallel_axes if b.strides[axis] and not a.strides[axis]]
+    columns = extent(stage.sizes, axes) // volume(d.size for d in member.digits if d.axis in axes)
+    return columns * stage.depth * stage.bits // 8 if columns > 2 * stage.panel else 0
+
+
+def _may_have_few_rows(member: Member) -> bool:
+    """One row of any other product is a reduction."""
+    points = math.prod(modest(digit.size) for digit in member.digits)
+    return bool(member.stage.dims or member.stage.bits) and points < 64
 
 
 def _blocks(members: Sequence[Member]) -> float:
