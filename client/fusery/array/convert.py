@@ -6,14 +6,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusery.array import lazy, recording
+from fusery.array import lazy, recording, sizing
 from fusery.array.layout import strides_of
 from fusery.array.memory import ArrayMemory
-from fusery.array.tensor import ESCAPED, Tensor
+from fusery.array.tensor import ESCAPED, Tensor, traced
 from fusery.errors import ArgumentError, DTypeError, ShapeError, TraceError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node, current_origin
 from fusery.graph.spec import FLOAT64, INT64, DType, Shape, accumulator, as_dtype, kind_of
+from fusery.sizes import OpenSize
 
 Axes: TypeAlias = int | Iterable[int] | None
 
@@ -22,6 +23,7 @@ NUMBERS = (bool, int, float)
 
 def asarray(a: Any, dtype: Any = None) -> Tensor:
     """`a` as a tensor. It shares a NumPy array's memory: nothing is read until it is needed."""
+    a = traced(a)
     if isinstance(a, Tensor):
         tensor = Tensor(a.node) if a.scalar else a
     elif isinstance(a, Node):
@@ -61,15 +63,17 @@ def _refuse_write() -> None:
 
 def holds_arrays(items: Iterable[Any]) -> bool:
     return any(
-        holds_arrays(x) if isinstance(x, list | tuple) else isinstance(x, Tensor | np.ndarray)
+        holds_arrays(x)
+        if isinstance(x, list | tuple)
+        else isinstance(x, Tensor | np.ndarray | OpenSize)
         for x in items
     )
 
 
 def _stacked(items: Iterable[Any], dtype: Any) -> Node:
-    parts = [asarray(item, dtype).node for item in items]
+    parts = [x.node for x in sizing.alike([asarray(item, dtype) for item in items])]
     if any(part.shape != parts[0].shape for part in parts):
-        shapes = sorted({part.shape for part in parts})
+        shapes = list(dict.fromkeys(part.shape for part in parts))
         raise ShapeError(f"cannot make one array of shapes {shapes}", where=current_origin())
     common = np.result_type(*{part.dtype for part in parts})
     return ops.concat([ops.reshape(ops.cast(x, common), (1, *x.shape)) for x in parts], 0)
@@ -77,6 +81,7 @@ def _stacked(items: Iterable[Any], dtype: Any) -> Node:
 
 def operand(x: Any) -> Any:
     """A tensor, or a Python number, which takes its dtype from what it meets."""
+    x = traced(x)
     return x if isinstance(x, Tensor) or type(x) in NUMBERS else asarray(x)
 
 
@@ -161,7 +166,7 @@ def floating(x: Any) -> tuple[Any, DType]:
 
 
 def integers(value: Any) -> Shape:
-    """A shape or a list of axes, given as one integer or as several."""
+    """Axes or the like, given as one integer or as several. Unlike sizes, none may be open."""
     several = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
     return tuple(map(operator.index, value if several else [value]))
 
@@ -175,7 +180,8 @@ def axes_of(axis: Axes, ndim: int) -> Shape:
 
 def static(value: Any, what: str) -> Any:
     """An argument on which a shape depends, as a NumPy array."""
+    value = traced(value)
     if not (isinstance(value, Tensor) or (isinstance(value, list | tuple) and holds_arrays(value))):
         return np.asarray(value)
-    hint = "shapes are static: use a literal, or list the argument in static_argnums"
+    hint = "use a literal, or list the argument in static_argnums"
     return lazy.concrete(asarray(value).node, what, hint)

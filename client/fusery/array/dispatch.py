@@ -1,5 +1,6 @@
 """The one way from a NumPy function to its rule."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusery import trees
-from fusery.array import masked, recording, table
+from fusery.array import masked, recording, sizing, table
 from fusery.array.convert import destination, node_as
 from fusery.array.layout import Layout, strides_of
 from fusery.array.memory import ArrayMemory
@@ -18,12 +19,14 @@ from fusery.errors import (
     ArgumentError,
     DTypeError,
     FuseryError,
+    OpenSizeError,
     OutOfRangeError,
     ShapeError,
     UnsupportedError,
 )
 from fusery.graph.node import Node, current_origin
 from fusery.graph.spec import SHORT_NAMES
+from fusery.sizes import is_open
 
 _NO_VALUE = vars(np)["_NoValue"]  # the default that wrappers of NumPy pass on
 _IRRELEVANT = ("subok", "like", "device")  # keywords: there is one class of array
@@ -33,7 +36,8 @@ _IRRELEVANT = ("subok", "like", "device")  # keywords: there is one class of arr
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to arguments among which are tensors."""
     if axis := masked.axis_kept_by(function, args, kwargs):
-        return masked.mapped(axis, function, *args, **kwargs)
+        with contextlib.suppress(masked.NeedsSize):
+            return masked.mapped(axis, function, *args, **kwargs)
     if function in table.RULES and len(args) > (first := _named_parameters(function))[0]:
         args, kwargs = _by_name(*first, args, kwargs)
     if "out" in kwargs and recording.active.get() is None:
@@ -48,9 +52,12 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _apply(function, rule, args, kwargs)
     except FuseryError as error:
         error.where = error.where or current_origin()
+        if isinstance(error, OpenSizeError):
+            error.hint = error.hint or f"{table.name_of(function)} needs a fixed size there"
+            recording.limit(error)
         if not isinstance(error, UnsupportedError):
             raise
-        if (known := _folded((args, kwargs))) is None:
+        if (known := folded((args, kwargs))) is None:
             recording.limit(error)
             raise
     # What we cannot trace is still fine on literals, as in np.linalg.inv(np.eye(3)).
@@ -96,7 +103,7 @@ def _apply(function: Any, rule: table.Rule, args: Sequence[Any], kwargs: Mapping
         raise _reworded(error, function, rule, args, kwargs) from error
     if not rule.as_is:
         result = fresh(result, rule.row_major or copy_by_rows([*args, *kwargs.values(), result]))
-    if rule.no_axes and not result.ndim:
+    if rule.no_axes and not isinstance(result, tuple) and not result.ndim:
         given = args[0] if args and rule.no_axes == "as given" else None
         result = Tensor.over(result.storage, isinstance(given, Tensor) and given.scalar)
     return result if out is None else write_out(out, result)
@@ -132,6 +139,8 @@ def _layouts(args: Iterable[Any]) -> Iterator[Layout]:
     for x in args:
         if isinstance(x, list | tuple):
             yield from _layouts(x)
+        elif isinstance(x, masked.Masked):
+            yield x.whole.layout
         elif isinstance(x, Tensor | np.ndarray):
             yield x.layout if isinstance(x, Tensor) else Layout(x.shape, strides_of(x))
 
@@ -154,15 +163,18 @@ def write_out(out: Any, result: Tensor, casting: Any = "same_kind") -> Tensor:
             f"cannot store {result.node.spec} in place in {target.node.spec}",
             hint="write x = x + y instead of x += y, or cast with .astype",
         )
+    result = sizing.conformed(result, target.shape)
     if result.shape != target.shape:
         raise ShapeError(f"cannot store {result.node.spec} in place in {target.node.spec}")
     target.storage.store(node_as(result, target.dtype))
     return target
 
 
-def _folded(arguments: Any) -> Any:
+def folded(arguments: Any) -> Any:
     """The arguments with each tensor replaced by its value, or None if one has no fixed value."""
     leaves, tree = trees.flatten(arguments)
+    if any(isinstance(x, masked.Masked) or is_open(x) for x in leaves):
+        return None
     values = [recording.folded(x.node) if isinstance(x, Tensor) else x for x in leaves]
     return None if any(value is None for value in values) else tree.unflatten(values)
 

@@ -1,6 +1,7 @@
 """How NumPy would lay an array out in memory, which decides between a view and a copy.
 
 Strides are in elements, and None where they cannot be known. They never shape the compiled code.
+An open size may be 1, which makes a view of what would else be a copy, so there none is known.
 """
 
 import math
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusery.graph.spec import Array, Shape
+from fusery.sizes import is_open, largest
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -29,14 +31,22 @@ def order_of(order: Any, default: str) -> str:
     return str(letter)
 
 
+def _length(stride: int) -> int:
+    return max(largest(stride), largest(-stride))
+
+
 class Layout(NamedTuple):
     shape: Shape
     strides: Shape | None
 
     @property
+    def is_open(self) -> bool:
+        return any(map(is_open, (*self.shape, *(self.strides or ()))))
+
+    @property
     def is_line(self) -> bool:
         """Whether every order of its axes gives the same order of elements."""
-        return sum(size > 1 for size in self.shape) < 2 or 0 in self.shape
+        return sum(largest(size) > 1 for size in self.shape) < 2 or 0 in self.shape
 
     @property
     def _long_axes(self) -> list[tuple[int, int]]:
@@ -51,18 +61,19 @@ class Layout(NamedTuple):
     @property
     def keeps_axis_order(self) -> bool:
         """Whether a ufunc's result from this array is row-major."""
-        steps = [abs(stride) for _, stride in self._long_axes if stride]
+        steps = [_length(stride) for _, stride in self._long_axes if stride]
         return self.is_line or (self.strides is not None and steps == sorted(steps, reverse=True))
 
     def is_contiguous(self, order: str) -> bool | None:
         """Whether an array that is asked for in this order needs no copy."""
-        if order == "K" or math.prod(self.shape) < 2:
+        if order == "K" or largest(math.prod(self.shape)) < 2:
             return True
         if self.strides is None:
             return None
         if order == "A":
             return self.is_contiguous("C") or self.is_contiguous("F")
-        return self._long_axes == Layout(self.shape, self.of_copy(order))._long_axes
+        is_dense = self._long_axes == Layout(self.shape, self.of_copy(order))._long_axes
+        return is_dense or (None if self.is_open else False)
 
     def axes(self, order: str) -> Sequence[int] | None:
         """The axes of a copy in this order, from the outermost to the innermost."""
@@ -73,9 +84,11 @@ class Layout(NamedTuple):
             return axes[::-1]
         if strides is None:
             return None
+        if order == "A" and self.is_open:
+            return axes if self.is_contiguous("C") else None
         if order == "A":
             return axes[::-1] if self.is_contiguous("F") else axes
-        return sorted(axes, key=lambda axis: -abs(strides[axis]))
+        return sorted(axes, key=lambda axis: -_length(strides[axis]))
 
     def of_copy(self, order: str) -> Shape | None:
         """The strides of a copy in this order."""
@@ -86,6 +99,8 @@ class Layout(NamedTuple):
 
     def reshaped(self, new: Shape) -> Shape | None:
         """The strides that show the same elements in a new shape, or None if none are known to."""
+        if self.is_open or any(map(is_open, new)):
+            return dense_strides(new) if self.is_contiguous("C") else None
         if math.prod(new) < 2:
             return dense_strides(new)
         if self.strides is None:

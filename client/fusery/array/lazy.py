@@ -6,20 +6,32 @@ from typing import Any
 from fusery.array import pending, programs, recording
 from fusery.array.memory import ArrayMemory
 from fusery.errors import OutOfRangeError, TraceError
-from fusery.graph import Node, topological
-from fusery.graph.graph import input_of
+from fusery.graph import Graph, Node, topological
+from fusery.graph.graph import input_of, nodes_for
 from fusery.graph.node import current_origin
-from fusery.graph.primitives import Constant, Input
+from fusery.graph.primitives import Constant, DefineSize, Input
 from fusery.graph.spec import Array
+from fusery.sizes import Dim, dims_in
 
 
 def inputs_of(roots: Iterable[Node]) -> list[Node]:
-    return [node for node in topological(roots) if isinstance(node.op, Input)]
+    return [node for node in nodes_for(roots) if isinstance(node.op, Input)]
 
 
 def is_lazy(node: Node) -> bool:
     """Whether a value comes from plain arrays alone, and not from a graph's parameters."""
-    return all(input_of(x).lazy for x in inputs_of([node]))
+    return _given_size(node) is None and all(input_of(x).lazy for x in inputs_of([node]))
+
+
+def _given_size(node: Node) -> Dim | None:
+    """A dim that it depends on, and that only a call of a graph gives a value."""
+    dims = dims_in(size for x in nodes_for([node]) for size in x.op.open_sizes())
+    return next((dim for dim in dims if not dim.source), None)
+
+
+def is_known(node: Node) -> bool:
+    """Whether `concrete` has a value for it."""
+    return is_lazy(node) if recording.active.get() is None else recording.folded(node) is not None
 
 
 def concrete(node: Node, need: str, hint: str) -> Array:
@@ -40,6 +52,8 @@ def evaluate(target: Node) -> Array:
                 hint="compile it with fy.Graph; if it is left over from a trace, return it instead",
                 where=current_origin(),
             )
+    if dim := _given_size(target):
+        raise recording.needs_number(dim, "this value")
     if isinstance(target.op, Input) and target.op.value is not None:
         return target.op.value
     memories = _sharing_work_with(target)
@@ -77,13 +91,14 @@ def _run(outputs: list[Node]) -> list[Array]:
     """Numbers become inputs too, so that a step with a new learning rate is the same program."""
     new: dict[Node, Node] = {}
     values: dict[Node, Any] = {}
-    for node in topological(outputs):
+    for node in nodes_for(outputs):
         op = node.op
         if isinstance(op, Input) or (isinstance(op, Constant) and not node.shape):
             new[node] = Input(f"array_{len(values)}", node.spec)()
             values[new[node]] = op.value if isinstance(op, Input) else op.evaluate()
         else:
             new[node] = node.with_operands([new[x] for x in node.operands])
-    program = programs.load(programs.flat_graph([new[x] for x in outputs], list(values)))
+    definitions = [x for x in new.values() if isinstance(x.op, DefineSize)]
+    program = programs.load(Graph([new[x] for x in outputs], values, definitions=definitions))
     result = program.flat(*values.values())
     return [result] if len(outputs) == 1 else list(result)

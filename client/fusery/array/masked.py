@@ -1,23 +1,24 @@
 """`x[mask]` where only the program knows the mask, as in `x[mask] = f(x[mask], y[mask])`.
 
-Its size is unknown, so it is held as all the elements that the mask could select. Elementwise work
-is done on all of them, and an assignment under the same mask keeps those that count. Anything else
-would need the size, and is refused.
+It is held as all the elements that the mask could select. Elementwise work is done on all of them,
+and an assignment under the same mask keeps those that count, all in one kernel. Only other work
+gathers the selected elements, as an array whose size depends on data.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fusery.array import recording, table
+from fusery.array import lazy, table
 from fusery.array.convert import asarray
-from fusery.array.layout import Layout
+from fusery.array.layout import dense_strides
+from fusery.array.memory import ArrayView
 from fusery.array.tensor import Tensor
-from fusery.graph import ops
+from fusery.graph import ops, selections
 from fusery.graph.node import Node
 from fusery.graph.primitives import Reshape
 from fusery.graph.spec import DType
@@ -35,31 +36,30 @@ _LOOKUPS: dict[Any, int] = {np.interp: 0, np.digitize: 0, np.isin: 0, np.searchs
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 
+class NeedsSize(Exception):
+    """Operands do not line up place by place, so the selected elements must be gathered."""
+
+
 @dataclass(frozen=True)
 class MaskedAxis:
     """An axis of which only the places where a mask is true exist."""
 
     mask: Node  # its elements in row-major order, whatever its shape
     index: int  # counted from the end, so that broadcasting keeps it
-    line: str  # at which it was indexed
 
-    def refuse(self) -> NoReturn:
-        message = "the shape of x[mask] depends on the mask, which is only known at run time"
-        hint = f"assign it under that mask, as y[mask] = 2 * x[mask]; or {table.KEEP_THE_SHAPE}"
-        raise recording.limit(recording.UnknownValueError(message, hint=hint, where=self.line))
-
-    def repeats(self, x: Any) -> bool:
-        """Whether an ordinary operand is the same all along this axis."""
+    def suits(self, x: Any) -> bool:
+        """Whether an operand has this same axis, or is the same all along it."""
+        if isinstance(x, Masked):
+            return x.axis.index == self.index and _same_elements(x.axis.mask, self.mask)
         is_array = isinstance(x, Sized) and not isinstance(x, str | np.dtype)
         shape = asarray(x).shape if is_array else ()
         return len(shape) < -self.index or shape[self.index] == 1
 
     def whole(self, x: Any) -> Any:
         """An operand of elementwise work, over all the places of this axis."""
-        if not isinstance(x, Masked):
-            return x if self.repeats(x) else self.refuse()
-        same = x.axis.index == self.index and _same_elements(x.axis.mask, self.mask)
-        return x.whole if same else x.axis.refuse()
+        if not self.suits(x):
+            raise NeedsSize
+        return x.whole if isinstance(x, Masked) else x
 
     @property
     def kept(self) -> Node:
@@ -68,24 +68,32 @@ class MaskedAxis:
 
 
 class Masked(Tensor):
-    """An array with a masked axis. It has no storage, so all that asks for one is refused."""
+    """An array with a masked axis. Its storage is a view of the selected elements."""
 
-    __slots__ = ("axis", "whole")
+    __slots__ = ("_selected", "axis", "whole")
 
     def __init__(self, whole: Tensor, axis: MaskedAxis) -> None:
         self.whole, self.axis, self.scalar, self.weak = whole, axis, False, False
+        self._selected: ArrayView | None = None
 
     @property
-    def storage(self) -> NoReturn:  # type: ignore[override]
-        self.axis.refuse()
+    def storage(self) -> ArrayView:  # type: ignore[override]
+        if self._selected is None:
+            places, axis = selections.flat_nonzero(self.axis.mask), self.axis.index
+
+            def write(whole: Node, part: Node) -> Node:
+                rows, updates = (ops.move_axis(x, axis, 0) for x in (whole, part))
+                return ops.move_axis(ops.scatter("set", rows, updates, places), 0, axis)
+
+            view = ArrayView(self.whole.storage, lambda x: ops.take(x, places, axis), write, None)
+            if self.whole.layout.is_contiguous("C") and self.ndim == -axis:
+                view.strides = dense_strides(view.value.shape)
+            self._selected = view
+        return self._selected
 
     @property
     def dtype(self) -> DType:
         return self.whole.dtype
-
-    @property
-    def layout(self) -> Layout:
-        return self.whole.layout
 
     @property
     def ndim(self) -> int:
@@ -97,7 +105,7 @@ class Masked(Tensor):
 
 def is_unknown(mask: Tensor) -> bool:
     """Outside a trace, a mask is computed when it is needed."""
-    return recording.active.get() is not None and recording.folded(mask.node) is None
+    return not lazy.is_known(mask.node)
 
 
 def axis_among(values: Iterable[Any]) -> MaskedAxis | None:
@@ -140,8 +148,9 @@ def mapped(axis: MaskedAxis, function: Any, *args: Any, **kwargs: Any) -> Any:
         return type(x)(map(whole, x)) if is_nest else axis.whole(x)
 
     def masked(result: Tensor) -> Masked:
-        fits = result.shape[axis.index :][:1] == (axis.mask.spec.size,)
-        return Masked(result, axis) if fits else axis.refuse()
+        if result.shape[axis.index :][:1] != (axis.mask.spec.size,):
+            raise NeedsSize
+        return Masked(result, axis)
 
     if (at := _ELEMENTWISE_IN.get(function)) is not None:
         return masked(table.call(function, *args[:at], whole(args[at]), *args[at + 1 :], **kwargs))

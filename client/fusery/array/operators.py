@@ -10,13 +10,15 @@ from fusery.array import recording
 from fusery.array.table import call
 from fusery.errors import UnsupportedError
 from fusery.graph.node import current_origin
+from fusery.sizes import is_open
 
 Method: TypeAlias = Callable[..., Any]
 
 
 def _operate(ufunc: np.ufunc, *operands: Any) -> Any:
     for x in operands:
-        if x is None or isinstance(x, str) or getattr(x, "__array_ufunc__", True) is None:
+        declines = getattr(x, "__array_ufunc__", True) is None and not is_open(x)
+        if x is None or isinstance(x, str) or declines:
             return NotImplemented
     if any(isinstance(x, list | tuple) for x in operands) and _is_pythons(ufunc, operands):
         return NotImplemented
@@ -120,6 +122,9 @@ class Operators:
 
     def copy(self: Any, order: str = "C") -> Any:
         return self if self.scalar else call(np.copy, self, order or "C")
+
+    def compress(self, condition: Any, *args: Any, **options: Any) -> Any:
+        return call(np.compress, condition, self, *args, **options)
 
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()

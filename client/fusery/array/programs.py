@@ -32,7 +32,12 @@ def flat_graph(
     new = {node: Input(f"array #{i}", node.spec)() for i, node in enumerate(weights)}
     for node in graph.nodes:
         new.setdefault(node, node.with_operands([new[x] for x in node.operands]))
-    return Graph([new[x] for x in outputs], [new.get(x, x) for x in inputs], donated=donated)
+    return Graph(
+        [new[x] for x in outputs],
+        [new.get(x, x) for x in inputs],
+        donated=donated,
+        definitions=[new[x] for x in graph.definitions],
+    )
 
 
 def load(graph: Graph, options: Options | None = None, client: "Client | None" = None) -> "Program":
@@ -41,7 +46,7 @@ def load(graph: Graph, options: Options | None = None, client: "Client | None" =
 
     service = client or tuple(map(os.environ.get, _SETTINGS))
     lines = frozenset(node.origin for node in graph.nodes)  # which run-time errors name
-    key = graph.hash, lines, Options.of(options), service
+    key = graph.hash, tuple(node.spec for node in graph.inputs), lines, Options.of(options), service
     with _lock:
         if key in _loaded:
             _loaded.move_to_end(key)

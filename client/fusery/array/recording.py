@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fusery.errors import FuseryError, TraceError
+from fusery.errors import FuseryError, OpenSizeError, TraceError
 from fusery.graph import ops
 from fusery.graph.interpreter import evaluate
 from fusery.graph.node import Node, current_origin, topological
@@ -18,15 +18,23 @@ from fusery.graph.primitives import Input, Watch
 from fusery.graph.spec import Array, Spec
 
 _FUSERY = f"{Path(__file__).parents[1]}{os.sep}"
+_RULES = tuple(f"{_FUSERY}{package}{os.sep}" for package in ("array", "nn"))
 _SMALL = 1024  # elements of a literal that are not worth compressing
 _NEARBY = 16  # nodes to look at before giving up on proving that a value is a literal
 _numbers = itertools.count()
+
+OPEN_SIZE = (
+    "an open size works in arithmetic, shapes and slices: write x.shape[0] for len(x), np.where "
+    "for `if`, and whole arrays for loops; or else give that axis a fixed size"
+)
 
 
 class Recording(Protocol):
     """What arrays need from the trace that they are part of."""
 
     shows_layout: bool  # whether its results may depend on the strides of its inputs
+    speculative: bool  # whether jit has opened axes by itself, and can trace again with numbers
+    exact: bool  # whether traced integers may be negative, and their slices leave the array
 
     def capture(self, array: Array) -> Node:
         """The input that stands for an array from outside."""
@@ -64,6 +72,14 @@ def capture(array: Array) -> Node:
     return holding(array) if recording is None else recording.capture(array)
 
 
+def is_exact() -> bool:
+    return (recording := active.get()) is not None and recording.exact
+
+
+def is_speculative() -> bool:
+    return (recording := active.get()) is not None and recording.speculative
+
+
 def note_layout() -> None:
     """Something is about to depend on strides, even if nothing is ever written."""
     if (recording := active.get()) is not None:
@@ -87,7 +103,7 @@ def obvious_value(node: Node, within: int = _NEARBY) -> Array | None:
     pending = [node]
     for _ in range(within):
         last = pending.pop()
-        if last.op.distinct:
+        if _is_source(last):
             return None
         pending.extend(last.operands)
         if not pending:
@@ -95,8 +111,13 @@ def obvious_value(node: Node, within: int = _NEARBY) -> Array | None:
     return None
 
 
+def _is_source(node: Node) -> bool:
+    return node.op.distinct or bool(node.op.sized and node.op.open_sizes())
+
+
 def sources_of(node: Node) -> list[Node]:
-    return [x for x in topological([node]) if x.op.distinct]
+    """The inputs and open sizes that it depends on."""
+    return list(filter(_is_source, topological([node])))
 
 
 def folded(node: Node) -> Array | None:
@@ -121,14 +142,22 @@ def known(node: Node, need: str, hint: str) -> Array:
     return value
 
 
-def unknown(node: Node, need: str, hint: str) -> UnknownValueError:
-    names = [x.op.name for x in topological([node]) if isinstance(x.op, Input)]
+def unknown(node: Node, need: str, hint: str) -> TraceError:
+    sources = sources_of(node)
+    if not any(x.op.distinct for x in sources):
+        return needs_number(sources[0].op.open_sizes()[0], need)
+    names = [x.op.name for x in sources if isinstance(x.op, Input)]
     source = f" from '{names[0]}'" if len(names) == 1 else ""
     return UnknownValueError(
         f"{need} needs the value of a traced {node.spec}{source}, which is only known at run time",
         hint=hint,
         where=current_origin(),
     )
+
+
+def needs_number(size: int, need: str) -> OpenSizeError:
+    message = f"{need} depends on the size {size}, which is only known at run time"
+    return OpenSizeError(message, hint=OPEN_SIZE, where=current_origin())
 
 
 def limit(error: FuseryError) -> FuseryError:
@@ -146,3 +175,8 @@ def is_asked_by_user() -> bool:
     if frame.f_code is abc.ABCMeta.__instancecheck__.__code__:
         frame = sys._getframe(3)
     return not frame.f_code.co_filename.startswith(_FUSERY)
+
+
+def is_asked_by_rule() -> bool:
+    """Whether the calling property, such as `shape`, was read by a rule or a layer."""
+    return sys._getframe(2).f_code.co_filename.startswith(_RULES)

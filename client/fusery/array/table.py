@@ -56,17 +56,6 @@ def implements(
 
 
 CALL_OUTSIDE = "call it outside and pass the result in, or write it with supported functions"
-KEEP_THE_SHAPE = "keep the shape and mask instead: np.where(mask, x, 0), or np.sum(x, where=mask)"
-_DATA_DEPENDENT = {
-    **dict.fromkeys(
-        [np.nonzero, np.flatnonzero, np.argwhere, np.compress, np.extract, np.trim_zeros],
-        KEEP_THE_SHAPE,
-    ),
-    **dict.fromkeys(
-        [np.unique, np.unique_values, np.unique_counts, np.union1d, np.intersect1d, np.setdiff1d],
-        "use np.sort and compare neighbours, or np.isin, which keep the shape",
-    ),
-}
 
 
 def name_of(function: Any) -> str:
@@ -82,8 +71,5 @@ def unsupported(function: Any) -> UnsupportedError:
     if isinstance(function, np.vectorize):
         hint = "call the function on whole arrays, with np.where in place of `if`"
         return UnsupportedError("np.vectorize cannot be traced", hint=hint, where=current_origin())
-    if function in _DATA_DEPENDENT:
-        problem, hint = "gives a shape that depends on the data", _DATA_DEPENDENT[function]
-    else:
-        problem, hint = "is not supported on traced arrays", CALL_OUTSIDE
-    return UnsupportedError(f"{name_of(function)} {problem}", hint=hint, where=current_origin())
+    problem = f"{name_of(function)} is not supported on traced arrays"
+    return UnsupportedError(problem, hint=CALL_OUTSIDE, where=current_origin())

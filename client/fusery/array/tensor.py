@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,14 +11,17 @@ from fusery.array.layout import Layout, strides_of
 from fusery.array.memory import ArrayMemory, ArrayView, Read, Storage, Write
 from fusery.array.operators import Operators
 from fusery.errors import ArgumentError, UnsupportedError
+from fusery.graph import ops
 from fusery.graph.node import Node, current_origin
+from fusery.graph.primitives import SizeValue
 from fusery.graph.spec import Array, DType, Shape
+from fusery.sizes import is_open
 
 ESCAPED = "make the other array traced too, with fy.asarray(a), and use NumPy's functions on both"
 _STATIC = "if it is an argument, list that in static_argnums"
 _BRANCH = f"use np.where for `if`, np.maximum for `max`, & for `and`, | for `or`; {_STATIC}"
 _NUMBER = f"keep it as an array (x.astype, NumPy's functions), and return it; {_STATIC}"
-_INDEX = f"shapes, axes and slices are static, but x[i + np.arange(n)] works; {_STATIC}"
+_INDEX = f"sizes and the ends of slices may be traced, but not axes, steps or loops; {_STATIC}"
 
 
 class UnsupportedAttributeError(UnsupportedError, AttributeError):
@@ -41,7 +44,7 @@ class Tensor(Operators):
     def __init__(self, value: Any) -> None:
         given = value
         if not isinstance(value, Node):
-            lazy_literal = recording.active.get() is None and not isinstance(value, Tensor)
+            lazy_literal = recording.active.get() is None and not isinstance(traced(value), Tensor)
             value = table.call(np.asarray, np.asarray(value) if lazy_literal else value).node
         self._hold(ArrayMemory(value), scalar=False, weak=False)
         if isinstance(given, np.ndarray):
@@ -68,7 +71,11 @@ class Tensor(Operators):
 
     @property
     def shape(self) -> Shape:
-        return self.storage.value.spec.shape
+        """Rules get the node's own sizes. To all other code, an open one is a traced int."""
+        spec = self.storage.value.spec
+        if spec.is_open and not recording.is_asked_by_rule():
+            return tuple(map(traced, spec.shape))
+        return spec.shape
 
     @shape.setter
     def shape(self, _: Any) -> None:
@@ -86,11 +93,12 @@ class Tensor(Operators):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return self.storage.value.spec.ndim
 
     @property
     def size(self) -> int:
-        return self.storage.value.spec.size
+        size = self.storage.value.spec.size
+        return size if recording.is_asked_by_rule() else cast(int, traced(size))
 
     @property
     def itemsize(self) -> int:
@@ -98,11 +106,13 @@ class Tensor(Operators):
 
     @property
     def nbytes(self) -> int:
-        return self.storage.value.spec.nbytes
+        return cast(int, traced(self.storage.value.spec.nbytes))
 
     def __len__(self) -> int:
         if not self.shape:
             raise ArgumentError("an array without axes has no length", where=current_origin())
+        if is_open(self.shape[0]):
+            raise recording.limit(recording.needs_number(self.shape[0], "len(), or a loop,"))
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -130,6 +140,8 @@ class Tensor(Operators):
         return lazy.concrete(self.node, need, hint).item()
 
     def __bool__(self) -> bool:
+        if self.weak and isinstance(self.node.op, SizeValue):
+            return bool(self != 0)  # which its bounds may decide
         return bool(self._number("a branch", _BRANCH))
 
     def __float__(self) -> float:
@@ -200,14 +212,22 @@ class Tensor(Operators):
         return f"Tensor({self.storage.value.spec})" if value is self else render(value)
 
 
+def traced(size: Any) -> Any:
+    """An open size as a traced Python int, whose `==` cannot lie. All else stays as it is."""
+    if not is_open(size):
+        return size
+    return Tensor.over(ArrayMemory(ops.constant(size)), scalar=True, weak=True)
+
+
 def _as_given(tensor: Tensor, value: Array) -> Any:
     """A value in the class that a tensor stands for: ndarray, a NumPy scalar or a Python number."""
     return value.item() if tensor.weak else value[()] if tensor.scalar else value
 
 
 def example_of(tensor: Tensor) -> Any:
-    """Zeros of the shape, dtype and class that a tensor stands for."""
-    return _as_given(tensor, np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape))
+    """Zeros of the shape, dtype and class that a tensor stands for. An open size counts as 1."""
+    shape = [1 if is_open(size) else size for size in tensor.shape]
+    return _as_given(tensor, np.broadcast_to(np.zeros((), tensor.dtype), shape))
 
 
 def in_text(x: Any) -> Any:

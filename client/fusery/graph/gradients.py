@@ -15,10 +15,13 @@ from fusery.sizes.solving import Solver
 from fusery.trees import LEAF, Tree
 
 
-def substitute(graph: Graph, inputs: Mapping[Node, Node]) -> list[Node]:
+def substitute(
+    graph: Graph, inputs: Mapping[Node, Node], defined: Mapping[Dim, Dim] | None = None
+) -> list[Node]:
     """The graph's outputs, computed from other nodes in place of some of its inputs.
 
     Where those have other sizes in place of the graph's dims, so have the outputs.
+    `defined` gives other names and bounds to dims that depend on data.
     """
     dims: dict[Dim, int] = {}
     given = [node.shape for node in inputs.values()]
@@ -32,8 +35,9 @@ def substitute(graph: Graph, inputs: Mapping[Node, Node]) -> list[Node]:
         operands = [new[x] for x in node.operands]
         with origin(node.origin):
             if isinstance(node.op, DefineSize):
-                dim = node.op.dim
-                dims[dim] = fresh = ops.define_size(operands[0], dim.max, dim.min)
+                dim = defined[node.op.dim] if defined else node.op.dim
+                fresh = ops.define_size(operands[0], dim.max, dim.min, dim.name if defined else "")
+                dims[node.op.dim] = fresh
                 new[node] = fresh.source
             elif dims and not isinstance(node.op, Input):
                 new[node] = node.op.at(dims)(*_agreeing(node, operands, dims))

@@ -299,6 +299,11 @@ class Graph:
         return f"<Graph of {len(self.nodes)} nodes -> {[node.spec for node in self.outputs]}>"
 
 
+def nodes_for(outputs: Iterable[Node]) -> tuple[Node, ...]:
+    """All that they need, in order, with what defines their sizes."""
+    return _with_definitions((), tuple(outputs))[1]
+
+
 def _with_definitions(
     definitions: tuple[Node, ...], outputs: tuple[Node, ...]
 ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:

@@ -20,6 +20,7 @@ PRIMITIVES: dict[str, type["Primitive"]] = {}
 
 _LIBRARIES = tuple(f"{p}{os.sep}" for p in (Path(__file__).parents[1], Path(np.__file__).parent))
 _origin: ContextVar[str | None] = ContextVar("origin", default=None)
+_made: ContextVar[list["Node"] | None] = ContextVar("made", default=None)
 _device: ContextVar[str] = ContextVar("device", default="")
 
 
@@ -62,7 +63,10 @@ class Primitive:
         except FuseryError as error:
             error.where = error.where or where
             raise
-        return Node(self, operands, spec, where, _device.get())
+        node = Node(self, operands, spec, where, _device.get())
+        if (made := _made.get()) is not None:
+            made.append(node)
+        return node
 
 
 def _sizes_in(attribute: Spec | Shape | int) -> Shape:
@@ -184,6 +188,17 @@ def on_device(device: str) -> Iterator[None]:
         yield
     finally:
         _device.reset(token)
+
+
+@contextmanager
+def collecting() -> Iterator[list[Node]]:
+    """Gives a list of the nodes made in this block."""
+    made: list[Node] = []
+    token = _made.set(made)
+    try:
+        yield made
+    finally:
+        _made.reset(token)
 
 
 def current_origin() -> str:

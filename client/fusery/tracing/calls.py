@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from fusery import trees
-from fusery.array import Tensor, asarray
+from fusery.array import Tensor, asarray, lazy, recording
 from fusery.array.memory import ArrayMemory
+from fusery.array.tensor import traced
 from fusery.errors import ArgumentError, TraceError
 from fusery.graph.graph import input_of
-from fusery.graph.node import Node, topological
-from fusery.graph.primitives import Input
-from fusery.tracing import donation
+from fusery.graph.node import Node, collecting
+from fusery.graph.spec import Spec
+from fusery.sizes import dims_in
+from fusery.tracing import conditions, donation
 from fusery.tracing.capture import Capture, current
 from fusery.tracing.guards import Numbers, Provenance, Role
 from fusery.tracing.session import Entry, Session
@@ -37,6 +39,8 @@ class Traceable:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise ArgumentError(f"expected a function, not {type(self.function).__name__}")
+        if set(self.static) & set(self.donated):
+            raise ArgumentError("an argument cannot be both static and donated")
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Trace:
     @cached_property
     def inputs(self) -> list[Node]:
         """Those that the outputs need, in the order of a graph's slots."""
-        read = [node for node in topological(self.outputs) if isinstance(node.op, Input)]
+        read = lazy.inputs_of(self.outputs)
         return list(dict.fromkeys([*read, *[self.donated[i] for i in sorted(self.donated)]]))
 
 
@@ -101,7 +105,13 @@ def record(
         return arguments[name]
 
     arguments: dict[str, Any] = {}
-    with capture.running():
+    specs = (
+        [x for x in trees.flatten((args, kwargs))[0] if isinstance(x, Spec)]
+        if not session.reusable
+        else []
+    )
+    session.dims.update(dims_in(size for spec in specs for size in spec.shape))
+    with capture.running(), collecting() as made:
         function = capture.function(traceable.function)
         inside = [stand_in(value, names[i], "args", i) for i, value in enumerate(args)]
         named = {name: stand_in(value, name, "kwargs", name) for name, value in kwargs.items()}
@@ -111,10 +121,15 @@ def record(
         outputs = [result for result in results if isinstance(result, Node)]
         paths = [path for path, x in zip(tree.paths(), results) if isinstance(x, Node)]
         taken = donation.assign(session.entries, outputs, paths)
+    outputs = conditions.settle(outputs, made)
     return Trace(capture, arguments, capture.original_tree(tree), results, outputs, taken)
 
 
 def _result(leaf: Any, capture: Capture) -> Any:
+    if capture.session.speculative and isinstance(leaf, Tensor) and leaf.scalar:
+        sources = recording.sources_of(leaf.node)
+        if sources and not any(x.op.distinct for x in sources):  # a number, at fixed sizes
+            raise recording.unknown(leaf.node, "this result", "")
     is_number = isinstance(leaf, bool | int | float | np.generic)
     if isinstance(leaf, Tensor | np.ndarray) or (is_number and not capture.session.reusable):
         return asarray(leaf).node
@@ -153,6 +168,7 @@ def inline(traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any])
         leaves, tree = trees.flatten(result)
         return capture.original_tree(tree).unflatten(map(_detached, leaves))
     session = capture.session
+    args, kwargs = list(map(traced, args)), {name: traced(x) for name, x in kwargs.items()}
     was_assumed = session.assume_pure
     session.assume_pure |= traceable.assume_pure
     try:

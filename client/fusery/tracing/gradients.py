@@ -196,7 +196,10 @@ def _traced_vjp(
         if given.keys() != results.keys():
             raise ShapeError("the cotangent must nest as the result does", where=current_origin())
         floats = {path: node for path, node in results.items() if node.spec.kind == "f"}
-        seeds = [node_as(given[path], node.dtype) for path, node in floats.items()]
+        seeds = [
+            ops.conform(node_as(given[path], node.dtype), node.shape)
+            for path, node in floats.items()
+        ]
         for seed, node in zip(seeds, floats.values()):
             if seed.shape != node.shape:
                 message = f"a result of {node.spec} cannot have a cotangent of shape {seed.shape}"

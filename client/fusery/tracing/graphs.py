@@ -9,6 +9,8 @@ import numpy as np
 
 from fusery import trees
 from fusery.array import Tensor, recording
+from fusery.array.convert import holds_arrays
+from fusery.array.sizing import shape_of
 from fusery.errors import ArgumentError
 from fusery.graph import Graph, Spec
 from fusery.graph.graph import input_of
@@ -25,7 +27,9 @@ def parameter(
     """An input of a graph that is built node by node. With a value, it is a weight."""
     if not isinstance(name, str):
         raise ArgumentError(f"a parameter's name is a string, not {name!r}")
-    spec = Spec(shape, dtype)
+    spec = Spec(
+        shape_of(shape) if isinstance(shape, tuple | list) and holds_arrays(shape) else shape, dtype
+    )
     if value is None:
         return Tensor(Input(name, spec)())
     array = np.asarray(value, spec.dtype)
@@ -39,17 +43,19 @@ def trace(
     /,
     *args: Any,
     static_argnums: int | Sequence[int] = (),
+    donate_argnums: int | Sequence[int] = (),
     assume_pure: bool = False,
     **kwargs: Any,
 ) -> Graph:
-    """The graph of `fn` for arguments like these, which are arrays, numbers or `Spec`s.
+    """The graph of `fn` for arguments like these, which are arrays, numbers, `Spec`s or `Dim`s.
 
     The arrays that it captures become weights, with their values in `graph.weights`.
     """
     traceable = traceable_of(fn)
     static = traceable.static + calls.positions(static_argnums, "static_argnums")
+    donated = traceable.donated + calls.positions(donate_argnums, "donate_argnums")
     session = Session(reusable=False, assume_pure=assume_pure or traceable.assume_pure)
-    traced = calls.record(replace(traceable, static=static), args, kwargs, session)
+    traced = calls.record(replace(traceable, static=static, donated=donated), args, kwargs, session)
     nodes = {id(entry.tensor): node for node, entry in session.entries.items()}
     passed, nestings = [], []
     for argument in traced.arguments.values():

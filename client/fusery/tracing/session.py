@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusery.array import Tensor, recording
-from fusery.array.layout import strides_of
+from fusery.array.layout import dense_strides, strides_of
 from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import ESCAPED
-from fusery.errors import FuseryError, TraceError
+from fusery.errors import FuseryError, OpenSizeError, TraceError
+from fusery.graph import ops
 from fusery.graph.interpreter import evaluate
 from fusery.graph.node import Node, current_origin
 from fusery.graph.primitives import Input
 from fusery.graph.spec import Array, Spec
+from fusery.sizes import Dim
 from fusery.tracing import blame, effects, texts
 from fusery.tracing.effects import Effect, ImpureError, Purity
 from fusery.tracing.guards import Guards, Provenance, Role
+from fusery.tracing.ranges import Ranges
 
 _TEXT = (
     "return the array, and format it outside; to show it while tracing, format it in the call of "
@@ -51,6 +54,9 @@ class Session:
         self.floats: dict[str, Any] = {}
         self.names_weights = True
         self.dry_run = False  # whether to stop short of I/O and random numbers all the same
+        self.exact = False
+        self.ranges: Ranges | None = None  # which opens the axes of arguments
+        self.dims: set[Dim] = set()  # those of the arguments
         self.guards = Guards()
         self.texts = texts.Texts()
         self.entries: dict[Node, Entry] = {}
@@ -60,6 +66,10 @@ class Session:
         self._limits: list[FuseryError] = []
         self._names: set[str] = set()
         self._captured: dict[int, Node] = {}
+
+    @property
+    def speculative(self) -> bool:
+        return bool(self.ranges and self.ranges.opened)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -84,8 +94,9 @@ class Session:
 
     def _settle(self) -> None:
         """Refuse a trace that may have taken a path which the function would not take in NumPy."""
-        for limit in filter(blame.was_hidden, self._limits):
-            raise limit
+        for limit in self._limits:
+            if blame.was_hidden(limit) or (self.speculative and isinstance(limit, OpenSizeError)):
+                raise limit
         self.texts.settle()
 
     def note_limit(self, error: FuseryError) -> None:
@@ -94,19 +105,35 @@ class Session:
     def add_input(
         self, source: Provenance, spec: Spec, value: Array | None, scalar: bool = False
     ) -> Tensor:
+        if self.ranges and value is not None and source.role is not Role.CAPTURED:
+            spec = self.ranges.spec(source.name, spec)
         is_weight = source.role is Role.CAPTURED and not self.reusable
         if is_weight and value is not None:
             node = recording.holding(value, self._unique(source) if self.names_weights else None)
         else:
             node = Input(self._unique(source), spec)()
         memory = ArrayMemory(node)
-        if value is not None:
+        if value is not None and spec.is_open:
+            memory.strides = dense_strides(spec.shape) if value.flags.c_contiguous else None
+        elif value is not None:
             memory.strides = strides_of(value)
         if source.role is not Role.DONATED:
             written = effects.write(source.name, source.role is Role.ARGUMENT)
             memory.before_write = lambda: self.report(written)
         tensor = Tensor.over(memory, scalar)
         self.entries[node] = Entry(source, value, tensor, tensor)
+        return tensor
+
+    def add_size(self, source: Provenance, dim: Dim) -> Tensor:
+        """An int argument with the bounds of a dim. If it names a size already, it must be that."""
+        tensor = self.add_input(source, Spec((), "int64"), None, scalar=True)
+        is_new = dim not in self.dims
+        self.dims.add(dim)
+        size = ops.define_size(tensor.node, dim.max, dim.min, dim.name if is_new else "")
+        node = ops.constant(size)
+        if not is_new:
+            ops.require(ops.require(node, size, dim), dim, size)
+        tensor.storage, tensor.weak = ArrayMemory(node if is_new else ops.constant(dim)), True
         return tensor
 
     def _unique(self, source: Provenance) -> str:
@@ -174,7 +201,7 @@ class Session:
     def use(self, effect: Effect) -> None:
         """Like `report`, for an effect that would reach the real world."""
         self.report(effect)
-        if self.dry_run:
+        if self.dry_run or self.speculative:
             self._refuse(effect)
 
     def _refuse(self, effect: Effect, where: str | None = None) -> None:

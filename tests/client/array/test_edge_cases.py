@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from tests.numpy_checks import assert_same, in_numpy
+from tests.numpy_checks import assert_same, check, in_numpy
 
 inf, nan = np.inf, np.nan
 
@@ -118,10 +118,9 @@ def test_edge_case(name):
     assert_same(fy.jit(function)(*arguments), right)
 
 
-@pytest.mark.parametrize("piece", [lambda t: t - t.mean(), lambda t: t / len(t), np.cumsum])
-def test_piecewise_refuses_a_function_that_is_not_elementwise(piece):
-    with pytest.raises(fy.FuseryError, match=r"(?s)depends on the mask.*np\.where"):
-        fy.jit(lambda x: np.piecewise(x, [x > 0], [piece, 0]))(np.array([-6.0, 1, 2]))
+@pytest.mark.parametrize("piece", [lambda t: t - t.mean(), lambda t: t / t.size, np.cumsum])
+def test_piecewise_takes_a_function_that_is_not_elementwise(piece):
+    check(lambda x: np.piecewise(x, [x > 0], [piece, 0]), np.array([-6.0, 1, 2]))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 
 import fusery as fy
 from fusery import nn
+from fusery.errors import SizeError
 from tests.compiler.properties.checks import run_optimized
 from tests.numpy_checks import check, check_jit, interpreted
 
@@ -75,34 +76,29 @@ def test_compiled():
     check_jit(program("i[m] //= k[m]; a[m] = v[k[m]]; i[0, k[m]] += 1"), *ARGUMENTS.values())
 
 
-REFUSED = [
-    "a[m] -= a[m].mean()",
-    "a[m] = np.cumsum(a[m])",
-    "a[m] = a[m][::-1]",
-    "a[m] += len(a[m])",
-    "a[m] += v",
-    "a[m] = np.interp(a[m], b[m], b[m])",
-    "a[m] = np.isin(a[m], b[m])",
-    "a[m] = nn.functional.softmax(a[m])",
-    "a[m] = v",
-    "a[m] = b[~m]",
-    "a[m] = b.T[m.T]",
-    "a[m] = a[m] + b[b > 0]",
-    "a[rows] = a[rows] @ b.T @ b",
-    "a[rows, :3] = b[rows, 0]",
-    "a[rows, m[0]] += 1",
-    "a[rows, [0, 1, 2]] += 1",
-    "a.ravel()[:] = b[m]",
-    "s = a[m]; m[0] = True; a[m] = s",
-    "s = a[a > 0]; a -= 1; a[a > 0] = s",
-    "a = a[m] * 2",
+GATHERED = [
+    "a[m] -= a[m].mean(); a[m] = np.cumsum(a[m]); a[m] = a[m][::-1]; a[m] += a[m].shape[0]",
+    "a[m] = np.interp(a[m], np.sort(b[m]), b[m]); i[m] = np.isin(i[m], k[m])",
+    "a[m] = v[:7]; a[m] += v[5:]; a[m] = b.T[m.T]; a[rows] = a[rows] @ b.T @ b",
+    "a[rows, :2] = b[rows, 0]; a[rows, m[0]] += 1; a[rows, [0, 1]] += 1; a.ravel()[:7] = b[m]",
+    "s = a[m]; m = m[::-1]; a[m] = s; a = a[m] * 2",
+    "s = a[m]; u = s[:, None]; s[0] = 5; s *= 2; u += s[-1]; a = s[s > 0]",
 ]
 
 
-@pytest.mark.parametrize("statements", REFUSED)
-def test_what_needs_the_size_is_refused(statements):
-    with pytest.raises(fy.FuseryError, match=r"(?s)x\[mask\].*np\.where"):
-        fy.trace(program(statements), *ARGUMENTS.values())
+@pytest.mark.parametrize("statements", GATHERED)
+def test_work_that_needs_the_size(statements):
+    check(program(statements), *ARGUMENTS.values())
+
+
+def test_elementwise_work_needs_no_size():
+    assert not fy.trace(program("a[a > 1] -= 1; a[m] = b[m] * 2"), *ARGUMENTS.values()).dims
+
+
+@pytest.mark.parametrize("statements", ["a[m] = v", "a[m] += v", "a[m] = b[~m]"])
+def test_sizes_that_disagree(statements):
+    with pytest.raises(SizeError, match="the program needs"):
+        interpreted(program(statements), *ARGUMENTS.values())
 
 
 def test_what_is_not_selected_stays_out_of_the_gradient():

@@ -13,6 +13,7 @@ from fusery.array.rules import (  # noqa: F401
     products,
     quantiles,
     reductions,
+    selecting,
     shapes,
     statistics,
     taking,

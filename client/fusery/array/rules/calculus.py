@@ -1,5 +1,6 @@
 """Differences, sums under curves, polynomials and one-dimensional convolution."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from fusery.array import dispatch, recording
 from fusery.array.convert import Axes, asarray, axes_of, integers, operand, promoted, result_type
 from fusery.array.rules.shapes import moveaxis
+from fusery.array.sizing import at_least, conformed
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError
@@ -14,6 +16,7 @@ from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Conv, Windows
 from fusery.graph.spec import BOOL, INT64, accumulator
+from fusery.sizes import largest
 
 
 def _part(x: Any, axis: int, start: int | None, stop: int | None = None) -> Any:
@@ -72,9 +75,9 @@ def _weighted(f: Any, before: Any, at: Any, after: Any) -> Any:
 
 
 def _derivative(x: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
-    if x.shape[axis] <= edge_order:
+    if largest(x.shape[axis]) <= edge_order:
         raise ShapeError(f"axis {axis} of {x.node.spec} is too short for a numerical gradient")
-    f = moveaxis(x, axis, 0)
+    f = moveaxis(at_least(edge_order + 1, x.node, [axis]), axis, 0)
     if not np.ndim(spacing):
         parts = _evenly(f, spacing, edge_order)
     elif spacing.shape != f.shape[:1]:
@@ -88,7 +91,8 @@ def _derivative(x: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
         pairs = zip(_evenly(f, gaps[:1], edge_order), _unevenly(f, gaps, edge_order))
         even = (gaps == gaps[:1]).all()
         parts = [np.where(even, *pair) for pair in pairs]
-    return np.concatenate([moveaxis(part, 0, axis) for part in parts], axis, dtype=x.dtype)
+    whole = np.concatenate([moveaxis(part, 0, axis) for part in parts], axis, dtype=x.dtype)
+    return conformed(whole, x.shape)
 
 
 @implements(np.gradient)
@@ -131,7 +135,8 @@ def _correlate(signal: Node, kernel: Node, mode: str) -> Node:
     """Slide the shorter `kernel` along `signal`."""
     if signal.ndim != 1 or kernel.ndim != 1 or not kernel.spec.size:
         raise ShapeError(f"cannot convolve {signal.spec} with {kernel.spec}: use two vectors")
-    reach = kernel.shape[0] - 1
+    reach = operator.index(kernel.shape[0]) - 1
+    signal = at_least(reach + 1, signal, [0])
     paddings = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}
     if mode not in paddings:
         raise ValueError(f"mode is one of {', '.join(paddings)}, not {mode!r}")
@@ -147,13 +152,13 @@ def _correlate(signal: Node, kernel: Node, mode: str) -> Node:
     parts = [_overhang(signal, kernel, before), ops.slice_axis(result, 0, before, -after or None)]
     if after:
         parts.append(ops.flip(_overhang(ops.flip(signal, [0]), ops.flip(kernel, [0]), after), [0]))
-    return ops.concat(parts, 0)
+    return ops.conform(ops.concat(parts, 0), result.shape)
 
 
 def _overhang(signal: Node, kernel: Node, count: int) -> Node:
     """The first results, for which the kernel starts from `count` to 1 places before the signal."""
     (size,), wide = kernel.shape, accumulator(kernel.dtype)
-    start = ops.pad(ops.slice_axis(signal, 0, 0, size - 1), [count], [0])
+    start = ops.pad(ops.conform(ops.slice_axis(signal, 0, 0, size - 1), [size - 1]), [count], [0])
     terms = ops.cast(Windows((size,), (1,), (1,))(start), wide) * ops.cast(kernel, wide)
     inside = ops.compare("ge", ops.iota(terms.shape, 0) + ops.iota(terms.shape, 1), count)
     return ops.cast(ops.reduce("add", ops.select(inside, terms, 0), [1]), kernel.dtype)
@@ -162,7 +167,7 @@ def _overhang(signal: Node, kernel: Node, count: int) -> Node:
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Node:
     signal, kernel = sorted(
-        promoted(*np.atleast_1d(asarray(a), asarray(v))), key=lambda x: -x.spec.size
+        promoted(*np.atleast_1d(asarray(a), asarray(v))), key=lambda x: -largest(x.spec.size)
     )
     return _correlate(signal, ops.flip(kernel, [0]), mode)
 
@@ -170,7 +175,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Node:
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Node:
     signal, kernel = promoted(asarray(a), asarray(v))
-    if kernel.spec.size > signal.spec.size:
+    if largest(kernel.spec.size) > largest(signal.spec.size):
         return ops.flip(_correlate(kernel, signal, mode), [0])
     return _correlate(signal, kernel, mode)
 
@@ -181,7 +186,9 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any
     x = asarray(arr)
     (axis,) = axes_of(axis, x.ndim)
     lines = moveaxis(x, axis, -1)
-    results = [asarray(func1d(lines[at], *args, **kwargs)) for at in np.ndindex(lines.shape[:-1])]
+    results = [
+        asarray(func1d(lines[at], *args, **kwargs)) for at in np.ndindex(integers(lines.shape[:-1]))
+    ]
     rank = results[0].ndim
     stacked = asarray(results, results[0].dtype).reshape(lines.shape[:-1] + results[0].shape)
     return moveaxis(stacked, range(x.ndim - 1, stacked.ndim), range(axis, axis + rank))

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import convert, dispatch, recording
-from fusery.array.convert import integers, node_as, operand, result_type, static
+from fusery.array import convert, dispatch, lazy, recording
+from fusery.array.convert import node_as, operand, result_type, static
 from fusery.array.layout import Layout, order_of
 from fusery.array.memory import ArrayMemory
 from fusery.array.rules import shapes
 from fusery.array.rules.joining import below_diagonal
+from fusery.array.sizing import depends_on_data, shape_of, size_of
 from fusery.array.table import implements
-from fusery.array.tensor import Tensor
+from fusery.array.tensor import Tensor, traced
+from fusery.errors import UnsupportedError
 from fusery.graph import ops
 from fusery.graph.spec import FLOAT64, INT64, as_dtype
+from fusery.sizes import is_open, maximum
 
 
 @implements(np.full, creates=True)
@@ -24,7 +27,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Te
         raise ValueError(f"order is 'C' or 'F', not {order!r}")
     value = operand(fill_value)
     node = convert.asarray(value).node if dtype is None else node_as(value, as_dtype(dtype))
-    node = ops.broadcast_to(node, integers(shape))
+    node = ops.broadcast_to(node, shape_of(shape))
     return Tensor.over(ArrayMemory.strided(node, Layout(node.shape, None).of_copy(order)))
 
 
@@ -63,6 +66,8 @@ def count_to(size: int) -> Any:
 @implements(np.arange, creates=True)
 def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     bounds = (0, start, step) if stop is None else (start, stop, 1 if step is None else step)
+    if any(_is_open_integer(end) for end in bounds[:2]):
+        return _open_range(*bounds, dtype)
     start, stop, step = (static(bound, "the length of np.arange")[()] for bound in bounds)
     dtype = as_dtype(np.result_type(start, stop, step, INT64) if dtype is None else dtype)
     whole = all(bound.dtype.kind in "iu" for bound in (start, stop, step))
@@ -74,6 +79,28 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -
         size = max(math.ceil((stop - start) / step), 0)
         return _from_counter(size, start, (start + step) - start).astype(dtype)
     return Tensor(recording.literal(np.arange(start, stop, step, dtype=dtype)))
+
+
+def _is_open_integer(x: Any) -> bool:
+    x = traced(x)
+    return isinstance(x, Tensor) and x.dtype.kind in "iu" and not lazy.is_known(x.node)
+
+
+def _open_range(start: Any, stop: Any, step: Any, dtype: Any) -> Any:
+    step = static(step, "the step of np.arange")[()]
+    first, last = (convert.asarray(end) for end in (start, stop))
+    if first.ndim or last.ndim or not step:
+        raise ValueError("it takes numbers, and a step that is not 0")
+    if np.result_type(first.dtype, last.dtype, step, INT64) != INT64:
+        raise UnsupportedError("np.arange to a traced end takes integers", hint="use np.linspace")
+    first, last = first.astype(INT64), last.astype(INT64)
+    span = last - first if step > 0 else first - last
+    if recording.is_exact() and depends_on_data(span):
+        span = np.maximum(span, 0)
+    size = (maximum(size_of(span), 0) + abs(int(step)) - 1) // abs(int(step))
+    counter = _from_counter(size, 0, int(step))
+    is_from_0 = type(start) is int and not start
+    return (counter if is_from_0 else counter + first).astype(INT64 if dtype is None else dtype)
 
 
 def _from_counter(size: int, start: float, step: float) -> Any:
@@ -91,17 +118,21 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    ends, (num,) = (operand(start), operand(stop)), integers(num)
+    ends, (num,) = (operand(start), operand(stop)), shape_of(num)
     working = result_type(*ends, 1.0)
     first, last = (Tensor(node_as(end, working)) for end in ends)
     span, intervals = last - first, num - 1 if endpoint else num
+    if is_open(num):  # which may be 1, where there is no step
+        if retstep:
+            ops.require(span.node, 1, intervals)
+        intervals = maximum(intervals, 1)
     step = span / intervals if intervals > 0 else Tensor(ops.constant(math.nan))
     counter = count_to(num).astype(working).reshape((num,) + (1,) * span.ndim)
     result = counter * (step if intervals > 0 else span) + first
     if step.ndim and intervals > 0:  # NumPy scales all lines so, if one of them stands still
         result = np.where((step == 0).any(), counter / intervals * span + first, result)
-    if endpoint and num > 1:
-        result = np.where(count_to(num).reshape(counter.shape) == num - 1, last, result)
+    if endpoint and intervals > 0:
+        result = np.where(count_to(num).reshape(counter.shape) == intervals, last, result)
     if dtype is not None:
         result = (np.floor(result) if as_dtype(dtype).kind in "iu" else result).astype(dtype)
     result = np.moveaxis(dispatch.fresh(result, dispatch.copy_by_rows(ends)), 0, axis)
@@ -126,7 +157,7 @@ def logspace(
 
 @implements(np.eye, creates=True)
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: str = "C") -> Any:
-    rows, columns = integers((N, N if M is None else M))
+    rows, columns = shape_of((N, N if M is None else M))
     return full(
         (rows, columns), count_to(columns) == count_to(rows)[:, None] + k, dtype or float, order
     )
@@ -137,7 +168,7 @@ implements(np.identity, creates=True)(lambda n, dtype=None: eye(n, dtype=dtype))
 
 @implements(np.tri, creates=True)
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    rows, columns = integers((N, N if M is None else M))
+    rows, columns = shape_of((N, N if M is None else M))
     return below_diagonal(rows, columns, k).astype(dtype)
 
 
@@ -158,7 +189,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 
 @implements(np.fromfunction, creates=True)
 def fromfunction(function: Any, shape: Any, *, dtype: Any = float, **kwargs: Any) -> Any:
-    sizes = integers(shape)
+    sizes = shape_of(shape)
     grids = [Tensor(ops.iota(sizes, axis)).astype(dtype) for axis in range(len(sizes))]
     return function(*grids, **kwargs)
 
@@ -169,6 +200,6 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
     if column.ndim != 1:
         raise ValueError(f"it takes a vector, not {column.node.spec}")
     column = column.astype(np.promote_types(column.dtype, INT64))[:, None]
-    factors = np.where(count_to(len(column) if N is None else N) == 0, 1, column)
+    factors = np.where(count_to(column.shape[0] if N is None else size_of(N)) == 0, 1, column)
     powers = np.cumprod(factors, 1)
     return powers if increasing else powers[:, ::-1]

@@ -18,6 +18,7 @@ from fusery.errors import ShapeError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.spec import accumulator, as_dtype
+from fusery.sizes import common, largest
 
 # The axes under an ellipsis have negative integers, counted from its end as broadcasting does.
 Labels: TypeAlias = list[Any]
@@ -108,8 +109,9 @@ def _contracted(terms: list[Term], output: Labels) -> Node:
     sizes: dict[Hashable, int] = {}
     for term in terms:
         for label, size in zip(term.labels, term.node.shape):
-            if size != 1 and sizes.setdefault(label, size) != size:
+            if size != 1 and common([sizes.setdefault(label, size), size]) is None:
                 raise ShapeError(f"np.einsum: axis '{label}' has sizes {sizes[label]} and {size}")
+    terms = [_conformed(term, sizes) for term in terms]
     # An axis of size 1 broadcasts, which is the same as not being there.
     terms = [_summed(t, {x for x, n in zip(t.labels, t.node.shape) if n != 1}) for t in terms]
     shape, dtype = [sizes.get(label, 1) for label in output], terms[0].node.dtype
@@ -126,7 +128,9 @@ def _contracted(terms: list[Term], output: Labels) -> Node:
     def cost(pair: tuple[int, int]) -> tuple[int, ...]:
         a, b = (set(terms[i].labels) for i in pair)
         kept = (a | b) & needed_beyond(pair)
-        return not a & b, *(math.prod(sizes[x] for x in labels) for labels in (a | b, kept))
+        return not a & b, *(
+            largest(math.prod(sizes[x] for x in labels)) for labels in (a | b, kept)
+        )
 
     while len(terms) > 1:
         pair = min(itertools.combinations(range(len(terms)), 2), key=cost)
@@ -135,6 +139,11 @@ def _contracted(terms: list[Term], output: Labels) -> Node:
     last = _summed(terms[0], output)
     ordered = ops.transpose(last.node, last.axes([label for label in output if label in sizes]))
     return ops.reshape(ordered, shape)
+
+
+def _conformed(term: Term, sizes: dict[Hashable, int]) -> Term:
+    shape = [1 if n == 1 else sizes[label] for label, n in zip(term.labels, term.node.shape)]
+    return Term(ops.conform(term.node, shape), term.labels)
 
 
 def _summed(term: Term, keep: Collection[Hashable]) -> Term:

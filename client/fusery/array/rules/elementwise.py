@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import dispatch, table
+from fusery.array import dispatch
 from fusery.array.convert import (
+    Axes,
     asarray,
+    axes_of,
     check_cast,
     floating,
     holds_arrays,
@@ -25,10 +27,12 @@ from fusery.array.convert import (
 from fusery.array.masked import Masked, elementwise
 from fusery.array.memory import ArrayMemory
 from fusery.array.rules import formulas
+from fusery.array.rules.selecting import nonzero
 from fusery.array.rules.ufuncs import loop_of, stored
+from fusery.array.sizing import alike
 from fusery.array.table import implements
-from fusery.array.tensor import Tensor
-from fusery.errors import ArgumentError, UnsupportedError
+from fusery.array.tensor import Tensor, traced
+from fusery.errors import ArgumentError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Bitcast
@@ -46,10 +50,7 @@ def erf(x: Any) -> Tensor:
 @implements(np.where, no_axes="array")
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None and y is None:
-        raise UnsupportedError(
-            "np.where of one argument gives a shape that depends on the data",
-            hint=table.KEEP_THE_SHAPE,
-        )
+        return nonzero(condition)
     operands = [operand(x), operand(y)]
     dtype = result_type(*operands)
     # Unlike a ufunc, np.where wraps a Python integer that does not fit.
@@ -183,7 +184,7 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 @implements(np.array_equal)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
-    x, y = asarray(a1), asarray(a2)
+    x, y = alike([asarray(a1), asarray(a2)])
     if x.shape != y.shape:
         return ops.constant(False)
     return np.all((x == y) | (np.isnan(x) & np.isnan(y)) if equal_nan else x == y)
@@ -232,7 +233,7 @@ def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: 
     return result
 
 
-def _about_types(function: Any) -> None:
+def _about_types(function: Any, needs_shape: bool) -> None:
     """Answer a question about shapes or dtypes by asking NumPy about arrays of the same type."""
 
     def example(x: Any) -> Any:
@@ -241,7 +242,8 @@ def _about_types(function: Any) -> None:
         if not isinstance(x, Tensor):
             return x
         weak = weak_type(x)
-        return weak() if weak else np.broadcast_to(np.zeros((), x.dtype), x.shape)
+        shape = tuple(map(operator.index, x.shape)) if needs_shape else (1,) * x.ndim
+        return weak() if weak else np.broadcast_to(np.zeros((), x.dtype), shape)
 
     @implements(function, as_is=True)
     def ask(*args: Any, **kwargs: Any) -> Any:
@@ -250,8 +252,18 @@ def _about_types(function: Any) -> None:
 
 
 for _function in (
-    *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type),
-    *(np.iscomplexobj, np.isrealobj, np.iscomplex, np.isreal),
-    *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
+    *(np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj),
 ):
-    _about_types(_function)
+    _about_types(_function, needs_shape=False)
+for _function in (
+    *(np.iscomplex, np.isreal, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
+):
+    _about_types(_function, needs_shape=True)
+
+implements(np.shape, as_is=True)(lambda a: tuple(map(traced, asarray(a).shape)))
+
+
+@implements(np.size, as_is=True)
+def size(a: Any, axis: Axes = None) -> Any:
+    x = asarray(a)
+    return traced(math.prod(x.shape[i] for i in axes_of(axis, x.ndim)))

@@ -1,5 +1,6 @@
 """Reading and writing by index, with NumPy's rules for basic and advanced indices."""
 
+import contextlib
 import operator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,14 +10,23 @@ import numpy as np
 from fusery.array import dispatch, lazy, masked, recording, table
 from fusery.array.convert import asarray, destination, node_as, operand, result_type
 from fusery.array.masked import Masked, MaskedAxis
-from fusery.array.rules.indices import ALL, basic_view, is_mask, parsed, width
+from fusery.array.rules.indices import (
+    ALL,
+    basic_view,
+    is_mask,
+    is_whole,
+    parsed,
+    spelled_out,
+    width,
+)
 from fusery.array.rules.reductions import combiner
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import OutOfRangeError, ShapeError, UnsupportedError
-from fusery.graph import ops
-from fusery.graph.node import Node, current_origin
+from fusery.graph import ops, selections
+from fusery.graph.node import Node
 from fusery.graph.spec import BOOL, Shape
+from fusery.sizes import common
 
 
 @dataclass(frozen=True)
@@ -74,28 +84,40 @@ def _inverse(perm: list[int]) -> list[int]:
     return [perm.index(axis) for axis in range(len(perm))]
 
 
-def _positions(mask: Tensor) -> list[Tensor]:
+def _positions(mask: Tensor, gathered: bool) -> list[Tensor]:
     """`mask.nonzero()`."""
     shape = mask.shape or (1,)
     if masked.is_unknown(mask):
-        axis = MaskedAxis(mask.node, -1, current_origin())
+        if gathered:
+            return list(map(Tensor, selections.nonzero(ops.reshape(mask.node, shape))))
+        axis = MaskedAxis(mask.node, -1)
         return [Masked(Tensor(ops.iota(shape, i)).ravel(), axis) for i in range(len(shape))]
-    value = lazy.concrete(mask.node, "the shape of x[mask]", table.KEEP_THE_SHAPE)
+    value = lazy.concrete(mask.node, "the shape of x[mask]", "")
     return [Tensor(recording.literal(index)) for index in value.reshape(shape).nonzero()]
 
 
-def _selection(x: Tensor, items: list[Any]) -> _Selection:
+def _selection(x: Tensor, items: list[Any], value: Any = 0) -> _Selection:
+    """It keeps a masked axis if the indices, and the value to write, all suit one."""
+    with contextlib.suppress(masked.NeedsSize):
+        selection = _selected(x, items, gathered=False)
+        if selection.result_axis is None or selection.result_axis.suits(value):
+            return selection
+    return _selected(x, items, gathered=True)
+
+
+def _selected(x: Tensor, items: list[Any], gathered: bool) -> _Selection:
     basic: list[Any] = []
     axes, arrays = [], []
     for item in items:
         if not isinstance(item, Tensor | int):
             basic += [] if item is Ellipsis else [item]
             continue
-        for array in _positions(asarray(item)) if is_mask(item) else [asarray(item)]:
+        for array in _positions(asarray(item), gathered) if is_mask(item) else [asarray(item)]:
             axes.append(len(basic))
             arrays.append(array)
             basic.append(ALL if width(item) else None)
-    if axis := masked.axis_among(arrays):  # an index that is left out may be out of range
+    axis = None if gathered else masked.axis_among(arrays)
+    if axis:  # an index that is left out may be out of range
         arrays = [Tensor(ops.select(axis.kept, axis.whole(index).node, 0)) for index in arrays]
     indices = ops.as_indices(*[index.node for index in arrays])
     perm = [*axes, *(i for i in range(len(basic)) if i not in axes)]
@@ -145,13 +167,13 @@ class _UnderMask:
     def read(self) -> Masked:
         merged = (*self.view.shape[: self.start], self.mask.size, *self.behind)
         whole = ops.move_axis(ops.reshape(self.view.node, merged), self.start, self.position)
-        axis = MaskedAxis(self.mask.node, self.position - whole.ndim, current_origin())
+        axis = MaskedAxis(self.mask.node, self.position - whole.ndim)
         return Masked(Tensor(whole), axis)
 
     def write(self, value: Any) -> bool:
         """Assign, unless it takes the mask's positions to spread the value over them."""
         old = self.read()
-        if not isinstance(value, Masked) and not old.axis.repeats(value):
+        if not old.axis.suits(value):
             return False
         new = fitted(node_as(old.axis.whole(value), old.dtype), old.whole.shape)
         new = ops.reshape(ops.move_axis(new, self.position, self.start), self.view.shape)
@@ -164,15 +186,15 @@ def fitted(value: Node, shape: Shape) -> Node:
     """A value broadcast as an assignment does it, which may drop leading axes of size 1."""
     extra = max(value.ndim - len(shape), 0)
     sizes = zip(reversed(value.shape), reversed((1,) * extra + shape))
-    if any(size not in (1, wanted) for size, wanted in sizes):
+    if any(size != 1 and common([size, wanted]) is None for size, wanted in sizes):
         raise ShapeError(f"cannot assign {value.spec} to elements of shape {shape}")
     return ops.broadcast_to(ops.reshape(value, value.shape[extra:]), shape)
 
 
 @implements(operator.getitem, as_is=True)
 def getitem(x: Tensor, key: Any) -> Any:
-    if isinstance(x, Masked):
-        return _beside_masked_axis(x, parsed(x.whole, key))
+    if isinstance(x, Masked) and (beside := _beside_masked_axis(x, key)) is not None:
+        return beside
     x, items = asarray(x), parsed(x, key)  # a view of a scalar is one of a copy
     arrays = [item for item in items if isinstance(item, Tensor)]
     if not arrays:
@@ -194,13 +216,16 @@ def getitem(x: Tensor, key: Any) -> Any:
     return dispatch.fresh(result) if is_element else result
 
 
-def _beside_masked_axis(x: Masked, items: list[Any]) -> Masked:
+def _beside_masked_axis(x: Masked, key: Any) -> Masked | None:
     """Basic indices that leave the masked axis whole, as in `x[mask][:, None]`."""
-    if any(isinstance(item, Tensor) for item in items):
-        x.axis.refuse()
+    parts = key if isinstance(key, tuple) else (key,)
+    if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+        return None
+    items = spelled_out(x.whole, key)
     at = [i for i, item in enumerate(items) if width(item)][x.axis.index]
-    if items[at] != ALL:
-        x.axis.refuse()
+    if not is_whole(items[at]):
+        return None
+    items = parsed(x.whole, key)
     return Masked(basic_view(x.whole, items), replace(x.axis, index=-_axes_left_by(items[at:])))
 
 
@@ -211,7 +236,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         view = basic_view(x, items)
         view.storage.store(fitted(node_as(value, x.dtype), view.shape))
     elif not ((under := _UnderMask.of(x, items)) and under.write(value)):
-        selection = _selection(x, items)
+        selection = _selection(x, items, value)
         new = node_as(selection.operand(value), x.dtype)
         selection.view.storage.store(selection.write(selection.view.node, new))
 
@@ -233,7 +258,7 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     dtype = result_type(x, value)
     if dtype != x.dtype and (x.dtype == BOOL or (x.dtype.kind in "iu" and dtype.kind not in "iu")):
         raise UnsupportedError(f"cannot accumulate {dtype} in {x.dtype}", hint=table.CALL_OUTSIDE)
-    selection = _selection(x, items)
+    selection = _selection(x, items, value)
     updates = node_as(selection.operand(value), dtype)
     whole = ops.cast(selection.view.node, dtype)
     result = selection.write(whole, -updates if subtracts else updates, fn)

@@ -1,11 +1,12 @@
 """Functions that copy elements into a new array: joining, repeating and triangles."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
-from fusery.array import recording
+from fusery.array import lazy, recording
 from fusery.array.convert import (
     Axes,
     asarray,
@@ -18,12 +19,14 @@ from fusery.array.convert import (
     static,
 )
 from fusery.array.rules import shapes
+from fusery.array.sizing import alike, measure, shape_of, size_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError
-from fusery.graph import ops
+from fusery.graph import ops, selections
 from fusery.graph.node import Node
-from fusery.graph.spec import BOOL, as_dtype
+from fusery.graph.spec import BOOL, INT64, as_dtype
+from fusery.sizes import is_open, maximum
 
 
 @implements(np.concatenate)
@@ -50,9 +53,9 @@ def concatenate(
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, *, out: Any = None, **options: Any) -> Node:
-    tensors = [asarray(a) for a in arrays]
+    tensors = alike([asarray(a) for a in arrays])
     if len(found := {x.shape for x in tensors}) > 1:
-        raise ShapeError(f"np.stack needs arrays of one shape, not {sorted(found)}")
+        raise ShapeError(f"np.stack needs arrays of one shape, not {sorted(found, key=str)}")
     return concatenate([shapes.expand_dims(x, axis) for x in tensors], axis, out=out, **options)
 
 
@@ -107,7 +110,7 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Node:
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     x, axis = (asarray(arr).ravel(), 0) if axis is None else (asarray(arr), axis)
     which = obj if isinstance(obj, slice) else static(obj, "np.delete")
-    kept = Tensor(recording.literal(np.delete(np.arange(x.shape[axis]), which)))
+    kept = Tensor(recording.literal(np.delete(range(x.shape[axis]), which).astype(INT64)))
     return x[(*[slice(None)] * ops.normalize_axis(axis, x.ndim), kept)]
 
 
@@ -123,13 +126,13 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     new = new if where.ndim else shapes.moveaxis(new, 0, axis)
     size, count = x.shape[axis], new.shape[axis] if where.size == 1 else where.size
     new = shapes.broadcast_to(new, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
-    order = np.insert(np.arange(size), where, np.arange(size, size + count))
+    order = np.insert(np.arange(operator.index(size)), where, range(size, size + count))
     return ops.take(concatenate([x, new], axis), recording.literal(order), axis)
 
 
 @implements(np.tile, no_axes="array")
 def tile(A: Any, reps: Any) -> Node:
-    x, counts = asarray(A).node, integers(reps)
+    x, counts = asarray(A).node, shape_of(reps)
     sizes = (1,) * (len(counts) - x.ndim) + x.shape
     counts = (1,) * (len(sizes) - len(counts)) + counts
     spread = ops.reshape(x, [n for size in sizes for n in (1, size)])
@@ -140,21 +143,26 @@ def tile(A: Any, reps: Any) -> Node:
 @implements(np.repeat, row_major=True)
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
     x = (asarray(a).ravel() if axis is None else asarray(a)).node
-    (axis,), counts = axes_of(axis or 0, x.ndim), static(repeats, "the length of np.repeat")
+    (axis,), counts = axes_of(axis or 0, x.ndim), asarray(repeats)
+    if counts.size != 1 and (is_open(x.shape[axis]) or not lazy.is_known(counts.node)):
+        if counts.ndim != 1 or counts.dtype.kind not in "biu":
+            raise ValueError(f"the counts must be a vector of integers, not {counts.node.spec}")
+        return selections.repeat(x, counts.node, axis, measure)
     if counts.size != 1:
-        return ops.take(x, recording.literal(np.arange(x.shape[axis]).repeat(counts)), axis)
-    (count,), before, after = integers(counts.ravel()), x.shape[: axis + 1], x.shape[axis + 1 :]
+        known = static(repeats, "the length of np.repeat")
+        return ops.take(x, recording.literal(np.arange(x.shape[axis]).repeat(known)), axis)
+    count, before, after = size_of(counts.reshape(())), x.shape[: axis + 1], x.shape[axis + 1 :]
     spread = ops.broadcast_to(ops.reshape(x, (*before, 1, *after)), (*before, count, *after))
     return ops.reshape(spread, (*before[:-1], before[-1] * count, *after))
 
 
 @implements(np.resize, row_major=True, no_axes="array")
 def resize(a: Any, new_shape: Any) -> Any:
-    a, shape = asarray(a), integers(new_shape)
+    a, shape = asarray(a), shape_of(new_shape)
     size = math.prod(shape)
     if not a.size:
         return ops.full(shape, 0, a.dtype)
-    return Tensor(tile(a.ravel(), -(-size // a.size)))[:size].reshape(shape)
+    return Tensor(tile(a.ravel(), -(-size // maximum(a.size, 1))))[:size].reshape(shape)
 
 
 @implements(np.roll, no_axes="array")
@@ -166,8 +174,8 @@ def roll(a: Any, shift: Any, axis: Axes = None) -> Node:
     for i, j in np.broadcast(range(len(shifts)), range(len(axes))):
         step, along = shifts[i], ops.normalize_axis(axes[j], x.ndim)
         size = x.shape[along]
-        if isinstance(step, Tensor):
-            positions = (Tensor(ops.iota([size], 0)) - step) % max(size, 1)
+        if isinstance(step, Tensor) or is_open(step) or is_open(size):
+            positions = (Tensor(ops.iota([size], 0)) - step) % maximum(size, 1)
             x = ops.take(x, positions.node, along)
         elif size and (cut := -int(step) % size):
             halves = [ops.slice_axis(x, along, cut, None), ops.slice_axis(x, along, 0, cut)]

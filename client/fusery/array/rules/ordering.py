@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from fusery.array.convert import asarray, floating, promoted, provided
+from fusery.array.sizing import alike, at_least
 from fusery.array.table import implements
-from fusery.array.tensor import Tensor
+from fusery.array.tensor import Tensor, traced
 from fusery.errors import ShapeError
 from fusery.graph import ops
 from fusery.graph.primitives import ArgSort
 from fusery.graph.spec import FLOAT64, INT64
+from fusery.sizes import largest
 
 
 @implements(np.argsort)
@@ -48,7 +50,7 @@ implements(np.argpartition)(functools.partial(_partition, argsort))
 
 @implements(np.lexsort)
 def lexsort(keys: Any, axis: int = -1) -> Any:
-    first, *rest = (asarray(key) for key in keys)
+    first, *rest = alike([asarray(key) for key in keys])
     if any(key.shape != first.shape for key in rest):
         raise ShapeError("the keys of np.lexsort must have one shape")
     order = argsort(first, axis)
@@ -71,8 +73,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
         raise ShapeError(f"np.searchsorted searches a vector, not {ordered.node.spec}")
     ordered = ordered if sorter is None else ordered[sorter]
     position: Any = Tensor(ops.full(values.shape, 0, INT64))
-    for bit in reversed(range(ordered.size.bit_length())):
-        further = np.minimum(position + (1 << bit), ordered.size)
+    for bit in reversed(range(largest(ordered.size).bit_length())):
+        further = np.minimum(position + (1 << bit), traced(ordered.size))
         last = ordered[further - 1]
         passed = _sorts_before(last, values) if side == "left" else ~_sorts_before(values, last)
         position = np.where(passed, further, position)
@@ -105,12 +107,14 @@ def interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
     at, knots, values = (asarray(floating(a)[0], FLOAT64) for a in (x, xp, fp))
+    knots, values = alike([knots, values])
     if knots.ndim != 1 or knots.shape != values.shape or not knots.size:
         raise ShapeError(f"np.interp needs two equal vectors, not {knots.shape} and {values.shape}")
     if period is not None:
         period = provided(period != 0, abs(period), "the period must not be 0")
         return interp(at % period, *_around(knots % period, values, period))
-    result = _between(at, knots, values) if knots.size > 1 else values[0]
+    knots = Tensor(at_least(2, knots.node, [0]))
+    result = _between(at, knots, values) if knots.size != 1 else values[0]
     result = np.where(at < knots[0], values[0] if left is None else left, result)
     return np.where(at > knots[-1], values[-1] if right is None else right, result)
 

@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from fusery import trees
 from fusery.array import recording, table
 from fusery.array.convert import asarray, provided, static
 from fusery.array.rules.creation import linspace
 from fusery.array.rules.shapes import broadcast_to, moveaxis
+from fusery.array.sizing import at_least, size_of
 from fusery.array.table import implements
+from fusery.array.tensor import Tensor
 from fusery.errors import UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node
+from fusery.sizes import is_open, maximum
 
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,
@@ -51,6 +55,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> N
             continue
         if mode != "constant" and not x.shape[axis]:
             raise ValueError(f"mode {mode!r} cannot extend axis {axis}, which is empty")
+        x = x if mode == "constant" else at_least(1, x, [axis])
         x = _padded(x, axis, (before, after), mode, option)
     return x
 
@@ -60,6 +65,11 @@ def _widths(pad_width: Any, ndim: int) -> Any:
     if isinstance(pad_width, dict):
         given = {ops.normalize_axis(axis, ndim): width for axis, width in pad_width.items()}
         return np.concatenate([_widths(given.get(axis, 0), 1) for axis in range(ndim)])
+    if any(isinstance(x, Tensor) and not x.ndim for x in trees.flatten(pad_width)[0]):
+        sizes = np.array(trees.map_leaves(size_of, pad_width), object)
+        for size in sizes.flat:
+            ops.require(ops.constant(size), 0, size)
+        return np.broadcast_to(sizes, (ndim, 2))
     widths = np.broadcast_to(static(pad_width, "the width of np.pad"), (ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"widths must be integers that are not negative, not {pad_width}")
@@ -73,9 +83,23 @@ def _padded(x: Node, axis: int, widths: tuple[int, int], mode: str, option: Any)
     if option == "odd" and size > 1:
         rows = _mirrored_odd(moveaxis(x, axis, 0), before, after, skip=int(mode == "reflect"))
         return moveaxis(rows, 0, axis).node
+    if any(map(is_open, (size, before, after))):
+        return ops.take(x, _sources(size, before, after, mode), axis)
     source = np.pad(np.arange(size), widths, mode).tolist()  # type: ignore[call-overload]
     start, end = _runs(x, axis, source[:before]), _runs(x, axis, source[before + size :])
     return ops.concat([*start, x, *end], axis)
+
+
+def _sources(size: int, before: int, after: int, mode: str) -> Node:
+    """For each place of a padded axis, the element that it repeats."""
+    places = ops.iota([before + size + after], 0) - before
+    if mode == "edge":
+        return ops.binary("min", ops.binary("max", places, 0), size - 1)
+    period = {"wrap": size, "symmetric": 2 * size, "reflect": maximum(2 * size - 2, 1)}[mode]
+    places = ops.binary("mod", places, period)
+    if mode == "wrap":
+        return places
+    return ops.binary("min", places, ops.constant(period - (mode == "symmetric")) - places)
 
 
 def _runs(x: Node, axis: int, positions: Sequence[int]) -> list[Node]:

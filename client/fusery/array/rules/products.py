@@ -11,12 +11,14 @@ from fusery.array.convert import Axes, asarray, axes_of, floating, integers, pro
 from fusery.array.layout import Layout
 from fusery.array.rules import ufuncs
 from fusery.array.rules.shapes import moveaxis
+from fusery.array.sizing import conformed
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.spec import BOOL, INT64
+from fusery.sizes import common
 
 
 def multiply_matrices(a: Node, b: Node) -> Node:
@@ -41,10 +43,13 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Node:
     x, y = promoted(asarray(a), asarray(b))
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     left, right = axes_of(pair[0], x.ndim), axes_of(pair[1], y.ndim)
-    if [x.shape[i] for i in left] != [y.shape[i] for i in right]:
+    sizes = [(x.shape[i], y.shape[j]) for i, j in zip(left, right)]
+    if len(left) != len(right) or None in map(common, sizes):
         raise ShapeError(
             f"cannot multiply {x.spec} by {y.spec}: axes {left} and {right} differ in size"
         )
+    partners = {j: x.shape[i] for i, j in zip(left, right)}
+    y = ops.conform(y, [partners.get(j, size) for j, size in enumerate(y.shape)])
     rows = [i for i in range(x.ndim) if i not in left]
     columns = [i for i in range(y.ndim) if i not in right]
     product = multiply_matrices(grouped(x, rows, left), grouped(y, right, columns))
@@ -93,6 +98,7 @@ def outer_of_vectors(x1: Any, x2: Any) -> Any:
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, *, axis: int = -1, keepdims: bool = False) -> Any:
     x, y = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
+    y = conformed(y, (*y.shape[:-1], x.shape[-1]))
     if x.shape[-1] != y.shape[-1]:
         raise ShapeError(f"vectors of {x.shape[-1]} and {y.shape[-1]} elements have no product")
     result = np.einsum("...i,...i->...", x, y)

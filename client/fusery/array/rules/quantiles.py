@@ -10,7 +10,7 @@ import numpy as np
 from fusery.array import table
 from fusery.array.convert import Axes, asarray, axes_of, operand, result_type, weak_type
 from fusery.array.table import implements
-from fusery.array.tensor import Tensor
+from fusery.array.tensor import Tensor, traced
 from fusery.errors import UnsupportedError
 from fusery.graph import ops
 from fusery.graph.spec import BOOL, INT64
@@ -96,7 +96,7 @@ def quantile(
         raise ValueError("a quantile must be between 0 and 1")
     rows, shape = _sorted_rows(x, axis, keepdims)
     ranked = np.moveaxis(rows, -1, 0)
-    count, last = len(ranked), ranked[-1]
+    count, last = traced(ranked.shape[0]), ranked[-1]
     position = _POSITIONS[method](count, asarray(q))
     index = np.floor(np.clip(position, 0, count - 1)).astype(INT64)
     index = np.where((q >= 0) & (q <= 1), index, count)  # or else out of range

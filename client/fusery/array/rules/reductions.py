@@ -10,6 +10,7 @@ import numpy as np
 from fusery.array import table
 from fusery.array.convert import Axes, asarray, axes_of, node_as, operand, static, truth
 from fusery.array.rules.formulas import FORMULAS, isnan
+from fusery.array.sizing import at_least
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ArgumentError, ShapeError, UnsupportedError
@@ -118,6 +119,7 @@ def reduce(
             raise ShapeError(
                 f"the {name} of no elements is undefined", hint="np.max and np.min take initial="
             )
+        x = at_least(1, x, axes)
         if where is not True:
             raise ArgumentError(f"a {ufunc.__name__} with where= needs initial= too")
     if where is not True:
@@ -196,7 +198,7 @@ def _position(fn: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> N
     (along,) = axes_of(axis or 0, flat.ndim)
     if flat.shape[along] == 0:
         raise ShapeError(f"the arg{fn} of no elements is undefined")
-    found = ops.arg_reduce(fn, flat, along, keepdims)
+    found = ops.arg_reduce(fn, at_least(1, flat, [along]), along, keepdims)
     return found if flat is x else ops.reshape(found, (1,) * x.ndim if keepdims else ())
 
 

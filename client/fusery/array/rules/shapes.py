@@ -12,21 +12,28 @@ from fusery.array import dispatch, recording
 from fusery.array.convert import Axes, asarray, axes_of, integers, static
 from fusery.array.layout import order_of
 from fusery.array.memory import ArrayMemory
+from fusery.array.sizing import at_least, shape_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
+from fusery.graph.node import Node
 from fusery.graph.primitives import Windows
 from fusery.graph.spec import INT64, Shape
+from fusery.sizes import Condition, is_open, largest, maximum, minimum
 
 
 def _resolved(x: Tensor, shape: Any) -> Shape:
-    sizes = integers(shape)
+    sizes = shape_of(shape)
     known = math.prod(size for size in sizes if size != -1)
-    if sizes.count(-1) == 1 and known > 0 and x.size % known == 0:
-        return tuple(x.size // known if size == -1 else size for size in sizes)
-    if known != x.size or min(sizes, default=0) < 0:
-        raise ShapeError(f"cannot reshape {x.node.spec}, of {x.size} elements, to {sizes}")
+    if sizes.count(-1) == 1 and largest(known) > 0:
+        sizes = tuple(x.size // maximum(known, 1) if size == -1 else size for size in sizes)
+        ops.require(x.node, 1, known)  # a trace keeps the conditions of all its nodes
+    fits = not Condition(math.prod(sizes), "==", x.size).never_holds
+    if not fits or any(largest(size) < 0 for size in sizes):
+        raise ShapeError(
+            f"cannot reshape {x.node.spec}, of {x.size} elements, to {shape_of(shape)}"
+        )
     return sizes
 
 
@@ -57,6 +64,9 @@ def reshape(a: Any, shape: Any, order: Any = "C", *, copy: bool | None = None) -
     if copy is False:
         recording.note_layout()
     strides, is_known = x.layout.reshaped(new), x.storage.strides is not None
+    is_known &= not (x.layout.is_open or any(map(is_open, new)))
+    if copy is False and strides is None and x.layout.is_open:
+        raise recording.needs_number(x.size, "whether this takes a copy")
     same_axes = [size for size in old if size != 1] == [size for size in new if size != 1]
     if not copy and (strides is not None or same_axes):
         return x.viewed(lambda v: ops.reshape(v, new), lambda _, v: ops.reshape(v, old), strides)
@@ -132,16 +142,22 @@ def expand_dims(a: Any, axis: Axes) -> Tensor:
 def squeeze(a: Any, axis: Axes = None) -> Tensor:
     a = asarray(a)
     axes = [i for i in axes_of(axis, a.ndim) if axis is not None or a.shape[i] == 1]
-    if any(a.shape[i] != 1 for i in axes):
+    if axis is None:  # the rank cannot wait for the run, so no open size may be 1
+        at_least(2, a.node, range(a.ndim))
+    if any(Condition(a.shape[i], "==", 1).never_holds for i in axes):
         raise ShapeError(f"cannot squeeze axis {axis} of {a.node.spec}: its size is not 1")
     return reshape(a, [size for i, size in enumerate(a.shape) if i not in axes])
 
 
 def _at_least(function: Any) -> None:
+    def widened(shape: Shape) -> list[int]:
+        sizes = iter(shape)
+        return [n or next(sizes) for n in function(np.empty((0,) * len(shape))).shape]
+
     @implements(function, as_is=True)
     def apply(*arrays: Any) -> Any:
         tensors = [asarray(a) for a in arrays]
-        results = [reshape(x, function(np.broadcast_to(0, x.shape)).shape) for x in tensors]
+        results = [reshape(x, widened(x.shape)) for x in tensors]
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -151,10 +167,10 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 @implements(np.broadcast_to, as_is=True)
 def broadcast_to(array: Any, shape: Any) -> Tensor:
-    x, new = asarray(array), integers(shape)
+    x, new = asarray(array), shape_of(shape)
     strides = x.storage.strides
     if strides is not None:
-        kept = [stride if size > 1 else 0 for size, stride in zip(x.shape, strides)]
+        kept = [stride if largest(size) > 1 else 0 for size, stride in zip(x.shape, strides)]
         strides = (0,) * (len(new) - x.ndim) + tuple(kept)
     return x.viewed(lambda value: ops.broadcast_to(value, new), None, strides)
 
@@ -191,12 +207,25 @@ def diagonal_view(a: Tensor, offset: int, axis1: int, axis2: int) -> Tensor:
     (offset,) = integers(offset)  # an unsigned one cannot be negated
     x = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     *lead, rows, columns = x.shape
+    if x.node.spec.is_open:
+        return _open_diagonal(x)
     merged = (*lead, rows * columns)
     flat = x.viewed(lambda v: ops.reshape(v, merged), lambda _, v: ops.reshape(v, x.shape), None)
     result: Tensor = flat[..., : min(rows, columns) * (columns + 1) : columns + 1]
     strides = x.storage.strides
     result.storage.strides = strides and (*strides[:-2], sum(strides[-2:]))
     return result
+
+
+def _open_diagonal(x: Tensor) -> Tensor:
+    """A slice's step is fixed, so this one gathers."""
+    places = ops.iota([minimum(*x.shape[-2:])], 0)
+
+    def write(whole: Node, part: Node) -> Node:
+        return ops.scatter("set", whole, part, places, places)
+
+    front = moveaxis(x, (-2, -1), (0, 1))
+    return moveaxis(front.viewed(lambda v: ops.gather(v, places, places), write, None), 0, -1)
 
 
 @implements(np.diagonal, as_is=True)
@@ -248,6 +277,8 @@ implements(np.ndarray.flat, as_is=True)(lambda x: Flat(x))
 @implements(np.ndarray.strides, as_is=True)
 def byte_strides(x: Tensor) -> Shape:
     recording.note_layout()
+    if x.layout.is_open or x.storage.memory.value.spec.is_open:
+        raise recording.needs_number(x.storage.memory.value.spec.size, "a stride")
     if not x.storage.memory.value.spec.size:
         return (0,) * x.ndim
     if (strides := x.storage.strides) is None:
@@ -281,21 +312,29 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: boo
 
 @implements(np.array_split, as_is=True)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    x, cuts = asarray(ary), static(indices_or_sections, "a split")
+    x, cuts = asarray(ary), indices_or_sections
     (axis,) = axes_of(axis, x.ndim)
-    if not cuts.ndim:
-        if cuts < 1:
+    if not _lists_cuts(cuts):
+        if (count := int(static(cuts, "the number of sections"))) < 1:
             raise ValueError("the number of sections must be positive")
-        size, longer = divmod(x.shape[axis], int(cuts))
-        cuts = [i * size + min(i, longer) for i in range(1, int(cuts))]
+        size, longer = divmod(x.shape[axis], count)
+        cuts = [i * size + minimum(i, longer) for i in range(1, count)]
     bounds: Sequence[Any] = [None, *cuts, None]
     return [x[(*[slice(None)] * axis, slice(a, b))] for a, b in itertools.pairwise(bounds)]
+
+
+def _lists_cuts(indices_or_sections: Any) -> bool:
+    return isinstance(indices_or_sections, list | tuple) or np.ndim(indices_or_sections) > 0
 
 
 @implements(np.split, as_is=True)
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     parts = array_split(ary, indices_or_sections, axis)
-    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+    if not _lists_cuts(indices_or_sections) and is_open(extent := asarray(ary).shape[axis]):
+        size = extent // len(parts)
+        ops.require(parts[0].node, extent, size * len(parts))
+        return array_split(ary, [i * size for i in range(1, len(parts))], axis)
+    if not _lists_cuts(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise ShapeError(
             f"axis {axis} of {asarray(ary).node.spec} does not split into {len(parts)} equal parts",
             hint="use np.array_split",

@@ -16,14 +16,14 @@ from fusery.array.convert import (
     operand,
     provided,
     result_type,
-    static,
     truth,
     weak_type,
 )
 from fusery.array.rules.creation import linspace
 from fusery.array.rules.taking import no_negatives
+from fusery.array.sizing import conformed, measure, size_of
 from fusery.array.table import implements
-from fusery.array.tensor import Tensor
+from fusery.array.tensor import Tensor, traced
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.spec import FLOAT64, accumulator, as_dtype, kind_of
@@ -31,7 +31,7 @@ from fusery.graph.spec import FLOAT64, accumulator, as_dtype, kind_of
 
 def _count(x: Tensor, axis: Axes, keepdims: bool, where: Any) -> Any:
     if where is True:
-        return math.prod(x.shape[i] for i in axes_of(axis, x.ndim))
+        return traced(math.prod(x.shape[i] for i in axes_of(axis, x.ndim)))
     mask = Tensor(ops.broadcast_to(truth(where), x.shape))
     return mask.sum(axis, keepdims=keepdims).astype(result_type(x, 1.0))
 
@@ -140,7 +140,7 @@ def average(
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
         return (result, np.full_like(result, _count(x, axis, False, True))) if returned else result
-    w: Any = asarray(weights)
+    w: Any = conformed(asarray(weights), x.shape) if axis is None else asarray(weights)
     axes = axes_of(axis, x.ndim)
     if w.shape != x.shape:
         if axis is None or w.shape != tuple(x.shape[i] for i in axes):
@@ -174,7 +174,7 @@ def cov(
     x, ddof = np.vstack([first, *rest]), int(not bias) if ddof is None else ddof
     if fweights is None and aweights is None:
         weighted = centred = x - x.mean(1, keepdims=True)
-        freedom = x.shape[1] - ddof
+        freedom = traced(x.shape[1]) - ddof
     else:
         counts, trust = (_observation_weights(w, x.shape[1]) for w in (fweights, aweights))
         w = provided(counts == np.rint(counts), counts, "fweights must be integers") * trust
@@ -201,15 +201,13 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
 
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
-    """The length is `minlength`. A value that would make it longer is out of range."""
-    length, bins = int(static(minlength, "minlength")), asarray(x)
-    if bins.ndim != 1 or (weights is not None and np.shape(weights) != bins.shape):
+    """Given a `minlength`, that is the length, and a value that needs more is out of range."""
+    length, bins = size_of(minlength), asarray(x)
+    weights = None if weights is None else conformed(asarray(weights), bins.shape)
+    if bins.ndim != 1 or (weights is not None and weights.shape != bins.shape):
         raise ShapeError(f"np.bincount takes a vector and as many weights, not {bins.node.spec}")
     if not length:
-        raise UnsupportedError(
-            "np.bincount gives a shape that depends on the data",
-            hint="pass a minlength= above the largest value",
-        )
+        length = measure((no_negatives(bins, 0).max(initial=-1) + 1).node)
     amounts = asarray(1) if weights is None or not bins.size else asarray(weights, FLOAT64)
     return _tally(length, no_negatives(bins, length), amounts)
 
@@ -226,7 +224,7 @@ def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
 ) -> Any:
     x = asarray(a)
-    if weights is not None and np.shape(weights) != x.shape:
+    if weights is not None and conformed(asarray(weights), x.shape).shape != x.shape:
         raise ShapeError(f"weights of shape {np.shape(weights)} do not fit {x.node.spec}")
     if isinstance(bins, str):
         raise UnsupportedError("a rule for bins gives a shape that depends on the data")

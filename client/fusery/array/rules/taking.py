@@ -10,7 +10,6 @@ from fusery.array.convert import (
     asarray,
     check_cast,
     destination,
-    integers,
     node_as,
     operand,
     result_type,
@@ -18,6 +17,7 @@ from fusery.array.convert import (
 )
 from fusery.array.layout import dense_strides
 from fusery.array.rules.indexing import fitted
+from fusery.array.sizing import shape_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError
@@ -150,7 +150,7 @@ def ix_(*args: Any) -> tuple[Tensor, ...]:
 @implements(np.unravel_index, as_is=True)
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tensor, ...]:
     """As in NumPy, the results are views of one array."""
-    sizes = integers(shape)
+    sizes = shape_of(shape)
     if not sizes and asarray(indices).ndim:
         raise ValueError("a shape without axes takes one index")
     index = _inside(indices, math.prod(sizes), "raise")
@@ -174,7 +174,7 @@ def _inside(indices: Any, size: int, mode: str) -> Any:
 
 @implements(np.ravel_multi_index)
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Any:
-    sizes = integers(dims)
+    sizes = shape_of(dims)
     modes = [mode] * len(sizes) if isinstance(mode, str) else mode
     axes = zip(multi_index, sizes, modes, _steps(sizes, order), strict=True)
     return sum((_inside(index, size, mode) * step for index, size, mode, step in axes), asarray(0))

@@ -1,12 +1,14 @@
 """Calls of ufuncs and operators. NumPy itself chooses each one's loop, and so its dtypes."""
 
+import contextlib
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fusery.array import dispatch, table
+from fusery.array import dispatch, recording, table
 from fusery.array.convert import (
     NUMBERS,
     asarray,
@@ -20,15 +22,32 @@ from fusery.array.convert import (
 )
 from fusery.array.rules.formulas import FORMULAS
 from fusery.array.table import implements
-from fusery.array.tensor import Tensor
-from fusery.errors import DTypeError, UnsupportedError
+from fusery.array.tensor import Tensor, traced
+from fusery.errors import DTypeError, OpenSizeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node
+from fusery.graph.primitives import SizeValue
 from fusery.graph.spec import BOOL, FLOAT64, INT64, SHORT_NAMES, DType
+from fusery.sizes import Condition, always, is_open, largest
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+_ON_SIZES: dict[np.ufunc, Callable[..., int]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.negative: operator.neg,
+    np.absolute: abs,
+    np.equal: lambda a, b: a <= b <= a,
+    np.not_equal: lambda a, b: not a <= b <= a,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
 _PRODUCTS = ("matmul", "vecdot", "matvec", "vecmat")
 
 
@@ -138,6 +157,9 @@ def stored(result: Tensor, out: Any, where: Any = True, casting: Any = "same_kin
 @implements(operator.call, as_is=True)
 def operate(ufunc: np.ufunc, *operands: Any) -> Any:
     """An operator. Between Python numbers it follows Python, and gives a Python number."""
+    operands = tuple(map(traced, operands))
+    if (size := _on_sizes(ufunc, operands)) is not None:
+        return traced(size)
     if not all(x.weak if isinstance(x, Tensor) else type(x) in NUMBERS for x in operands):
         if ufunc is np.power and type(operands[1]) is int and operands[1] == 2:
             return call(np.square, operands[0])
@@ -150,6 +172,39 @@ def operate(ufunc: np.ufunc, *operands: Any) -> Any:
     result = call(ufunc, *numbers)
     for part in result if isinstance(result, tuple) else (result,):
         part.weak = True
+    return result
+
+
+def as_size(x: Any) -> int | None:
+    """What a Python int is, be it a literal or a traced size."""
+    if isinstance(x, Tensor) and x.weak and isinstance(x.node.op, SizeValue):
+        return x.node.op.size
+    return x if type(x) is int else None
+
+
+def _on_sizes(ufunc: np.ufunc, operands: Sequence[Any]) -> int | None:
+    """Arithmetic on open sizes gives a size, and a comparison a bool if their bounds decide it."""
+    found: list[Any] = list(map(as_size, operands))
+    if not any(map(is_open, found)):
+        return None
+    divides = ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod)
+    if divides and is_open(found[1]) and recording.is_speculative():
+        ops.require(operands[1].node, 1, abs(found[1]))  # Python raises, where arrays go on
+    if None in found:
+        return None
+    result = None
+    if ufunc is np.power and not is_open(found[1]) and 0 <= found[1] <= 8:
+        result = math.prod([found[0]] * found[1])
+    elif ufunc in (np.power, np.left_shift):
+        if recording.is_speculative():  # it may outgrow 64 bits, as Python's own does not
+            raise recording.limit(recording.needs_number(next(filter(is_open, found)), "a power"))
+    elif ufunc in (np.equal, np.not_equal) and Condition(found[0], "==", found[1]).never_holds:
+        return ufunc is np.not_equal
+    elif ufunc in _ON_SIZES and not (divides and not always(found[1] - 1)):
+        with contextlib.suppress(OpenSizeError):
+            result = _ON_SIZES[ufunc](*found)
+    if result is not None and largest(abs(result)) >= 2**63:
+        raise recording.limit(recording.needs_number(result, "an integer beyond 64 bits"))
     return result
 
 

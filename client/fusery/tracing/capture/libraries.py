@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from fusery import trees
+from fusery import sizes, trees
 from fusery.array import Tensor, asarray, dispatch, erf, table
 from fusery.array.convert import holds_arrays, weak_type
 from fusery.array.memory import ArrayMemory
 from fusery.array.recording import UnknownValueError
+from fusery.array.rules.ufuncs import as_size
 from fusery.array.tensor import serialised
-from fusery.errors import DTypeError, UnsupportedError
+from fusery.array.tensor import traced as traced_size
+from fusery.errors import DTypeError, OpenSizeError, UnsupportedError
 from fusery.graph.spec import FLOAT64, INT64, SHORT_NAMES
-from fusery.tracing import session
+from fusery.tracing import effects, session
 from fusery.tracing.capture.containers import Outside
 from fusery.tracing.capture.wrappers import Substitute, Wrapper, unwrapped
 from fusery.tracing.effects import module_of
@@ -69,8 +71,11 @@ def _dumps(obj: Any, **options: Any) -> str:
 
 
 def _warn(message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
+    trace = session.current()
+    if trace and trace.speculative:  # which may be traced again, and would then warn twice
+        trace.use(effects.Effect(effects.Purity.IO, "warns", "do that outside the function"))
     warnings.warn(message, category, stacklevel + 2, *rest, **more)  # past this and its stand-in
-    if trace := session.current():
+    if trace:
         trace.texts.shown()
 
 
@@ -149,9 +154,14 @@ class _Extreme(Wrapper):
         if kwargs or not args or (len(args) == 1 and isinstance(args[0], Tensor)):
             return real(*args, **kwargs)
         items = list(args[0] if len(args) == 1 else args)
+        found: list[Any] = list(map(as_size, items))
+        if found and None not in found:
+            return traced_size(
+                functools.reduce(sizes.maximum if real is max else sizes.minimum, found)
+            )
         try:
             return real(items)
-        except UnknownValueError:
+        except (UnknownValueError, OpenSizeError):
             if not all(map(_is_wide_number, items)):
                 raise
         return functools.reduce(self._better, items)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from fusery.array import Tensor, lazy
+from fusery.array.tensor import traced
 from fusery.errors import DTypeError
 from fusery.graph.graph import input_of
 from fusery.graph.spec import SHORT_NAMES, Array, Spec
+from fusery.sizes import Dim, OpenSize
 from fusery.tracing import effects, ownership
 from fusery.tracing.capture import classes, containers, holders, libraries, objects, opaque
 from fusery.tracing.capture.functions import Functions, Module, Namespace
@@ -46,6 +48,8 @@ class Values(Rebinder):
     def rebind(self, value: Any, source: Provenance) -> Any:
         if isinstance(value, _IMMUTABLE) or value is None:
             return self._immutable(value, source)
+        if isinstance(value, OpenSize):
+            return self._size(value, source)
         if classes.is_made_here(value) or isinstance(value, containers.Outside | Wrapper):
             return value
         role = _role_of(value, source)
@@ -159,6 +163,12 @@ class Values(Rebinder):
         if source.numbers is Numbers.FLOATS:
             return is_float
         return is_number and source.numbers is Numbers.ALL
+
+    def _size(self, size: int, source: Provenance) -> Any:
+        self.guards.require_same(source, size)
+        if isinstance(size, Dim) and source.role is not Role.CAPTURED:
+            return self.session.add_size(source, size)
+        return traced(size)
 
     def _spec(self, spec: Spec, source: Provenance) -> Tensor:
         self.guards.require_same(source, spec)
