@@ -18,7 +18,7 @@ from fusery.tuning.bench import Bench
 from fusery_compiler import driver
 from fusery_compiler.backends.cpu.backend import CpuBackend
 from fusery_compiler.backends.cpu.whole import payload_of
-from fusery_compiler.ir import dialect, reference
+from fusery_compiler.ir import dialect, instances, reference
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Launch, Location, Plan
 from fusery_compiler.link import jit
@@ -82,14 +82,17 @@ def compile_recipe(
 def check(source: str, target: str, compiled: CompiledKernel) -> CompiledKernel:
     """Run a kernel against the reference, and note that we did, or that we could not."""
     target = host_machine(target).target
-    runnable = target in targets.runnable() and compiled.device == CPU
-    if runnable:
+    checked = False
+    if target in targets.runnable() and compiled.device == CPU:
         kernel = dialect.read(source)
         code = driver.link_in_process(jit.plan_of(kernel, source), compiled, target)
-        Bench(reference.sample_of(kernel)).check(code)
-        for sample in reference.one_sided_samples(kernel) if compiled.notes.get("script") else ():
-            Bench(sample).check(code)
-    return replace(compiled, notes=compiled.notes | {"checked": runnable})
+        for dims in instances.for_checks(kernel):
+            Bench(reference.sample_of(kernel, dims)).check(code)
+            if compiled.notes.get("script"):
+                for sample in reference.one_sided_samples(kernel, dims):
+                    Bench(sample).check(code)
+            checked = True
+    return replace(compiled, notes=compiled.notes | {"checked": checked})
 
 
 # A kernel's hash changes with its layouts, so from plan to plan it is known by its main stages:

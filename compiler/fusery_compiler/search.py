@@ -7,13 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusery.errors import ScheduleError
+from fusery.errors import ArgumentError, ScheduleError
 from fusery.graph import Graph
 from fusery.options import Options
+from fusery.placement import CPU
 from fusery.schedule.choices import OTHERS, Selection
 from fusery_compiler import driver
-from fusery_compiler.ir import dialect
+from fusery_compiler.ir import instances
+from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.ir.plan import Launch
+from fusery_compiler.planner.planning import Fusion
 from fusery_compiler.scheduling import Recipe, plan_scheduled
 from fusery_compiler.transform import Script, mlir_context, queries, scope
 
@@ -35,19 +38,44 @@ class Subject:
     source: str
     recipe: dict[str, Any]
     default: Choices
+    sizes: list[list[int]]  # its dims: where it is timed, and then where it must not be much slower
 
 
-def subjects(graph: Graph, target: str, options: Options, schedule: Any) -> list[Subject]:
-    """The kernels that `schedule` applies to, or with none all, the most work first."""
-    plan, recipes = plan_scheduled(graph, target, options, schedule and _started(schedule))
+def subjects(
+    graph: Graph,
+    target: str,
+    options: Options,
+    schedule: Any,
+    sizes: Mapping[str, int] | None = None,
+) -> list[Subject]:
+    """The kernels that `schedule` applies to, or with none all, the most work first.
+
+    `sizes` are the values at which to time some of the graph's dims, by name.
+    """
+    seen: dict[str, Any] = {}
+    plan, recipes = plan_scheduled(
+        graph, target, options, schedule and _started(schedule), seen.__setitem__
+    )
+    fusion: Fusion = seen["fuse"]
     steps = [step for step in plan.run if isinstance(step, Launch)]
-    labels = {step.kernel: step.label for step in steps}
+    first: dict[str, tuple[str, Kernel]] = {}
+    for step, kernel in zip(steps, fusion.run, strict=True):
+        first.setdefault(step.kernel, (step.label, kernel))
+    given = {dim: sizes[dim.name] for dim in graph.dims if sizes and dim.name in sizes}
     found = []
     for name, launches in Counter(step.kernel for step in steps).items():
-        recipe, source = recipes.get(name, Recipe()), plan.kernels[name]
-        if (schedule is None or recipe.script) and not (kernel := dialect.read(source)).takes_over:
-            work = kernel.work * launches
-            found.append(Subject(name, labels[name], launches, work, source, vars(recipe), {}))
+        recipe, source, (label, kernel) = (
+            recipes.get(name, Recipe()),
+            plan.kernels[name],
+            first[name],
+        )
+        if kernel.dims and kernel.device != CPU:
+            raise ArgumentError(
+                "a GPU's kernels cannot be tuned with open sizes", hint="tune at fixed sizes"
+            )
+        if (schedule is None or recipe.script) and (at := instances.for_timing(kernel, given)):
+            work = instances.instance(kernel, at[0]).work * launches
+            found.append(Subject(name, label, launches, work, source, vars(recipe), {}, at))
     if schedule is not None and not found:
         raise ScheduleError("the schedule matches no kernel, so there is nothing to tune")
     least = _LEAST_SHARE * sum(subject.work for subject in found)

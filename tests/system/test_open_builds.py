@@ -27,7 +27,7 @@ def check(run):
 
 def test_a_build_runs_from_a_tag_and_from_a_file(site, tmp_path, capsys):
     client, graph = site.client(), fy.Graph.from_json(positive_rows().to_json())
-    build = client.compile(graph, options={"check": False})
+    build = client.compile(graph, options={"check": True})
     release = client.tag("open:prod", build)
     assert main(["pull", "open:prod", "-o", str(tmp_path / "open.fsy")]) == 0
     for run in (build.load(), fy.load("open:prod"), fy.load(tmp_path / "open.fsy")):
@@ -77,3 +77,15 @@ def test_sizes_that_explode_are_refused():
     data["nodes"][0]["attributes"]["spec"]["shape"] = [size]
     with pytest.raises(LimitError, match="FUSERY_MAX_SIZE_STEPS"):
         Limits(size_steps=10_000).read_graph(data)
+
+
+@pytest.mark.parametrize("on", ["worker", "client"])
+def test_a_tuned_build_serves_every_size(site, on):
+    client, graph = site.client(), fy.Graph([Input("x", fy.Spec((fy.Dim("n", 900), 40)))() * 2])
+    with pytest.raises(SizeError, match="n is 901"):
+        client.tune(graph, 0.1, sizes={"n": 901})
+    result = client.tune(graph, 0.1, concurrency=2, on=on, sizes={"n": 100})
+    assert [trial.status for trial in result.trials] == ["ok", "ok"]
+    assert "d0" not in result.kernels[0].label
+    run = client.compile(graph, schedule="tuned").load()
+    assert all(run(np.ones((n, 40), "f4")).sum() == 80 * n for n in (1, 37, 900))

@@ -47,8 +47,10 @@ def settle_tuned(bests: Data, sources: dict[str, str], target: str, options: Dat
         return _alias(scope.with_selections(Script(EMPTY), chosen, target))
 
 
-def survey(graph: bytes, target: str, options: Data, schedule: Data | None) -> Data:
-    found = search.subjects(Graph.from_json(graph), target, Options.of(options), schedule)
+def survey(
+    graph: bytes, target: str, options: Data, schedule: Data | None, sizes: Data | None
+) -> Data:
+    found = search.subjects(Graph.from_json(graph), target, Options.of(options), schedule, sizes)
     processor = cpu_model() if target in targets.runnable() else None
     return {"subjects": [vars(subject) for subject in found], "processor": processor}
 
@@ -77,11 +79,13 @@ def link_candidate(source: str, kernel: bytes, target: str) -> Data:
     return {"manifest": artifact.manifest.to_bytes(), "blobs": dict(artifact.blobs)}
 
 
-def sample(source: str) -> bytes:
-    return reference.sample_of(dialect.read(source)).to_bytes()
+def sample(source: str, dims: list[int]) -> bytes:
+    return reference.sample_of(dialect.read(source), dims).to_bytes()
 
 
-def measure(source: str, target: str, code: bytes, default: bytes | None, seconds: float) -> Data:
+def measure(
+    source: str, dims: list[int], target: str, code: bytes, default: bytes | None, seconds: float
+) -> Data:
     if target not in targets.runnable():
         raise TargetError(f"this worker cannot run {target}", hint='tune with on="client"')
     kernel = dialect.read(source)
@@ -90,7 +94,7 @@ def measure(source: str, target: str, code: bytes, default: bytes | None, second
     def jitted(data: bytes) -> jit.JitProgram:
         return driver.link_in_process(plan, plan_format.decode_kernel(data), target)
 
-    operands = bench.Bench(reference.sample_of(kernel))
+    operands = bench.Bench(reference.sample_of(kernel, dims))
     contenders = jitted(code), jitted(default) if default else None
     with _machine_to_itself():
         return operands.judge(*contenders, seconds)

@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
 from fusery.cli.command import Command, client_of, positive, progress, report
@@ -45,7 +45,22 @@ def _options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--trace", action="store_true", help="print each pass and Transform op as well"
     )
+    parser.add_argument(
+        "--at",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="time an open size at this value (default: a usual one for its bounds)",
+    )
     parser.add_argument("-o", "--output", metavar="FILE", help="also save the winning schedule")
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if not value.isdecimal():
+        raise ArgumentTypeError(f"expected NAME=SIZE, not '{text}'")
+    return name, int(value)
 
 
 def _narrator(show: Callable[[str], None], budget_s: float) -> Callable[[Data], None]:
@@ -97,6 +112,7 @@ def _tune(arguments: Namespace) -> None:
                 concurrency=arguments.concurrency,
                 timeout_s=arguments.timeout,
                 trace=arguments.trace,
+                sizes=dict(arguments.at),
                 on_event=_narrator(show, arguments.budget),
                 cancel=cancel,
             )

@@ -20,6 +20,7 @@ from fusery.tuning.sample import Sample
 _MARGIN, _CANARY = 4096, 0xA5  # around each operand, to show a write out of bounds
 _TURN_S = 0.004  # how long one contender runs before the next has its turn
 _FEWEST_ROUNDS = 5
+_MOST_TOUCHED = 64 << 20  # of an arena, which for open sizes has room for their bounds
 
 
 class Code(Protocol):
@@ -102,7 +103,7 @@ class Bench:
 
     def check(self, code: Code) -> None:
         self._reset()
-        self._arena[:] = _CANARY
+        self._arena[:_MOST_TOUCHED] = _CANARY
         self._steps(code, 0, 0)
         margins = [side for x in self._padded for side in (x[:_MARGIN], x[-_MARGIN:])]
         if any((margin != _CANARY).any() for margin in margins):
@@ -132,7 +133,7 @@ class Bench:
         """An end of 0 means all of them."""
         call, needed = self._call, code.arena_bytes(code.runtime.table, abi.RUN)
         if needed > call.arena_bytes:
-            self._arena = memory.allocate(needed)
+            self._arena = (memory.reserve if needed > _MOST_TOUCHED else memory.allocate)(needed)
             call.arena, call.arena_bytes = memory.address(self._arena), needed
         call.prepared, call.first_step, call.end_step = code.prepared, first, end
         _succeed(code.runtime, code.run(code.runtime.table, call))

@@ -1,7 +1,7 @@
 """Follows a search's events: answers its questions, and makes a result of the rest."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -17,6 +17,8 @@ from fusery.schedule.source import EMPTY, TUNED
 from fusery.service.calls import AddEvent, CancelJob, GetJob
 from fusery.service.connection import Connected, Connection
 from fusery.service.protocol import ENDED
+from fusery.sizes.solving import check_range
+from fusery.sizes.text import renamed
 from fusery.tuning.measuring import Evaluator, Measurer
 from fusery.tuning.processors import processor_for
 from fusery.tuning.results import KernelResult, Trial, TuneResult
@@ -47,7 +49,7 @@ def tune(
         raise ArgumentError(
             f"tune takes one Graph, not {type(graph).__name__}", hint="tune each shape in turn"
         )
-    if unknown := how.keys() - {"on", "concurrency", "timeout_s", "trace"}:
+    if unknown := how.keys() - {"on", "concurrency", "timeout_s", "trace", "sizes"}:
         raise ArgumentError(f"tune takes no argument '{min(unknown)}'")
     target = targets.resolve(target)
     here = processor_for(target)
@@ -56,6 +58,7 @@ def tune(
     payload = vars(settings) | {
         "options": Options.of(options).to_data(),
         "schedule": script and script.source.to_data(),
+        "sizes": _numbered(settings.sizes or {}, graph),
     }
     session = _Session(client.connection, graph, target, payload, on_event or (lambda event: None))
     session.follow(evaluator, cancel or threading.Event())
@@ -68,6 +71,17 @@ def tune(
         tuned = script.for_kernels({OTHERS: kernels[0].default, **chosen})
     trials = [Trial.from_data(data) for _, data in sorted(session.trials.items())]
     return TuneResult(tuned, kernels, trials, session.cancelled, session.task.id, not evaluator)
+
+
+def _numbered(sizes: Mapping[str, int], graph: Graph) -> dict[str, int]:
+    """The sizes to time at, under the names that a service knows."""
+    dims = {dim.name: dim for dim in graph.dims}
+    for name, value in sizes.items():
+        if name not in dims:
+            hint = f"its dims are {', '.join(dims)}" if dims else "leave out sizes"
+            raise ArgumentError(f"the graph has no open size {name!r:.60}", hint=hint)
+        check_range(dims[name], value, "the sizes to tune at")
+    return {graph.numbered_dims[dims[name]].name: value for name, value in sizes.items()}
 
 
 def _selected(selector: Selector, trials: Sequence[Data]) -> Data | None:
@@ -93,6 +107,7 @@ class _Session:
     ) -> None:
         self.task = connection.start("tune", payload, graph, target)
         self.service, self.tell = connection, tell
+        self._names = {new: own for own, new in graph.numbered_dims.items()}
         self.kernels: dict[str, Data] = {}
         self.trials: dict[int, Data] = {}
         self.cancelled = False
@@ -139,6 +154,8 @@ class _Session:
             case "answer":
                 return
             case "search_start":
+                for kernel in event["kernels"]:
+                    kernel["label"] = renamed(kernel["label"], self._names)
                 self.kernels = {kernel["kernel"]: dict(kernel) for kernel in event["kernels"]}
             case "kernel_stop":
                 self.kernels[event["kernel"]] |= event

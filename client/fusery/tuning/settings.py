@@ -20,6 +20,7 @@ class Settings:
     on: str | None = None  # "worker" or "client"; None prefers the worker
     processor: str | None = None  # the client's, if it can run the target
     evaluated: bool = False  # by the user's own function, whose values are not shared
+    sizes: dict[str, int] | None = None  # at which open ones are timed, by the dims' names
 
     def __post_init__(self) -> None:
         limits = {
@@ -39,6 +40,10 @@ class Settings:
             raise ArgumentError("an evaluator runs on the client", hint='leave out on="worker"')
         if not isinstance(self.processor, str | None):
             raise ArgumentError("processor is the name of a processor model")
+        if self.sizes is not None and not (
+            isinstance(self.sizes, dict) and all(type(n) is int for n in self.sizes.values())
+        ):
+            raise ArgumentError(f"sizes are whole numbers by name, not {self.sizes!r:.60}")
 
     @staticmethod
     def of(payload: Mapping[str, Any]) -> "Settings":

@@ -1,7 +1,7 @@
 """A kernel evaluated by NumPy on made-up operands: what compiled code is checked against."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from fusery.graph.primitives import Binary, Cast, Compare, Unary
 from fusery.graph.primitives.reductions import COMBINERS, widened
 from fusery.graph.spec import Array, Shape, accumulator, kind_of
 from fusery.tuning.sample import Sample, distance
+from fusery_compiler.ir.instances import instance
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Load, Stage, readdress
 from fusery_compiler.ir.layout import Layout
 
@@ -24,23 +25,26 @@ _STEPS = ("floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod", "copysign
 _EXACT = ("neg", "abs", "sqrt", "add", "sub", "mul", "div", "max", "min", *_STEPS[:-1])
 
 
-def sample_of(kernel: Kernel) -> Sample:
+def sample_of(kernel: Kernel, dims: Sequence[int] = ()) -> Sample:
     """Operands of both signs, or positive ones where those would give mostly NaN."""
-    mixed = _sample(kernel, _MIXED)
+    mixed = _sample(kernel, dims, _MIXED)
     if all(np.isfinite(x.astype(float)).mean() > 0.75 for x in mixed.expected.values()):
         return mixed
-    return _sample(kernel, _POSITIVE)
+    return _sample(kernel, dims, _POSITIVE)
 
 
-def one_sided_samples(kernel: Kernel) -> Iterator[Sample]:
+def one_sided_samples(kernel: Kernel, dims: Sequence[int] = ()) -> Iterator[Sample]:
     """Operands of one sign: among mixed ones, a maximum does not notice padding with zeros."""
     if any(stage.kind == "reduce" and stage.fn in ("max", "min") for stage in kernel.stages):
-        yield _sample(kernel, _NEGATIVE)
-        yield _sample(kernel, _POSITIVE)
+        yield _sample(kernel, dims, _NEGATIVE)
+        yield _sample(kernel, dims, _POSITIVE)
 
 
-def _sample(kernel: Kernel, span: range) -> Sample:
+def _sample(kernel: Kernel, dims: Sequence[int], span: range) -> Sample:
+    kernel = instance(kernel, dims)
     start = _operands(kernel, span)
+    for place, value in zip(kernel.dims.values(), dims):
+        start[place.buffer][place.offset] = value
     results = evaluate(kernel, start)
     written = [buffer for buffer in kernel.operands if buffer in kernel.written]
     slack = {buffer: _tolerance(kernel, results[buffer]) for buffer in written}

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import resources
+from typing import NamedTuple
 
 from fusery.sizes import (
     largest,
@@ -38,12 +39,20 @@ def advanced(emit: Emitter, pointer: Value, count: int, element: str = "i8") -> 
     return emit.value(text, POINTER)
 
 
+class Room(NamedTuple):
+    """The most elements that a kernel's open sizes allow."""
+
+    buffer: int
+    open_axes: int  # of a stage, together
+
+
 class KernelModule:
     """Finds the operands. A subclass writes the rest of the entry point on construction."""
 
     def __init__(self, kernel: Kernel, symbol: str) -> None:
         self.symbol, self.tasks, self.counts_tasks = symbol, 1, False
         self.scripted: dict[str, str] = {}  # the functions that a user's script saw, by name
+        self.room: Room | None = None  # for their temporaries, if sizes are open
         self.scratch_bytes = self.reserved = 0
         self.pointers: dict[Buffer, Value] = {}
         self.memory: dict[Buffer, Value] = {}  # the same, as flat memrefs

@@ -40,10 +40,10 @@ def lower(
 
     tasks, scratch_bytes = written.tasks, written.scratch_bytes
     if written.scripted:
-        leftovers.on_tensors(module)
+        leftovers.on_tensors(module, written)
     run_passes(BUFFERIZE, module)
     if written.scripted:
-        tasks, scratch_bytes = leftovers.on_buffers(module, written.scripted, scratch_bytes)
+        tasks, scratch_bytes = leftovers.on_buffers(module, written)
     run_passes(TO_STACK, module)
     show("bufferize")
     rewrites.loop_over_strided_copies(module)

@@ -18,7 +18,7 @@ _READING = ("vector.transfer_read", "memref.subview", "arith.", "affine.apply", 
 _TILE = (4, 16)  # at most, along the last dimensions of the result
 
 
-def widen(entry: ir.Operation) -> None:
+def widen(entry: ir.Operation, open_sizes: bool) -> None:
     """Add up in float64 what would be one long chain, since the planner has not split it."""
     for op in find(entry, "linalg.generic"):
         body = op.regions[0].blocks[0]
@@ -26,7 +26,9 @@ def widen(entry: ir.Operation) -> None:
         if str(total.type) != "f32" or not isinstance(add, arith.AddFOp):
             continue
         maps, sizes = _loops(op)
-        terms = math.prod(max(size, 1) for loop, size in sizes.items() if loop not in maps[-1])
+        dynamic_size = _MOST_TERMS + 1 if open_sizes else 1  # or it is that of a last tile
+        summed = (size for loop, size in sizes.items() if loop not in maps[-1])
+        terms = math.prod(size if size > 0 else dynamic_size for size in summed)
         users = [use.owner for value in (total, add.result) for use in value.uses]
         if terms <= _MOST_TERMS or users != [add, list(body)[-1]]:
             continue

@@ -12,7 +12,7 @@ from fusery.sizes import (
     is_open,
 )
 from fusery_compiler.backends import bodies, elementwise, linalg
-from fusery_compiler.ir.emitter import Emitter, Value, shaped, static
+from fusery_compiler.ir.emitter import Emitter, Value, names, shaped, static
 from fusery_compiler.ir.kernel import Stage, row_major
 
 
@@ -26,12 +26,13 @@ def window_type(sizes: Shape, strides: Shape, element: str, moves: bool = False)
 def window(emit: Emitter, flat: Value, start: Value | None, sizes: Shape, strides: Shape) -> Value:
     """Some elements of a flat memref."""
     type = window_type(sizes, strides, linalg.element_of(flat), moves=start is not None)
-    lengths, steps = (
-        ", ".join(str(emit.constant(n) if is_open(n) else n) for n in each)
-        for each in (sizes, strides)
-    )
+    lengths, steps = _listed(emit, sizes), _listed(emit, strides)
     where = f"offset: [{start or 0}], sizes: [{lengths}], strides: [{steps}]"
     return emit.value(f"memref.reinterpret_cast {flat} to {where} : {flat.type} to {type}", type)
+
+
+def _listed(emit: Emitter, sizes: Sequence[int]) -> str:
+    return ", ".join(str(emit.constant(n) if is_open(n) else n) for n in sizes)
 
 
 def of(emit: Emitter, memref: Value, writable: bool = False) -> Value:
@@ -49,7 +50,8 @@ def store(emit: Emitter, tensor: Value, memref: Value) -> None:
 
 def empty(emit: Emitter, sizes: Sequence[int], dtype: DType) -> Value:
     type = shaped("tensor", sizes, elementwise.storage_type(dtype))
-    return emit.value(f"tensor.empty() : {type}", type)
+    dynamic = names([emit.constant(size) for size in sizes if is_open(size)])
+    return emit.value(f"tensor.empty({dynamic}) : {type}", type)
 
 
 def load(emit: Emitter, flat: Value, address: Value) -> Value:
@@ -70,7 +72,8 @@ def reshaped(emit: Emitter, tensor: Value, sizes: Sequence[int]) -> Value:
         tensor = emit.value(f"{text} : {tensor.type} into {flat}", flat)
     if len(sizes) > 1:
         text = f"tensor.expand_shape {tensor} [{list(range(len(sizes)))}]"
-        tensor = emit.value(f"{text} output_shape {list(sizes)} : {flat} into {type}", type)
+        text += f" output_shape [{_listed(emit, sizes)}]"
+        tensor = emit.value(f"{text} : {flat} into {type}", type)
     return tensor
 
 

@@ -4,18 +4,20 @@ The script sees one function, `@kernel`, unless a stage reads part of an earlier
 no linalg op at all. The kernel is then several parts, which meet in memory.
 """
 
+import math
 from collections.abc import Sequence
 
 from mlir import ir
 
 from fusery.graph import topological
+from fusery.sizes import is_open, largest
 from fusery_compiler.backends import linalg
 from fusery_compiler.backends.cpu import tensors
-from fusery_compiler.backends.cpu.entry import KernelModule, advanced, memref_at
+from fusery_compiler.backends.cpu.entry import KernelModule, Room, advanced, memref_at
 from fusery_compiler.backends.cpu.nests import nest_of
 from fusery_compiler.backends.cpu.whole_payload import Function, Window, is_gathered
 from fusery_compiler.ir.emitter import Value
-from fusery_compiler.ir.kernel import Kernel, Load, Stage
+from fusery_compiler.ir.kernel import Buffer, Kernel, Load, Stage
 
 
 def payload_of(kernel: Kernel) -> ir.Module:
@@ -34,20 +36,33 @@ class WholeModule(KernelModule):
     ) -> None:
         super().__init__(kernel, symbol)
         self.scripted = {function.name.value: str(function) for function in payload.body}
+        if kernel.dims:
+            spans = (filter(is_open, _simplified(stage).sizes) for stage in kernel.stages)
+            self.room = Room(
+                max(largest(buffer.size) for buffer in kernel.buffers),
+                max(largest(math.prod(sizes)) for sizes in spans),
+            )
         # Those are read from copies: a script may reorder what the planner took to be safe.
         for buffer in (kernel.operands[index] for index in shared):
-            original = self.memory[buffer]
-            linalg.copy(self.emit, original, self.memory[self.reserve(buffer)])
+            original = self._used(buffer)
+            linalg.copy(self.emit, original, self._used(self.reserve(buffer)))
         for part in _parts(kernel):
             accesses = part.arguments if isinstance(part, Function) else (part.target, *part.reads)
             for access in accesses:
                 if access.buffer not in self.memory:
                     self.reserve(access.buffer)
             if isinstance(part, Function):
-                self.call(part.name, [self._memref(window) for window in part.arguments])
+                dims = map(self.emit.constant, part.dims)
+                self.call(part.name, [*map(self._memref, part.arguments), *dims])
             else:
                 starts = {a: self.emit.constant(a.offset) for a in (part.target, *part.loads)}
                 self.run(nest_of(part, part.sizes), starts)
+
+    def _used(self, buffer: Buffer) -> Value:
+        """All of a buffer, short of the room that it has for its bound."""
+        if is_open(buffer.size):
+            return self._memref(Window(buffer, 0, (buffer.size,), (1,)))
+        return self.memory[buffer]
 
     def _memref(self, window: Window) -> Value:
         emit, buffer = self.emit, window.buffer
@@ -81,7 +96,7 @@ def _is_linalg(stage: Stage) -> bool:
 def _simplified(stage: Stage) -> Stage:
     if stage.kind == "matmul":
         return stage.coalesced()
-    parallel = [[axis] for axis in stage.parallel_axes if stage.sizes[axis] > 1]
+    parallel = [[axis] for axis in stage.parallel_axes if stage.sizes[axis] != 1]
     return stage.regrouped(parallel, [[axis] for axis in stage.serial_axes])
 
 

@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from fusery.graph import Node, topological
 from fusery.graph.primitives import Binary, Cast
 from fusery.graph.spec import Shape
+from fusery.sizes import dims_in, is_open
 from fusery_compiler.backends import bodies, elementwise, linalg
 from fusery_compiler.backends.cpu import tensors
 from fusery_compiler.backends.linalg import Operand
 from fusery_compiler.ir.emitter import Emitter, Value, declared
+from fusery_compiler.ir.estimates import growth, is_backward
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Load, Stage, loads, row_major
 
 
@@ -29,21 +31,26 @@ class Window:
     @staticmethod
     def of(access: Access, sizes: Shape) -> tuple["Window", list[int]]:
         """Also gives the axis that runs along each of its dimensions."""
-        axes = [axis for axis, stride in enumerate(access.strides) if stride and sizes[axis] > 1]
-        axes.sort(key=lambda axis: -access.strides[axis])
+        axes = [axis for axis, stride in enumerate(access.strides) if stride and sizes[axis] != 1]
+        axes.sort(key=lambda axis: _length(access.strides[axis]), reverse=True)
         shape = tuple(sizes[axis] for axis in axes)
         return Window(access.buffer, access.offset, shape, access.along(axes).strides), axes
 
     def is_reshape_of(self, other: "Window") -> bool:
         alike = self.offset == other.offset and math.prod(self.sizes) == math.prod(other.sizes)
         dense = all(window.strides == row_major(window.sizes) for window in (self, other))
-        return self == other or (alike and dense)
+        plain = sum(map(is_open, self.sizes)) < 2  # upstream expands into one open size at most
+        return self == other or (alike and dense and plain)
+
+
+def _length(stride: int) -> tuple[int, int]:
+    return growth(stride) if is_open(stride) else (0, stride)
 
 
 def is_gathered(node: Node) -> bool:
     """Whether a load has to compute its addresses, which an indexing map cannot."""
     assert isinstance(node.op, Load)
-    return bool(node.operands) or min(node.op.access.strides, default=0) < 0
+    return bool(node.operands) or any(map(is_backward, node.op.access.strides))
 
 
 def _is_product(stage: Stage) -> bool:
@@ -65,7 +72,10 @@ def _is_product(stage: Stage) -> bool:
 
 
 class Function:
-    """Writes its `text` on construction. The `private` buffers are tensors only, in no memory."""
+    """Writes its `text` on construction. The `private` buffers are tensors only, in no memory.
+
+    It takes a memref for each of its `arguments`, and then an index for each of its `dims`.
+    """
 
     def __init__(self, name: str, stages: Sequence[Stage], private: frozenset[Buffer]) -> None:
         self.name, self.emit = name, Emitter()
@@ -73,9 +83,13 @@ class Function:
         self._parameters: list[Value] = []
         self._inputs: dict[Window, Value] = {}
         self._results: dict[Buffer, Value] = {}
+        self.dims = dims_in(dim for stage in stages for dim in stage.dims)
+        self.emit.dims = {dim: self.emit.fresh("index") for dim in self.dims}
         for stage in stages:
             self._stage(stage, stage.target.buffer in private)
-        header = f"func.func private @{name}({declared(self._parameters)})"
+        header = (
+            f"func.func private @{name}({declared([*self._parameters, *self.emit.dims.values()])})"
+        )
         self.text = f"{header} {{\n{self.emit}return\n}}\n"
 
     def _stage(self, stage: Stage, private: bool) -> None:

@@ -51,7 +51,7 @@ def failed(problem: Data) -> Data:
     }
 
 
-def measure_here(run: Run, source: str, question: Data) -> Data:
+def measure_here(run: Run, source: str, dims: list[int], question: Data) -> Data:
     def blob(digest: str) -> bytes:
         data = run.registry.blobs.find(digest)
         if data is None:
@@ -60,6 +60,7 @@ def measure_here(run: Run, source: str, question: Data) -> Data:
 
     arguments = {
         "source": source,
+        "dims": dims,
         "target": run.payload["target"],
         "code": blob(question["code"]),
         "default": question["default"] and blob(question["default"]),
@@ -99,7 +100,8 @@ def _verdict(answer: Data) -> Data:
             "score": float(score),
             "metadata": dict(metadata),
         }:
-            if math.isfinite(value + score) and isinstance(metadata.get("wins", 0), int | float):
+            numbers = (metadata.get(name, 0) for name in ("wins", "elsewhere"))
+            if math.isfinite(value + score) and all(isinstance(x, int | float) for x in numbers):
                 return {"status": "ok", "value": value, "score": score, "metadata": metadata}
         case {"status": "failed" | "timeout" | "cancelled" as status}:
             return {"status": status, "error": answer.get("error")}

@@ -54,6 +54,7 @@ class _Search:
         started, settings, payload = time.time(), self.settings, self.run.payload
         schedule = payload.get("schedule")
         arguments = {"graph": self.run.graph(str(payload.get("graph"))), "schedule": schedule}
+        arguments["sizes"] = settings.sizes
         with blaming_script(schedule is not None):
             found = self.run.isolated(f"{STEPS}:survey", arguments | self.build)
         processors = {"worker": found["processor"], "client": settings.processor}
@@ -76,7 +77,8 @@ class _Search:
         for search in state.kernels:
             if not self.settings.evaluated:
                 record = self.records.read(self._key(search), self.toolchain)
-                search.earlier, search.best = record["trials"], record["best"]
+                dims, search.best = search.subject["sizes"][0], record["best"]
+                search.earlier = [each for each in record["trials"] if each.get("dims", []) == dims]
             shown = {
                 name: search.subject[name] for name in ("kernel", "label", "launches", "default")
             }
@@ -158,6 +160,8 @@ class _Search:
             for event in child.result["events"] if child.result else []:
                 self._emit(event | {"index": candidate["index"], "digest": candidate["digest"]})
             trial = candidate | self._judge(search, candidate, child)
+            if dims := search.subject["sizes"][0]:  # scores at other sizes do not compare
+                trial["dims"] = dims
             search.trials.append(trial)
             if search.default is None and trial["status"] == "ok":
                 search.default = trial | {"code": child.result["code"]}
@@ -166,7 +170,7 @@ class _Search:
             self._emit({"type": "candidate_stop", "kernel": kernel, **trial})
 
     def _judge(self, search: KernelSearch, candidate: Data, child: Job) -> Data:
-        state, source = self.state, search.subject["source"]
+        state = self.state
         if child.error:
             return candidates.failed(child.error)
         shared = not (self.settings.evaluated or search.subject["recipe"]["script"])
@@ -183,12 +187,26 @@ class _Search:
             "seconds": _CONFIRMATION_S if state.confirming else _TRIAL_S,
             "timeout_s": self.settings.timeout_s,
         }
-        if state.on == "worker":
-            return candidates.measure_here(self.run, source, question)
-        if search.sample is None:
-            sample = self.run.isolated(f"{STEPS}:sample", {"source": source})
-            search.sample = self.run.registry.blobs.put(sample)
-        return candidates.ask_client(self.run, question | {"sample": search.sample}, self._emit)
+        main, *others = search.subject["sizes"]
+        verdict = self._measure(search, main, question)
+        for dims in others if state.confirming and verdict["status"] == "ok" else ():
+            again = {"id": f"{question['id']}/{dims}", "seconds": _TRIAL_S}
+            other = self._measure(search, dims, question | again)
+            if other["status"] != "ok":
+                return other
+            metadata = verdict["metadata"]
+            metadata["elsewhere"] = max(metadata.get("elsewhere", 0), other["score"])
+        return verdict
+
+    def _measure(self, search: KernelSearch, dims: list[int], question: Data) -> Data:
+        source = search.subject["source"]
+        if self.state.on == "worker":
+            return candidates.measure_here(self.run, source, dims, question)
+        if str(dims) not in search.samples:
+            sample = self.run.isolated(f"{STEPS}:sample", {"source": source, "dims": dims})
+            search.samples[str(dims)] = self.run.registry.blobs.put(sample)
+        question = question | {"sample": search.samples[str(dims)]}
+        return candidates.ask_client(self.run, question, self._emit)
 
     def _conclude(self, search: KernelSearch, winner: Data | None) -> None:
         search.best, search.concluded = winner, True

@@ -7,6 +7,7 @@ from fusery.documents import Data
 MARGIN = 0.97  # of the default's time, which a winner must stay under
 _WINS = 0.75  # the share of the turns in which it must be faster, too
 _FINALISTS = 3
+_MOST_ELSEWHERE = 1.1  # of the default's time, at other values of open sizes
 
 
 @dataclass
@@ -21,7 +22,7 @@ class KernelSearch:
     best: Data | None = None  # the last confirmed winner
     trials: list[Data] = field(default_factory=list)
     default: Data | None = None  # the first trial that worked, and the blob of its `code`
-    sample: str | None = None  # a blob, if the client measures
+    samples: Data = field(default_factory=dict)  # a blob for each size, if the client measures
     exhausted: bool = False
     concluded: bool = False
 
@@ -44,6 +45,8 @@ class KernelSearch:
         """A newcomer has to be clearly faster than the default; the holder only no slower."""
 
         def stands(trial: Data) -> bool:
+            if trial["metadata"].get("elsewhere", 0) > _MOST_ELSEWHERE:
+                return False
             if self.best and trial["digest"] == self.best["digest"]:
                 return bool(trial["score"] <= 1)
             return bool(trial["score"] < MARGIN and trial["metadata"].get("wins", 0) >= _WINS)
