@@ -2,11 +2,12 @@
  *
  *   fusery export model.onnx --dim batch_size=1 -o model
  *   cc main.c -Imodel -Lmodel -lmodel -lfusery_runtime -Wl,-rpath,"$PWD/model" -o main
- *   ./main model/weights.safetensors
+ *   ./main model/weights.safetensors [DIM ...]
  *
  * It fills float32 inputs with ones and all others with zeros, and prints how each output begins.
+ * If the model has open sizes, give a value for each of its dims, in the order of model_dims.
  */
-#define _POSIX_C_SOURCE 200809L
+#define _DEFAULT_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,15 +26,40 @@ static void require(fusery_status status) {
   if (status != FUSERY_OK) fail(fusery_status_text(status));
 }
 
+/* Aligned and zeroed. Room for a bound costs nothing until it is touched. */
 static void *allocate(uint64_t bytes) {
-  void *memory = NULL;
-  if (posix_memalign(&memory, FUSERY_ALIGNMENT, bytes + 1)) fail("out of memory");
-  return memset(memory, 0, bytes);
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void *memory = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (memory == MAP_FAILED) fail("out of memory");
+  return memory;
 }
 
-static uint64_t count_floats(const fusery_tensor *tensor) {
-  return strcmp(tensor->dtype, "float32") == 0 ? tensor->bytes / sizeof(float) : 0;
+static uint64_t count_floats(const fusery_tensor *tensor, uint64_t bytes) {
+  return strcmp(tensor->dtype, "float32") == 0 ? bytes / sizeof(float) : 0;
 }
+
+#ifdef MODEL_DIMS
+static int64_t dims[MODEL_DIMS], shape[MODEL_MAX_RANK];
+#define INPUT_BYTES(i) model_input_shape(i, dims, shape)
+#define OUTPUT_BYTES(i) model_output_shape(i, dims, shape)
+#define OUTPUT_ROOM(i) model_output_room(i, dims)
+
+/* The dims that we give travel in one more input, and those that depend on data in an output. */
+static void pass_dims(char **values, const void **inputs, void **outputs) {
+  for (int i = 0; i < MODEL_GIVEN_DIMS; i++) {
+    dims[i] = atoll(values[i]);
+    if (dims[i] < model_dims[i].min || dims[i] > model_dims[i].max) require(FUSERY_BAD_SIZE);
+  }
+  inputs[MODEL_SLOTS] = dims;
+  outputs[MODEL_OUTPUTS] = dims + MODEL_GIVEN_DIMS;
+}
+#else
+#define MODEL_GIVEN_DIMS 0
+#define INPUT_BYTES(i) model_inputs[i].bytes
+#define OUTPUT_BYTES(i) model_outputs[i].bytes
+#define OUTPUT_ROOM(i) model_outputs[i].bytes
+#define pass_dims(values, inputs, outputs)
+#endif
 
 static const char *map_file(const char *path) {
   int file = open(path, O_RDONLY);
@@ -44,20 +70,21 @@ static const char *map_file(const char *path) {
 }
 
 int main(int count, char **arguments) {
-  if (count != 2) fail("usage: main weights.safetensors");
+  if (count != 2 + MODEL_GIVEN_DIMS) fail("usage: main weights.safetensors [DIM ...]");
 
   /* Weights and inputs go in one table, each at its slot. */
   const void *inputs[MODEL_SLOTS + 1];
+  void *outputs[MODEL_OUTPUTS + 1];
+  pass_dims(arguments + 2, inputs, outputs);
   const char *weights = map_file(arguments[1]);
   for (int i = 0; i < MODEL_WEIGHTS; i++)
     inputs[model_weights[i].slot] = weights + model_weights[i].offset;
   for (int i = 0; i < MODEL_INPUTS; i++) {
-    float *data = allocate(model_inputs[i].bytes);
-    for (uint64_t j = 0; j < count_floats(&model_inputs[i]); j++) data[j] = 1;
+    float *data = allocate(INPUT_BYTES(i));
+    for (uint64_t j = 0; j < count_floats(&model_inputs[i], INPUT_BYTES(i)); j++) data[j] = 1;
     if (model_inputs[i].slot >= 0) inputs[model_inputs[i].slot] = data;
   }
-  void *outputs[MODEL_OUTPUTS + 1];
-  for (int i = 0; i < MODEL_OUTPUTS; i++) outputs[i] = allocate(model_outputs[i].bytes);
+  for (int i = 0; i < MODEL_OUTPUTS; i++) outputs[i] = allocate(OUTPUT_ROOM(i));
 
   /* Once: the work that depends on the weights alone. */
   const fusery_runtime *runtime = fusery_get_runtime();
@@ -66,7 +93,7 @@ int main(int count, char **arguments) {
   call.arena_bytes = fusery_arena_bytes(runtime, FUSERY_PREPARE);
   call.arena = allocate(call.arena_bytes);
   require(fusery_prepare(runtime, &call));
-  free(call.arena);
+  munmap(call.arena, call.arena_bytes + 1);
 
   /* As often as you like. Threads that call at the same time each need an arena. */
   call.arena_bytes = fusery_arena_bytes(runtime, FUSERY_RUN);
@@ -75,7 +102,7 @@ int main(int count, char **arguments) {
 
   for (int i = 0; i < MODEL_OUTPUTS; i++) {
     printf("%s:", model_outputs[i].name);
-    for (uint64_t j = 0; j < count_floats(&model_outputs[i]) && j < 8; j++)
+    for (uint64_t j = 0; j < count_floats(&model_outputs[i], OUTPUT_BYTES(i)) && j < 8; j++)
       printf(" %g", ((const float *)outputs[i])[j]);
     printf("\n");
   }

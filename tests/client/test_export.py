@@ -7,9 +7,15 @@ import numpy as np
 import pytest
 import ziglang
 
+from fusery.graph import Graph, Spec, ops
+from fusery.graph.interpreter import interpret
+from fusery.graph.primitives import Input, Slice
 from fusery.runtime.export import export
+from fusery.sizes import Dim
+from tests.compiling import artifact_of, check_results
 from tests.emulation import emulator, run_exported
 from tests.handmade import layer, picker
+from tests.networks import positive_rows
 
 X = np.float32([1, 2, 3, 4])
 WEIGHTS = {"w": 10 * X, "b": 100 * X}
@@ -18,6 +24,15 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "embed_in_c" / "main.c"
 
 def execute(*command, cwd=None):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120)
+
+
+def build_example(folder):
+    zig = Path(ziglang.__file__).with_name("zig")
+    flags = "-std=c99", "-pedantic", "-Wall", "-Werror", "-I.", "-L.", f"-Wl,-rpath,{folder}"
+    libraries = "-lmodel", "-lfusery_runtime"
+    compiler = ["cc"] if shutil.which("cc") else [zig, "cc"]
+    built = execute(*compiler, EXAMPLE, *flags, *libraries, "-o", "main", cwd=folder)
+    assert built.returncode == 0, built.stderr
 
 
 @pytest.fixture(scope="module")
@@ -91,12 +106,61 @@ def test_the_c_example_runs_whatever_the_names_are(tmp_path):
     weights = {f"w{hostile}": WEIGHTS["w"], "": WEIGHTS["b"]}
     binding = replace(binding, outputs=(hostile,))
     export(artifact, binding, weights, tmp_path)
-    zig = Path(ziglang.__file__).with_name("zig")
-    flags = "-std=c99", "-pedantic", "-Wall", "-Werror", "-I.", "-L.", f"-Wl,-rpath,{tmp_path}"
-    libraries = "-lmodel", "-lfusery_runtime"
-    compiler = ["cc"] if shutil.which("cc") else [zig, "cc"]
-    built = execute(*compiler, EXAMPLE, *flags, *libraries, "-o", "main", cwd=tmp_path)
-    assert built.returncode == 0, built.stderr
+    build_example(tmp_path)
     done = execute("./main", "weights.safetensors", cwd=tmp_path)
     assert done.stdout == f"{hostile}: 131 261 391 521\n"
     assert run_exported(artifact, binding, weights, [X], {})[0].tolist() == (131 * X).tolist()
+
+
+def open_graph():
+    """With a dim that only a sum tells, a quotient, a condition and a size that depends on data."""
+    rows = positive_rows()
+    (x,), (n,) = rows.inputs, rows.given_dims
+    y = Input("y", Spec(Dim("past", 2**40, min=0) + 2 * n))()
+    ends = ops.slice_axis(y, 0, 1, None, 3), Slice((0,), (4,), (1,))(y)
+    return Graph([*rows.outputs, *ends], [x, y])
+
+
+@pytest.fixture(scope="module")
+def exported_open(tmp_path_factory):
+    folder, graph = tmp_path_factory.mktemp("open"), open_graph()
+    export(artifact_of(graph), graph.binding, {}, folder)
+    return folder
+
+
+def run_open(folder, *shapes):
+    arrays = [np.random.default_rng(0).standard_normal(shape, "f4") for shape in shapes]
+    for name, array in zip("xy", arrays):
+        np.save(folder / f"{name}.npy", array)
+    return arrays, execute("./fusery-run", "x.npy", "y.npy", cwd=folder)
+
+
+@pytest.mark.parametrize("shapes", [((2, 3), (4,)), ((7, 3), (23,)), ((50, 3), (101,))])
+def test_the_runner_finds_open_sizes_and_writes_true_ones(exported_open, shapes):
+    arrays, done = run_open(exported_open, *shapes)
+    assert done.returncode == 0, done.stderr
+    results = [np.load(exported_open / f"output_{i}.npy") for i in range(4)]
+    check_results(results, interpret(open_graph(), *arrays))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        (((51, 3), (200,)), "rows is 51, by axis 0 of x, and this build takes 1 to 50"),
+        (((3, 3), (5,)), "past is -1, by axis 0 of y"),
+        (((3, 4), (6,)), "it holds <f4 (3,4,) (rows is 3, by axis 0 of x; past is 0"),
+        (((), (6,)), "input x is <f4 (rows,3,), and cannot come from x.npy: it has too few axes"),
+        (((1, 3), (3,)), "the program needs 4 <= "),
+    ],
+)
+def test_the_runner_explains_a_wrong_size(exported_open, shapes, message):
+    _, done = run_open(exported_open, *shapes)
+    assert done.returncode == 1 and message in done.stderr
+
+
+def test_the_c_example_takes_open_sizes(exported_open):
+    build_example(exported_open)
+    lines = execute(
+        "./main", "weights.safetensors", "2", "4", cwd=exported_open
+    ).stdout.splitlines()
+    assert [line.split()[1:] for line in lines] == [["2"] * 6, ["1"] * 6, ["1"] * 3, ["1"] * 4]

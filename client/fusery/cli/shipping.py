@@ -57,7 +57,9 @@ def _export(arguments: Namespace) -> None:
         raise ArgumentError("an export is for one target", hint="export each to its own folder")
     bundle = read_bundle(arguments)
     if len(bundle.variants) > 1:
-        raise ArgumentError("an export is for one shape", hint="compile with one size per --dim")
+        raise ArgumentError(
+            "an export is for one shape", hint="give each --dim one size, or a range"
+        )
     (variant,) = bundle.variants
     (target,) = bundle.targets if len(bundle.targets) == 1 else bundle.only(["host"]).targets
     paths = export(variant.artifacts[target], variant.binding, bundle.weights, arguments.output)

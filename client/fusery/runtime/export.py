@@ -10,10 +10,9 @@ from fusery import files
 from fusery.formats.artifact import Artifact, Manifest, check_binding
 from fusery.formats.weights import WeightsFile
 from fusery.graph import Binding, Spec
+from fusery.runtime.export_sizes import LONGEST_TEXT, ExportedSizes
 from fusery.runtime.loading import checked_weights
-
-VERSION = 1  # of model.txt, which runner.c reads
-_LONGEST_NAME = 255
+from fusery.sizes import is_open, largest
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,11 @@ def export(
     check_binding(manifest, binding)
     values = checked_weights(binding, weights)
     stored = WeightsFile({port.name: value for port, value in values.items()})
+    inputs = [port for port in binding.inputs if not port.weight and port.name not in weights]
+    sizes = ExportedSizes(manifest, binding, inputs)
     tensors = {
         "input": [
-            _Tensor(port.name, port.spec, -1 if port.slot is None else port.slot)
-            for port in binding.inputs
-            if not port.weight and port.name not in weights
+            _Tensor(port.name, port.spec, -1 if port.slot is None else port.slot) for port in inputs
         ],
         "weight": [
             _Tensor(port.name, port.spec, port.slot, stored.offsets[port.name])
@@ -44,7 +43,7 @@ def export(
             if port.slot is not None
         ],
         "output": [
-            _Tensor(name, spec, index)
+            _Tensor(name, spec.at(sizes.names), index)
             for index, (name, spec) in enumerate(zip(binding.outputs, manifest.outputs))
         ],
     }
@@ -54,8 +53,8 @@ def export(
         f"libfusery_runtime.{suffix}": [artifact.blob("runtime")],
         "fusery-run": [artifact.blob("runner")],
         "fusery.h": [artifact.blob("header")],
-        "model.h": [_header(tensors, manifest).encode()],
-        "model.txt": [_listing(tensors, len(manifest.inputs)).encode()],
+        "model.h": [_header(tensors, manifest, sizes).encode()],
+        "model.txt": [_listing(tensors, len(manifest.inputs), sizes).encode()],
         "weights.safetensors": stored.chunks(),
     }
     for name, chunks in contents.items():
@@ -64,7 +63,9 @@ def export(
     return [Path(folder, name) for name in contents]
 
 
-def _header(tensors: Mapping[str, Sequence[_Tensor]], manifest: Manifest) -> str:
+def _header(
+    tensors: Mapping[str, Sequence[_Tensor]], manifest: Manifest, sizes: ExportedSizes
+) -> str:
     lines = [
         "/* The inputs, weights and outputs of libmodel. Written by `fusery export`. */",
         "#ifndef FUSERY_MODEL_H",
@@ -79,13 +80,16 @@ def _header(tensors: Mapping[str, Sequence[_Tensor]], manifest: Manifest) -> str
         rows = []
         for index, tensor in enumerate(group):
             spec, shape = tensor.spec, f"model_{role}_{index}_shape"
-            sizes = ", ".join(map(str, spec.shape or [0]))  # C has no empty arrays
-            lines.append(f"static const int64_t {shape}[] = {{{sizes}}};")
+            axes = [-1 if is_open(n) else n for n in spec.shape] or [0]  # C has no empty arrays
+            lines.append(f"static const int64_t {shape}[] = {{{', '.join(map(str, axes))}}};")
             fields = [_c_string(tensor.name), _c_string(spec.dtype.name), spec.ndim, shape]
-            fields += [spec.nbytes, tensor.slot, tensor.offset]
+            fields += [largest(spec.nbytes), tensor.slot, tensor.offset]
             rows.append(f"    {{{', '.join(map(str, fields))}}},")
         rows.append("    {0, 0, 0, 0, 0, 0, 0},")
         lines += [f"static const fusery_tensor model_{role}s[] = {{", *rows, "};"]
+    if sizes.dims:
+        specs = {role: [each.spec for each in tensors[role]] for role in ("input", "output")}
+        lines += sizes.declarations(specs)
     return "\n".join([*lines, "\n#endif\n"])
 
 
@@ -99,14 +103,16 @@ def _c_string(text: str) -> str:
     return '"' + "".join(map(spell, text.encode(errors="replace"))) + '"'
 
 
-def _listing(tensors: Mapping[str, Sequence[_Tensor]], slots: int) -> str:
+def _listing(tensors: Mapping[str, Sequence[_Tensor]], slots: int, sizes: ExportedSizes) -> str:
+    """What runner.c reads. Open sizes make it version 2."""
     inputs, outputs = len(tensors["input"]) + len(tensors["weight"]), len(tensors["output"])
-    lines = [f"fusery.export {VERSION} {slots} {outputs} {inputs}"]
+    lines = []
     for role, group in tensors.items():
         for tensor in group:
             spec = tensor.spec
-            shape = "".join(f"{size}," for size in spec.shape)
-            name = urllib.parse.quote(tensor.name, "/:", errors="replace")[:_LONGEST_NAME] or '""'
-            place = f"{role} {tensor.slot} {tensor.offset} {spec.nbytes}"
+            shape = "".join(f"{sizes.spelled(size)}," for size in spec.shape)
+            name = urllib.parse.quote(tensor.name, "/:", errors="replace")[:LONGEST_TEXT] or '""'
+            place = f"{role} {tensor.slot} {tensor.offset} {largest(spec.nbytes)}"
             lines.append(f"{place} {spec.dtype.str} ({shape}) {name}")
-    return "\n".join(lines) + "\n"
+    first = f"fusery.export {2 if sizes.dims else 1} {slots} {outputs} {inputs}"
+    return "\n".join([first, *(sizes.listing() if sizes.dims else []), *lines]) + "\n"

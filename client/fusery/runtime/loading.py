@@ -49,6 +49,8 @@ def checked_weights(binding: Binding, weights: Mapping[str, Any]) -> dict[Port, 
             f"there is no value for weight {listed(missing)}",
             hint="pass weights={name: array} when loading",
         )
+    if clashes := [port.name for port in ports if port.spec.is_open and port.name in weights]:
+        raise ArgumentError(f"input '{clashes[0]}' has an open size, and cannot be fixed")
     return {
         port: arrays.checked(weights[port.name], port) for port in ports if port.name in weights
     }
@@ -77,8 +79,6 @@ class _Loader:
         donors = {slot for _, slot in manifest.donated}
         if clashes := [port.name for port in values if port.slot in donors]:
             raise ArgumentError(f"input '{clashes[0]}' is updated in place, and cannot be fixed")
-        if clashes := [port.name for port in values if port.spec.is_open]:
-            raise ArgumentError(f"input '{clashes[0]}' has an open size, and cannot be fixed")
         if not manifest.dims:  # or it takes only as much as its sizes need
             results = sum(spec.nbytes for spec in manifest.outputs)
             memory.check_available(manifest.memory.arena + results, "a call")

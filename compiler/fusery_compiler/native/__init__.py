@@ -16,7 +16,7 @@ from fusery_compiler.native import zig
 
 SOURCES = Path(__file__).parent
 _RUNTIME = ("execute", "pool", "system", "blocks", "python", "gpu", "cuda", "opencl")
-_RUNNER = ("runner", "npy")
+_RUNNER = ("runner", "npy", "dims")
 
 
 @dataclass(frozen=True)

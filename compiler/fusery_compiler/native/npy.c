@@ -27,25 +27,46 @@ static bool read_header(FILE *file, char header[static 2 * HEADER_LIMIT]) {
   return true;
 }
 
-static const char *read_array(FILE *file, const npy_type *type, void *data) {
-  static char problem[1024];
+static const char *read_type(FILE *file, npy_type *found) {
   char header[2 * HEADER_LIMIT];
   if (!read_header(file, header)) return "it is not a .npy file";
   const char *dtype = strstr(header, "'descr':"), *shape = strstr(header, "'shape':");
-  npy_type found;
-  if (!dtype || sscanf(dtype, "'descr':'%7[^']", found.dtype) != 1 || !shape ||
-      sscanf(shape, "'shape':%766[(0-9,]", found.shape) != 1)
+  if (!dtype || sscanf(dtype, "'descr':'%7[^']", found->dtype) != 1 || !shape ||
+      sscanf(shape, "'shape':%766[(0-9,]", found->shape) != 1)
     return "it does not hold a plain array";
-  strcat(found.shape, ")");
+  strcat(found->shape, ")");
+  if (!strstr(header, "'fortran_order':False"))
+    return "it is in Fortran order (save np.ascontiguousarray(x))";
+  return NULL;
+}
+
+static const char *read_array(FILE *file, const npy_type *type, void *data) {
+  static char problem[1024];
+  npy_type found;
+  const char *unreadable = read_type(file, &found);
+  if (unreadable) return unreadable;
   /* The first character is the byte order, which NumPy leaves open for some types. */
   if (found.dtype[0] == '>' || strcmp(found.dtype + 1, type->dtype + 1) ||
       strcmp(found.shape, type->shape)) {
     snprintf(problem, sizeof problem, "it holds %s %s", found.dtype, found.shape);
     return problem;
   }
-  if (!strstr(header, "'fortran_order':False"))
-    return "it is in Fortran order (save np.ascontiguousarray(x))";
   return fread(data, 1, type->bytes, file) == type->bytes ? NULL : "it is cut short";
+}
+
+const char *npy_axis(const npy_type *type, int axis) {
+  const char *start = type->shape + 1, *comma;
+  for (; (comma = strchr(start, ',')); start = comma + 1)
+    if (!axis--) return start;
+  return NULL;
+}
+
+const char *npy_peek(const char *path, npy_type *found) {
+  FILE *file = fopen(path, "rb");
+  if (!file) return strerror(errno);
+  const char *problem = read_type(file, found);
+  fclose(file);
+  return problem;
 }
 
 const char *npy_read(const char *path, const npy_type *type, void *data) {

@@ -11,6 +11,12 @@ typedef struct {
   uint64_t bytes;
 } npy_type;
 
+/* Where an axis's size is spelled in the shape, or NULL if there is no such axis. */
+const char *npy_axis(const npy_type *type, int axis);
+
+/* Finds a file's dtype and shape. Returns NULL, or else what is wrong. */
+const char *npy_peek(const char *path, npy_type *found);
+
 /* Reads an array of exactly that type. Returns NULL, or else what is wrong. */
 const char *npy_read(const char *path, const npy_type *type, void *data);
 

@@ -15,6 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "dims.h"
 #include "fusery.h"
 #include "npy.h"
 
@@ -42,6 +43,7 @@ typedef struct {
 typedef struct {
   tensors inputs, weights, outputs;
   int slots;
+  dim_table dims;
 } model;
 
 typedef struct {
@@ -58,10 +60,11 @@ static _Noreturn void fail(const char *format, ...) {
   exit(1);
 }
 
+/* It takes only the pages that are touched, since open sizes have room for their bounds. */
 static void *allocate(uint64_t bytes) {
-  void *memory;
-  if (posix_memalign(&memory, FUSERY_ALIGNMENT, bytes ? bytes : 1))
-    fail("cannot allocate %" PRIu64 " bytes", bytes);
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void *memory = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (memory == MAP_FAILED) fail("cannot allocate %" PRIu64 " bytes", bytes);
   return memory;
 }
 
@@ -90,8 +93,9 @@ static model read_model(void) {
   model model = {0};
   int version, outputs, ports;
   if (fscanf(file, "fusery.export %d %d %d %d", &version, &model.slots, &outputs, &ports) != 4 ||
-      version != 1 || model.slots < 0)
+      (version != 1 && version != 2) || model.slots < 0)
     fail("%s is not of a version that this program reads", path);
+  bool sound = version == 1 || dims_read(file, ports, &model.dims);
   char role[8];
   tensor item = {0};
   while (fscanf(file, "%7s %d %" SCNu64 " %" SCNu64 " %7s %767s %255s", role, &item.slot,
@@ -101,7 +105,9 @@ static model read_model(void) {
     if (!strcmp(role, "weight") && fits && item.slot >= 0) append(&model.weights, item);
     if (!strcmp(role, "output")) append(&model.outputs, item);
   }
-  if (model.outputs.count != outputs || model.inputs.count + model.weights.count != ports)
+  for (int i = 0; sound && i < model.dims.given; i++)
+    sound = model.dims.sources[i].input < model.inputs.count;
+  if (!sound || model.outputs.count != outputs || model.inputs.count + model.weights.count != ports)
     fail("%s is damaged; export the model again", path);
   fclose(file);
   return model;
@@ -113,8 +119,10 @@ static _Noreturn void explain(const model *model) {
        "--bench times N more calls. FUSERY_THREADS caps the threads. The inputs, in order:");
   for (int i = 0; i < model->inputs.count; i++) {
     const tensor *input = &model->inputs.items[i];
-    printf("  %s: %s %s\n", input->name, input->type.dtype, input->type.shape);
+    printf("  %s: %s %s\n", input->name, input->type.dtype, dims_spell(&model->dims, &input->type));
   }
+  for (const dim *it = model->dims.dims; it < model->dims.dims + model->dims.given; it++)
+    printf("%s is %" PRId64 " to %" PRId64 "\n", it->name, it->min, it->max);
   exit(0);
 }
 
@@ -151,20 +159,68 @@ static options parse(int count, char **arguments, model *model) {
       assign(&model->inputs, arguments[i]);
     }
   }
+  for (int i = 0; i < model->inputs.count; i++)
+    if (!model->inputs.items[i].file)
+      fail("input %s is missing; see --help", model->inputs.items[i].name);
   return options;
 }
 
-static void read_inputs(const tensors *inputs, const void **slots) {
-  for (int i = 0; i < inputs->count; i++) {
-    const tensor *input = &inputs->items[i];
-    if (!input->file) fail("input %s is missing; see --help", input->name);
-    void *data = allocate(input->type.bytes);
-    const char *problem = npy_read(input->file, &input->type, data);
+static void find_dims(const model *model) {
+  const dim_table *table = &model->dims;
+  for (const dim_source *from = table->sources; from < table->sources + table->given; from++) {
+    const tensor *input = &model->inputs.items[from->input];
+    npy_type found;
+    const char *problem = npy_peek(input->file, &found);
+    if (!problem && !npy_axis(&found, from->axis)) problem = "it has too few axes";
     if (problem)
       fail("input %s is %s %s, and cannot come from %s: %s", input->name, input->type.dtype,
-           input->type.shape, input->file, problem);
+           dims_spell(table, &input->type), input->file, problem);
+    const dim *it = &table->dims[from->dim];
+    int64_t value = dims_solve(table, from, atoll(npy_axis(&found, from->axis)));
+    if (value < it->min || value > it->max)
+      fail("%s is %" PRId64 ", by axis %d of %s, and this build takes %" PRId64 " to %" PRId64,
+           it->name, value, from->axis, input->name, it->min, it->max);
+    table->values[from->dim] = value;
+  }
+}
+
+/* Such as " (n is 3, by axis 0 of x)", or nothing. It lasts until the next call. */
+static const char *dims_found(const model *model) {
+  static char text[4096];
+  const dim_table *table = &model->dims;
+  char *end = text, *last = text + sizeof text - 600;
+  for (int i = 0; i < table->given && end < last; i++) {
+    const dim_source *from = &table->sources[i];
+    end += sprintf(end, "%s%s is %" PRId64 ", by axis %d of %s", i ? "; " : " (",
+                   table->dims[from->dim].name, table->values[from->dim], from->axis,
+                   model->inputs.items[from->input].name);
+  }
+  strcpy(end, table->given ? ")" : "");
+  return text;
+}
+
+static void read_inputs(const model *model, const void **slots) {
+  for (int i = 0; i < model->inputs.count; i++) {
+    const tensor *input = &model->inputs.items[i];
+    npy_type type = dims_resolve(&model->dims, &input->type);
+    void *data = allocate(type.bytes);
+    const char *problem = npy_read(input->file, &type, data);
+    if (problem)
+      fail("input %s is %s %s, and cannot come from %s: %s%s", input->name, type.dtype, type.shape,
+           input->file, problem, dims_found(model));
     if (input->slot >= 0) slots[input->slot] = data;
   }
+  slots[model->slots] = model->dims.values;
+}
+
+static void allocate_outputs(const model *model, void **outputs) {
+  const dim_table *table = &model->dims;
+  for (int i = 0; i < model->outputs.count; i++) {
+    const npy_type *type = &model->outputs.items[i].type;
+    bool from_data = dims_used(table, type, table->given);
+    outputs[i] = allocate(from_data ? type->bytes : dims_resolve(table, type).bytes);
+  }
+  if (table->count) outputs[model->outputs.count] = table->values + table->given;
 }
 
 static void map_weights(const tensors *weights, const void **slots) {
@@ -184,15 +240,15 @@ static void map_weights(const tensors *weights, const void **slots) {
   }
 }
 
-static void write_outputs(const tensors *outputs, void *const *data, const char *folder) {
+static void write_outputs(const model *model, void *const *data, const char *folder) {
   mkdir(folder, 0777); /* if it neither exists nor can be made, writing says why */
-  for (int i = 0; i < outputs->count; i++) {
-    const tensor *output = &outputs->items[i];
+  for (int i = 0; i < model->outputs.count; i++) {
+    const tensor *output = &model->outputs.items[i];
+    npy_type type = dims_resolve(&model->dims, &output->type);
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/output_%d.npy", folder, i);
-    if (!npy_write(path, &output->type, data[i]))
-      fail("cannot write %s: %s", path, strerror(errno));
-    printf("%s: %s %s in %s\n", output->name, output->type.dtype, output->type.shape, path);
+    if (!npy_write(path, &type, data[i])) fail("cannot write %s: %s", path, strerror(errno));
+    printf("%s: %s %s in %s\n", output->name, type.dtype, type.shape, path);
   }
 }
 
@@ -212,8 +268,16 @@ static void require(fusery_status status, const fusery_call *call) {
   if (status != FUSERY_OK) fail("%s", IN_RUNTIME(fusery_status_text)(status));
 }
 
+static void require_sizes(fusery_status status, const fusery_call *call, const model *model) {
+  const dim_table *table = &model->dims;
+  for (int i = 0; status == FUSERY_BAD_SIZE && i < table->check_count; i++)
+    if (table->checks[i].step == call->failed_step)
+      fail("the program needs %s%s", table->checks[i].text, dims_found(model));
+  require(status, call);
+}
+
 static void give_arena(const fusery_runtime *runtime, fusery_phase phase, fusery_call *call) {
-  free(call->arena);
+  if (call->arena) munmap(call->arena, call->arena_bytes + 1);
   call->arena_bytes = IN_MODEL(fusery_arena_bytes)(runtime, phase);
   call->arena = allocate(call->arena_bytes);
 }
@@ -248,10 +312,10 @@ int main(int count, char **arguments) {
   const void **inputs = calloc(model.slots + 1, sizeof *inputs);
   void **outputs = calloc(model.outputs.count + 1, sizeof *outputs);
   if (!inputs || !outputs) fail("out of memory");
-  read_inputs(&model.inputs, inputs);
+  find_dims(&model);
+  read_inputs(&model, inputs);
   map_weights(&model.weights, inputs);
-  for (int i = 0; i < model.outputs.count; i++)
-    outputs[i] = allocate(model.outputs.items[i].type.bytes);
+  allocate_outputs(&model, outputs);
 
   const fusery_runtime *runtime = IN_RUNTIME(fusery_get_runtime)();
   fusery_call call = {.inputs = inputs, .outputs = outputs};
@@ -259,8 +323,8 @@ int main(int count, char **arguments) {
   give_arena(runtime, FUSERY_PREPARE, &call);
   require(IN_MODEL(fusery_prepare)(runtime, &call), &call);
   give_arena(runtime, FUSERY_RUN, &call);
-  require(IN_MODEL(fusery_run)(runtime, &call), &call);
-  write_outputs(&model.outputs, outputs, options.out);
+  require_sizes(IN_MODEL(fusery_run)(runtime, &call), &call, &model);
+  write_outputs(&model, outputs, options.out);
   if (options.repeats) bench(runtime, &call, options.repeats);
   return 0;
 }
