@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+import fusery as fy
+
 
 @dataclass(frozen=True)
 class Example:
@@ -37,13 +39,31 @@ def minilm(batch: int = 1, tokens: int = 128) -> Example:
 
 
 def resnet50(batch: int = 1) -> Example:
+    inputs = _images(batch, 224, 224)
+    return Example(_exported(f"resnet-50-{batch}", _resnet50, inputs, "logits"), inputs)
+
+
+def open_resnet50(batch: int = 1) -> Example:
+    """One file and one `dims` for every batch. The argument sizes only the inputs."""
+    inputs = _images(batch, 224, 224)
+    path = _exported("resnet-50-open", _resnet50, inputs, "logits", {0: "batch"})
+    return Example(path, inputs, {"batch": fy.Dim("batch", max=32)})
+
+
+def open_segformer(height: int = 512, width: int = 512) -> Example:
+    """SegFormer-B0 for ADE20K's 150 classes, with random weights, for images of any size."""
+
     def build() -> Any:
-        from transformers import ResNetForImageClassification
+        import torch
+        from transformers import SegformerConfig, SegformerForSemanticSegmentation
 
-        return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+        torch.manual_seed(0)
+        return SegformerForSemanticSegmentation(SegformerConfig(num_labels=150))
 
-    inputs = {"pixel_values": _random().standard_normal((batch, 3, 224, 224), np.float32)}
-    return Example(_exported(f"resnet-50-{batch}", build, inputs, "logits"), inputs)
+    axes = {2: "height", 3: "width"}
+    path = _exported("segformer-b0-open", build, _images(1, 96, 160), "logits", axes)
+    dims = {name: fy.Dim(name, max=1024, min=32) for name in axes.values()}
+    return Example(path, _images(1, height, width), dims)
 
 
 def distilgpt2(tokens: int = 64) -> Example:
@@ -78,9 +98,24 @@ def _random() -> np.random.Generator:
     return np.random.default_rng(0)
 
 
+def _images(batch: int, height: int, width: int) -> dict[str, np.ndarray]:
+    return {"pixel_values": _random().standard_normal((batch, 3, height, width), np.float32)}
+
+
+def _resnet50() -> Any:
+    from transformers import ResNetForImageClassification
+
+    return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+
+
 def _exported(
-    name: str, build: Callable[[], Any], inputs: dict[str, np.ndarray], output: str
+    name: str,
+    build: Callable[[], Any],
+    inputs: dict[str, np.ndarray],
+    output: str,
+    open_axes: dict[int, str] | None = None,
 ) -> Path:
+    """A model with `open_axes` goes through TorchScript, as most published files did."""
     cache = Path(os.environ.get("FUSERY_MODELS", Path.home() / ".cache" / "fusery-models"))
     folder = cache / name
     if not folder.exists():
@@ -93,7 +128,10 @@ def _exported(
             (),
             draft / "model.onnx",
             kwargs={key: torch.from_numpy(value) for key, value in inputs.items()},
+            input_names=list(inputs),
             output_names=[output],
+            dynamo=not open_axes,
+            dynamic_axes=open_axes and dict.fromkeys(inputs, open_axes),
             verbose=False,
         )
         draft.rename(folder)

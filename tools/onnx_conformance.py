@@ -29,7 +29,7 @@ from fusery.onnx import Backend
 from fusery.onnx.call import RULES
 from fusery.onnx.tensors import DTYPES
 
-REQUIRED = 1600
+REQUIRED = 1930
 TABLE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 

@@ -87,6 +87,7 @@ def movement(x, picks):
         p.Windows((3,), (2,), (1,))(x),
         p.Scan("add", 1)(x),
         p.ArgSort(1)(x),
+        p.Suppress()(ops.slice_axis(patterns.swap(x), 1, 0, 6) * 2),
         ops.scatter("add", x, ops.gather(x, index), index),
     ]
 

@@ -11,6 +11,7 @@ from fusery.graph import ops
 from fusery.graph.node import Node, Operand
 from fusery.graph.primitives import Conv, Pool, StopGradient
 from fusery.graph.spec import Shape
+from fusery.sizes import always, maximum, minimum
 
 
 def clip(x: Node, low: Operand, high: Operand) -> Node:
@@ -151,8 +152,7 @@ class Window:
             sizes, self.strides, self.spans, self.before, self.after
         ):
             last_start = -(-(size + a + b - span) // stride) * stride
-            if last_start >= size + a:
-                last_start -= stride
+            last_start -= stride * minimum(maximum(last_start - size - a + 1, 0), 1)
             after.append(last_start + span - size - a)
         return replace(self, after=tuple(after))
 
@@ -185,7 +185,7 @@ def average_pool(x: Node, window: Window, counted: Window | None = None) -> Node
         sizes = tuple(map(sum, zip(counted.before, sizes, counted.after)))
         before = tuple(a - b for a, b in zip(before, counted.before))
         after = tuple(a - b for a, b in zip(after, counted.after))
-    if max(before + after) <= 0:
+    if all(always(-width) for width in before + after):
         return total / math.prod(window.kernel)
     ones = ops.full((1,) * (x.ndim - rank) + sizes, 1, x.dtype)
     return total / pool("add", ones, replace(window, before=before, after=after))

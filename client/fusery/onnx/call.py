@@ -10,7 +10,7 @@ from onnx import AttributeProto, NodeProto, helper
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
 from fusery.graph.spec import INT64, Array, accumulator
-from fusery.onnx.dims import DEFAULT_BOUND, Dims
+from fusery.onnx.dims import Dims
 from fusery.onnx.static import StaticValues
 from fusery.onnx.symbolic import Unknown
 from fusery.onnx.tensors import Stored
@@ -107,11 +107,11 @@ class Call:
         found = self.statics.elements(ops.cast(x, INT64)).flat
         return [item.node if isinstance(item, Unknown) else as_size(item) for item in found]
 
-    def sizes(self, x: Node | None, name: str, bound: int = DEFAULT_BOUND) -> list[int]:
+    def sizes(self, x: Node | None, name: str, bound: int | None = None) -> list[int]:
         """A list of sizes. `bound` is for those that the program computes."""
         return [self.size(term, axis, bound) for axis, term in enumerate(self.terms(x, name))]
 
-    def size(self, term: Term, axis: int | str, bound: int = DEFAULT_BOUND) -> int:
+    def size(self, term: Term, axis: int | str, bound: int | None = None) -> int:
         """A term as a size. One that the program computes is named `OUTPUT.AXIS`."""
         if not isinstance(term, Node):
             return term

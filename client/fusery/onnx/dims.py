@@ -9,7 +9,7 @@ from typing import Any
 from onnx import GraphProto, ValueInfoProto
 
 from fusery.errors import ArgumentError, FormatError, UnsupportedError
-from fusery.graph import Graph, Node, Spec, ops
+from fusery.graph import Graph, Node, Spec, integers, ops
 from fusery.graph.spec import DType
 from fusery.onnx.model import inputs_of
 from fusery.onnx.tensors import dtype_of
@@ -76,6 +76,7 @@ class Dims:
         self._given, self._ceiling = given, ceiling
         self._aliases: dict[str, str] = {}  # by the model's names
         self._chosen: list[Dim] = []  # whose bounds are defaults
+        self._defined: dict[Node, Dim] = {}
         self._asked: set[str] = set()
         self.axes: dict[str, int] = {}
         shapes = map(declared_shape, inputs_of(graph))
@@ -99,15 +100,19 @@ class Dims:
         self._chosen.append(dim)
         return dim
 
-    def define(self, value: Node, name: str, bound: int) -> Dim:
-        """A size that the program computes. `dims` may bound it under its name."""
-        while name in self._aliases:  # a loop's or a function's body is walked many times
-            name += "_"
-        given = self._lookup(name)
-        bound = min(bound, self._ceiling) if given is None else largest(given)
-        dim = ops.define_size(value, bound, 0, self._alias(name))
-        self._chosen += [dim] * (given is None)
-        return dim
+    def define(self, value: Node, name: str, bound: int | None) -> Dim:
+        """A size that the program computes. Its bound is the user's, or its nodes', or ours."""
+        if value not in self._defined:
+            while name in self._aliases:  # a loop's or a function's body is walked many times
+                name += "_"
+            given, inferred = self._lookup(name), integers.range_of(value)[1]
+            is_ours = given is None and inferred > (_LARGEST_ARRAY if bound is None else bound)
+            if is_ours:
+                inferred = min(integers.DEFAULT_BOUND if bound is None else bound, self._ceiling)
+            high = int(max(inferred, 0)) if given is None else largest(given)
+            self._defined[value] = ops.define_size(value, high, 0, self._alias(name))
+            self._chosen += [self._defined[value]] * is_ours
+        return self._defined[value]
 
     def _lookup(self, name: str) -> int | None:
         alias = self._alias(name)

@@ -14,7 +14,7 @@ from onnx import FunctionProto, GraphProto, NodeProto
 import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
 from fusery.errors import FuseryError, GraphError, OpenSizeError, UnsupportedError
-from fusery.graph import Graph, Node, Spec, ops, origin, topological
+from fusery.graph import Graph, Node, Spec, ops, origin
 from fusery.graph.graph import input_of
 from fusery.graph.primitives import Input
 from fusery.graph.spec import Array
@@ -94,7 +94,7 @@ class Importer:
         outputs, nesting = trees.flatten(values[0] if len(values) == 1 else values)
         names = [path for name, value in results for path in trees.flatten(value)[1].paths(name)]
         fixed = {n: v for n, v in self.statics.relied_on.items() if input_of(n).weight}
-        read = set(topological(outputs))
+        read = set(Graph(outputs).nodes)  # with those that define sizes
         weights = [node for node in self._weights.values() if node in read]
         graph = Graph(
             outputs,

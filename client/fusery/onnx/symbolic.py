@@ -7,7 +7,7 @@ A small tensor is an array of objects here. Each is a number, an open size (0 or
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import ml_dtypes
@@ -27,7 +27,7 @@ class Unknown:
     source: Node
     index: int  # in its flattened value
 
-    @property
+    @cached_property
     def node(self) -> Node:
         flat = ops.reshape(self.source, [self.source.spec.size])
         return ops.reshape(ops.slice_axis(flat, 0, self.index, self.index + 1), ())
@@ -82,8 +82,10 @@ class Arithmetic:
                 found = [self._total(fn, row) for row in rows.reshape(node.spec.size, -1)]
             case p.Elementwise():
                 found = [self._element(node, each) for each in zip(*(x.flat for x in operands))]
+            case op if isinstance(op, _MOVES) and not op.open_sizes():
+                return op.evaluate(*operands)
             case _:
-                return node.op.evaluate(*operands) if isinstance(node.op, _MOVES) else unknown(node)
+                return unknown(node)
         fitting = (x if _fits(x, node.dtype) else Unknown(node, i) for i, x in enumerate(found))
         return objects(fitting, node)
 

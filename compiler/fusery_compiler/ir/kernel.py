@@ -179,7 +179,7 @@ def runs(sizes: Shape, accesses: Sequence[Access], axes: Iterable[int]) -> list[
 
 TAKE_OVER = "take_over"  # the `fn` of a copy that is left out where both are the same memory
 
-Kind: TypeAlias = Literal["map", "reduce", "matmul", "scan", "sort", "scatter"]
+Kind: TypeAlias = Literal["map", "reduce", "matmul", "scan", "sort", "scatter", "suppress"]
 
 
 @dataclass(frozen=True)
@@ -192,6 +192,7 @@ class Stage:
     scan     target = the running `fn` of body along the one serial axis
     sort     target = the indices that sort body, an int64, along the one serial axis
     scatter  target[shift] = `fn` of itself and body, in order of the serial axes
+    suppress target = 1 for the rows that `Suppress` keeps of body, which lie along the serial axis
 
     A matmul with a `panel` reads b that many adjacent columns at a time. With a `layout`, b has
     been packed into such panels. One that `packs` makes them itself, from a strided b. One with

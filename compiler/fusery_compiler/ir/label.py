@@ -17,7 +17,7 @@ def label(kernel: Kernel) -> str:
                 words.append("gather")
         if stage.kind != "map":
             words.append(
-                stage.kind if stage.kind in ("matmul", "sort") else f"{stage.kind}.{stage.fn}"
+                f"{stage.kind}.{stage.fn}" if stage.fn and stage.kind != "matmul" else stage.kind
             )
     last = kernel.stages[-1]
     shape = [size for size, stride in zip(last.sizes, last.target.strides) if stride]

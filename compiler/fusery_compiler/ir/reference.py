@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fusery.graph import Node, topological
-from fusery.graph.primitives import Binary, Cast, Compare, Unary
+from fusery.graph.primitives import Binary, Cast, Compare, Suppress, Unary
 from fusery.graph.primitives.reductions import COMBINERS, widened
 from fusery.graph.spec import Array, Shape, accumulator, kind_of
 from fusery.tuning.sample import Sample, distance
@@ -180,6 +180,9 @@ def _run(stage: Stage, memory: Arrays, noise: int) -> None:
         values = COMBINERS[stage.fn].accumulate(wide, -1, wide.dtype)
     elif stage.kind == "sort":
         values = np.argsort(values, axis=-1, kind="stable")
+    elif stage.kind == "suppress":
+        kept = Suppress().evaluate(values.reshape(-1, Suppress.COLUMNS))
+        values = np.repeat(kept, Suppress.COLUMNS)
     result = _perturbed(values.astype(dtype), noise * (stage.fn in ("add", "mul")))
     _view(memory, stage.target, values.shape)[...] = result
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Bitcast
-from fusery.graph.spec import INT64, Shape, accumulator
+from fusery.graph.spec import BOOL, INT64, Shape, accumulator
 from fusery.sizes import (
     is_open,
     largest,
@@ -140,6 +140,12 @@ def argsort(program: Program, x: Formula, axis: int) -> Formula:
     if x.shape[axis] == 1:
         return replace(x, body=ops.constant(0, INT64))
     return _along(program, "sort", "", replace(x, body=_sort_key(x.body)), axis)
+
+
+def suppress(program: Program, rows: Formula) -> Formula:
+    flags = _along(program, "suppress", "", rows.reshaped([rows.size]), 0)
+    first = Access(flags.reads[0].buffer, 0, rows.shape[1:])
+    return Formula(rows.shape[:1], rows.shape[:1], load(first)).coalesced().cast(BOOL)
 
 
 def _along(program: Program, kind: Kind, fn: str, x: Formula, dimension: int) -> Formula:

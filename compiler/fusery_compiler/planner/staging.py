@@ -127,6 +127,8 @@ class _Stager:
                 rule = partial(reductions.scan, program, fn, axis=axis)
             case p.ArgSort(axis):
                 rule = partial(reductions.argsort, program, axis=axis)
+            case p.Suppress():
+                rule = partial(reductions.suppress, program)
             case p.MatMul():
                 product = program.with_strided(
                     partial(products.matmul, program, self._is_read_transposed(node)), *operands

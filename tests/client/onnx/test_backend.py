@@ -4,7 +4,7 @@ from onnx import helper
 from onnx.backend import base
 
 import fusery as fy
-from fusery.errors import ArgumentError, TargetError, UnsupportedError
+from fusery.errors import ArgumentError, TargetError
 from fusery.onnx import Backend
 from tests.onnx_models import parse
 
@@ -43,8 +43,11 @@ def test_it_specialises_on_static_values_and_never_on_data():
 
 
 def test_a_result_is_never_computed_at_import():
-    with pytest.raises(UnsupportedError, match="depends on input 'x'"):
-        Backend.run_node(helper.make_node("NonZero", ["x"], ["y"]), [X])
+    client = RecordingClient()
+    prepared = Backend.prepare(parse("g (float[6] x) => (y) { y = NonZero(x) }"), client=client)
+    for x in (X, X - 2, 0 * X):
+        np.testing.assert_array_equal(prepared.run([x])[0], np.nonzero(x))
+    assert len(client.graphs) == 1
 
 
 def test_an_input_with_an_initializer_is_optional():

@@ -1,12 +1,16 @@
 """ONNX's own node cases. `python -m tools.onnx_conformance` compiles every one of them."""
 
 import re
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 
+import fusery as fy
 from fusery.graph.interpreter import interpret
 from fusery.onnx.backend import PreparedModel
 from fusery.onnx.model import Model
@@ -25,6 +29,22 @@ def on_the_reference(model):
 
 def as_compiled_code(model):
     return PreparedModel(Model(model), program_of)
+
+
+def with_open_sizes(model):
+    """Every float input's axes are open, and every other input is known only at run time."""
+    model, dims = deepcopy(model), {}
+    for value in model.graph.input:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            for axis in value.type.tensor_type.shape.dim:
+                name, size = f"is{axis.dim_value}", axis.dim_value
+                axis.dim_param, dims[name] = name, fy.Dim(name, 2 * size + 3, 0)
+    graph = fy.from_onnx(model, dims)
+    return SimpleNamespace(run=lambda inputs: interpret(graph, *map(as_array, inputs)))
+
+
+def as_array(x):
+    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
 
 
 @cache
@@ -50,6 +70,13 @@ def test_no_case_is_imported_wrongly():
     results = reference_results()
     assert faults(results, [Verdict.PASSED, Verdict.ROUNDING, Verdict.REFUSED]) == []
     assert sum(result.verdict is Verdict.PASSED for result in results) >= REQUIRED
+
+
+@pytest.mark.slow
+def test_no_case_is_imported_wrongly_with_open_sizes():
+    results = [judge(case, with_open_sizes) for case in cases()]
+    assert faults(results, [Verdict.PASSED, Verdict.ROUNDING, Verdict.REFUSED]) == []
+    assert sum(result.verdict is Verdict.PASSED for result in results) >= 1400
 
 
 def test_every_operator_passes_a_case_as_compiled_code():

@@ -1,5 +1,6 @@
 """The primitives. Each has a type rule and a NumPy evaluation; nothing broadcasts or promotes."""
 
+from fusery.graph.primitives.boxes import Suppress
 from fusery.graph.primitives.derivatives import Gradient, StopGradient, Watch
 from fusery.graph.primitives.elementwise import (
     BINARY,
@@ -58,6 +59,7 @@ __all__ = [
     "SizeValue",
     "Slice",
     "StopGradient",
+    "Suppress",
     "Transpose",
     "Unary",
     "Watch",

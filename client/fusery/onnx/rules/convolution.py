@@ -10,6 +10,7 @@ from fusery.graph.primitives import Windows
 from fusery.graph.spec import Shape
 from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.rules.shapes import along
+from fusery.sizes import maximum, minimum
 
 
 def stated_window(op: Call, kernel: Sequence[int]) -> Window:
@@ -30,7 +31,7 @@ def window_over(op: Call, kernel: Sequence[int], sizes: Shape) -> Window:
     if mode == "NOTSET":
         return window
     totals = [
-        0 if mode == "VALID" else max((-(-size // stride) - 1) * stride + span - size, 0)
+        0 if mode == "VALID" else maximum((-(-size // stride) - 1) * stride + span - size, 0)
         for size, stride, span in zip(sizes, window.strides, window.spans)
     ]
     return window.sharing(totals, more_after=mode == "SAME_UPPER")
@@ -42,19 +43,20 @@ def auto_pad(op: Call) -> str:
     return op.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _with_bias(y: Node, bias: Node | None) -> Node:
+def with_bias(y: Node, bias: Node | None) -> Node:
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
 @rule("Conv")
 def conv(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
+    x = ops.conform(x, (x.shape[0], w.shape[1] * op["group"]))
     window = window_over(op, w.shape[2:], x.shape[2:])
-    return _with_bias(composites.conv(x, w, window, op["group"]), bias)
+    return with_bias(composites.conv(x, w, window, op["group"]), bias)
 
 
 @rule("ConvTranspose")
 def conv_transpose(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
-    kernel = w.shape[2:]
+    x, kernel = ops.conform(x, (x.shape[0], w.shape[0])), w.shape[2:]
     window, mode = stated_window(op, kernel), auto_pad(op)
     extra = op.get("output_padding") or [0] * len(kernel)
     wanted = op.get("output_shape", [])[-len(kernel) :]
@@ -63,16 +65,16 @@ def conv_transpose(op: Call, x: Node, w: Node, bias: Node | None = None) -> Node
     if wanted:
         terms = zip(x.shape[2:], window.strides, window.spans, extra, wanted, strict=True)
         totals = [(n - 1) * stride + span + more - goal for n, stride, span, more, goal in terms]
-        window = window.sharing([max(total, 0) for total in totals], mode == "SAME_UPPER")
-        extra = [more - min(total, 0) for more, total in zip(extra, totals)]
-    return _with_bias(composites.conv_transpose(x, w, window, op["group"], extra), bias)
+        window = window.sharing([maximum(total, 0) for total in totals], mode == "SAME_UPPER")
+        extra = [more - minimum(total, 0) for more, total in zip(extra, totals)]
+    return with_bias(composites.conv_transpose(x, w, window, op["group"], extra), bias)
 
 
 @rule("Col2Im")
 @widened
 def columns_to_image(op: Call, x: Node, image_shape: Node, block_shape: Node) -> Node:
     """Add each window back where it came from."""
-    sizes = op.ints(image_shape, "image_shape")
+    sizes = op.sizes(image_shape, "image_shape")
     window = stated_window(op, op.ints(block_shape, "block_shape"))
     padded = [a + size + b for a, size, b in zip(window.before, sizes, window.after, strict=True)]
     area, block = math.prod(padded), math.prod(window.kernel)

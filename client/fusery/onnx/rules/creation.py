@@ -12,7 +12,6 @@ from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.tensors import dtype_of
 from fusery.sizes import maximum
 
-LONGEST_RANGE = 2**24
 _LISTED = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 
 
@@ -69,7 +68,7 @@ def _count(op: Call, start: Node, limit: Node, delta: Node) -> int:
         steps = -ops.binary("floordiv", (first - last) * sign, step * sign)
     [count] = op.terms(steps, "length")
     if isinstance(count, Node):
-        return op.size(ops.binary("max", count, 0), 0, LONGEST_RANGE)
+        return op.size(ops.binary("max", count, 0), 0)
     return count if op.statics.arithmetic.at_least_0(count) else maximum(count, 0)
 
 

@@ -8,8 +8,7 @@ from fusery.graph.primitives import ArgSort
 from fusery.graph.spec import INT64
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.rules.shapes import along, pick
-from fusery.onnx.static import Dependence
-from fusery.sizes import always, is_open
+from fusery.sizes import always, is_open, largest
 
 _LONGEST_RUN = 1 << 16  # of literal indices that are worth a look
 
@@ -98,28 +97,15 @@ def reverse_sequence(op: Call, x: Node, lengths: Node) -> Node:
 @rule("TopK")
 def top_k(op: Call, x: Node, k: Node | None = None) -> tuple[Node, Node]:
     axis = ops.normalize_axis(op["axis"], x.ndim)
-    count = op["k"] if k is None else op.scalar(k, "k")
-    if not 0 <= count <= x.shape[axis]:
+    size = x.shape[axis]
+    [count] = [op["k"]] if k is None else op.sizes(k, "k", largest(size))
+    if largest(count) < 0 or largest(size - count) < 0:
         raise ShapeError(f"cannot take the top {count} along axis {axis} of {x.spec}")
     if op.get("largest", 1):  # sorted backwards and read backwards, so that ties keep their order
         backwards = ArgSort(axis)(ops.flip(widen(x), [axis]))
         order = x.shape[axis] - 1 - ops.flip(backwards, [axis])
     else:
         order = ArgSort(axis)(widen(x))
-    indices = ops.slice_axis(order, axis, 0, count)
+    first = ops.slice_axis(ops.require(order, count, size), axis, 0, count)
+    indices = ops.conform(first, (*x.shape[:axis], count))
     return ops.gather(x, *ops.indices_along(indices, axis)), indices
-
-
-@rule("Compress")
-def compress(op: Call, x: Node, condition: Node) -> Node:
-    kept = ops.constant(np.flatnonzero(op.static(condition, "condition")), INT64)
-    if "axis" in op.attributes:
-        return ops.take(x, kept, op["axis"])
-    return ops.gather(ops.reshape(x, [x.spec.size]), kept)
-
-
-@rule("NonZero")
-def non_zero(op: Call, x: Node) -> Node:
-    """Only of a constant, as older exporters write `arange`: else the result would be NumPy's."""
-    value = op.statics.value(x, "the shape of its result", Dependence.SCALAR)
-    return ops.constant(np.argwhere(value).T, INT64)

@@ -87,6 +87,6 @@ def max_unpool(op: Call, x: Node, places: Node, output_shape: Node | None = None
     window = stated_window(op, op["kernel_shape"])
     terms = zip(x.shape[2:], window.strides, window.kernel, window.before, window.after)
     natural = [*x.shape[:2], *((n - 1) * stride + k - a - b for n, stride, k, a, b in terms)]
-    shape = op.ints(output_shape, "output_shape") or natural
+    shape = op.sizes(output_shape, "output_shape") or natural
     zeros = ops.full([math.prod(shape)], 0, x.dtype)
     return ops.reshape(ops.scatter("set", zeros, x, ops.cast(places, INT64)), shape)

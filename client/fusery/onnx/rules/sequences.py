@@ -57,7 +57,7 @@ def split(op: Call, x: Node, sizes: Node | None = None) -> list[Node]:
     if sizes is None and not op["keepdims"]:
         return [pick(x, axis, index) for index in range(total)]
     if sizes is not None and sizes.ndim:
-        return cut(x, axis, op.ints(sizes, "split"))
+        return cut(x, axis, op.sizes(sizes, "split"))
     each = 1 if sizes is None else op.scalar(sizes, "split")
     return cut(x, axis, [min(each, total - start) for start in range(0, total, each)])
 

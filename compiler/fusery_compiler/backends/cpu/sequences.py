@@ -1,4 +1,4 @@
-"""Scans, sorts and scatters, which linalg cannot express, as plain loops."""
+"""Scans, sorts, scatters and suppression, which linalg cannot express, as plain loops."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +22,8 @@ def workspace(nest: Nest) -> Buffer | None:
     stage = nest.stage
     if stage.kind == "sort":
         return Buffer(4 * nest.inner[0].size, stage.body.dtype)
+    if stage.kind == "suppress":
+        return Buffer(2 * nest.inner[0].size, FLOAT32)
     if stage.kind == "scan":
         # Totals of float32 are kept in float64, so that long scans stay accurate.
         dtype = FLOAT64 if stage.body.dtype == FLOAT32 else stage.body.dtype
@@ -75,7 +77,7 @@ def emit_sequence(emit: Emitter, nest: Nest, operands: Operands, space: Buffer |
     elif nest.stage.kind == "scan":
         _scan(emit, loops, nest, space)
     else:
-        _sort(emit, loops, nest, space)
+        _by_routine(emit, loops, nest, space)
 
 
 def _scatter(emit: Emitter, loops: _Loops, nest: Nest) -> None:
@@ -117,16 +119,19 @@ def _scan(emit: Emitter, loops: _Loops, nest: Nest, totals: Buffer) -> None:
         loops.put(stage.target.buffer, loops.address(stage.target), total)
 
 
-def _sort(emit: Emitter, loops: _Loops, nest: Nest, space: Buffer) -> None:
+def _by_routine(emit: Emitter, loops: _Loops, nest: Nest, space: Buffer) -> None:
+    """Fill the workspace, and copy the results from where the routine says that they are."""
     stage, (loop,) = nest.stage, nest.inner
     count, memory = emit.constant(loop.size), loops.operands.memory[space]
     with loops.over(loop) as (index,):
         loops.put(space, index, *loops.compute(stage.body))
-        position = emit.convert("arith.index_cast", index, "i64")
-        loops.put(space, emit.op("arith.addi", index, count), position)
-    routine = "radix_sort" if typical(loop.size) >= LONG_SORT else "merge_sort"
+        if stage.kind == "sort":
+            position = emit.convert("arith.index_cast", index, "i64")
+            loops.put(space, emit.op("arith.addi", index, count), position)
+    sort = "radix_sort" if typical(loop.size) >= LONG_SORT else "merge_sort"
+    routine = sort if stage.kind == "sort" else stage.kind
     call = f"func.call @{routine}({memory}, {count}) : ({memory.type}, index) -> index"
-    indices = emit.value(call, "index")
+    results = emit.value(call, "index")
     with loops.over(loop) as (index,):
-        position = loops.get(space, emit.op("arith.addi", indices, index))
-        loops.put(stage.target.buffer, loops.address(stage.target), position)
+        result = loops.get(space, emit.op("arith.addi", results, index))
+        loops.put(stage.target.buffer, loops.address(stage.target), result)

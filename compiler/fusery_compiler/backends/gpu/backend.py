@@ -10,7 +10,7 @@ from typing import Any
 from mlir import ir
 
 from fusery.graph import Node
-from fusery.graph.primitives import ArgSort
+from fusery.graph.primitives import ArgSort, Suppress
 from fusery.options import Options
 from fusery.sizes import largest
 from fusery_compiler.backends import elementwise
@@ -54,6 +54,8 @@ class GpuBackend(Backend):
         """`draft` with the code of a `gpu.func`, in which an `index` fits in that type."""
 
     def unsupported(self, node: Node) -> str | None:
+        if isinstance(node.op, Suppress):
+            return "each box waits for those before it"
         if isinstance(node.op, ArgSort) and largest(node.shape[node.op.axis]) > LONGEST_SORT:
             return f"a GPU sorts at most {LONGEST_SORT} elements along an axis"
         return None
