@@ -1,5 +1,8 @@
 """Users' scripts, the check and the tuner's choice of sizes, on kernels with open sizes."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -12,6 +15,7 @@ from fusery.graph.interpreter import interpret
 from fusery.graph.primitives import Input, Scan
 from fusery.options import Options
 from fusery_compiler import scheduling, search
+from tests.compiler.properties import open_graphs
 from tests.compiling import check_results, compile_kernel, plan_of
 from tests.scheduling import EVERY_KERNEL, scheduled_artifact
 
@@ -54,8 +58,8 @@ def test_tiles_are_vectorised_with_masks():
 
 
 def test_a_parallel_loop_of_open_length_is_shared_out():
-    script = fs.define(lambda root: fs.tile(fs.match(root), [7, 8], parallel=True))
-    [kernel] = check_under(script, fy.Graph([ROWS * 2])).manifest.kernels
+    script = fs.define(lambda root: fs.tile(fs.match(root), [2, 7, 8], parallel=True))
+    [kernel] = check_under(script, fy.Graph([X * Input("s", fy.Spec((n, 1)))()])).manifest.kernels
     assert kernel.tasks > 1
 
 
@@ -80,3 +84,30 @@ def test_the_check_sees_a_fault_at_some_sizes_only():
 def test_the_tuner_times_at_the_given_size_and_looks_to_either_side():
     [subject] = search.subjects(fy.Graph([ROWS * 2]), HOST, Options(), None, {"n": 60})
     assert subject.sizes == [[60], [11], [181]]
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(i, marks=pytest.mark.slow) for i in range(2, 60))]
+)
+def test_random_graphs_compile_whole_and_pass_the_check(seed):
+    def whole(graph):
+        program = runtime.load(
+            scheduled_artifact(graph, EVERY_KERNEL), graph.binding, graph.weights
+        )
+        return nullcontext(partial(open_graphs.guarded_call, program))
+
+    assert open_graphs.problem_of(seed, samples=4, load=whole) is None
+
+
+def test_a_long_open_sum_stays_accurate():
+    graph = fy.Graph([ops.reduce("add", Input("x", fy.Spec((b, fy.Dim("m", 2**20))))(), [1])])
+    run = runtime.load(scheduled_artifact(graph, EVERY_KERNEL), graph.binding)
+    x = np.full((2, 2**20 - 3), 0.1, "f4")
+    np.testing.assert_allclose(run(x), x.sum(1, np.float64), rtol=1e-6)
+
+
+def test_a_donated_operand_is_copied_only_as_far_as_it_goes():
+    x = Input("x", fy.Spec(fy.Dim("m", 2**32)))()
+    graph = fy.Graph([x * 2], donated={0: x})
+    run = runtime.load(scheduled_artifact(graph, EVERY_KERNEL), graph.binding)
+    assert run(np.ones(3, "f4")).tolist() == [2, 2, 2]

@@ -1,12 +1,14 @@
 """Open sizes through a service: builds, tags, files, explanations and pages."""
 
 import json
+import re
 import urllib.request
 
 import numpy as np
 import pytest
 
 import fusery as fy
+from fusery import schedule as fs
 from fusery.cli import main
 from fusery.errors import FormatError, GraphError, LimitError, OutOfMemoryError, SizeError
 from fusery.graph import ops
@@ -37,10 +39,10 @@ def test_a_build_runs_from_a_tag_and_from_a_file(site, tmp_path, capsys):
 
     wider = client.compile(positive_rows(60))
     client.tag("open:next", wider)
-    for words in ("diff open:prod open:next", f"why {wider.id}"):
+    for words, dim in (("diff open:prod open:next", "rows"), (f"why {wider.id}", "d0")):
         capsys.readouterr()
         assert main(words.split()) == 0
-        assert "1..60" in capsys.readouterr().out
+        assert re.search(f"{dim}.*1..60", capsys.readouterr().out)
     for words in ("history open:prod", "verify", "gc --dry-run"):
         assert main(words.split()) == 0
     pages = {f"builds/{build.id}": "d0=1..50", f"releases/{release.reference}": "rows=1..50"}
@@ -89,3 +91,17 @@ def test_a_tuned_build_serves_every_size(site, on):
     assert "d0" not in result.kernels[0].label
     run = client.compile(graph, schedule="tuned").load()
     assert all(run(np.ones((n, 40), "f4")).sum() == 80 * n for n in (1, 37, 900))
+
+
+@pytest.mark.slow
+def test_a_leader_is_raced_at_other_sizes_too(site):
+    @fs.define
+    def script(root):
+        tile, *_ = fs.tile(fs.match(root), [16])
+        fs.alternatives("vectorize", None, lambda: fs.vectorize(tile, [16]))
+
+    graph = fy.trace(np.tanh, fy.Spec((fy.Dim("n", 900), 64)))
+    events = []
+    site.client().tune(graph, 60, schedule=script, on="client", on_event=events.append)
+    [best] = [event["best"] for event in events if event["type"] == "kernel_stop"]
+    assert best["choices"] == {"vectorize": 1} and "elsewhere" in best["metadata"]

@@ -33,6 +33,12 @@ def test_a_winner_must_be_clearly_and_steadily_faster():
     assert held.winner([trial("narrow", 1.05)]) is None
 
 
+def test_a_winner_must_not_be_much_slower_at_other_sizes():
+    narrow, broad = trial("narrow", 0.5), trial("broad", 0.9)
+    narrow["metadata"]["elsewhere"], broad["metadata"]["elsewhere"] = 1.4, 1.02
+    assert search(trial("default", 1)).winner([narrow, broad]) == broad
+
+
 def test_trials_go_to_the_kernels_that_take_the_most_time():
     once, often = search(trial("a", 1), work=9), search(trial("b", 1), launches=6)
     state = State([once, often], started=0, on="worker", processor="any")

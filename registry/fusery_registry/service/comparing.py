@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusery.documents import Data
@@ -27,6 +27,7 @@ class Side:
 
     manifests: list[Manifest]
     facts: Data  # what only a release has
+    dims: dict[str, tuple[Dim, ...]] = field(default_factory=dict)  # its own names, by graph
 
     @staticmethod
     def of_build(registry: Registry, build: str) -> "Side":
@@ -44,9 +45,10 @@ class Side:
             "weights": release.weights,
             "input names": [port.name for port in bindings[0].inputs if not port.weight],
             "output names": list(bindings[0].outputs),
-            "dims": {dim.name: _range(dim) for each in bindings for dim in each.dims},
+            "dim names": [dim.name for dim in bindings[0].dims],
         }
-        return Side(list(registry.releases.manifests(release).values()), facts)
+        names = {variant.graph: variant.binding.dims for variant in release.variants}
+        return Side(list(registry.releases.manifests(release).values()), facts, names)
 
     @property
     def targets(self) -> list[str]:
@@ -62,7 +64,11 @@ def diff(first: Side, second: Side) -> DiffReport:
     changes = _changes(first.summary, second.summary)
     if first.facts and second.facts:
         changes |= _changes(first.facts, second.facts)
-    artifacts = [_compare(a, b) for a, b in _pairs(first, second) if a.digest != b.digest]
+    artifacts = [
+        _compare(a, b, _changes(_facts(a, first), _facts(b, second)))
+        for a, b in _pairs(first, second)
+        if a.digest != b.digest
+    ]
     return {"same": not (changes or artifacts), "changes": changes, "artifacts": artifacts}
 
 
@@ -98,7 +104,7 @@ def _pairs(first: Side, second: Side) -> Iterator[tuple[Manifest, Manifest]]:
         yield from zip(left.values(), right.values())
 
 
-def _compare(first: Manifest, second: Manifest) -> Data:
+def _compare(first: Manifest, second: Manifest, changes: Data) -> Data:
     before, after = ({each.hash: each.code for each in m.kernels} for m in (first, second))
     kept = [name for name in after if name in before]
     kernels = {
@@ -107,25 +113,21 @@ def _compare(first: Manifest, second: Manifest) -> Data:
         "recompiled": [name for name in kept if before[name] != after[name]],
         "unchanged": [name for name in kept if before[name] == after[name]],
     }
-    changes = _changes(_facts(first), _facts(second))
     return {"target": second.target, "changes": changes, "kernels": kernels}
 
 
-def _facts(manifest: Manifest) -> Data:
+def _facts(manifest: Manifest, side: Side) -> Data:
+    names = dict(zip(manifest.dims, side.dims.get(manifest.graph, manifest.dims)))
     plain = ("graph", "schedule", "target", "gpu", "options", "toolchain")
     inputs = [spec for slot, spec in enumerate(manifest.inputs) if slot not in manifest.weights]
     return {name: getattr(manifest, name) for name in plain} | {
-        "inputs": [str(spec) for spec in inputs],
-        "outputs": [str(spec) for spec in manifest.outputs],
+        "inputs": [str(spec.at(names)) for spec in inputs],
+        "outputs": [str(spec.at(names)) for spec in manifest.outputs],
         "weights": len(manifest.weights),
         "memory": vars(manifest.memory),
         "steps": len(manifest.run),
-        "dims": {dim.name: _range(dim) for dim in manifest.dims},
+        "dims": {dim.name: f"{dim.min}..{dim.max}" for dim in names.values()},
     }
-
-
-def _range(dim: Dim) -> str:
-    return f"{dim.min}..{dim.max}"
 
 
 def _explain_miss(snapshot: Snapshot, actor: Actor, key: ArtifactKey) -> Data:
