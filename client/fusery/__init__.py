@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fusery.graph import Graph as Graph, Spec as Spec
     from fusery.loading import load as load
     from fusery.onnx import from_onnx as from_onnx, from_torch as from_torch
+    from fusery.quantization import quantization_errors as quantization_errors, quantize as quantize
     from fusery.schedule import Schedule as Schedule
     from fusery.sizes import Dim as Dim
     from fusery.tracing import (
@@ -42,6 +43,7 @@ _HOMES = {
     "builds.job": ("Job",),
     "loading": ("load",),
     "onnx": ("from_onnx", "from_torch"),
+    "quantization": ("quantize", "quantization_errors"),
     "schedule": ("Schedule",),
     "sizes": ("Dim",),
     "tracing": (

@@ -18,7 +18,7 @@ def value_of(op, *operands):
 
 
 def test_every_primitive_evaluates_to_the_type_that_it_infers():
-    met = {p.Watch, p.StopGradient, p.Gradient}  # differentiation has its own tests
+    met = {p.Watch, p.StopGradient, p.StraightThrough, p.Gradient}  # these have their own tests
     met |= {p.SizeValue, p.DefineSize, p.Require}  # and so have open sizes
     met |= {p.Suppress}  # which ONNX Runtime judges
     for seed in range(150):

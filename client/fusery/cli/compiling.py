@@ -17,6 +17,7 @@ from fusery.cli.command import (
     assignment,
     client_of,
     connection_of,
+    positive,
     progress,
     report,
 )
@@ -24,6 +25,10 @@ from fusery.errors import ArgumentError, TargetError, WaitError
 from fusery.formats.names import checked_tag
 from fusery.graph import Graph
 from fusery.graph.gradients import with_gradients
+from fusery.graph.spec import Array
+from fusery.quantization import quantize
+from fusery.quantization.formats import BITS
+from fusery.runtime import replace_weights
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
 from fusery.schedule.source import TUNED
@@ -31,6 +36,7 @@ from fusery.sizes import Dim
 from fusery.sizes.text import identifier
 
 _REDRAW_S = 0.5
+_ADDED_LATER = dict.fromkeys(("quantize", "block", "float_activations", "skip"))  # than some notes
 _NOT_NOTED = ("command", "url", "token", "json", "tag", "weights", "expect")
 
 
@@ -56,6 +62,23 @@ def add_model_options(parser: ArgumentParser, or_compiled: bool = False) -> None
         "--option",
         metavar="NAME=VALUE",
         help="a build option, such as fuse=false or float_type=float16",
+    )
+    parser.add_argument(
+        "--quantize", choices=BITS, help="make the large weights narrow, in this format"
+    )
+    parser.add_argument(
+        "--block",
+        type=lambda text: text if text == "row" else positive(text),
+        help="with --quantize: how many weights share a scale, or 'row' (default: 32)",
+    )
+    parser.add_argument(
+        "--float-activations", action="store_true", help="with --quantize: round only the weights"
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        metavar="WEIGHTS",
+        help="with --quantize: leave alone the weights that this pattern matches",
     )
     parser.add_argument(
         "--grad",
@@ -95,13 +118,45 @@ def _compile_options(parser: ArgumentParser) -> None:
 
 def read_model(arguments: Namespace) -> Any:
     """The graph that the arguments name, or one for each combination of sizes."""
-    model = _read_file(arguments)
+    model, settings = read_float_model(arguments), quantize_settings(arguments)
+    if settings:
+        model = quantize(model, **settings)
     if arguments.grad is None and arguments.grad_of is None:
         return model
     patterns = [pattern or "*" for pattern in arguments.grad or ["*"]]
     if isinstance(model, Graph):
         return with_gradients(model, patterns, arguments.grad_of)
     return type(model)(with_gradients(graph, patterns, arguments.grad_of) for graph in model)
+
+
+def quantize_settings(arguments: Namespace) -> dict[str, Any]:
+    """The arguments of `quantize` that follow the graph, if it is asked for."""
+    block, activations, skip = arguments.block, not arguments.float_activations, arguments.skip
+    if arguments.quantize:
+        settings = {"block": block, "activations": activations, "skip": skip or ()}
+        return {"format": arguments.quantize, **settings}
+    if block or skip or not activations:
+        raise ArgumentError(
+            "--block, --float-activations and --skip are about quantising",
+            hint="pass --quantize too",
+        )
+    return {}
+
+
+def read_float_model(arguments: Namespace) -> Any:
+    """With --quantize it has the --weights already, since they have to be rounded too."""
+    model, path = _read_file(arguments), getattr(arguments, "weights", None)
+    if not (arguments.quantize and isinstance(path, Path)):
+        return model
+    graphs = [model] if isinstance(model, Graph) else model
+    bindings = [graph.binding for graph in graphs]
+    weights = replace_weights(bindings, model.weights, arrays.read_weights(path))
+    replaced = [graph.replace(weights=weights) for graph in graphs]
+    return replaced[0] if isinstance(model, Graph) else type(model)(replaced)
+
+
+def weights_to_load(arguments: Namespace) -> dict[str, Array] | None:
+    return None if arguments.quantize else arrays.read_weights(arguments.weights)
 
 
 def _read_file(arguments: Namespace) -> Any:
@@ -189,7 +244,8 @@ def recall(arguments: Namespace, build_id: str) -> Build | None:
         return None
     (path, noted), *others = models.items()
     if not others and Path(path).is_file() and Path(path).stat().st_mtime_ns == noted["modified"]:
-        build = build_model(Namespace(**vars(arguments) | noted["settings"] | {"model": path}))
+        settings = _ADDED_LATER | noted["settings"] | {"model": path}
+        build = build_model(Namespace(**vars(arguments) | settings))
         if build.id == build_id:
             return build
     raise ArgumentError(
@@ -203,7 +259,7 @@ def _compile(arguments: Namespace) -> None:
     tag = checked_tag(arguments.tag) if arguments.tag is not None else None
     if (arguments.expect or arguments.weights) and not tag:
         raise ArgumentError("--expect and --weights are about a release", hint="pass --tag too")
-    weights = arrays.read_weights(arguments.weights)
+    weights = weights_to_load(arguments)
     start = time.perf_counter()
     build = build_model(arguments)
     seconds = time.perf_counter() - start
@@ -217,7 +273,8 @@ def _compile(arguments: Namespace) -> None:
     }
     work = "cached" if build.cached else f"{build.kernels_compiled} kernels compiled"
     text = f"build {build.id}\n{', '.join(build.targets)}: {work}, {seconds:.2f} s"
-    _remember(arguments, build)
+    if not (arguments.quantize and arguments.weights):  # or the file alone does not make it
+        _remember(arguments, build)
     if tag and not build.errors:
         release = client_of(arguments).tag(tag, build, weights, arguments.expect)
         data |= {"tag": tag, "release": release.digest, "reference": release.reference}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fusery.bundle import Bundle
 from fusery.cli.command import Command, connection_of, report
-from fusery.cli.compiling import add_model_options, build_model, build_settings
+from fusery.cli.compiling import add_model_options, build_model, build_settings, quantize_settings
 from fusery.errors import ArgumentError
 from fusery.formats.names import names_a_release
 from fusery.releases.fetching import Fetch
@@ -20,9 +20,11 @@ def read_bundle(arguments: Namespace, to_run: bool = False) -> Bundle:
         for error in build.errors.values():
             raise error
         return build.bundle()
-    if arguments.dim or arguments.option:
+    if arguments.dim or arguments.option or quantize_settings(arguments):
         raise ArgumentError(
-            "it is compiled already", where=arguments.model, hint="leave out --dim and --option"
+            "it is compiled already",
+            where=arguments.model,
+            hint="leave out --dim, --option and --quantize",
         )
     if released:
         wanted = build_settings(arguments)["targets"] if arguments.target or to_run else []

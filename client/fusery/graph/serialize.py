@@ -15,7 +15,7 @@ from fusery.graph.spec import DType, Shape, Spec, as_dtype
 from fusery.sizes import Dim, OpenSize, as_size, text
 from fusery.trees import Tree
 
-FORMAT, VERSION = "fusery.graph", 2
+FORMAT, VERSION = "fusery.graph", 3
 
 
 def _encode_attribute(value: Any) -> Any:

@@ -18,7 +18,7 @@ from fusery.formats.weights import WeightsFile
 from fusery.graph.spec import Array
 from fusery.releases.downloads import on_terminal
 from fusery.releases.resolving import Answer
-from fusery.runtime.loading import checked_weights
+from fusery.runtime.loading import checked_weights, refuse_unquantised
 from fusery.runtime.tied import untie
 from fusery.service.calls import MoveTag, PutWeights, RollBack
 from fusery.service.connection import Connection
@@ -87,6 +87,7 @@ def _compose(name: str, builds: Sequence[Build], given: Any) -> tuple[Release, W
     if given is not False:
         weights = runtime.replace_weights(bindings, _own_weights(builds, given or {}), given)
         known = {port.name for binding in bindings for port in binding.inputs}
+        refuse_unquantised(weights, known)
         for unknown in weights.keys() - known:
             raise ArgumentError(f"the model has no weight '{unknown}'")
         for binding in bindings:

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,16 @@ def checked_weights(binding: Binding, weights: Mapping[str, Any]) -> dict[Port, 
     }
 
 
+def refuse_unquantised(given: Iterable[str], known: Container[str]) -> None:
+    for name in given:
+        if name not in known and f"{name}.codes" in known:
+            raise ArgumentError(
+                f"weight '{name}' was quantised, and the program takes '{name}.codes' in its place",
+                hint="pass fy.quantize(graph.replace(weights=graph.weights | new), ...).weights, "
+                "with the float graph and the same settings",
+            )
+
+
 class _Loader:
     """One set of weights, and the copies of them that its programs share."""
 
@@ -63,6 +73,7 @@ class _Loader:
         if not isinstance(weights, Mapping):
             raise ArgumentError(f"weights are a dict by name, not a {type(weights).__name__}")
         known = {port.name: None for binding in bindings for port in binding.inputs}
+        refuse_unquantised(weights, known)
         if unknown := [f"'{name}'" for name in weights if name not in known]:
             raise ArgumentError(
                 f"the program has no weight {listed(unknown)}",

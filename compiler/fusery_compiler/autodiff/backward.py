@@ -4,9 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from fusery.graph import Graph, Node, ops, origin
-from fusery.graph.primitives import Broadcast, Gradient, SetSlice, Slice, StopGradient, Watch
+from fusery.graph.primitives import (
+    Broadcast,
+    Gradient,
+    SetSlice,
+    Slice,
+    StopGradient,
+    StraightThrough,
+    Watch,
+)
 from fusery_compiler.autodiff import masks
 from fusery_compiler.autodiff.rules import RULES
+
+MARKS = (Watch, StopGradient, StraightThrough)  # each has the value of its last operand
 
 
 def differentiate(graph: Graph) -> Graph:
@@ -34,7 +44,7 @@ def differentiate(graph: Graph) -> Graph:
 
 
 def _unmarked(node: Node) -> Node:
-    return node.operands[0] if isinstance(node.op, Watch | StopGradient) else node
+    return node.operands[-1] if isinstance(node.op, MARKS) else node
 
 
 def _backward(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fusery.graph import Node, ops
-from fusery.graph.primitives import Binary, Bitcast, Cast, Select, Unary, Watch
+from fusery.graph.primitives import Binary, Bitcast, Cast, Select, StraightThrough, Unary, Watch
 from fusery_compiler.autodiff.rules import Cotangents, gradient_of
 
 
@@ -119,6 +119,13 @@ def cast(op: Cast, grad: Node, out: Node, x: Node) -> Cotangents:
 @gradient_of(Bitcast)
 def bitcast(op: Bitcast, grad: Node, out: Node, x: Node) -> Cotangents:
     return (grad if x.dtype == out.dtype else None,)
+
+
+@gradient_of(StraightThrough)
+def straight_through(
+    op: StraightThrough, grad: Node, out: Node, x: Node, rounded: Node
+) -> Cotangents:
+    return grad, None
 
 
 @gradient_of(Watch)

@@ -20,6 +20,7 @@ from fusery.graph.primitives import (
     Reduce,
     Reshape,
     Select,
+    StraightThrough,
     Transpose,
     Unary,
     Watch,
@@ -48,7 +49,7 @@ def of_operands(node: Node, mask: Mask) -> Sequence[Mask]:
             chosen = node.operands[0]
             chosen = chosen.operands[0] if isinstance(chosen.op, Broadcast) else chosen
             return None, *(side if mask is None else mask & side for side in (chosen, ~chosen))
-        case Elementwise() | Reduce() | Watch():
+        case Elementwise() | Reduce() | Watch() | StraightThrough():
             return [mask] * len(node.operands)
         case Broadcast() if mask is not None:
             fits = all(n in (1, size) for n, size in zip(mask.shape, node.operands[0].shape))

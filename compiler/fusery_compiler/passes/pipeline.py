@@ -1,9 +1,9 @@
 """The passes that every graph goes through, in order."""
 
 from fusery.graph import Graph
-from fusery.graph.primitives import Gradient, StopGradient, Watch
+from fusery.graph.primitives import Gradient
 from fusery.options import Options
-from fusery_compiler.autodiff import differentiate
+from fusery_compiler.autodiff import MARKS, differentiate
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement
 from fusery_compiler.passes.float_type import compute_in
@@ -46,7 +46,7 @@ def optimize(
 ) -> Graph:
     """An equal graph in canonical form, with the same inputs and its gradients spelled out."""
     passes = [simplify]
-    if any(isinstance(node.op, Watch | StopGradient | Gradient) for node in graph.nodes):
+    if any(isinstance(node.op, (*MARKS, Gradient)) for node in graph.nodes):
         passes += [Pass("differentiate", differentiate), simplify]
     if options and options.float_type:
         passes += [compute_in(options.float_type), simplify]

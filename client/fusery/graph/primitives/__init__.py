@@ -1,7 +1,7 @@
 """The primitives. Each has a type rule and a NumPy evaluation; nothing broadcasts or promotes."""
 
 from fusery.graph.primitives.boxes import Suppress
-from fusery.graph.primitives.derivatives import Gradient, StopGradient, Watch
+from fusery.graph.primitives.derivatives import Gradient, StopGradient, StraightThrough, Watch
 from fusery.graph.primitives.elementwise import (
     BINARY,
     COMPARE,
@@ -59,6 +59,7 @@ __all__ = [
     "SizeValue",
     "Slice",
     "StopGradient",
+    "StraightThrough",
     "Suppress",
     "Transpose",
     "Unary",

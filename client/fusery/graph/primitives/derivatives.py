@@ -30,6 +30,21 @@ class StopGradient(Primitive):
 
 
 @primitive
+class StraightThrough(Primitive):
+    """`rounded`, with the gradient of the x that it stands for. Rounding's own is zero."""
+
+    version = 3
+
+    def infer(self, x: Spec, rounded: Spec) -> Spec:
+        checks.same_dtype("rounding", x, rounded)
+        checks.same_shape("rounding", x, rounded)
+        return x
+
+    def evaluate(self, x: Array, rounded: Array) -> Array:
+        return rounded
+
+
+@primitive
 class Gradient(Primitive):
     """A vector-Jacobian product. The operands are a Watch node, n results and their n cotangents.
 

@@ -1,0 +1,134 @@
+"""Finds the products, convolutions and look-ups that read weights, and how they read them."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fusery.errors import ArgumentError
+from fusery.graph import Graph, Node, topological
+from fusery.graph import primitives as p
+from fusery.graph.graph import input_of
+from fusery.graph.spec import Array
+from fusery.runtime import arrays
+
+_MOVES = (p.Reshape, p.Transpose, p.Slice, p.Concat)
+_UNCHANGED = (p.Cast, p.StopGradient)  # as far as a value that is about to be rounded cares
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A node with an operand that is made of weights, and is summed along one axis."""
+
+    node: Node
+    side: int  # which operand that is
+    view: Node  # the operand, before it is repeated for each matrix of a stack
+    axis: int  # of the view
+    weights: Mapping[str, Array]  # those behind the view
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.weights))
+
+    @property
+    def is_lookup(self) -> bool:
+        return isinstance(self.node.op, p.Gather)
+
+    @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.node.op, p.Conv)
+
+    @property
+    def channels(self) -> int:
+        return self.view.shape[self.axis]
+
+    @property
+    def depth(self) -> int:
+        """How many weights go into one element of the result."""
+        return math.prod(self.view.shape[1:]) if self.is_convolution else self.channels
+
+    @property
+    def rows(self) -> int:
+        return self.view.spec.size // self.depth
+
+    def values(self) -> Array:
+        """The view, with its summed axis last. Only a few views, such as a join, make a copy."""
+        return np.moveaxis(_evaluate(self.view, self.weights), self.axis, -1)
+
+    @cached_property
+    def identity(self) -> Hashable:
+        """Equal for layers that read the same numbers in the same order, as tied ones do."""
+        values = self.values().squeeze()
+        if np.may_share_memory(values, self.weights[self.name]):
+            return values.ctypes.data, values.shape, values.strides, values.dtype, self.depth
+        return _steps(self.view), self.axis, self.depth
+
+
+def layers_of(graph: Graph) -> Iterator[Layer]:
+    views: set[Node] = set()
+    varying: set[Node] = set()
+    for node in graph.nodes:
+        if _is_view(node, views):
+            views.add(node)
+        elif isinstance(node.op, p.Input | p.SizeValue) or varying.intersection(node.operands):
+            if not (isinstance(node.op, p.Input) and node.op.weight):
+                varying.add(node)
+            for side, axis in _summed_axes(node):
+                view = _unstacked(node.operands[side], views)
+                if view in views and view.spec.size:
+                    yield Layer(node, side, view, axis % view.ndim, _weights(view, graph))
+
+
+def _is_view(node: Node, views: set[Node]) -> bool:
+    """Whether a node only moves the elements of float weights."""
+    if node.spec.kind != "f" or node.op.open_sizes():
+        return False
+    if isinstance(node.op, p.Input):
+        return node.op.weight
+    return isinstance(node.op, _MOVES + _UNCHANGED) and views.issuperset(node.operands)
+
+
+def _summed_axes(node: Node) -> list[tuple[int, int]]:
+    """The operands that may be weights, each with the axis along which its blocks lie."""
+    match node:
+        case Node(p.MatMul()):
+            return [(0, -1), (1, -2)]
+        case Node(p.Conv()):
+            return [(1, 1)]
+        case Node(p.Gather(), [table, *indices]) if table.ndim > len(indices):
+            return [(0, -1)]
+    return []
+
+
+def _unstacked(operand: Node, views: set[Node]) -> Node:
+    match operand:
+        case Node(p.Broadcast(), [x]) if x in views and x.shape[-2:] == operand.shape[-2:]:
+            return x
+    return operand
+
+
+def _weights(view: Node, graph: Graph) -> dict[str, Array]:
+    names = [input_of(node).name for node in topological([view]) if not node.operands]
+    ports = {port.name: port for port in graph.binding.inputs}
+    for name in names:
+        if name not in graph.weights:
+            raise ArgumentError(
+                f"weight '{name}' has no value to quantise",
+                hint="give it one with graph.replace(weights=...), or --weights",
+            )
+    return {name: arrays.checked(graph.weights[name], ports[name]) for name in names}
+
+
+def _evaluate(view: Node, weights: Mapping[str, Array]) -> Array:
+    if isinstance(view.op, p.Input):
+        return weights[view.op.name]
+    operands = [_evaluate(x, weights) for x in view.operands]
+    if len({x.dtype for x in operands}) > 1:
+        operands = [x.astype(view.dtype) for x in operands]
+    return operands[0] if isinstance(view.op, _UNCHANGED) else view.op.evaluate(*operands)
+
+
+def _steps(view: Node) -> Hashable:
+    return view.op, *map(_steps, view.operands)
