@@ -15,6 +15,7 @@ Backend: TypeAlias = Literal["cpu", "cuda", "opencl"]
 
 # The operating system and architecture of each CPU target, best first within each.
 PLATFORMS = {
+    "x86-64-v4-amx": "linux-x86_64",
     "x86-64-v4-vnni": "linux-x86_64",
     "x86-64-v4": "linux-x86_64",
     "x86-64-v3-vnni": "linux-x86_64",
@@ -26,6 +27,7 @@ PLATFORMS = {
 }
 # Those that add only products of bytes to another.
 EXTENDED = {
+    "x86-64-v4-amx": "x86-64-v4",
     "x86-64-v4-vnni": "x86-64-v4",
     "x86-64-v3-vnni": "x86-64-v3",
     "aarch64-dotprod": "aarch64",
@@ -45,6 +47,7 @@ CPU_FEATURES = {
     "x86-64-v3-vnni": _V3 | {"avxvnni"},
     "x86-64-v4": _V4,
     "x86-64-v4-vnni": _V4 | {"avx512vnni", "avx512bf16"},
+    "x86-64-v4-amx": _V4 | {"avx512vnni", "avx512bf16", "amx-tile", "amx-int8"},
     "aarch64-dotprod": frozenset({"neon", "dotprod"}),
     "aarch64": frozenset({"neon"}),
     "arm64-macos": frozenset({"neon", "fullfp16", "dotprod"}),
@@ -56,6 +59,7 @@ _NUMPY_SPELLING = {
     "fullfp16": "ASIMDHP",
     "dotprod": "ASIMDDP",
 }
+_LINUX_SPELLING = {"avxvnni": "avx_vnni", "amx-tile": "amx_tile", "amx-int8": "amx_int8"}
 
 
 def check(name: object) -> str:
@@ -133,7 +137,11 @@ def missing_features(features: Collection[str]) -> list[str]:
     """Those of the features that the processor lacks, or that the system has not enabled."""
     # NumPy has asked the processor itself. /proc/cpuinfo describes the wrong one under an emulator.
     found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    found = found | {"AVXVNNI": "avxvnni" in features and "avx_vnni" in _listed_features()}
+    found = found | {
+        name.upper(): flag in _listed_features()
+        for name, flag in _LINUX_SPELLING.items()
+        if name in features
+    }
     missing = []
     for feature in sorted(features):
         name = _NUMPY_SPELLING.get(feature, feature.upper())
@@ -145,7 +153,7 @@ def missing_features(features: Collection[str]) -> list[str]:
 
 @cache
 def _listed_features() -> list[str]:
-    """For the one that NumPy does not ask about. The runtime asks the processor again."""
+    """For those that NumPy does not ask about. The runtime asks the processor again."""
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         return next((line.split() for line in lines if line.startswith("flags")), [])
     return []

@@ -31,7 +31,8 @@ _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(Gpu
 _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER, _REQUIRE, _COUNTED_LAUNCH = range(7)
 _LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
 _X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
-_X86_LEVELS |= {"x86-64-v3-vnni": 3 | 1 << 8, "x86-64-v4-vnni": 4 | 2 << 8}  # as system.h has it
+# With the bits of system.h for what lies beyond the levels.
+_X86_LEVELS |= {"x86-64-v3-vnni": 0x103, "x86-64-v4-vnni": 0x204, "x86-64-v4-amx": 0x604}
 _POINTER_BYTES = 8
 _MOST_TASKS = 2**31 - 1  # what the pool can count, and the blocks that a GPU can launch
 

@@ -131,8 +131,17 @@ uint32_t x86_level(void) {
   return level;
 }
 
+bool obtain_amx(void) {
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  static _Atomic bool granted;
+  if (!granted) granted = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+  return granted;
+}
+
 #else
 
 uint32_t x86_level(void) { return 0; }
+
+bool obtain_amx(void) { return false; }
 
 #endif

@@ -22,10 +22,13 @@ uint32_t cgroup_quota(const char *membership, const char *root);
 uint32_t x86_level(void);
 
 /* A level is its lowest byte, and has these bits for what lies beyond the levels. */
-enum { X86_LEVEL = 0xff, X86_AVX_VNNI = 1 << 8, X86_AVX512_VNNI = 2 << 8 };
+enum { X86_LEVEL = 0xff, X86_AVX_VNNI = 1 << 8, X86_AVX512_VNNI = 2 << 8, X86_AMX = 4 << 8 };
+
+/* Asks the system to let this process use the matrix registers. Signal stacks then need more room. */
+bool obtain_amx(void);
 
 static inline bool meets_x86_level(uint64_t needed) {
-  uint32_t ours = x86_level();
+  uint32_t ours = x86_level() | (needed & X86_AMX && obtain_amx() ? X86_AMX : 0);
   return (needed & X86_LEVEL) <= (ours & X86_LEVEL) && !(needed & ~ours & ~(uint64_t)X86_LEVEL);
 }
 

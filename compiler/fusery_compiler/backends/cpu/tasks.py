@@ -15,7 +15,7 @@ from fusery.sizes import (
     minimum,
 )
 from fusery_compiler.backends import bodies
-from fusery_compiler.backends.cpu import narrow, packing, payload, prefetching, tiles
+from fusery_compiler.backends.cpu import amx, narrow, packing, payload, prefetching, tiles
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.entry import POINTER, KernelModule, advanced
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, goes_by_rows, nest_of
@@ -41,8 +41,12 @@ class BlockedModule(KernelModule):
         for buffer, offset in blocking.scratch.items():
             self.locate(buffer, advanced(emit, self.scratch, offset))
         counted = blocking.kernel.dims or blocking.kernel.takes_over
+        in_tiles = any(amx.takes(machine, stage) for stage in self.products)
+        self.matrices = amx.MatrixUnit(self) if in_tiles else None
         with emit.loop(*(self._open_share() if counted else self._share())) as number:
             self._block(number)
+        if self.matrices:
+            self.matrices.release()
 
     def _share(self) -> tuple[Value, Value]:
         """The range of blocks that these tasks are."""
@@ -110,7 +114,9 @@ class BlockedModule(KernelModule):
         for access in (stage.target, *stage.loads, *self.paces):
             terms = [] if access.buffer in self.blocking.scratch else zip(corner, access.strides)
             starts[access] = bodies.affine(emit, emit.constant(access.offset), list(terms))
-        if stage.bits:
+        if self.matrices and amx.takes(self.machine, stage):
+            self.matrices.multiply(nest, starts)
+        elif stage.bits:
             with self.over(nest.outer, starts) as starts:
                 self._narrow_product(nest, starts, self.products.index(stage))
         elif stage.packs:
