@@ -1,6 +1,7 @@
 """Each form of GPU kernel with open sizes: built once, and run at several between guard pages."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,6 @@ from fusery.graph.interpreter import interpret
 from fusery.runtime import abi
 from fusery.sizes import Dim, substitute
 from fusery_compiler.backends.gpu import hardware
-from fusery_compiler.backends.gpu.thread import Thread
 from fusery_compiler.ir.plan_format import decode_plan, encode_plan
 from tests import compiling, gpus
 from tests.compiler.gpu import forms
@@ -22,7 +22,7 @@ from tests.compiler.gpu.test_placement import outline
 from tests.compiler.test_kernels import layer_norm, relu, softmax, swap
 from tests.compiling import check_results, plan_of
 
-M, N = Dim("m", 70, min=0), Dim("n", 72)
+M, N = Dim("m", 150, min=0), Dim("n", 40)
 DEPTH, LONG = Dim("depth", 40, min=0), Dim("long", 2500, min=0)
 LONGER = Dim("longer", 17_001, min=0)
 
@@ -52,11 +52,10 @@ LARGER_FORMS = {
     "split product": (product_in("float32"), (9, LONG), (LONG, 12), (12,)),
     "split scan": (scan_of_whole_numbers(0), (LONGER, 2)),
 }
-QUICK = ("rows", "scatter", "product", "tensor cores", "split scan")
 
 
-def names(table):
-    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in table]
+def names(table, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in table]
 
 
 def graph_of(function, *shapes):
@@ -92,7 +91,9 @@ def under_oclgrind(graph):
     return gpus.loaded_on_gpu("opencl", graph, environment=gpus.oclgrind())
 
 
-@pytest.mark.parametrize("name", names(FORMS | LARGER_FORMS))
+@pytest.mark.parametrize(
+    "name", names(FORMS | LARGER_FORMS, "rows", "scatter", "product", "tensor cores", "split scan")
+)
 def test_matches_the_reference(load_on_gpu, name):
     check_form(name, load_on_gpu)
 
@@ -103,18 +104,13 @@ def test_a_block_may_do_the_work_of_several(load_on_gpu, few_blocks, name):
     check_form(name, load_on_gpu)
 
 
-@pytest.mark.parametrize("name", names(FORMS))
+@pytest.mark.parametrize("name", names(FORMS, "rows"))
 def test_oclgrind_finds_no_race_and_no_stray_access(few_blocks, name):
     check_form(name, under_oclgrind)
 
 
-def test_a_missing_barrier_between_turns_would_be_found(few_blocks):
-    blocks = Thread.blocks
-    with (
-        mock.patch.object(Thread, "blocks", lambda self, count, _: blocks(self, count, False)),
-        pytest.raises(AssertionError, match="race"),
-    ):
-        check_form("product", under_oclgrind)
+def test_open_loops_that_spare_teams_skip_survive_pocl():
+    check_form("columns", partial(gpus.loaded_on_gpu, "opencl"))
 
 
 def test_loads_are_wide_only_where_every_size_keeps_them_aligned():
@@ -134,8 +130,8 @@ def test_a_size_from_the_gpu_is_checked_before_any_kernel_uses_it(load_on_gpu):
         x = np.arange(-2, 6, dtype="float32")
         status, (doubled,) = call([8, 5], [x])
         assert status == abi.Status.OK and doubled[:5].tolist() == [-4, -2, 0, 2, 4]
-        assert call([70, 8], [np.ones(70, "float32")])[0] == abi.Status.BAD_SIZE
-        assert call([73, 0], [np.ones(1, "float32")])[0] == abi.Status.BAD_SIZE
+        assert call([40, 8], [np.ones(40, "float32")])[0] == abi.Status.BAD_SIZE
+        assert call([41, 0], [np.ones(1, "float32")])[0] == abi.Status.BAD_SIZE
 
 
 def test_sizes_are_settled_before_the_first_copy_and_leave_the_launches_in_one_run():

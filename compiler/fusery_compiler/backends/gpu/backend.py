@@ -174,7 +174,7 @@ def _module(kernel: Kernel, payload: RowWise | Products, device: Gpu, symbol: st
             for dim, place in kernel.dims.items():
                 value = thread.memory[place.buffer].load(thread.index(place.offset))
                 emit.dims[dim] = emit.convert("arith.index_cast", value, "index")
-            with thread.blocks(payload.blocks, payload.shares_memory) as number:
+            with thread.blocks(payload.blocks) as number:
                 payload.emit(thread, number)
         emit.line("return")
     return str(emit)

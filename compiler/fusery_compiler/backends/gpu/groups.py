@@ -7,6 +7,7 @@ from typing import Any
 
 from fusery.graph.primitives import identity
 from fusery.graph.spec import DType, kind_of
+from fusery.sizes import is_open
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.gpu.hardware import THREADS, steps
 from fusery_compiler.backends.gpu.thread import Index, Thread
@@ -53,6 +54,10 @@ class Group:
     @contextmanager
     def each(self, count: int, unroll: int = 1) -> Iterator[Index]:
         """Share out `range(count)`, with no barrier inside."""
+        if is_open(count):  # PoCL 7 miscompiles open loops in step, where only some take them
+            with self.thread.range(self.member, count, self.size, unroll) as item:
+                yield item
+            return
         with self.in_step(count, unroll) as (item, exists), self.thread.when(exists):
             yield item
 

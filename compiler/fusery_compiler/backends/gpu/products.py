@@ -27,7 +27,6 @@ class Products:
     """The payload of a kernel, for the choices of schedules/products.mlir."""
 
     script = "products"
-    shares_memory = True
 
     def __init__(self, kernel: Kernel, choices: Mapping[str, int], gpu: Gpu) -> None:
         self._kernel, stage = kernel, kernel.stages[0]

@@ -70,10 +70,6 @@ class RowWise:
         shared = nbytes * (THREADS // max(team, 2))
         return team == THREADS or (shared <= LOCAL_BYTES and (team > 1 or is_small))
 
-    @property
-    def shares_memory(self) -> bool:
-        return bool(self._kernel.locals) and self._team > 1
-
     def emit(self, thread: Thread, block: Index) -> None:
         kernel = self._kernel
         group, teams = Group(thread).split(self._team, adjacent=not self._side_by_side)

@@ -1,7 +1,7 @@
 """Writes what one thread does: its indices, its memory and its control flow."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -113,6 +113,7 @@ class Thread:
         self.emit, self.gpu = emit, gpu
         self._block, self.id = Index(emit, block), Index(emit, id)
         self.zero = self.index(0)
+        self._has_barriers = False
         self.memory: dict[Buffer, FlatArray] = {}
         # For each type, a shared element for every thread. Those that go unused cost nothing.
         self.slots = {
@@ -130,7 +131,8 @@ class Thread:
         return FlatArray(self.emit, memref, element, space)
 
     def barrier(self) -> None:
-        """Every thread of the block must reach it, so it may not stand under `when`."""
+        """Every thread of the block must reach it, so all must agree on any `when` around it."""
+        self._has_barriers = True
         self.emit.line("gpu.barrier")
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
@@ -149,29 +151,30 @@ class Thread:
             yield
 
     @contextmanager
-    def blocks(self, count: int, shares_memory: bool) -> Iterator[Index]:
+    def blocks(self, count: int) -> Iterator[Index]:
         """Those of `count` blocks that this one does the work of, with all its threads alike."""
         if not is_open(count):
             yield self._block
-        elif largest(count) <= launched(count):
-            with self.when(self._block < count):
+            return
+        with ExitStack() as scope:
+            if largest(count) <= launched(count):
+                scope.enter_context(self.when(self._block < count))
                 yield self._block
-        else:
-            with self._range(self._block, count, launched(count), unroll=1) as block:
-                yield block
-                if shares_memory:  # which the next turn overwrites
-                    self.barrier()
+            else:
+                yield scope.enter_context(self.range(self._block, count, launched(count), 1))
+            if self._has_barriers:  # then it uses shared memory, which a next turn overwrites
+                self.barrier()
 
     @contextmanager
     def loop(self, count: int, unroll: int = 1) -> Iterator[Index]:
         if count == 1:
             yield self.zero
             return
-        with self._range(self.zero, count, 1, min(unroll, max(largest(count), 1))) as index:
+        with self.range(self.zero, count, 1, min(unroll, max(largest(count), 1))) as index:
             yield index
 
     @contextmanager
-    def _range(self, begin: Index, end: int, step: int, unroll: int) -> Iterator[Index]:
+    def range(self, begin: Index, end: int, step: int, unroll: int) -> Iterator[Index]:
         index, last, by = self.emit.fresh("index"), self.index(end), self.index(step)
         header = f"scf.for {index} = {begin.value} to {last.value} step {by.value}"
         with self.emit.region(header, footer=f"{{unroll = {unroll}}}"):
