@@ -1,11 +1,12 @@
-"""Start a service, compile a sentence encoder through it, and rank sentences by similarity."""
+"""Start a service, compile a sentence encoder once for every size, and rank sentences with it."""
 
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import numpy as np
 import fusery as fy
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-TOKENS = 32
+BATCH, TOKENS = fy.Dim("batch", max=32), fy.Dim("tokens", max=512)
 QUERY = "How can I make my neural network run faster?"
 SENTENCES = [
     "The cat is asleep on a warm windowsill.",
@@ -25,6 +26,7 @@ SENTENCES = [
 ]
 
 Inputs = dict[str, np.ndarray]
+Tokenize = Callable[[list[str]], Inputs]  # pads a batch to its longest text
 
 
 @contextmanager
@@ -47,8 +49,8 @@ def service(folder: Path) -> Iterator[str]:
     print("The service has stopped.")
 
 
-def minilm(texts: list[str]) -> tuple[fy.Graph, Inputs] | None:
-    """The stock ONNX export and its inputs, or None if the model hub cannot be reached."""
+def minilm() -> tuple[fy.Graph, Tokenize] | None:
+    """The stock ONNX export and its tokenizer, or None if the model hub cannot be reached."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
@@ -58,18 +60,21 @@ def minilm(texts: list[str]) -> tuple[fy.Graph, Inputs] | None:
     except Exception as error:  # the hub's client raises those of several libraries
         print(f"The model hub cannot be reached ({type(error).__name__}).")
         return None
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
-    encoded = tokenizer.encode_batch(texts)
-    inputs = {
-        "input_ids": np.array([each.ids for each in encoded]),
-        "attention_mask": np.array([each.attention_mask for each in encoded]),
-        "token_type_ids": np.array([each.type_ids for each in encoded]),
-    }
-    return fy.from_onnx(model, dims={"batch_size": len(texts), "sequence_length": TOKENS}), inputs
+    tokenizer.enable_truncation(TOKENS.max)
+    tokenizer.enable_padding()
+
+    def tokenize(texts: list[str]) -> Inputs:
+        encoded = tokenizer.encode_batch(texts)
+        return {
+            "input_ids": np.array([each.ids for each in encoded]),
+            "attention_mask": np.array([each.attention_mask for each in encoded]),
+            "token_type_ids": np.array([each.type_ids for each in encoded]),
+        }
+
+    return fy.from_onnx(model, dims={"batch_size": BATCH, "sequence_length": TOKENS}), tokenize
 
 
-def built_in(texts: list[str]) -> tuple[fy.Graph, Inputs]:
+def built_in() -> tuple[fy.Graph, Tokenize]:
     """An untrained network over pairs of letters. It sees likeness of spelling, not of meaning."""
     rng = np.random.default_rng(0)
     letters = rng.standard_normal((256, 128), np.float32)
@@ -77,12 +82,16 @@ def built_in(texts: list[str]) -> tuple[fy.Graph, Inputs]:
 
     def encode(input_ids, attention_mask):
         embedded = letters[input_ids]
-        pairs = embedded * np.roll(embedded, 1, axis=1)[..., ::-1]
+        pairs = embedded * np.concatenate([embedded[:, :1], embedded[:, :-1]], axis=1)[..., ::-1]
         return np.tanh(pairs @ mixer) * attention_mask[..., None].astype(np.float32)
 
-    ids = np.array([list(text.lower().encode().ljust(64, b"\0")[:64]) for text in texts])
-    inputs = {"input_ids": ids, "attention_mask": np.sign(ids)}
-    return fy.trace(encode, *inputs.values()), inputs
+    def tokenize(texts: list[str]) -> Inputs:
+        longest = max(map(len, texts))
+        ids = np.array([list(text.lower().encode().ljust(longest, b"\0")) for text in texts])
+        return {"input_ids": ids, "attention_mask": np.sign(ids)}
+
+    spec = fy.Spec((BATCH, TOKENS), "int64")
+    return fy.trace(encode, spec, spec), tokenize
 
 
 def compile_and_report(label: str, client: fy.Client, graph: fy.Graph) -> fy.Build:
@@ -91,6 +100,14 @@ def compile_and_report(label: str, client: fy.Client, graph: fy.Graph) -> fy.Bui
     seconds = time.perf_counter() - start
     print(f"{label:13} {seconds:7.3f} s   cached={build.cached}, {build.kernels_compiled} kernels")
     return build
+
+
+def time_and_report(run: Callable[..., np.ndarray], inputs: Inputs) -> None:
+    times = timeit.repeat(lambda: run(**inputs), number=1, repeat=20)
+    batch, tokens = inputs["input_ids"].shape
+    print(
+        f"{'Run time':13} {1e3 * statistics.median(times):7.3f} ms  for {batch} x {tokens} tokens"
+    )
 
 
 def rank(states: np.ndarray, mask: np.ndarray) -> None:
@@ -103,22 +120,18 @@ def rank(states: np.ndarray, mask: np.ndarray) -> None:
 
 
 def main() -> None:
-    texts = [QUERY, *SENTENCES]
-    found = minilm(texts)
+    found = minilm()
     print(f"Using {MODEL if found else 'a small built-in network instead of MiniLM'}.")
-    graph, inputs = found or built_in(texts)
+    graph, tokenize = found or built_in()
     with tempfile.TemporaryDirectory() as name, service(folder := Path(name)) as url:
         compile_and_report("Cold compile", fy.Client(url, cache_dir=folder / "first"), graph)
         other = fy.Client(url, cache_dir=folder / "second")
         run = compile_and_report("Cache hit", other, graph).load()
-        times = []
-        for _ in range(20):
-            start = time.perf_counter()
-            states = run(**inputs)
-            times.append(time.perf_counter() - start)
-        median = 1e3 * statistics.median(times)
-        print(f"{'Run time':13} {median:7.3f} ms  for {len(texts)} sentences on {run.target}")
-        rank(states, inputs["attention_mask"])
+        print(f"One build for {run.target} takes up to {BATCH.max} x {TOKENS.max} tokens.")
+        inputs = tokenize([QUERY, *SENTENCES])
+        for each in (tokenize([QUERY]), tokenize([" ".join(SENTENCES)]), inputs):
+            time_and_report(run, each)
+        rank(run(**inputs), inputs["attention_mask"])
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 from fusery.cli import main
 from fusery.cli.table import COMMANDS
 from tests.networks import affine, branches
+from tests.onnx_models import parse
 
 
 @pytest.fixture
@@ -52,6 +54,19 @@ def test_run_takes_weights_and_times_calls(fusery):
     status, out, _ = fusery("run affine.json x.npy --weights weights.npz --bench --json")
     assert status == 0
     assert json.loads(out)["bench"]["calls"] >= 5
+
+
+def test_a_range_of_sizes_is_one_build(fusery):
+    onnx.save(parse("g (float[?, 3] x) => (y) { y = Neg(x) }"), "m.onnx")
+    np.save("x.npy", np.ones((9, 3), np.float32))
+    assert "y: f32[5,3]" in fusery("run m.onnx --dim x.0=1..8 --bench --at x_0=5")[1]
+    assert "cached" in fusery("compile m.onnx --dim x.0=1..8")[1]
+    assert "x_0" in fusery("explain m.onnx --dim x.0=1..8")[1]
+    assert fusery("pull m.onnx --dim x.0=1..8 -o m.fsy")[0] == 0
+    assert "it has x_0" in fusery("run m.fsy --bench --at n=5")[2]
+    assert "--dim x_0=1..9" in fusery("run m.fsy x.npy")[2]
+    assert "y: f32[9,3]" in fusery("run m.onnx x.npy --dim x_0=1..9")[1]
+    assert "cannot go from 8 to 1" in fusery("compile m.onnx --dim x.0=8..1")[2]
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,17 @@ def add_model_options(parser: ArgumentParser, or_compiled: bool = False) -> None
     add_client_options(parser)
 
 
+def add_at_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--at",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="time an open size at this value (default: a usual one for its bounds)",
+    )
+
+
 def add_expect_option(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--expect",
@@ -208,6 +219,13 @@ def build_model(arguments: Namespace) -> Build:
             show(f"compiling: {ended} of {known} tasks" if known else "compiling")
             with suppress(WaitError):
                 return job.wait(_REDRAW_S)
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if not value.isdecimal():
+        raise ArgumentTypeError(f"expected NAME=SIZE, not '{text}'")
+    return name, int(value)
 
 
 def _sizes(text: str) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from fusery import trees
 from fusery.cli import arrays
 from fusery.cli.command import Command, client_of, report
 from fusery.cli.compiling import (
+    add_at_option,
     add_model_options,
     quantize_settings,
     read_float_model,
@@ -19,7 +20,9 @@ from fusery.cli.compiling import (
 from fusery.cli.shipping import read_bundle
 from fusery.errors import ArgumentError
 from fusery.graph import Spec
+from fusery.graph.spec import Array
 from fusery.quantization import quantization_errors
+from fusery.runtime import Program, ProgramSet
 
 _BENCH_S, _BENCH_CALLS = 1.0, 5
 
@@ -33,7 +36,12 @@ def _options(parser: ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", type=Path, help="a .npz file to write the outputs to")
     parser.add_argument("--weights", type=Path, help="a .npz file of weights, by name")
-    parser.add_argument("--bench", action="store_true", help="also time repeated calls")
+    parser.add_argument(
+        "--bench",
+        action="store_true",
+        help="also time repeated calls, on made-up inputs if none are given",
+    )
+    add_at_option(parser)
     parser.add_argument(
         "--errors", action="store_true", help="also show what --quantize does to each layer"
     )
@@ -44,8 +52,7 @@ def _run(arguments: Namespace) -> None:
         raise ArgumentError("--errors are those of quantising", hint="pass --quantize too")
     weights = weights_to_load(arguments)
     program = read_bundle(arguments, to_run=True).load(weights=weights)
-    names = [port.name for port in program.binding.inputs if not port.weight]
-    inputs = arrays.read_inputs([*arguments.files, *arguments.input], names)
+    inputs = _inputs(arguments, program)
     outputs = dict(zip(program.binding.outputs, trees.flatten(program(**inputs))[0]))
     if arguments.output:
         arrays.write(arguments.output, outputs)
@@ -66,8 +73,20 @@ def _run(arguments: Namespace) -> None:
         times = _time_calls(lambda: program(**inputs))
         median, best = statistics.median(times), min(times)
         data["bench"] = {"median_ms": median, "best_ms": best, "calls": len(times)}
+        shapes = ", ".join(f"{name} {Spec(x.shape, x.dtype)}" for name, x in inputs.items())
+        lines.append(f"timed on {shapes or 'no inputs'}")
         lines.append(f"median {median:.4g} ms, best {best:.4g} ms, of {len(times)} calls")
     report(arguments, data, "\n".join(lines))
+
+
+def _inputs(arguments: Namespace, program: Program | ProgramSet) -> dict[str, Array]:
+    sources = [*arguments.files, *arguments.input]
+    if arguments.bench and not sources:
+        first = program.programs[0] if isinstance(program, ProgramSet) else program
+        return first.made_up_inputs(dict(arguments.at))
+    if arguments.at:
+        raise ArgumentError("--at is for made-up inputs", hint="pass --bench, and no inputs")
+    return arrays.read_inputs(sources, [p.name for p in program.binding.inputs if not p.weight])
 
 
 def _time_calls(call: Callable[[], object]) -> list[float]:
@@ -83,5 +102,5 @@ def _time_calls(call: Callable[[], object]) -> list[float]:
 RUN = Command(
     _options,
     _run,
-    example="fusery run model.onnx --dim batch_size=1 --input inputs.npz --output out.npz --bench",
+    example="fusery run model.onnx --dim batch_size=1..8 -i inputs.npz -o out.npz --bench",
 )

@@ -4,11 +4,11 @@ import signal
 import sys
 import threading
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 from fusery.cli.command import Command, client_of, positive, progress, report
-from fusery.cli.compiling import add_model_options, build_settings, read_model
+from fusery.cli.compiling import add_at_option, add_model_options, build_settings, read_model
 from fusery.documents import Data
 from fusery.errors import ArgumentError, CancelledError
 from fusery.tuning.settings import Settings
@@ -45,22 +45,8 @@ def _options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--trace", action="store_true", help="print each pass and Transform op as well"
     )
-    parser.add_argument(
-        "--at",
-        type=_size,
-        action="append",
-        default=[],
-        metavar="NAME=SIZE",
-        help="time an open size at this value (default: a usual one for its bounds)",
-    )
+    add_at_option(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="also save the winning schedule")
-
-
-def _size(text: str) -> tuple[str, int]:
-    name, _, value = text.partition("=")
-    if not value.isdecimal():
-        raise ArgumentTypeError(f"expected NAME=SIZE, not '{text}'")
-    return name, int(value)
 
 
 def _narrator(show: Callable[[str], None], budget_s: float) -> Callable[[Data], None]:

@@ -14,12 +14,11 @@ from fusery.graph.spec import DType
 from fusery.onnx.model import inputs_of
 from fusery.onnx.tensors import dtype_of
 from fusery.sizes import Dim, dims_in, is_open, largest, substitute, text
-from fusery.sizes.expressions import LARGEST
 from fusery.sizes.text import identifier
 
 DEFAULT_BOUND = 4096
 _LARGEST_ARRAY = 2**40  # bytes of address space, where the bounds are ours to choose
-_LOWEST_CEILING = 16
+_LOWEST_BOUND = 16
 
 
 def combinations(dims: Mapping[str, Any]) -> list[dict[str, int]]:
@@ -70,10 +69,12 @@ def spec_of(value: ValueInfoProto, sizes: Mapping[str, int]) -> Spec | None:
 
 
 class Dims:
-    """The sizes in one import. No bound that is ours to choose goes beyond `ceiling`."""
+    """The sizes in one import. `bounds` lowers the default bounds of the dims that it names."""
 
-    def __init__(self, graph: GraphProto, given: Mapping[str, int], ceiling: int = LARGEST) -> None:
-        self._given, self._ceiling = given, ceiling
+    def __init__(
+        self, graph: GraphProto, given: Mapping[str, int], bounds: Mapping[str, int] | None = None
+    ) -> None:
+        self._graph, self._given, self._bounds = graph, given, bounds or {}
         self._aliases: dict[str, str] = {}  # by the model's names
         self._chosen: list[Dim] = []  # whose bounds are defaults
         self._defined: dict[Node, Dim] = {}
@@ -96,7 +97,8 @@ class Dims:
             if not any(is_open(size) and size - 1 == known.get(past) for past in self._caches):
                 return size
             bound += largest(size)
-        dim = Dim(self._alias(name), min(bound, self._ceiling), int(name not in self._caches))
+        alias = self._alias(name)
+        dim = Dim(alias, self._bounds.get(alias, bound), int(name not in self._caches))
         self._chosen.append(dim)
         return dim
 
@@ -108,7 +110,8 @@ class Dims:
             given, inferred = self._lookup(name), integers.range_of(value)[1]
             is_ours = given is None and inferred > (_LARGEST_ARRAY if bound is None else bound)
             if is_ours:
-                inferred = min(integers.DEFAULT_BOUND if bound is None else bound, self._ceiling)
+                default = integers.DEFAULT_BOUND if bound is None else bound
+                inferred = self._bounds.get(self._alias(name), default)
             high = int(max(inferred, 0)) if given is None else largest(given)
             self._defined[value] = ops.define_size(value, high, 0, self._alias(name))
             self._chosen += [self._defined[value]] * is_ours
@@ -144,20 +147,26 @@ class Dims:
         words = set(re.findall(r"\w+", message))
         return [n for n, size in self.axes.items() if isinstance(size, Dim) and size.name in words]
 
-    def lower_ceiling(self, graph: Graph) -> int | None:
-        """One under which the graph's arrays fit the address space, if they do not now."""
-        arrays = {node.spec.nbytes for node in graph.nodes} if self._chosen else set()
-        ceiling = highest = max((dim.max for dim in self._chosen), default=0)
-        while ceiling > _LOWEST_CEILING:
-            lower = {dim: Dim(dim.name, min(dim.max, ceiling), dim.min) for dim in self._chosen}
-            needed = [largest(substitute(size, lower)) for size in arrays if self._is_ours(size)]
-            if max(needed, default=0) <= _LARGEST_ARRAY:
+    def narrowed(self, graph: Graph) -> "Dims | None":
+        """With lower default bounds, if the graph could not run at these or has no room."""
+        bounds = {dim: _highest_valid(dim, graph) for dim in self._chosen}
+        arrays = {node.spec.nbytes for node in graph.nodes} if bounds else set()
+        ours = [size for size in arrays if bounds.keys() & dims_in([size])]
+        while (highest := max(bounds.values(), default=0)) > _LOWEST_BOUND:
+            lower = {dim: Dim(dim.name, bound, dim.min) for dim, bound in bounds.items()}
+            if all(largest(substitute(size, lower)) <= _LARGEST_ARRAY for size in ours):
                 break
-            ceiling = 1 << (ceiling - 1).bit_length() - 1
-        return ceiling if ceiling < highest else None
+            bounds = {dim: min(bound, highest // 2) for dim, bound in bounds.items()}
+        if all(bound == dim.max for dim, bound in bounds.items()):
+            return None
+        return Dims(self._graph, self._given, {dim.name: bound for dim, bound in bounds.items()})
 
-    def _is_ours(self, size: int) -> bool:
-        return any(dim in self._chosen for dim in dims_in([size]))
+
+def _highest_valid(dim: Dim, graph: Graph) -> int:
+    """Its bound, or less where a table of positions, say, is shorter."""
+    own = [each for each in graph.conditions if dims_in([each.left, each.right]) == [dim]]
+    sizes = () if dim.source else range(dim.max, dim.min - 1, -1)
+    return next((n for n in sizes if all(each.at({dim: n}).always_holds for each in own)), dim.max)
 
 
 def fixing(names: Sequence[str]) -> str:

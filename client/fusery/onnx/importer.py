@@ -44,9 +44,9 @@ def import_model(model: Model, given: Mapping[str, int]) -> Graph:
     dims = Dims(model.proto.graph, given)
     while True:
         graph = Importer(model, dims).as_declared()
-        if (ceiling := dims.lower_ceiling(graph)) is None:
+        if (narrower := dims.narrowed(graph)) is None:
             return graph
-        dims = Dims(model.proto.graph, given, ceiling)
+        dims = narrower
 
 
 class Importer:

@@ -18,6 +18,7 @@ from fusery.runtime.signature import Signature
 from fusery.sizes import Dim
 from fusery.sizes.examples import usual_value, values_near
 from fusery.sizes.expressions import terms
+from fusery.sizes.solving import check_range
 from fusery.sizes.text import renamed
 
 
@@ -70,8 +71,7 @@ class Program:
         if arguments or named:
             values = self._signature.bind(arguments, named)
         else:
-            sizes = self._made_up_sizes()
-            values = [profile.made_up(port.spec.at(sizes)) for port in self.ports]
+            values = list(self.made_up_inputs().values())
         given = [arrays.checked(value, port) for value, port in zip(values, self.ports)]
         nanoseconds = np.zeros(len(self.manifest.run), np.uint64)
         timed = self._callee.function(nanoseconds)
@@ -91,18 +91,30 @@ class Program:
             return None
         return self._callee.solver.solve(shapes)
 
-    def _made_up_sizes(self) -> dict[Dim, int]:
+    def made_up_inputs(self, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
+        """Arrays to time it with. An open size has a usual value, unless `sizes` names it."""
+        values = self._made_up_sizes(sizes or {})
+        return {port.name: profile.made_up(port.spec.at(values)) for port in self.ports}
+
+    def _made_up_sizes(self, named: Mapping[str, int]) -> dict[Dim, int]:
+        dims = {dim.name: dim for dim in self._callee.solver.steps}
+        for name, value in named.items():
+            if name not in dims:
+                hint = f"it has {', '.join(dims)}" if dims else "its sizes are fixed"
+                raise ArgumentError(f"the program has no open size '{name}'", hint=hint)
+            check_range(dims[name], value, "the sizes to time at")
+        chosen = {dims[name]: value for name, value in named.items()}
         needs = [x.condition.at(self._callee.names) for x in self.manifest.run if x.condition]
 
         def fit(values: dict[Dim, int]) -> bool:
-            return not any(condition.at(values).never_holds for condition in needs)
+            return not any(condition.at(values | chosen).never_holds for condition in needs)
 
-        usual = {dim: usual_value(dim) for dim in self._callee.solver.steps}
+        usual = {dim: usual_value(dim) for dim in dims.values() if dim not in chosen}
         numbers = [abs(n) for condition in needs for n in terms(condition.margin).values()]
         found = values_near(usual, fit, numbers)
         if found is None:
             raise ArgumentError("cannot make up sizes that fit together", hint="pass arguments")
-        return found
+        return found | chosen
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.spec}" for port in self.ports)

@@ -59,6 +59,12 @@ def test_default_bounds_fit_the_address_space_and_the_hint_raises_one():
     agree(model, [{"x": x}], {"image_width": fy.Dim("image_width", 600)})
 
 
+def test_a_default_bound_ends_where_the_models_own_table_does():
+    text = "g (float[n] x) => (y) { s = Shape(x)  p = Slice(table, zeros, s)  y = Add(x, p) }"
+    graph = agree(parse(text, table=normal(77), zeros=[0]), vectors(1, 77))
+    assert graph.outputs[0].shape == (fy.Dim("n", 77),) and not graph.conditions
+
+
 @pytest.mark.parametrize("formula", ["past + n", "past + 1", "total", "floor(past/1) + n"])
 def test_a_cache_may_start_empty_and_a_mask_is_named_in_any_way(formula):
     model = parse("""g (float[2, past] cache, float[2, n] x, float[m] mask) => (y) {
