@@ -10,7 +10,14 @@ import pytest
 import fusery as fy
 from fusery import schedule as fs
 from fusery.cli import main
-from fusery.errors import FormatError, GraphError, LimitError, OutOfMemoryError, SizeError
+from fusery.errors import (
+    ArgumentError,
+    FormatError,
+    GraphError,
+    LimitError,
+    OutOfMemoryError,
+    SizeError,
+)
 from fusery.graph import ops
 from fusery.graph.primitives import Input
 from fusery.sizes import text
@@ -58,6 +65,19 @@ def test_an_explanation_has_the_users_dims(site):
     for shown in (explanation.text("fuse"), explanation.to_svg(), explanation.to_dot()):
         assert "f32[kept,3]" in shown and "[d0" not in shown
     assert json.loads(json.dumps(explanation.to_data()))["dims"]["rows"] == [1, 50]
+
+
+@pytest.mark.parametrize("target", ["host", "opencl"])
+def test_kernels_that_only_check_sizes_are_explained(site, target):
+    graph = fy.trace(np.add, fy.Spec(fy.Dim("n", 9)), fy.Spec(fy.Dim("m", 8)))
+    explanation = site.client().explain(graph, [target])
+    assert not explanation.kernels[0].computes
+    assert "f32[m] = add" in explanation.to_svg() and "(4 * n)" in explanation.text("memory")
+
+
+def test_a_gpu_is_not_tuned_with_open_sizes(site):
+    with pytest.raises(ArgumentError, match="tune at fixed sizes"):
+        site.client().tune(positive_rows(), 1, target="opencl")
 
 
 def test_what_could_never_run_is_refused_by_name(site):

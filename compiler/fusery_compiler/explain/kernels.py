@@ -6,7 +6,7 @@ from fusery.documents import Data
 from fusery.explain.facts import AT_LOAD, EACH_CALL
 from fusery.graph import Node
 from fusery.sizes import is_open
-from fusery_compiler.explain.members import Members
+from fusery_compiler.explain.members import Members, of_nodes
 from fusery_compiler.ir.kernel import Buffer, Stage
 from fusery_compiler.ir.plan import Launch, Plan, Transfer
 from fusery_compiler.planner.planning import Fusion
@@ -43,7 +43,7 @@ class PlanReader:
         kernel_of = {
             (stage.source, stage.target.buffer): number
             for number, kernel in enumerate(self._kernels)
-            for stage in kernel.stages
+            for stage in of_nodes(kernel)
         }
         found: dict[object, Data] = {}
         for refusal in self._fusion.refusals:
@@ -76,7 +76,7 @@ class PlanReader:
 
     def _buffers(self) -> list[Data]:
         """A buffer that both devices use has an entry for each copy, with one id."""
-        stages = [stage for kernel in self._kernels for stage in kernel.stages]
+        stages = [stage for kernel in self._kernels for stage in of_nodes(kernel)]
         values = {stage.target.buffer: self._value(stage) for stage in stages}
         ids: dict[Buffer, int] = {}
         found: dict[tuple[Buffer, str], Data] = {}

@@ -22,7 +22,7 @@ class Members:
         self._edges: dict[Node, set[Node]] = defaultdict(set)  # what all of a node's stages read
         self._home: dict[Node, Kernel] = {}  # where a node is finished
         for kernel in kernels:
-            for stage in kernel.stages:
+            for stage in of_nodes(kernel):
                 source = _source(stage)
                 self._makers[stage.target.buffer].add(source)
                 self._edges[source] |= self._read_by(stage)
@@ -30,13 +30,13 @@ class Members:
                     self._home[source] = kernel
 
     def computed_by(self, kernel: Kernel) -> list[Node]:
-        inlined = [node for stage in kernel.stages for node in self._inlined(stage)]
-        sources = [_source(stage) for stage in kernel.stages]
+        inlined = [node for stage in of_nodes(kernel) for node in self._inlined(stage)]
+        sources = [_source(stage) for stage in of_nodes(kernel)]
         return self._in_order(inlined + [x for x in sources if self._home.get(x) is kernel])
 
     def served_by(self, kernel: Kernel) -> list[Node]:
         """Nodes that are computed later, from operands that this kernel only lays out or checks."""
-        copies = [s for s in kernel.stages if self.stored_by(s) not in self._inlined(s)]
+        copies = [s for s in of_nodes(kernel) if self.stored_by(s) not in self._inlined(s)]
         return self._in_order(x for x in map(_source, copies) if self._home.get(x) is not kernel)
 
     def stored_by(self, stage: Stage) -> Node:
@@ -78,8 +78,13 @@ class Members:
         return literals | fed
 
 
+def of_nodes(kernel: Kernel) -> list[Stage]:
+    """Its stages, but for those that only work out a size, which belong to no node."""
+    return [stage for stage in kernel.stages if stage.source]
+
+
 def _source(stage: Stage) -> Node:
-    assert stage.source is not None, "the planner gives every stage a source"
+    assert stage.source is not None, "only the stages of sizes have none"
     return stage.source
 
 

@@ -24,7 +24,7 @@ class Limits:
     nodes: int = 1_000_000
     rank: int = 32
     tensor_gb: int = 1024
-    size_steps: int = 1_000_000
+    size_steps: int = 500_000
     queue: int = 2000
     rate: int = 5000  # requests a second, for each caller and API process
 

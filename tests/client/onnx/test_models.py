@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 
 import fusery as fy
 from benchmarks import models, streams
+from fusery.errors import PaddingWarning
 from tests.onnx_models import assert_close, onnx_runtime
 
 pytestmark = pytest.mark.slow
@@ -45,7 +47,8 @@ def test_minilm_matches_at_each_of_several_shapes_and_between_them():
     dims = {"batch_size": [1, 3], "sequence_length": [37, 128]}
     graphs = fy.from_onnx(models.minilm().path, dims)
     pad = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0}
-    run = fy.Client().compile(graphs).load(pad=pad)
+    with warnings.catch_warnings(action="error", category=PaddingWarning):
+        run = fy.Client().compile(graphs).load(pad=pad)
     for example in (models.minilm(1, 128), models.minilm(3, 37), models.minilm(2, 50)):
         [theirs] = onnx_runtime(example.path, example.inputs)
         np.testing.assert_allclose(run(**example.inputs), theirs, 0, 1e-4)

@@ -81,3 +81,15 @@ def test_an_output_that_cannot_be_trimmed_is_refused_at_load():
     model = parse("g (float[n] x) => (y) { y = Concat <axis = 0> (x, x) }")
     with pytest.raises(ArgumentError, match="'y' cannot be trimmed"):
         fy.Client().compile(fy.from_onnx(model, {"n": [2, 4]})).load(pad={"x": 0})
+
+
+def test_padding_through_dynamic_quantisation_warns():
+    model = parse(
+        """g (float[n] x) => (y) {
+            e = Exp (x)
+            q, scale, zero = DynamicQuantizeLinear (e)
+            y = DequantizeLinear (q, scale, zero)
+        }"""
+    )
+    with pytest.warns(PaddingWarning, match=r"output 'y'.*'x' is padded from f32\[4\].*fy.Dim"):
+        fy.Client().compile(fy.from_onnx(model, {"n": [4, 8]})).load(pad={"x": 0})
