@@ -175,7 +175,10 @@ class _Planner:
         marks: dict[str, _Marks] = {}
         for launch, kernel in zip(_launches(plan), fusion.prepare + fusion.run, strict=True):
             main = [stage for stage in kernel.stages if stage.kind != "map"] or kernel.stages
-            found = {(stage.kind, positions[stage.source]) for stage in main if stage.source}
+            kinds = [
+                stage.kind.replace("attention", "matmul") for stage in main
+            ]  # its last product
+            found = {(kind, positions[x.source]) for kind, x in zip(kinds, main) if x.source}
             marks.setdefault(launch.kernel, set()).update(found)
         return _Draft(plan, marks)
 

@@ -44,8 +44,8 @@ def test_fusion_can_be_switched_off():
 
 def test_attention_keeps_its_scores_out_of_the_arena():
     plan = plan_of(build(CASES["attention"][0], *[(12, 256, 64)] * 3)[0])
-    assert plan.run[-1].label.count("matmul") == 2
-    assert plan.arena_bytes <= 2 * 12 * 256 * 64 * 4
+    assert [step.label.split()[0] for step in plan.run] == ["attention"]
+    assert plan.arena_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ class Traits:
     whole_columns: bool = False  # a grid has all of a product's columns as one axis, or none
     widening_loads: bool = False  # a product casts half floats as it reads them
     simd: bool = False  # only maps and reductions along contiguous axes run in vectors
+    attention: bool = False  # it runs a stage of that kind
     winograd: bool = False  # fewer multiplications pay for more passes over memory
 
 

@@ -25,6 +25,7 @@ from fusery_compiler.ir.kernel import (
     readdress,
     row_major,
     runs,
+    structure_of,
 )
 
 
@@ -169,6 +170,12 @@ def aligned(operands: Sequence[Formula]) -> list[Formula]:
         operands = [x.coalesced() for x in operands]
         axes = common_axes(x.axes for x in operands)
     return [x.refined(axes) for x in operands]
+
+
+def are_equal(a: Formula, b: Formula) -> bool:
+    """Whether they do the same with the same elements of the same buffers."""
+    a, b = a.coalesced(), b.coalesced()
+    return (a.axes, structure_of(a.body)) == (b.axes, structure_of(b.body))
 
 
 def applied(op: Primitive, *operands: Formula) -> Formula:

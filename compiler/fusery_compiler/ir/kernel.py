@@ -179,7 +179,9 @@ def runs(sizes: Shape, accesses: Sequence[Access], axes: Iterable[int]) -> list[
 
 TAKE_OVER = "take_over"  # the `fn` of a copy that is left out where both are the same memory
 
-Kind: TypeAlias = Literal["map", "reduce", "matmul", "scan", "sort", "scatter", "suppress"]
+Kind: TypeAlias = Literal[
+    "map", "reduce", "matmul", "scan", "sort", "scatter", "suppress", "attention"
+]
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,7 @@ class Stage:
     sort     target = the indices that sort body, an int64, along the one serial axis
     scatter  target[shift] = `fn` of itself and body, in order of the serial axes
     suppress target = 1 for the rows that `Suppress` keeps of body, which lie along the serial axis
+    attention  a softmax between two products, which `attention.py` describes
 
     A matmul with a `panel` reads b that many adjacent columns at a time. With a `layout`, b has
     been packed into such panels. One that `packs` makes them itself, from a strided b. One with
@@ -251,6 +254,8 @@ class Stage:
 
     @property
     def work(self) -> int:
+        if self.kind == "attention":  # its two products share no loop but that over the keys
+            return volume(self.sizes[:-1]) // self.columns * (self.columns + self.sizes[-1])
         return volume(self.sizes) * self.step_work
 
     @cached_property

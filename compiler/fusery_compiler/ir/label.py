@@ -4,11 +4,13 @@ from fusery.graph import Spec, topological
 from fusery.graph.primitives import Binary, Compare, Constant, Unary
 from fusery_compiler.ir.kernel import Kernel, Load
 
+_COMBINING = ("reduce", "scan", "scatter")
+
 
 def label(kernel: Kernel) -> str:
     words = []
     for stage in kernel.stages:
-        for node in [] if stage.kind == "matmul" else topological([stage.body]):
+        for node in [] if stage.kind in ("matmul", "attention") else topological([stage.body]):
             if isinstance(node.op, Unary | Binary | Compare):
                 words.append(node.op.fn)
             elif not isinstance(node.op, Constant | Load):
@@ -16,9 +18,7 @@ def label(kernel: Kernel) -> str:
             elif node.operands:
                 words.append("gather")
         if stage.kind != "map":
-            words.append(
-                f"{stage.kind}.{stage.fn}" if stage.fn and stage.kind != "matmul" else stage.kind
-            )
+            words.append(f"{stage.kind}.{stage.fn}" if stage.kind in _COMBINING else stage.kind)
     last = kernel.stages[-1]
     shape = [size for size, stride in zip(last.sizes, last.target.strides) if stride]
     shown = [word for i, word in enumerate(words) if word == "matmul" or word not in words[:i]]

@@ -12,6 +12,7 @@ from fusery.graph.primitives import Binary, Cast, Compare, Suppress, Unary
 from fusery.graph.primitives.reductions import COMBINERS, widened
 from fusery.graph.spec import Array, Shape, accumulator, kind_of
 from fusery.tuning.sample import Sample, distance
+from fusery_compiler.ir.attention import Attention
 from fusery_compiler.ir.instances import instance
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Load, Stage, readdress
 from fusery_compiler.ir.layout import Layout
@@ -69,6 +70,8 @@ def evaluate(kernel: Kernel, operands: Arrays, noise: int = 0) -> Arrays:
         for stage in kernel.stages:
             if stage.kind == "matmul" and not stage.bits:
                 _multiply(stage, memory, noise)
+            elif stage.kind == "attention":
+                _attend(Attention(stage), memory, noise)
             else:
                 for part in _chunks(stage):
                     _run(part, memory, noise)
@@ -146,9 +149,11 @@ def _view(memory: Arrays, access: Access, sizes: Shape) -> Array:
     return as_strided(flat, sizes, [stride * flat.itemsize for stride in access.strides])
 
 
-def _values(root: Node, sizes: Shape, memory: Arrays, noise: int) -> Array:
-    values: dict[Node, Array] = {}
-    for node in topological([root]):
+def _values(
+    root: Node, sizes: Shape, memory: Arrays, noise: int, known: dict[Node, Array] | None = None
+) -> Array:
+    values = dict(known or {})
+    for node in (node for node in topological([root]) if node not in values):
         operands, op = [values[x] for x in node.operands], node.op
         if not isinstance(op, Load):
             result = np.asarray(op.evaluate(*operands))
@@ -204,6 +209,30 @@ def _multiply(stage: Stage, memory: Arrays, noise: int) -> None:
     sizes = tuple(n if axis in stage.parallel_axes else 1 for axis, n in enumerate(stage.sizes))
     result = _perturbed(product.astype(stage.target.buffer.dtype), noise)
     _view(memory, stage.target, sizes)[...] = result
+
+
+def _attend(parts: Attention, memory: Arrays, noise: int) -> None:
+    stage, dtype, column = parts.stage, parts.score.dtype, parts.column_axis
+    axes = list(range(len(stage.sizes)))
+
+    def factor(access: Access) -> tuple[Array, list[int]]:
+        used = [axis for axis in axes if access.strides[axis]]
+        sizes = tuple(stage.sizes[axis] for axis in used)
+        return _view(memory, access.along(used), sizes).astype(dtype), used
+
+    def summed(a: tuple[Array, list[int]], b: tuple[Array, list[int]], along: int) -> Array:
+        kept = sorted({*a[1], *b[1]} - {along})
+        result: Array = np.einsum(*a, *b, kept, optimize=True)
+        return result.reshape([stage.sizes[axis] if axis in kept else 1 for axis in axes])
+
+    dots = summed(factor(parts.queries), factor(parts.keys), parts.depth_axis)
+    sizes = tuple(1 if i in (column, parts.depth_axis) else n for i, n in enumerate(stage.sizes))
+    scores = _values(parts.score, sizes, memory, noise, {parts.dot: dots.astype(parts.dot.dtype)})
+    terms = np.exp(scores - scores.max(parts.key_axis, keepdims=True))
+    weights = np.broadcast_to(terms / terms.sum(parts.key_axis, keepdims=True), sizes)
+    rows = [axis for axis in axes[:-1] if axis != column]
+    result = summed((weights.squeeze((column, -1)), rows), factor(parts.values), parts.key_axis)
+    _view(memory, stage.target, result.shape)[...] = _perturbed(result, noise)
 
 
 def _unpacked(stage: Stage, memory: Arrays, layout: Layout, column: int) -> tuple[Stage, Arrays]:

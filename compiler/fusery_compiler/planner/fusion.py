@@ -5,16 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fusery.sizes import (
-    largest,
-)
 from fusery_compiler.ir import grids
 from fusery_compiler.ir.estimates import (
-    typical,
     volume,
 )
 from fusery_compiler.ir.grids import Digit, Member
-from fusery_compiler.ir.kernel import SMALL_WORK, TAKE_OVER, Access, Buffer, Kernel, Stage, extent
+from fusery_compiler.ir.kernel import SMALL_WORK, TAKE_OVER, Access, Buffer, Kernel, Stage
 from fusery_compiler.ir.memory import with_fitting_locals
 from fusery_compiler.planner.program import Program
 
@@ -153,6 +149,8 @@ class _Fuser:
             return "sizes are checked between them"
         if TAKE_OVER in (stage.fn, stages[0].fn):
             return "a donated array is copied only if its output lies elsewhere"
+        if "attention" in (stage.kind, stages[0].kind):
+            return "attention is a kernel of its own"
         if not self.program.policy.fuse:
             return "fusion is switched off"
         if len(stages) >= MOST_STAGES or sum(s.cost for s in [*stages, stage]) > MOST_COST:
@@ -168,24 +166,9 @@ class _Fuser:
         feeds = any(s.target.buffer is ours.buffer for s in stages)
         if products and not feeds:
             return "a product gains nothing from sharing an operand with other work"
-        if stage.kind == "matmul" and not self._chains(products, stage, group):
+        if stage.kind == "matmul":
             return "a product starts a kernel of its own"
         return None
-
-    def _chains(self, products: list[Stage], stage: Stage, group: _Group) -> bool:
-        """Whether a product narrows what another has widened, as in attention."""
-        # Only products that go by panels can share a block. A user's script expects just one.
-        if len(products) != 1 or not stage.panel or stage.bits or products[0].bits:
-            return False
-        reduces = any(member.stage.kind == "reduce" for member in group.members)
-        if not reduces or group not in self.writers[stage.factors[0].buffer]:
-            return False
-        rows = volume(digit.size for digit in group.members[0].digits)
-        narrow = max(map(largest, (products[0].depth, stage.columns))) <= largest(stage.depth)
-        return (
-            narrow
-            and min(rows, typical(extent(stage.sizes, stage.parallel_axes) // stage.columns)) >= 256
-        )
 
     def kernels(self) -> list[Kernel]:
         waiting = dict.fromkeys(self.groups, 0)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from fusery.graph import Graph, Node, Primitive, Spec
-from fusery.graph.primitives import Input
+from fusery.graph.primitives import Input, MatMul
 from fusery.graph.spec import FLOAT32, Array
 
 
@@ -40,3 +42,30 @@ def fixed_nodes(graph: Graph) -> set[Node]:
         if not is_argument and fixed.issuperset(node.operands):
             fixed.add(node)
     return fixed
+
+
+@dataclass(frozen=True)
+class Scores(Primitive):
+    """A matrix product that only an `Attention` needs, by way of views and elementwise work."""
+
+    tag = "scores"
+
+    def infer(self, queries: Spec, keys: Spec) -> Spec:
+        return MatMul().infer(queries, keys)
+
+    def evaluate(self, queries: Array, keys: Array) -> Array:
+        return MatMul().evaluate(queries, keys)
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """The softmax of each row of the scores, times the values."""
+
+    tag = "attention"
+
+    def infer(self, scores: Spec, values: Spec) -> Spec:
+        return MatMul().infer(scores, values)
+
+    def evaluate(self, scores: Array, values: Array) -> Array:
+        terms = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        return MatMul().evaluate(terms / terms.sum(-1, keepdims=True), values)

@@ -24,6 +24,7 @@ from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.quantized import keep_narrow
 from fusery_compiler.planner.scales import absorb_scales
+from fusery_compiler.planner.softmaxes import find_attention
 from fusery_compiler.planner.staging import stage_graph
 from fusery_compiler.planner.transfers import Move, Work, measure_crossings, with_transfers
 
@@ -41,7 +42,10 @@ class Fusion:
 def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | None = None) -> Plan:
     """`source` is the graph before optimisation, which may drop inputs, dims and conditions."""
     slots = source.slots
-    graph = run_passes(graph, [absorb_scales, Pass("place", policy.placement.place)], observe)
+    passes = [absorb_scales, Pass("place", policy.placement.place)]
+    if policy.fuse and all(each.traits.attention for each in policy.placement.backends.values()):
+        passes.insert(0, find_attention)
+    graph = run_passes(graph, passes, observe)
     graph = _rewritten_by_backends(keep_narrow(expand_windows(graph, policy), policy), policy)
     placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, source, policy)

@@ -29,35 +29,39 @@ from fusery_compiler.planner import reductions
 from fusery_compiler.planner.program import Program
 
 
-def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> Formula:
+def product_of(program: Program, a: Formula, b: Formula, read_transposed: bool = False) -> Product:
     *batch, m, k = a.shape
     n = b.shape[-1]
-    shape, dtype, wide = (*batch, m, n), a.dtype, accumulator(a.dtype)
-    a = formulas.broadcast(a.reshaped((*batch, m, 1, k)), (*shape, k))
+    a = formulas.broadcast(a.reshaped((*batch, m, 1, k)), (*batch, m, n, k))
     b = formulas.transposed(b, (*range(len(batch)), len(batch) + 1, len(batch)))
-    b = formulas.broadcast(b.reshaped((*batch, 1, n, k)), (*shape, k))
+    b = formulas.broadcast(b.reshaped((*batch, 1, n, k)), (*batch, m, n, k))
     a, b = formulas.aligned([a.by_dimension()[0], b.by_dimension()[0]])
     batches, rows, columns, depth = a.axes_within((math.prod(batch), m, n, k))
     product = Product(a, b, batches, rows, columns, depth, program.is_fixed, read_transposed)
-    product = _with_batches_as_rows(product)
+    return _with_batches_as_rows(product)
 
+
+def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> Formula:
+    shape, dtype, wide = (*a.shape[:-1], b.shape[-1]), a.dtype, accumulator(a.dtype)
+    product = product_of(program, a, b, read_transposed)
+    a, b = product.a, product.b
     if not (product.rows and product.columns and product.depth):
         # Nothing is read twice, so there is nothing to tile for.
-        a, b = (_view(program, product, x) if _repeated(product, x) else x for x in (a, b))
+        a, b = (view(program, product, x) if _repeated(product, x) else x for x in (a, b))
         terms = formulas.applied(Binary("mul"), a.cast(wide), b.cast(wide))
         total = reductions.reduce(program, "add", terms, (len(shape),))
         return total.reshaped(shape).cast(dtype)
 
     how = Arrangement(product) if program.policy.plain else program.policy.backend.arrange(product)
     product, layout = how.product, None
-    a = _view(program, product, product.a, how.copy_a)
+    a = view(program, product, product.a, how.copy_a)
     accesses = [*a.reads, *product.b.reads]  # a band of b is a range along one axis
     packs = how.packing == "within" and len(runs(product.sizes, accesses, product.depth)) == 1
     if how.packing and not packs:
         layout = Layout(how.panel, extent(product.sizes, product.depth), product.b.dtype)
         b = _packed(program, product, layout)
     else:
-        b = _view(program, product, product.b, how.copy_b)
+        b = view(program, product, product.b, how.copy_b)
     kept = sorted(product.batch + product.rows + product.columns)
     order = kept if program.policy.plain else product.batch + product.rows + product.columns
     buffer = program.buffer(extent(product.sizes, kept), wide, a, b)
@@ -76,7 +80,7 @@ def narrow(program: Program, bits: int, *operands: Formula) -> Formula:
     rows, columns, depth = a.axes_within((math.prod(shape[:-1]), shape[-1], blocks * words * group))
     product = Product(a, b, [], rows, columns, depth, program.is_fixed, False)
     apart = group > 1 and not (a.access and a.access.strides[-1] == 1)  # a word's are one load
-    parts = [_view(program, product, a, apart), *(_view(program, product, x) for x in (b, *scales))]
+    parts = [view(program, product, a, apart), *(view(program, product, x) for x in (b, *scales))]
     code = load(Access(IOTA, 0, (0,) * (len(a.axes) - 1) + (1,)))
     body, kept = term(bits, words * group, code, *(x.body for x in parts)), rows + columns
     buffer = Buffer(math.prod(shape), body.dtype)
@@ -99,7 +103,7 @@ def _repeated(product: Product, x: Formula) -> bool:
     return len(product.distinct(x)) < len(x.axes)
 
 
-def _view(program: Program, product: Product, x: Formula, copy: bool = False) -> Formula:
+def view(program: Program, product: Product, x: Formula, copy: bool = False) -> Formula:
     """An operand as a view of a buffer, over the product's axes."""
     if x.access and not copy and not any(map(is_backward, x.access.strides)):
         return x

@@ -51,13 +51,13 @@ def _softmax(node: Node) -> tuple[Node, Node] | None:
     """The terms and the totals of a softmax. Each term is at most 1, and each total at least 1."""
     match node:
         case Node(Binary("div"), [terms, Node(Broadcast(), [totals])]):
-            axes = _below_peak(terms)
+            axes = below_peak(terms)
             if axes and totals.op == Reduce("add", axes) and totals.operands == (terms,):
                 return terms, totals
     return None
 
 
-def _below_peak(node: Node) -> Shape | None:
+def below_peak(node: Node) -> Shape | None:
     """If a node is exp(x - max(x)), the axes of the maximum."""
     match node:
         case Node(Unary("exp"), [Node(Binary("sub"), [x, Node(Broadcast(), [peak])])]):
@@ -86,7 +86,7 @@ def _by_reciprocal(node: Node) -> Node:
 
 def _with_known_sign(node: Node) -> Node:
     """A minimum with 1 changes nothing here, but tells the back end that a shorter exp will do."""
-    if not _below_peak(node):
+    if not below_peak(node):
         return node
     with origin(node.origin):
         return ops.unary("exp", ops.binary("min", node.operands[0], 1))

@@ -10,23 +10,32 @@ from fusery.graph.graph import input_of
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
-from fusery_compiler.planner import assembly, indexing, products, reductions
+from fusery_compiler.planner import assembly, attention, indexing, products, reductions
 from fusery_compiler.planner.dims import Dims, size_value
-from fusery_compiler.planner.internal import NarrowProduct, RowMajor
+from fusery_compiler.planner.internal import Attention, NarrowProduct, RowMajor, Scores
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.sharing import shared_nodes
-from fusery_compiler.planner.updates import InPlace, is_already_in
+from fusery_compiler.planner.updates import InPlace
 
 
 def stage_graph(graph: Graph, source: Graph, policy: Policy) -> Program:
-    with origin(""):
-        return _Stager(graph, source, policy).run()
+    """Scores that turn out to be needed as an array are a plain product in the next attempt."""
+    plain = {node for i, node in enumerate(graph.nodes) if policy.plain or i in policy.plain_nodes}
+    paths = [path for path in attention.paths(graph) if plain.isdisjoint(path)]
+    while True:
+        with origin(""):
+            program = _Stager(graph, source, policy, {x for path in paths for x in path}).run()
+        stored = attention.sources(x for stage in program.stages if paths for x in stage.bodies)
+        if not stored:
+            return program
+        paths = [path for path in paths if path[0] not in stored]
 
 
 class _Stager:
-    def __init__(self, graph: Graph, source: Graph, policy: Policy) -> None:
+    def __init__(self, graph: Graph, source: Graph, policy: Policy, attending: set[Node]) -> None:
         self.graph = graph
+        self.attending, self.feeders = attending, attention.feeders(graph, attending)
         self.program = Program(policy)
         self.shared = shared_nodes(graph)
         self.values: dict[Node, Formula] = {}
@@ -62,6 +71,8 @@ class _Stager:
         if node not in self.shared or isinstance(node.op, p.Broadcast | p.Windows):
             return False
         work = cost([value.body])
+        if node in self.attending or (node in self.feeders and work <= attention.CHEAP):
+            return False
         widens = self.program.policy.backend.traits.widening_loads and value.before_widening
         if not work or (work == 1 and widens):
             return False
@@ -129,7 +140,11 @@ class _Stager:
                 rule = partial(reductions.argsort, program, axis=axis)
             case p.Suppress():
                 rule = partial(reductions.suppress, program)
-            case p.MatMul():
+            case Scores() if node in self.attending:
+                rule = partial(attention.scores, program)
+            case Attention():
+                return attention.fused(program, *operands) or attention.expanded(program, *operands)
+            case p.MatMul() | Scores():
                 product = program.with_strided(
                     partial(products.matmul, program, self._is_read_transposed(node)), *operands
                 )
@@ -214,7 +229,7 @@ class _Stager:
                 donor = graph.donated[index]
                 output = self.in_place.buffers.get(donor, output)
                 program.donated[output] = self.inputs[donor]
-                if is_already_in(value, Formula.stored(output, node.shape)):
+                if formulas.are_equal(value, Formula.stored(output, node.shape)):
                     continue
                 value = self._safe_to_write(value, memory[donor], donors)
             elif self._is_whole_temporary(value):

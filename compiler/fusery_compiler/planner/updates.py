@@ -12,8 +12,8 @@ from fusery.graph import Graph, Node
 from fusery.graph import primitives as p
 from fusery.graph.spec import Shape, accumulator
 from fusery.sizes import always, dims_in
-from fusery_compiler.ir.formulas import Formula, NotStridedError, sliced
-from fusery_compiler.ir.kernel import TAKE_OVER, Buffer, Stage, structure_of
+from fusery_compiler.ir.formulas import Formula, NotStridedError, are_equal, sliced
+from fusery_compiler.ir.kernel import TAKE_OVER, Buffer, Stage
 from fusery_compiler.planner import indexing
 from fusery_compiler.planner.program import Program
 
@@ -162,7 +162,7 @@ class InPlace:
     def _set_slice(self, node: Node, op: p.SetSlice, x: Formula, boxes: set[_Box]) -> None:
         patch = self._values[node.operands[1]]
         place = sliced(x, op.starts, patch.shape, op.steps)
-        if not is_already_in(patch, place):
+        if not are_equal(patch, place):
             written = {box.sliced(x.shape, op.starts, patch.shape, op.steps) for box in boxes}
             (patch,) = self._clear_the_way(node, x.reads[0].buffer, written)
             self._program.write(patch, place)
@@ -183,8 +183,3 @@ class InPlace:
         program.source = node
         program.packed = {k: b for k, b in program.packed.items() if program.holds_fixed(b)}
         return [self._values[x] for x in node.operands[1:]]
-
-
-def is_already_in(x: Formula, place: Formula) -> bool:
-    x, place = x.coalesced(), place.coalesced()
-    return (x.axes, structure_of(x.body)) == (place.axes, structure_of(place.body))

@@ -8,6 +8,7 @@ from mlir import ir
 from fusery.errors import ScheduleError
 from fusery.options import Options
 from fusery_compiler.backends.cpu import fusion, narrow, products
+from fusery_compiler.backends.cpu.attention.tasks import AttentionModule
 from fusery_compiler.backends.cpu.blocks import blocking
 from fusery_compiler.backends.cpu.lowering import lower
 from fusery_compiler.backends.cpu.schedule import space_of
@@ -27,7 +28,9 @@ from fusery_compiler.transform import Script, apply, mlir_context, policy
 
 
 class CpuBackend(Backend):
-    traits = Traits(offset_operands=True, whole_columns=True, simd=True, winograd=True)
+    traits = Traits(
+        offset_operands=True, whole_columns=True, simd=True, attention=True, winograd=True
+    )
     refusal = staticmethod(fusion.refusal)
 
     def __init__(self, machine: Machine) -> None:
@@ -55,8 +58,11 @@ class CpuBackend(Backend):
             schedule = Script(space.script).resolve(chosen)
             block = tuple(chosen[knob.name] for knob in space.blocks)
             bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
-            written = BlockedModule(
-                blocking(kernel, block, bands), self.machine, symbol_of(source), chosen
+            symbol = symbol_of(source)
+            written = (
+                AttentionModule(kernel, self.machine, symbol)
+                if kernel.stages[0].kind == "attention"
+                else BlockedModule(blocking(kernel, block, bands), self.machine, symbol, chosen)
             )
             show("linalg", written.text)
             module = ir.Module.parse(written.text)

@@ -229,8 +229,6 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
             spills += 0.1 * (columns * BAND * itemsize > machine.l2_bytes // 4)
         else:
             spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
-        if len(products) > 1:  # the passes between two products should stay in the first level
-            spills += 0.1 * (result > machine.l1_bytes // 2)
         count = math.prod(
             max(modest(n) // size, 1) if is_open(n) else -(-n // size)
             for n, size in zip(true_grid, sizes)

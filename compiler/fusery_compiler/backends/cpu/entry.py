@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fusery.sizes import (
     largest,
+    maximum,
 )
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.cpu import payload, prefetching, sequences
@@ -50,7 +51,7 @@ class KernelModule:
     """Finds the operands. A subclass writes the rest of the entry point on construction."""
 
     def __init__(self, kernel: Kernel, symbol: str) -> None:
-        self.symbol, self.tasks, self.counts_tasks = symbol, 1, False
+        self.kernel, self.symbol, self.tasks, self.counts_tasks = kernel, symbol, 1, False
         self.scripted: dict[str, str] = {}  # the functions that a user's script saw, by name
         self.room: Room | None = None  # for their temporaries, if sizes are open
         self.scratch_bytes = self.reserved = 0
@@ -76,6 +77,19 @@ class KernelModule:
         text = f"func.func @{self.symbol}({declared(self._parameters)}) {{\n{body}}}\n"
         text += "".join(f"func.func private @{name}{rest}" for rest, name in self._nests.items())
         return "".join([text, *self.scripted.values(), *_routines_called_in(text)])
+
+    def counted_share(self, tasks: int, blocks: int) -> tuple[Value, Value]:
+        """Tell the runtime how many tasks a call has. Gives the range of blocks that these are."""
+        emit, count = self.emit, self.emit.constant(tasks, "i64")
+        self.counts_tasks, self.scratch_bytes = True, max(self.scratch_bytes, 8)
+        if self.kernel.takes_over:
+            source, target = (self.pointers[b] for b in self.kernel.operands[:2])
+            same = emit.value(f'llvm.icmp "eq" {source}, {target} : {POINTER}', "i1")
+            count = emit.op("arith.select", same, emit.constant(0, "i64"), count)
+        emit.line(f"llvm.store {count}, {self.scratch} : i64, {POINTER}")
+        total, divisor = map(emit.constant, (blocks, maximum(tasks, 1)))
+        first, last = (emit.op("arith.muli", task, total) for task in (self.begin, self.end))
+        return emit.op("arith.divui", first, divisor), emit.op("arith.divui", last, divisor)
 
     def locate(self, buffer: Buffer, pointer: Value) -> None:
         self.pointers[buffer], self.memory[buffer] = pointer, memref_at(self.emit, pointer, buffer)

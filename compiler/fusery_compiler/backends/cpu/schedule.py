@@ -105,6 +105,8 @@ def _knob(name: str, default: int, others: Iterable[int]) -> Knob:
 
 
 def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
+    if kernel.stages[0].kind == "attention":
+        return Space((), {}, (), ())
     block = blocks.default_block(kernel, machine)
     sizes = []
     for axis, (size, default, step) in enumerate(zip(kernel.grid, block, blocks.multiples(kernel))):

@@ -11,13 +11,12 @@ from fusery.sizes import (
     Dim,
     is_open,
     largest,
-    maximum,
     minimum,
 )
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu import amx, narrow, packing, payload, prefetching, tiles
 from fusery_compiler.backends.cpu.blocks import Blocking
-from fusery_compiler.backends.cpu.entry import POINTER, KernelModule, advanced
+from fusery_compiler.backends.cpu.entry import KernelModule, advanced
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, goes_by_rows, nest_of
 from fusery_compiler.backends.cpu.payload import Starts
 from fusery_compiler.backends.cpu.pieces import OpenNests
@@ -43,7 +42,12 @@ class BlockedModule(KernelModule):
         counted = blocking.kernel.dims or blocking.kernel.takes_over
         in_tiles = any(amx.takes(machine, stage) for stage in self.products)
         self.matrices = amx.MatrixUnit(self) if in_tiles else None
-        with emit.loop(*(self._open_share() if counted else self._share())) as number:
+        share = (
+            self.counted_share(blocking.tasks, math.prod(blocking.counts))
+            if counted
+            else self._share()
+        )
+        with emit.loop(*share) as number:
             self._block(number)
         if self.matrices:
             self.matrices.release()
@@ -53,19 +57,6 @@ class BlockedModule(KernelModule):
         emit, per_task = self.emit, self.emit.constant(self.blocking.blocks_per_task)
         first, last = (emit.op("arith.muli", task, per_task) for task in (self.begin, self.end))
         return first, emit.op("arith.minsi", last, emit.constant(math.prod(self.blocking.counts)))
-
-    def _open_share(self) -> tuple[Value, Value]:
-        emit, tasks = self.emit, self.blocking.tasks
-        self.counts_tasks, self.scratch_bytes = True, max(self.scratch_bytes, 8)
-        count = emit.constant(tasks, "i64")
-        if self.blocking.kernel.takes_over:
-            source, target = (self.pointers[b] for b in self.blocking.kernel.operands[:2])
-            same = emit.value(f'llvm.icmp "eq" {source}, {target} : {POINTER}', "i1")
-            count = emit.op("arith.select", same, emit.constant(0, "i64"), count)
-        emit.line(f"llvm.store {count}, {self.scratch} : i64, {POINTER}")
-        blocks, divisor = map(emit.constant, (math.prod(self.blocking.counts), maximum(tasks, 1)))
-        first, last = (emit.op("arith.muli", task, blocks) for task in (self.begin, self.end))
-        return emit.op("arith.divui", first, divisor), emit.op("arith.divui", last, divisor)
 
     def _block(self, number: Value) -> None:
         emit, blocking = self.emit, self.blocking

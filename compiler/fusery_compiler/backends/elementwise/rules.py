@@ -35,10 +35,14 @@ from fusery_compiler.ir.emitter import Emitter, Value
 
 
 def apply(
-    emit: Emitter, op: Elementwise, operands: Sequence[Value], dtypes: Sequence[DType]
+    emit: Emitter,
+    op: Elementwise,
+    operands: Sequence[Value],
+    dtypes: Sequence[DType],
+    lanes: int | None = None,
 ) -> Value:
     """`op` on values in registers, whose dtypes in the graph are `dtypes`."""
-    scope = Scope(emit)
+    scope = Scope(emit, lanes)
     numbers = [
         Number(scope, value, accumulator(dtype))
         for value, dtype in zip(operands, dtypes, strict=True)

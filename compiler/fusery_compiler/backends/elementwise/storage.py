@@ -25,8 +25,8 @@ def register_type(dtype: DType) -> str:
     return element_type(accumulator(dtype))
 
 
-def from_storage(emit: Emitter, raw: Value, dtype: DType) -> Value:
-    stored = Number(Scope(emit), raw, _stored_as(dtype))
+def from_storage(emit: Emitter, raw: Value, dtype: DType, lanes: int | None = None) -> Value:
+    stored = Number(Scope(emit, lanes), raw, _stored_as(dtype))
     if dtype == BOOL:
         return (stored != 0).value
     return stored.view(dtype).astype(accumulator(dtype)).value

@@ -1,0 +1,179 @@
+"""Loops, variables and vectors in a kernel's entry point. Indices are int64 `Number`s."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from fusery.graph.spec import BOOL, INT64, accumulator
+from fusery.sizes import is_open
+from fusery_compiler.backends import elementwise, linalg
+from fusery_compiler.backends.cpu.entry import POINTER, KernelModule
+from fusery_compiler.backends.elementwise.number import Number, Scope
+from fusery_compiler.ir.emitter import Value, typed
+from fusery_compiler.ir.kernel import IOTA, Buffer
+from fusery_compiler.machines import Machine
+
+Index = Number | int
+
+
+class Variable:
+    """A number on the stack, which LLVM turns into a register."""
+
+    def __init__(self, first: Number) -> None:
+        self._first, self._emit = first, first.scope.emit
+        with self._emit.at_start():
+            text = f"llvm.alloca {self._emit.constant(1, 'i64')} x {first.value.type}"
+            self._place = self._emit.value(f"{text} : (i64) -> {POINTER}", POINTER)
+        self.set(first)
+
+    def get(self) -> Number:
+        type = self._first.value.type
+        value = self._emit.value(f"llvm.load {self._place} : {POINTER} -> {type}", type)
+        return replace(self._first, value=value)
+
+    def set(self, x: Number) -> None:
+        self._emit.line(f"llvm.store {typed([x.value, self._place])}")
+
+
+class Vectors:
+    def __init__(self, module: KernelModule, machine: Machine, lanes: int) -> None:
+        self.module, self.emit, self.lanes = module, module.emit, lanes
+        self.registers = machine.vector_registers
+        self.scalars, self.vectors = (Scope(self.emit, n, machine.fma) for n in (None, lanes))
+
+    def integer(self, x: Index) -> Number:
+        return (
+            x
+            if isinstance(x, Number)
+            else Number(self.scalars, self.emit.constant(x, "i64"), INT64)
+        )
+
+    def least(self, a: Index, b: Index) -> Number:
+        return self.integer(a).op("arith.minsi", self.integer(b))
+
+    @contextmanager
+    def loop(self, begin: Index, end: Index, step: int = 1, unroll: int = 1) -> Iterator[Number]:
+        low, high, by = (self.integer(x).value for x in (begin, end, step))
+        index = self.emit.fresh("i64")
+        hint = f"{{loop_annotation = #llvm.loop_annotation<unroll = <count = {unroll} : i32>>}}"
+        header = f"scf.for {index} = {low} to {high} step {by} : i64"
+        with self.emit.region(header, footer=hint if unroll > 1 else ""):
+            yield Number(self.scalars, index, INT64)
+
+    def when(self, condition: Number) -> AbstractContextManager[None]:
+        return self.emit.region(f"scf.if {condition.value}")
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        return self.emit.region("else")
+
+    def spread(self, x: Number) -> Number:
+        if x.scope.lanes:
+            return x
+        value = self.emit.convert("vector.broadcast", x.value, self.vectors.type(x.dtype))
+        return Number(self.vectors, value, x.dtype)
+
+    def counting(self) -> Number:
+        steps = self.emit.constant(f"dense<{list(range(self.lanes))}>", self.vectors.type(INT64))
+        return Number(self.vectors, steps, INT64)
+
+    def first(self, count: Index) -> Number:
+        """True in so many lanes."""
+        type = self.vectors.type(BOOL)
+        mask = self.emit.value(f"vector.create_mask {self._index(count)} : {type}", type)
+        return Number(self.vectors, mask, BOOL)
+
+    def any(self, x: Number) -> Number:
+        text = f"vector.reduction <or>, {x.value} : {x.value.type} into i1"
+        return Number(self.scalars, self.emit.value(text, "i1"), BOOL)
+
+    def scalar(self, buffer: Buffer, address: Number) -> Number:
+        if buffer is IOTA:
+            return address
+        memory = self.module.memory[buffer]
+        text = f"memref.load {memory}[{self._index(address)}] : {memory.type}"
+        return self._loaded(self.emit.value(text, linalg.element_of(memory)), buffer, self.scalars)
+
+    def load(
+        self, buffer: Buffer, address: Index, stride: int = 1, count: Index | None = None
+    ) -> Number:
+        """Lanes from `count` on are not read, and are 0."""
+        if buffer is IOTA:
+            return self.spread(self.integer(address)) + self._steps(stride)
+        memory = self.module.memory[buffer]
+        element = linalg.element_of(memory)
+        place, type = f"{memory}[{self._index(address)}]", f"vector<{self.lanes}x{element}>"
+        plain = f"vector.load {place} : {memory.type}, {type}"
+        if stride == 1 and self._is_whole(count):
+            return self._loaded(self.emit.value(plain, type), buffer, self.vectors)
+        count = self.integer(self.lanes if count is None else count)
+        mask, result = self.first(count).value, self.emit.fresh(type)
+        zeros = self.emit.constant(f"dense<{'0.0' if element[0] == 'f' else 0}>", type)
+        types = f"{mask.type}, {type} into {type}"
+        if stride != 1:
+            steps = self._steps(stride).value
+            text = f"vector.gather {place}[{steps}], {mask}, {zeros} : {memory.type}, {steps.type}"
+            return self._loaded(self.emit.value(f"{text}, {types}", type), buffer, self.vectors)
+        # Few processors mask a load of every type in one instruction.
+        with self.emit.region(f"scf.if {(count >= self.lanes).value} -> {type}", [result]):
+            self.emit.line(f"scf.yield {self.emit.value(plain, type)} : {type}")
+        with self.otherwise():
+            text = f"vector.maskedload {place}, {mask}, {zeros} : {memory.type}, {types}"
+            self.emit.line(f"scf.yield {self.emit.value(text, type)} : {type}")
+        return self._loaded(result, buffer, self.vectors)
+
+    def store(self, buffer: Buffer, address: Index, x: Number, count: Index | None = None) -> None:
+        memory = self.module.memory[buffer]
+        place = f"{memory}[{self._index(address)}]"
+        if count is None or self._is_whole(count):
+            self.emit.line(f"vector.store {x.value}, {place} : {memory.type}, {x.value.type}")
+        else:
+            mask = self.first(count).value
+            types = f"{memory.type}, {mask.type}, {x.value.type}"
+            self.emit.line(f"vector.maskedstore {place}, {mask}, {x.value} : {types}")
+
+    def prefetch(self, buffer: Buffer, address: Number) -> None:
+        memory = self.module.memory[buffer]
+        place = f"{memory}[{self._index(address)}]"
+        self.emit.line(f"memref.prefetch {place}, read, locality<2>, data : {memory.type}")
+
+    def transposed(self, rows: Sequence[Number]) -> list[Number]:
+        half = self.lanes // 2
+        zipped = [lane for i in range(half) for lane in (i, self.lanes + i)]
+        halves = zipped, [lane + half for lane in zipped]
+        for _ in range(half.bit_length()):
+            rows = [self._shuffled(a, b, x) for a, b in zip(rows, rows[half:]) for x in halves]
+        return list(rows)
+
+    def totals(self, rows: Sequence[Number]) -> Number:
+        """The sum of each vector, in a lane of its own."""
+        even, odd = (range(first, 2 * self.lanes, 2) for first in (0, 1))
+        while len(rows) > 1:
+            pairs = zip(rows[::2], rows[1::2])
+            rows = [self._shuffled(a, b, even) + self._shuffled(a, b, odd) for a, b in pairs]
+        return rows[0]
+
+    def across(self, combine: Callable[[Number, Number], Number], x: Number) -> Number:
+        """All the lanes combined, in every lane."""
+        for bit in range(self.lanes.bit_length() - 1):
+            x = combine(x, self._shuffled(x, x, [lane ^ (1 << bit) for lane in range(self.lanes)]))
+        return x
+
+    def _shuffled(self, a: Number, b: Number, lanes: Sequence[int]) -> Number:
+        type = a.value.type
+        text = f"vector.shuffle {a.value}, {b.value} {list(lanes)} : {type}, {type}"
+        return Number(self.vectors, self.emit.value(text, type), a.dtype)
+
+    def _is_whole(self, count: Index | None) -> bool:
+        return count is None or (
+            not isinstance(count, Number) and not is_open(count) and count >= self.lanes
+        )
+
+    def _steps(self, stride: int) -> Number:
+        return self.counting() * self.spread(self.integer(stride))
+
+    def _index(self, x: Index) -> Value:
+        return self.emit.convert("arith.index_cast", self.integer(x).value, "index")
+
+    def _loaded(self, raw: Value, buffer: Buffer, scope: Scope) -> Number:
+        value = elementwise.from_storage(self.emit, raw, buffer.dtype, scope.lanes)
+        return Number(scope, value, accumulator(buffer.dtype))

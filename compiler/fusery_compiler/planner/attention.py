@@ -1,0 +1,207 @@
+"""Stages for attention.
+
+Its scores are a formula like any other, in which a `Dot` stands for a whole dot product. So scales,
+masks and regrouped heads need no cases here: they are written into it, and it into one stage.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fusery.graph import Graph, Node, Primitive, Spec, ops, topological
+from fusery.graph import primitives as p
+from fusery.graph.spec import accumulator
+from fusery.sizes import largest
+from fusery_compiler.ir import attention, formulas
+from fusery_compiler.ir.estimates import volume
+from fusery_compiler.ir.formulas import Formula, NotStridedError
+from fusery_compiler.ir.kernel import (
+    IOTA,
+    Access,
+    Stage,
+    extent,
+    gathered,
+    load,
+    loads,
+    readdress,
+    strides_in_order,
+)
+from fusery_compiler.ir.product import Product
+from fusery_compiler.planner import products, reductions
+from fusery_compiler.planner.internal import Attention, Scores
+from fusery_compiler.planner.program import Program
+from fusery_compiler.planner.sharing import VIEWS
+
+CHEAP = 6  # the cost of a mask or an operand that is better computed again than stored
+MANY_QUERIES = 8
+
+
+@dataclass(frozen=True)
+class Dot(Primitive):
+    """The sum of `depth` products. Its operands are the first factors, and the rest follow them."""
+
+    depth: int
+    strides: tuple[int, int]
+    source: Node | None
+
+    tag = "dot"
+
+    def infer(self, query: Spec, key: Spec) -> Spec:
+        return query
+
+
+def sources(bodies: Iterable[Node]) -> set[Node | None]:
+    """The `Scores` that are written into these."""
+    return {node.op.source for node in topological(bodies) if isinstance(node.op, Dot)}
+
+
+def paths(graph: Graph) -> list[list[Node]]:
+    """For each `Scores`, the nodes from it to its `Attention`."""
+    found = [[node] for node in graph.nodes if isinstance(node.op, Scores)]
+    for path in found:
+        while not isinstance(path[-1].op, Attention):
+            path += graph.users[path[-1]]
+    return found
+
+
+def feeders(graph: Graph, paths: set[Node]) -> set[Node]:
+    """The views and the elementwise work that only these nodes need."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes) if paths else ():
+        only = all(user in paths or user in found for user in graph.users[node])
+        if only and isinstance(node.op, (p.Elementwise, *VIEWS)):
+            found.add(node)
+    return found
+
+
+def scores(program: Program, a: Formula, b: Formula) -> Formula:
+    shape, wide = (*a.shape[:-1], b.shape[-1]), accumulator(a.dtype)
+    product = products.product_of(program, a, b)
+    if len(product.depth) != 1:
+        raise NotStridedError
+    operands = [product.a, product.b]
+    # A scale goes to the smaller operand, so that a cache is read as it is.
+    small, large = sorted((0, 1), key=lambda side: product.size_of(operands[side]))
+    if scaled := _without_scale(operands[large]):
+        operands[large], factor = scaled
+        operands[small] = replace(operands[small], body=operands[small].body * factor)
+    accesses = [_in_memory(program, product, x) for x in operands]
+    kept, (depth,) = range(len(product.sizes) - 1), product.depth
+    dot = Dot(
+        product.sizes[depth],
+        (accesses[0].strides[depth], accesses[1].strides[depth]),
+        program.source,
+    )
+    body = dot(*(ops.cast(load(access.along(kept)), wide) for access in accesses))
+    return Formula(shape, product.sizes[:-1], body).coalesced().cast(a.dtype)
+
+
+def _without_scale(x: Formula) -> tuple[Formula, Node] | None:
+    """A view and the constant by which it is multiplied, if that shrinks it moderately."""
+    if x.body.op != p.Binary("mul") or accumulator(x.dtype) != x.dtype:
+        return None
+    for rest, factor in (x.body.operands, x.body.operands[::-1]):
+        shrinks = isinstance(factor.op, p.Constant) and 2**-8 <= abs(factor.op.evaluate()) <= 1
+        if shrinks and _narrowest(replace(x, body=rest)).access:
+            return replace(x, body=rest), factor
+    return None
+
+
+def _narrowest(x: Formula) -> Formula:
+    """x before any casts that keep its values, since the kernel widens what it loads."""
+    match x.body:
+        case Node(p.Cast(), [y]) if y.spec.kind == "f" and y.dtype.itemsize < x.dtype.itemsize:
+            return _narrowest(replace(x, body=y))
+    return x
+
+
+def _in_memory(program: Program, product: Product, x: Formula) -> Access:
+    return products.view(program, product, _narrowest(x)).reads[0]
+
+
+def fused(program: Program, scores: Formula, values: Formula) -> Formula | None:
+    """One stage, unless the operands do not lie as it needs."""
+    if not sources([scores.body]):
+        return None
+    try:
+        product = products.product_of(program, scores, values)
+    except NotStridedError:
+        return None
+    if len(product.depth) != 1 or len(product.columns) != 1 or gathered([scores.body]):
+        return None
+    (dot,) = (node for node in topological([product.a.body]) if isinstance(node.op, Dot))
+    assert isinstance(dot.op, Dot)
+    # Whichever operand of the first product varies along the softmax holds the keys.
+    factors = sorted(zip(dot.operands, dot.op.strides), key=lambda x: _varies(x[0], -1))
+    rows = product.batch + product.rows
+    if (
+        [_varies(x, -1) for x, _ in factors] != [False, True]
+        or not all(dot.op.strides)
+        or not all(_varies(product.a.body, axis) for axis in rows)
+        or not _varies(product.b.body, product.columns[0])
+    ):
+        return None
+    queries, keys = (_deepened(x, stride) for x, stride in factors)
+    score = _replaced(product.a.body, dot, queries * keys)
+    value = _deepened(ops.cast(load(_in_memory(program, product, product.b)), scores.dtype))
+    order = replace(product.a, body=factors[0][0]).storage_order(rows) + product.columns
+    buffer = program.buffer(extent(product.sizes, order), scores.dtype, scores, values)
+    sizes = (*product.sizes, dot.op.depth)
+    target = Access(buffer, 0, strides_in_order(sizes, order))
+    stage = Stage("attention", sizes, score * value, target, 2, "add")
+    program.add(_with_masks_by_key(program, stage.coalesced()))
+    shape, kept = (*scores.shape[:-1], values.shape[-1]), range(len(sizes) - 2)
+    return Formula(shape, sizes[:-2], load(target.along(kept))).coalesced()
+
+
+def _varies(body: Node, axis: int) -> bool:
+    return any(access.strides[axis] for access in loads([body]))
+
+
+def _deepened(body: Node, stride: int = 0) -> Node:
+    return readdress(body, lambda access: replace(access, strides=(*access.strides, stride)))
+
+
+def _replaced(body: Node, dot: Node, product: Node) -> Node:
+    """The score, with the depth as one more axis."""
+    new = {dot: product}
+    for node in topological([body]):
+        if node not in new:
+            operands = [new[x] for x in node.operands]
+            new[node] = node.with_operands(operands) if operands else _deepened(node)
+    return new[body]
+
+
+def _with_masks_by_key(program: Program, stage: Stage) -> Stage:
+    """Many queries run along the vectors, so a mask that the heads share is worth transposing."""
+    parts = attention.Attention(stage)
+    along = parts.query_axis
+    if along is None or largest(parts.query_count) < MANY_QUERIES:
+        return stage
+    copies, count = {}, volume(stage.sizes[:-1]) // stage.columns
+    for access in parts.masks:
+        shared = access.footprint(stage.sizes) < count
+        if access.buffer is not IOTA and access.strides[along] not in (0, 1) and shared:
+            used = [i for i, stride in enumerate(access.strides) if stride and i != along] + [along]
+            sizes = tuple(stage.sizes[axis] for axis in used)
+            if (contents := (access.along(used), sizes)) not in program.packed:
+                copy = program.copied(Formula(sizes, sizes, load(contents[0])), row_major=True)
+                program.packed[contents] = copy.reads[0].buffer
+            copies[access] = Access(
+                program.packed[contents], 0, strides_in_order(stage.sizes, used)
+            )
+    return stage.reindexed(stage.sizes, lambda access: copies.get(access, access))
+
+
+def expanded(program: Program, scores: Formula, values: Formula) -> Formula:
+    """As reductions, maps and a product."""
+
+    def combined(fn: str, x: Formula, per_row: Formula) -> Formula:
+        both = partial(formulas.applied, p.Binary(fn))
+        return program.with_strided(both, x, formulas.broadcast(per_row, x.shape))
+
+    scores, last = program.stored(scores, row_major=True), (len(scores.shape) - 1,)
+    shifted = combined("sub", scores, reductions.reduce(program, "max", scores, last))
+    terms = program.stored(formulas.applied(p.Unary("exp"), shifted), row_major=True)
+    weights = combined("div", terms, reductions.reduce(program, "add", terms, last))
+    return program.with_strided(partial(products.matmul, program, False), weights, values)
