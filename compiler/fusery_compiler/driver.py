@@ -8,6 +8,7 @@ from fusery.formats.artifact import Artifact
 from fusery.graph import Graph, origin
 from fusery.options import Options
 from fusery.placement import CPU
+from fusery.sizes.effort import remembering
 from fusery_compiler.backends.cpu.backend import CpuBackend
 from fusery_compiler.backends.gpu.backend import CudaBackend, OpenCLBackend
 from fusery_compiler.ir import dialect
@@ -47,7 +48,7 @@ def plan_graph(
     """`plain_nodes` are those that a user's script will see, with None for all of them."""
     placement = Placement.of(targets.resolve(target), place or {}, partial(backend_of, target))
     policy = Policy(placement, options.fuse, plain_nodes is None, plain_nodes or frozenset())
-    with origin(""):
+    with origin(""), remembering():
         return make_plan(optimize(graph, options, observe), graph, policy, observe)
 
 
@@ -59,7 +60,7 @@ def compile_kernel(
     observe: Observer | None = None,
 ) -> CompiledKernel:
     backend = backend_of(target, dialect.device_of(source))
-    with origin(""):
+    with origin(""), remembering():
         return backend.compile(source, options, choices or {}, observe)
 
 

@@ -19,6 +19,7 @@ from fusery.quantization import encoding, formats
 from fusery.quantization.formats import Block, Format
 from fusery.quantization.layers import Layer, layers_of
 from fusery.quantization.narrowing import Narrow, Narrower
+from fusery.sizes.effort import remembering
 
 Progress: TypeAlias = Callable[[int, int], None]
 Model = TypeVar("Model", Graph, GraphSet)
@@ -123,6 +124,7 @@ def _show(done: int, total: int) -> None:
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
 
 
+@remembering()
 def _rewritten(graph: Graph, narrow: Mapping[Layer, Narrow], narrower: Narrower) -> Graph:
     layers = {layer.node: layer for layer in narrow}
     new: dict[Node, Node] = {}

@@ -14,7 +14,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusery.errors import ArgumentError, OpenSizeError, ShapeError
-from fusery.sizes.effort import spend
+from fusery.sizes.effort import remembered, spend
 
 LARGEST = 2**48  # of a bound, which leaves room in an int64 for sums of sizes in bytes
 _MOST_TERMS, _MOST_FACTORS = 256, 32
@@ -31,6 +31,7 @@ else:
 
 def _arithmetic(function: Callable[[int, int], Any]) -> tuple[Any, Any]:
     """An operator and its reflection, for integers of any kind."""
+    function = remembered(function)
 
     def forward(a: int, b: Any) -> Any:
         return function(a, as_size(b)) if _is_integer(b) else NotImplemented
@@ -71,7 +72,7 @@ class OpenSize(_Number):
     __lt__, __gt__ = _arithmetic(lambda a, b: _decide(b - a - 1, a, "<", b))
 
     def __neg__(self) -> int:
-        return _product(self, -1)
+        return self * -1
 
     def __abs__(self) -> int:
         return maximum(self, -self)
@@ -216,6 +217,11 @@ def divide(a: int, b: int) -> tuple[int, int]:
     """
     if not (is_open(a) or is_open(b)):
         return divmod(a, b)
+    return _long_division(a, b)
+
+
+@remembered
+def _long_division(a: int, b: int) -> tuple[int, int]:
     divisor, coefficient = next(iter(terms(b).items()))
     quotient = rest = 0
     while a != 0:
@@ -229,7 +235,7 @@ def divide(a: int, b: int) -> tuple[int, int]:
 
 def bounds(size: int) -> tuple[int, int]:
     """Numbers between which a size always lies. They are seldom far from the tightest."""
-    return (_least(size), -_least(-size)) if is_open(size) else (size, size)
+    return _bounds(size) if is_open(size) else (size, size)
 
 
 def largest(size: int) -> int:
@@ -274,6 +280,12 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
+@remembered
+def _bounds(size: int) -> tuple[int, int]:
+    return _least(size), -_least(-size)
+
+
+@remembered
 def _least(size: int) -> int:
     return _lower_bound(size, iter(range(_PROOF_STEPS)))
 
@@ -367,4 +379,4 @@ def _is_quotient(size: int) -> bool:
 
 
 def _is_integer(value: object) -> bool:
-    return isinstance(value, OpenSize | Integral)
+    return isinstance(value, (int, OpenSize, Integral))  # the last is slow to test

@@ -18,6 +18,7 @@ from fusery.graph.graph import input_of
 from fusery.graph.node import Node, collecting
 from fusery.graph.spec import Spec
 from fusery.sizes import dims_in
+from fusery.sizes.effort import remembering
 from fusery.tracing import conditions, donation
 from fusery.tracing.capture import Capture, current
 from fusery.tracing.guards import Numbers, Provenance, Role
@@ -83,6 +84,7 @@ def _named(argnums: Sequence[int], names: Sequence[str], what: str) -> set[str]:
     return {names[number] for number in argnums}
 
 
+@remembering()
 def record(
     traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session
 ) -> Trace:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 
 from fusery.sizes import Dim, bounds, dims_in, divide, is_open, substitute
+from fusery.sizes.effort import remembered
 from fusery.sizes.examples import usual_value
 from fusery.sizes.expressions import terms
 
@@ -18,8 +19,11 @@ class Extent(Dim):
 
 def typical(size: int) -> int:
     """A number to plan for, in place of a size or the length of a stride."""
-    if not is_open(size):
-        return abs(size)
+    return _typical(size) if is_open(size) else abs(size)
+
+
+@remembered
+def _typical(size: int) -> int:
     return max(abs(substitute(size, {dim: typical_value(dim) for dim in dims_in([size])})), 2)
 
 

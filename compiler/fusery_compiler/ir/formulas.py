@@ -11,6 +11,7 @@ from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, DType, Shape
 from fusery.sizes import (
     is_open,
 )
+from fusery.sizes.effort import remembered
 from fusery_compiler.ir.estimates import (
     divides,
     growth,
@@ -131,7 +132,7 @@ class Formula:
     def by_dimension(self) -> tuple["Formula", list[list[int]]]:
         """This formula with no axis across two dimensions, and the axes of each dimension."""
         x = self.coalesced()
-        x = x.refined(common_axes([x.axes, x.shape]))
+        x = x.refined(common_axes(x.axes, x.shape))
         return x, x.axes_within(x.shape)
 
     def axes_within(self, shape: Shape) -> list[list[int]]:
@@ -151,7 +152,8 @@ class Formula:
         return [next(ordered) if axis in known else axis for axis in chosen]
 
 
-def common_axes(options: Iterable[Shape]) -> Shape:
+@remembered
+def common_axes(*options: Shape) -> Shape:
     """The coarsest axes that refine each of these ways to count the same elements."""
     products = {math.prod(sizes[i:]) for sizes in options for i in range(len(sizes))}
     cuts = sorted({1} | products, key=growth)
@@ -165,10 +167,10 @@ def common_axes(options: Iterable[Shape]) -> Shape:
 def aligned(operands: Sequence[Formula]) -> list[Formula]:
     """Formulas of one size over the same axes."""
     try:
-        axes = common_axes(x.axes for x in operands)
+        axes = common_axes(*[x.axes for x in operands])
     except NotStridedError:
         operands = [x.coalesced() for x in operands]
-        axes = common_axes(x.axes for x in operands)
+        axes = common_axes(*[x.axes for x in operands])
     return [x.refined(axes) for x in operands]
 
 
