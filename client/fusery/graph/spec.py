@@ -16,6 +16,7 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 BOOL: DType = np.dtype(bool)
+INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT16: DType = np.dtype(np.float16)

@@ -8,14 +8,10 @@ back end reads the `Parts`, and multiplies with its own instructions.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Bitcast
-from fusery.graph.spec import FLOAT32
+from fusery.graph.spec import FLOAT32, INT32
 from fusery_compiler.ir.kernel import Access, Stage
-
-INT32 = np.dtype(np.int32)
 
 
 class Panels(NamedTuple):

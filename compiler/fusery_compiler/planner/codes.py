@@ -12,11 +12,10 @@ import numpy as np
 
 from fusery.graph import Node, Primitive, ops
 from fusery.graph import primitives as p
-from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, DType, Shape
+from fusery.graph.spec import BFLOAT16, FLOAT16, FLOAT32, INT32, DType, Shape
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula, NotStridedError
 from fusery_compiler.ir.kernel import Buffer, extent, loads
-from fusery_compiler.ir.narrow import INT32
 from fusery_compiler.passes.constants import is_splat, splat_value
 from fusery_compiler.planner.internal import RowMajor
 

@@ -16,11 +16,10 @@ import numpy as np
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph import primitives as p
 from fusery.graph.node import on_device
-from fusery.graph.spec import FLOAT32, Shape
+from fusery.graph.spec import FLOAT32, INT32, Shape
 from fusery.sizes import is_open
 from fusery_compiler.ir import narrow
 from fusery_compiler.ir.backend import Backend
-from fusery_compiler.ir.narrow import INT32
 from fusery_compiler.planner.codes import INT8, UINT8, Coded, Decoder
 from fusery_compiler.planner.internal import NarrowProduct, RowMajor, fixed_nodes
 from fusery_compiler.planner.policy import Policy
@@ -169,9 +168,10 @@ class _Rewriter:
 def _multiply(a: Node, codes: Node, bits: int, block: int, width: int, *scales: Node) -> Node:
     """The last of any scales is b's, [blocks, columns]. The others are a's, [rows, blocks]."""
     (*rows, depth), columns, group = a.shape, codes.shape[-1], narrow.group(bits)
-    blocks, words, panels = depth // block, -(-block // group), -(-columns // width)
-    a = ops.pad(a, [0], [-depth % group])
-    codes = ops.pad(codes, [0, 0], [-depth % group, 0])
+    # What must be copied for a last word is padded further, to a length that divides well.
+    padding = -depth % (4 * group) if depth % group else 0
+    blocks, words, panels = depth // block, (block + padding) // group, -(-columns // width)
+    a, codes = ops.pad(a, [0], [padding]), ops.pad(codes, [0, 0], [padding, 0])
     shape = (*rows, panels, width, blocks, words, group)
 
     def by_rows(x: Node, *inner: int) -> Node:

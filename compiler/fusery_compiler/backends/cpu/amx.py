@@ -8,33 +8,17 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from fusery.graph.spec import INT32
 from fusery.sizes import largest
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.cpu.entry import POINTER, KernelModule
-from fusery_compiler.backends.cpu.narrow import LINE_BYTES
-from fusery_compiler.backends.cpu.nests import Loop, Nest, nest_of
+from fusery_compiler.backends.cpu.narrow import AMX_SIDE, LINE_BYTES, amx_step
+from fusery_compiler.backends.cpu.nests import Loop, Nest
 from fusery_compiler.backends.cpu.payload import Starts
 from fusery_compiler.ir.emitter import Value, names, types
-from fusery_compiler.ir.kernel import Access, Buffer, Stage
-from fusery_compiler.ir.narrow import INT32
-from fusery_compiler.machines import Machine
+from fusery_compiler.ir.kernel import Access, Buffer
 
-SIDE = 16
-FEWEST = 4  # rows, and words of a step: with fewer, vectors are as fast
 _A, _B = 4, 6  # the first register of each
-
-
-def takes(machine: Machine, stage: Stage) -> bool:
-    """Scales along the depth would send the sums through memory after every step."""
-    if "amx-int8" not in machine.features or stage.bits != 8 or stage.body.dtype != INT32:
-        return False
-    rows, *_, words, _ = nest_of(stage, stage.sizes).inner
-    contiguous = words.stride(stage.factors[0]) == 4
-    return contiguous and min(largest(rows.size), _step(words)) >= FEWEST
-
-
-def _step(words: Loop) -> int:
-    return next(n for n in range(SIDE, 0, -1) if words.size % n == 0)
 
 
 class MatrixUnit:
@@ -42,72 +26,78 @@ class MatrixUnit:
 
     def __init__(self, module: KernelModule) -> None:
         self.module, self.emit = module, module.emit
-        self.shapes = module.memory[module.on_stack(Buffer(SIDE, INT32))]
-        self._set_shapes([0] * SIDE)
+        self.shapes = module.memory[module.on_stack(Buffer(AMX_SIDE, INT32))]
+        self._set_shapes([0] * AMX_SIDE)
 
     def release(self) -> None:
         self._call("tilerelease")
 
     def multiply(self, nest: Nest, starts: Starts) -> None:
-        emit, rows = self.emit, nest.inner[0]
-        bands = -(-rows.size // SIDE)
-        count, size = emit.constant(bands), emit.constant(rows.size)
-        height = emit.op("arith.ceildivui", size, count)
-        self._configure(height, _step(nest.inner[-2]))
-        last = emit.op("arith.subi", size, height)
+        emit, rows, b = self.emit, nest.inner[0], nest.stage.factors[1]
+        lines = [loop for loop in nest.outer if not loop.stride(b)]  # such as those of an image
+        in_line, size = -(-rows.size // AMX_SIDE), emit.constant(rows.size)
+        bands = in_line * math.prod(loop.size for loop in lines)
+        height = emit.op("arith.ceildivui", size, emit.constant(in_line))
+        self._configure(height, amx_step(nest.inner[-2]))
 
-        def band(number: Value) -> Value:
-            return emit.op("arith.minui", emit.op("arith.muli", number, height), last)
+        def band(number: Value, at: Starts) -> Starts:
+            for loop in reversed(lines):
+                at = self.module.moved(
+                    at, loop, emit.op("arith.remui", number, emit.constant(loop.size))
+                )
+                number = emit.op("arith.divui", number, emit.constant(loop.size))
+            first = emit.op("arith.muli", number, height), emit.op("arith.subi", size, height)
+            return self.module.moved(at, rows, emit.op("arith.minui", *first))
 
-        with self.module.over(nest.outer, starts) as starts:
-            if largest(bands) > 1:
-                with emit.loop(0, bands // 2) as turn:
-                    first = emit.op("arith.addi", turn, turn)
-                    second = emit.op("arith.addi", first, emit.constant(1))
-                    self._bands(nest, starts, [band(first), band(second)], turn)
-            if largest(bands % 2):
-                with emit.loop(bands // 2, (bands + 1) // 2) as turn:
-                    self._bands(nest, starts, [last], turn)
+        turns = (bands + 1) // 2
+        with self.module.over([loop for loop in nest.outer if loop.stride(b)], starts) as at:
+            for count, first, end in (2, 0, bands // 2), (1, bands // 2, turns):
+                if largest(end - first) > 0:
+                    with emit.loop(first, end) as turn:
+                        numbers = [
+                            bodies.affine(emit, emit.constant(i), [(turn, 2)]) for i in range(count)
+                        ]
+                        self._bands(nest, [band(number, at) for number in numbers], turn, turns)
 
-    def _bands(self, nest: Nest, starts: Starts, firsts: Sequence[Value], turn: Value) -> None:
+    def _bands(self, nest: Nest, bands: Sequence[Starts], turn: Value, turns: int) -> None:
         stage, (rows, _, *outer, words, _) = nest.stage, nest.inner
-        (a, b), step, vectors = stage.factors, _step(words), stage.panel // SIDE
-        across = min(vectors, 4 // len(firsts))
-        sums = {(i, j): i * across + j for i in range(len(firsts)) for j in range(across)}
-        steps = Loop(words.size // step, words.axis, words.step * step)
+        (a, b), step, vectors = stage.factors, amx_step(words), stage.panel // AMX_SIDE
+        across = min(vectors, 4 // len(bands))
+        sums = {(i, j): i * across + j for i in range(len(bands)) for j in range(across)}
+        depth = [*outer, Loop(words.size // step, words.axis, words.step * step)]
         multiply = "tdpbsud" if a.buffer.dtype.kind == "i" else "tdpbusd"
 
-        def place(access: Access, at: Starts, band: int, vector: int) -> Value:
-            start = self.emit.op("arith.addi", at[access], self.emit.constant(vector * SIDE))
-            return bodies.affine(self.emit, start, [(firsts[band], rows.stride(access))])
+        def place(access: Access, band: int, vector: int = 0, down: Starts | None = None) -> Value:
+            at = self.emit.op(
+                "arith.addi", bands[band][access], self.emit.constant(vector * AMX_SIDE)
+            )
+            return self.emit.op("arith.addi", at, down[access]) if down else at
 
         for part in range(0, vectors, across):
             for register in sums.values():
                 self._call("tilezero", register)
-            with self.module.over([*outer, steps], starts) as at:
+            with self.module.over(depth, dict.fromkeys((a, b), self.emit.constant(0))) as down:
                 if not part:
-                    self._prefetch(nest, at[b], step, turn)
+                    self._prefetch(nest, place(b, 0, 0, down), turn, turns)
                 for (i, j), register in sums.items():
                     if not j:
-                        self._move("tileloadd64", _A + i, a, place(a, at, i, 0), rows)
+                        self._move("tileloadd64", _A + i, a, place(a, i, 0, down), rows)
                     if not i:
-                        self._move("tileloadd64", _B + j % 2, b, place(b, at, 0, part + j), words)
+                        self._move("tileloadd64", _B + j % 2, b, place(b, 0, part + j, down), words)
                     self._call(multiply, register, _A + i, _B + j % 2)
             for (i, j), register in sums.items():
-                target = place(stage.target, starts, i, part + j)
-                self._move("tilestored64", register, stage.target, target, rows)
+                self._move(
+                    "tilestored64", register, stage.target, place(stage.target, i, part + j), rows
+                )
 
-    def _prefetch(self, nest: Nest, at: Value, step: int, turn: Value) -> None:
-        """These words of the next panel. The turns through this one take their lines in turn."""
+    def _prefetch(self, nest: Nest, at: Value, turn: Value, turns: int) -> None:
+        """This turn's share of the same words in the next panel."""
         emit, stage, line = self.emit, nest.stage, LINE_BYTES // 4
-        memory, turns = self.module.memory[stage.factors[1].buffer], -(-nest.inner[0].size // 32)
-        ahead = stage.panel * math.prod(loop.size for loop in nest.inner[2:-1])
-        bounds = turn, emit.constant(step * stage.panel // line), emit.constant(turns)
-        index = emit.fresh("index")
-        with emit.region("scf.for {} = {} to {} step {}".format(index, *bounds)):
-            word = bodies.affine(
-                emit, emit.op("arith.addi", at, emit.constant(ahead)), [(index, line)]
-            )
+        memory, index = self.module.memory[stage.factors[1].buffer], emit.fresh("index")
+        ahead = emit.constant(stage.panel * math.prod(loop.size for loop in nest.inner[2:-1]))
+        lines = emit.constant(amx_step(nest.inner[-2]) * stage.panel // line)
+        with emit.region(f"scf.for {index} = {turn} to {lines} step {emit.constant(turns)}"):
+            word = bodies.affine(emit, emit.op("arith.addi", at, ahead), [(index, line)])
             emit.line(f"memref.prefetch {memory}[{word}], read, locality<2>, data : {memory.type}")
 
     def _configure(self, height: Value, step: int) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
 from fusery.sizes import is_open, largest, maximum, minimum
-from fusery_compiler.backends.cpu import tiles
+from fusery_compiler.backends.cpu import narrow, tiles
 from fusery_compiler.backends.cpu.nests import nest_of, streams_b
 from fusery_compiler.ir import memory
 from fusery_compiler.ir.estimates import modest, typical
@@ -241,5 +241,7 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
     if column < len(grid):
         widths = [_near(grid[column], 16 << n, multiples(kernel)[column]) for n in range(7)]
     heights = [12, 24, 48, 72, 96, 144, 240] + [504] * stage.packs
+    if narrow.suits_amx(machine, stage):
+        heights = [48, 96]
     options = [shaped(rows, columns) for rows in heights for columns in widths]
     block[:] = min(options, key=time)[: len(grid)]

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fusery.graph.spec import FLOAT32, DType
+from fusery.graph.spec import FLOAT32, INT32, DType
 from fusery_compiler.backends.elementwise.number import Number
 from fusery_compiler.ir.emitter import Value, names, types
-from fusery_compiler.ir.narrow import INT32, place_in_word
+from fusery_compiler.ir.narrow import place_in_word
 from fusery_compiler.machines import Machine
 
 _X86_NAMES = {  # by the lanes of a vector

@@ -6,20 +6,23 @@ linalg has no word for these instructions, so no script has a say in it.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from fusery.graph.spec import FLOAT32, DType, Shape
+from fusery.graph.spec import FLOAT32, INT32, DType, Shape
+from fusery.sizes import largest
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.cpu import dots
-from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest
+from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, nest_of
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.backends.elementwise.number import Number, Scope, signed
 from fusery_compiler.ir.emitter import Emitter, Value
 from fusery_compiler.ir.kernel import Access, Stage
-from fusery_compiler.ir.narrow import INT32, Panels, Parts, group
+from fusery_compiler.ir.narrow import Panels, Parts, group
 from fusery_compiler.machines import Machine
 
 STEPS = 8  # of four bytes or one float, in the body of the loop along the depth
 AHEAD = 2048  # bytes of b that are fetched before they are needed
 LINE_BYTES = 64
+AMX_SIDE = 16  # the rows of a matrix register, and the words in one
+AMX_FEWEST = 4  # of either: with fewer, vectors are as fast
 
 
 def panels(machine: Machine, columns: int, is_blocked: bool) -> Panels:
@@ -36,6 +39,19 @@ def tile_rows(machine: Machine, stage: Stage) -> int:
     if machine.vector_registers <= 16:
         return 4
     return min(24 // vectors // (2 if is_blocked else 1), 12)
+
+
+def suits_amx(machine: Machine, stage: Stage) -> bool:
+    """Scales along the depth would send the sums through memory after every step."""
+    if "amx-int8" not in machine.features or stage.bits != 8 or stage.body.dtype != INT32:
+        return False
+    rows, *_, words, _ = nest_of(stage, stage.sizes).inner
+    contiguous = words.stride(stage.factors[0]) == 4
+    return contiguous and min(largest(rows.size), amx_step(words)) >= AMX_FEWEST
+
+
+def amx_step(words: Loop) -> int:
+    return next(n for n in range(AMX_SIDE, 0, -1) if words.size % n == 0)
 
 
 def emit_tile(emit: Emitter, operands: Operands, nest: Nest, machine: Machine) -> None:

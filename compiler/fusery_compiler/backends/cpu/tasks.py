@@ -40,7 +40,7 @@ class BlockedModule(KernelModule):
         for buffer, offset in blocking.scratch.items():
             self.locate(buffer, advanced(emit, self.scratch, offset))
         counted = blocking.kernel.dims or blocking.kernel.takes_over
-        in_tiles = any(amx.takes(machine, stage) for stage in self.products)
+        in_tiles = any(narrow.suits_amx(machine, stage) for stage in self.products)
         self.matrices = amx.MatrixUnit(self) if in_tiles else None
         share = (
             self.counted_share(blocking.tasks, math.prod(blocking.counts))
@@ -105,7 +105,7 @@ class BlockedModule(KernelModule):
         for access in (stage.target, *stage.loads, *self.paces):
             terms = [] if access.buffer in self.blocking.scratch else zip(corner, access.strides)
             starts[access] = bodies.affine(emit, emit.constant(access.offset), list(terms))
-        if self.matrices and amx.takes(self.machine, stage):
+        if self.matrices and narrow.suits_amx(self.machine, stage):
             self.matrices.multiply(nest, starts)
         elif stage.bits:
             with self.over(nest.outer, starts) as starts:

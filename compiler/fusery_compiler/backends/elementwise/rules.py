@@ -20,7 +20,7 @@ from fusery.graph.primitives.elementwise import (
     Select,
     Unary,
 )
-from fusery.graph.spec import FLOAT64, DType, accumulator, kind_of
+from fusery.graph.spec import FLOAT64, INT32, DType, accumulator, kind_of
 from fusery_compiler.backends.elementwise.number import (
     Number,
     Scope,
@@ -81,6 +81,10 @@ def _cast(x: Number, dtype: DType) -> Number:
 
 def _saturate(x: Number, dtype: DType) -> Number:
     limits = np.iinfo(dtype)
+    if dtype.itemsize <= 2:  # its limits are exact as floats, so this takes fewer instructions
+        x = where(isnan(x), 0, x) if limits.min else x
+        x = where(x > float(limits.min), x, float(limits.min))
+        return where(x < float(limits.max), x, float(limits.max)).astype(INT32).astype(dtype)
     low, high = x <= float(limits.min), x >= float(limits.max + 1)
     inside = where(low | high | isnan(x), 0, x).astype(dtype)
     return where(low, limits.min, where(high, limits.max, inside))
