@@ -15,6 +15,16 @@ from fusery.sizes.solving import Solver
 from fusery.trees import LEAF, Tree
 
 
+def dims_for(inputs: Mapping[Node, Node]) -> dict[Dim, int]:
+    """The sizes that stand for the dims of some inputs, in the nodes that replace those."""
+    dims: dict[Dim, int] = {}
+    given = [node.shape for node in inputs.values()]
+    for dim, (axis, scale, rest) in Solver([node.shape for node in inputs], []).steps.items():
+        size = given[axis.array][axis.number] - sizes.substitute(rest, dims)
+        dims[dim] = size // (sizes.substitute(scale, dims) or 1)
+    return dims
+
+
 def substitute(
     graph: Graph, inputs: Mapping[Node, Node], defined: Mapping[Dim, Dim] | None = None
 ) -> list[Node]:
@@ -23,11 +33,7 @@ def substitute(
     Where those have other sizes in place of the graph's dims, so have the outputs.
     `defined` gives other names and bounds to dims that depend on data.
     """
-    dims: dict[Dim, int] = {}
-    given = [node.shape for node in inputs.values()]
-    for dim, (axis, scale, rest) in Solver([node.shape for node in inputs], []).steps.items():
-        size = given[axis.array][axis.number] - sizes.substitute(rest, dims)
-        dims[dim] = size // (sizes.substitute(scale, dims) or 1)
+    dims = dims_for(inputs)
     new = {old: ops.conform(node, old.spec.at(dims).shape) for old, node in inputs.items()}
     for node in graph.nodes:
         if node in new:

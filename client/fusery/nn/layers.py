@@ -7,6 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from fusery.array import Tensor, asarray
+from fusery.array.convert import node_as
+from fusery.array.tensor import traced
 from fusery.errors import ArgumentError, ShapeError
 from fusery.graph import Node, ops
 from fusery.graph.composites import moments
@@ -16,6 +18,7 @@ from fusery.nn import functional, random
 from fusery.nn.module import Module
 from fusery.nn.operands import Value, float_type, node_of, wide
 from fusery.nn.spatial import Sizes, per_axis
+from fusery.sizes import largest
 from fusery.tracing.effects import ImpureError
 
 
@@ -144,15 +147,16 @@ class BatchNorm(Module):
         """The batch's own statistics, once the running ones have moved towards them."""
         batch, shape = wide(x, float_type(x, self.weight)), self.running_mean.shape
         count = math.prod(batch.shape[:1] + batch.shape[2:])
-        if batch.shape[1:2] != shape or count < 2:
+        if batch.shape[1:2] != shape or largest(count) < 2:
             raise ShapeError(
                 f"training needs several values for each of {shape[0]} channels, not {batch.spec}",
                 hint="put the channels on axis 1; call eval() to use the running statistics",
                 where=current_origin(),
             )
+        batch, count = ops.require(batch, 2, count), traced(count)
         axes = [0, *range(2, batch.ndim)]
         mean, var = (ops.reshape(moment, shape) for moment in moments(batch, axes))
-        unbiased = var * (count / (count - 1))
+        unbiased = var * node_as(count / (count - 1), var.dtype)
         for running, seen in (self.running_mean, mean), (self.running_var, unbiased):
             new = ops.cast(StopGradient()(seen), running.dtype) * self.momentum
             _advance(running, node_of(running) * (1 - self.momentum) + new)

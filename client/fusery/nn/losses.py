@@ -1,6 +1,8 @@
 """Loss functions. `reduction` is "mean", "sum" or "none"."""
 
 from fusery.array import Tensor
+from fusery.array.convert import node_as
+from fusery.array.tensor import traced
 from fusery.errors import ArgumentError, DTypeError, ShapeError
 from fusery.graph import Node, ops
 from fusery.graph.composites import log_softmax, softplus
@@ -23,6 +25,7 @@ def _pair(x: Value, target: Value) -> tuple[Node, Node, DType]:
     """Shapes must be equal: broadcasting [n, 1] against [n] is a classic silent mistake."""
     dtype = float_type(x, target)
     a, b = wide(x, dtype), wide(target, dtype)
+    b = ops.conform(b, a.shape)
     if a.shape != b.shape:
         message = f"the prediction has shape {a.shape}, but the target {b.shape}"
         raise ShapeError(message, hint="reshape one of them", where=current_origin())
@@ -56,7 +59,8 @@ def _labels(target: Value, scores: Node, dim: int, ignore_index: int) -> tuple[N
     labels, classes = node_of(target), scores.shape[dim]
     if labels.spec.kind not in "iu":
         raise DTypeError(f"labels must be integers, not {labels.spec}", where=current_origin())
-    if labels.shape != scores.shape[:dim] + scores.shape[dim + 1 :]:
+    shape = scores.shape[:dim] + scores.shape[dim + 1 :]
+    if (labels := ops.conform(labels, shape)).shape != shape:
         raise ShapeError(
             f"labels {labels.spec} do not fit scores {scores.spec} with classes on axis {dim}",
             hint="pass the axis of the classes as dim",
@@ -84,14 +88,18 @@ def nll_loss(
     dtype = float_type(x)
     scores, count = wide(x, dtype), None
     dim = ops.normalize_axis(min(1, scores.ndim - 1) if dim is None else dim, scores.ndim)
-    if node_of(target).shape == scores.shape and node_of(target).spec.kind == "f":
-        picked, counted = scores * wide(target, dtype), ops.constant(True)
+    shares = (
+        ops.conform(wide(target, dtype), scores.shape) if node_of(target).spec.kind == "f" else None
+    )
+    if shares is not None and shares.shape == scores.shape:
+        picked, counted = scores * shares, ops.constant(True)
     else:
         labels, counted = _labels(target, scores, dim, ignore_index)
         picked = ops.select(ops.compare("eq", ops.iota(scores.shape, dim), labels), scores, 0)
         count = ops.reduce("add", ops.cast(counted, scores.dtype))
     if label_smoothing:
-        picked = picked * (1 - label_smoothing) + scores * (label_smoothing / scores.shape[dim])
+        share = node_as(label_smoothing / traced(scores.shape[dim]), scores.dtype)
+        picked = picked * (1 - label_smoothing) + scores * share
     return _reduced(
         -ops.reduce("add", ops.select(counted, picked, 0), [dim]), reduction, dtype, count
     )

@@ -13,6 +13,8 @@ from fusery.graph.spec import FLOAT64, Array, accumulator
 from fusery.nn.module import Stateful, parameter_places
 from fusery.nn.operands import Value, as_type, node_of, result, wide
 from fusery.tracing import jit, value_and_grad
+from fusery.tracing.calls import Traceable
+from fusery.tracing.jitting import Jitted
 from fusery.trees import flatten
 
 
@@ -71,7 +73,8 @@ def _update(optimizer: Optimizer, model: Any, gradients: Any) -> None:
             array[...] = result(value, array.dtype)
 
 
-_compiled_update = jit(_update, donate_argnums=(0, 1))
+# Shapes that differ from call to call are those of different models.
+_compiled_update = Jitted(Traceable(_update, donated=(0, 1)), opens_axes=False)
 
 
 class SGD(Optimizer):

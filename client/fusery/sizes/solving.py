@@ -91,9 +91,15 @@ def check_range(dim: Dim, value: int, source: str) -> None:
         return
     low, high = min(dim.min, value), max(dim.max, value)
     wider = f"fy.Dim('{dim}', max={high}{f', min={low}' if low != 1 else ''})"
+    hint = f"compile with {wider}, or --dim {dim}={low}..{high}"
+    if source == "the data":
+        hint = (
+            "the ends of a slice must lie in its array; to raise the bound of any other size, "
+            f"compute it as np.minimum(size, {high}), or for an argument or a model's axis, {hint}"
+        )
     raise SizeError(
         f"{dim} is {value}, by {source}, and this build takes {dim.min} to {dim.max}",
-        hint=f"compile with {wider}, or --dim {dim}={low}..{high}" if value >= 0 else None,
+        hint=hint if value >= 0 else None,
         details={"dim": dim.name, "value": value, "min": dim.min, "max": dim.max},
     )
 

@@ -40,8 +40,6 @@ class Traceable:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise ArgumentError(f"expected a function, not {type(self.function).__name__}")
-        if set(self.static) & set(self.donated):
-            raise ArgumentError("an argument cannot be both static and donated")
 
 
 @dataclass(frozen=True)
@@ -65,6 +63,11 @@ def positions(argnums: int | Sequence[int], what: str) -> tuple[int, ...]:
     if not all(isinstance(number, int) for number in listed):
         raise ArgumentError(f"{what} must be positions of arguments, not {argnums!r}")
     return listed
+
+
+def check_apart(static: Sequence[int], donated: Sequence[int]) -> None:
+    if set(static) & set(donated):
+        raise ArgumentError("an argument cannot be both static and donated")
 
 
 def parameter_names(function: Any, count: int) -> list[str]:

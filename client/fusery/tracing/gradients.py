@@ -217,6 +217,7 @@ def _pull_back(fn: Callable[..., Any], args: Sequence[Any], has_aux: bool, cotan
     return _traced_vjp(fn, args, has_aux)[1](cotangent)
 
 
-# The function is an argument of these, so that a loop over fy.vjp traces it once.
-_forward = Jitted(Traceable(_call))
-_backward = Jitted(Traceable(_pull_back))
+# The function is an argument of these, so that a loop over fy.vjp traces it once. Shapes that
+# differ from call to call are mostly those of different functions.
+_forward = Jitted(Traceable(_call), opens_axes=False)
+_backward = Jitted(Traceable(_pull_back), opens_axes=False)

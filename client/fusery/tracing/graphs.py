@@ -54,6 +54,7 @@ def trace(
     traceable = traceable_of(fn)
     static = traceable.static + calls.positions(static_argnums, "static_argnums")
     donated = traceable.donated + calls.positions(donate_argnums, "donate_argnums")
+    calls.check_apart(static, donated)
     session = Session(reusable=False, assume_pure=assume_pure or traceable.assume_pure)
     traced = calls.record(replace(traceable, static=static, donated=donated), args, kwargs, session)
     nodes = {id(entry.tensor): node for node, entry in session.entries.items()}

@@ -76,8 +76,13 @@ def _same_code(a: Any, b: FunctionType) -> bool:
 
 
 def _fits(array: Any, spec: Spec) -> bool:
-    if type(array) is not np.ndarray or array.shape != spec.shape:
+    """The program itself judges open sizes."""
+    if type(array) is not np.ndarray or array.ndim != len(spec.shape):
         return False
+    if array.shape != spec.shape:
+        for given, size in zip(array.shape, spec.shape):
+            if type(size) is int and given != size:
+                return False
     return bool(array.dtype == spec.dtype or array.dtype.newbyteorder() == spec.dtype)
 
 

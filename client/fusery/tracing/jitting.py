@@ -1,8 +1,9 @@
 """`fy.jit`: trace and compile on the first call, and afterwards only check and run."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
@@ -12,13 +13,16 @@ import numpy as np
 from fusery import trees
 from fusery.array import Tensor, lazy, programs, recording
 from fusery.client import Client
-from fusery.errors import ArgumentError
-from fusery.graph import Graph, Node
+from fusery.errors import OutOfMemoryError, OutOfRangeError, SizeError, TraceError
+from fusery.graph import Graph
 from fusery.options import Options
-from fusery.tracing import calls
+from fusery.tracing import calls, variants
 from fusery.tracing.calls import Trace, Traceable
+from fusery.tracing.effects import Purity
 from fusery.tracing.guards import Numbers
+from fusery.tracing.ranges import History, Ranges
 from fusery.tracing.session import Session
+from fusery.tracing.variants import Variant
 
 if TYPE_CHECKING:
     from fusery.explain import Explanation, Explanations
@@ -37,12 +41,15 @@ class Jitted:
         options: Options | None = None,
         client: "Client | None" = None,
         integers_may_be_static: bool = False,
+        opens_axes: bool = True,
     ) -> None:
         functools.update_wrapper(self, traceable.function, updated=())
         self.traceable, self.options, self.client = traceable, options, client
-        self._integers_may_be_static = integers_may_be_static
-        self._variants: list[Callable[[Any, Any], Any]] = []  # the last one used comes first
-        self._latest: Callable[[Any, Any], Any] = lambda args, kwargs: NotImplemented
+        self._integers_may_be_static, self._opens_axes = integers_may_be_static, opens_axes
+        self._history = History()
+        self._variants: list[Variant] = []  # the last one used comes first
+        self._general: list[Variant] = []  # slower ones, for calls that none of those fits
+        self._latest: Variant = lambda args, kwargs: NotImplemented
         self._floats: dict[str, Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,11 +66,12 @@ class Jitted:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Jitted, (self.traceable, self.options, self.client, self._integers_may_be_static)
+        settings = self._integers_may_be_static, self._opens_axes
+        return Jitted, (self.traceable, self.options, self.client, *settings)
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
-        """The graph that a call with these arguments runs. Every array it reads is an input."""
-        return _graph_of(self._trace(args, kwargs))
+        """The graph for arguments of just these shapes. Every array it reads is an input."""
+        return variants.graph_of(self._trace(args, kwargs))
 
     def program(self, /, *args: Any, **kwargs: Any) -> "Program":
         """That graph, compiled and loaded."""
@@ -82,6 +90,9 @@ class Jitted:
             if result is not NotImplemented:
                 self._prefer(variant)
                 return result
+        for variant in self._general:
+            if (result := variant(args, kwargs)) is not NotImplemented:
+                return result
         leaves, tree = trees.flatten((args, kwargs))
         tensors = [leaf.node for leaf in leaves if isinstance(leaf, Tensor)]
         if not tensors:
@@ -92,11 +103,17 @@ class Jitted:
         result = self(*args, **kwargs)
         return trees.map_leaves(lambda x: Tensor(x) if isinstance(x, np.ndarray) else x, result)
 
-    def _prefer(self, variant: Callable[[Any, Any], Any]) -> None:
+    def _prefer(self, variant: Variant) -> None:
         others = [other for other in self._variants if other is not variant]
         self._variants, self._latest = [variant, *others][:_MOST_VARIANTS], variant
 
-    def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
+    def _trace(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        ranges: Ranges | None = None,
+        exact: bool = False,
+    ) -> Trace:
         """Trace with as many numbers as inputs as the function allows."""
         attempts = [(self.traceable, self._floats)] if self._floats else []
         attempts.append((self.traceable, {}))
@@ -104,6 +121,7 @@ class Jitted:
             attempts.append((replace(self.traceable, numbers=Numbers.FLOATS), {}))
         for index, (traceable, floats) in enumerate(attempts):
             session = Session(True, traceable.assume_pure, floats)
+            session.ranges, session.exact = ranges, exact
             try:
                 trace = calls.record(traceable, args, kwargs, session)
             except Exception:
@@ -114,46 +132,67 @@ class Jitted:
         self._floats = session.floats | self._floats
         return trace
 
+    def _trace_open(self, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool) -> Trace:
+        """Leave open the axes that vary, if the function and these sizes allow it."""
+        ranges = Ranges(self._history)
+        try:
+            trace = self._trace(args, kwargs, ranges, exact)
+        except Exception:
+            if not ranges.opened:
+                raise
+            trace = self._trace(args, kwargs, exact=exact)
+            self._history.fixed |= ranges.opened
+            return trace
+        if ranges.opened and not variants.suits(trace, ranges.values):
+            return self._trace(args, kwargs, exact=exact)
+        if self._opens_axes and trace.capture.session.purity <= Purity.LOCAL_MUTATION:
+            self._history.add(ranges.call)
+        return trace
+
+    def _traces(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Trace]:
+        """Each takes less for granted than the one before, whose sizes did not fit the call."""
+        yield (trace := self._trace_open(args, kwargs, exact=False))
+        from_data = bool(variants.graph_of(trace).definitions)
+        with contextlib.suppress(TraceError):  # since a slice that may be cut short has no len()
+            if from_data:
+                yield (trace := self._trace_open(args, kwargs, exact=True))
+            if trace.capture.session.speculative:
+                yield (trace := self._trace(args, kwargs, exact=from_data))
+        if any(entry.tensor.weak for entry in trace.capture.session.entries.values()):
+            session = Session(True, self.traceable.assume_pure)
+            session.exact = True
+            traceable = replace(self.traceable, numbers=Numbers.FLOATS)
+            yield calls.record(traceable, args, kwargs, session)
+
     def _compile_and_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        trace = self._trace(args, kwargs)
-        session = trace.capture.session
-        graph, guards = _graph_of(trace), session.guards
-        entries = [calls.entry_of(node, session) for node in trace.inputs]
-        if any(entry.value is None for entry in entries):
-            raise ArgumentError("a call needs arrays, not a Spec", hint="fy.trace takes a Spec")
-        read = set(map(id, entries))
-        for node, entry in session.entries.items():
-            if session.shows_layout and entry.value is not None:
-                guards.require_layout(entry.source, entry.value)
-            if id(entry) not in read:  # its shape may have been
-                guards.require_fit(entry.source, node.spec)
-        if graph.outputs:
-            program = programs.load(graph, self.options, self.client)
-            fast, flat = program.fast, program.flat
+        for trace in self._traces(args, kwargs):
+            graph, session = variants.graph_of(trace), trace.capture.session
+            try:
+                variant, first_call = variants.load(trace, graph, self.options, self.client)
+                result = first_call()
+            except (SizeError, OutOfMemoryError) as error:
+                if not variants.can_retry(graph):
+                    raise
+                misfit = error
+            except OutOfRangeError:
+                self._keep(variant, session, graph)
+                raise
+            else:
+                self._keep(variant, session, graph)
+                return result
+        raise misfit
+
+    def _keep(self, variant: Variant, session: Session, graph: Graph) -> None:
+        if session.exact and graph.dims:
+            self._general = [*self._general, variant][-_MOST_VARIANTS:]
+        elif session.speculative:
+            self._general = [variant, *self._general][:_MOST_VARIANTS]
         else:
-            fast = flat = tuple
-        inputs = [(entry.source, node.spec) for entry, node in zip(entries, graph.inputs)]
-        variant, nest = guards.functions(inputs, _results(trace), fast, flat)
-        self._prefer(variant)
-        return nest(flat(*[entry.value for entry in entries]))
+            self._prefer(variant)
 
 
 def traceable_of(fn: Callable[..., Any]) -> Traceable:
     return fn.traceable if isinstance(fn, Jitted) else Traceable(fn)
-
-
-def _graph_of(trace: Trace) -> Graph:
-    """A flat graph whose inputs are `trace.inputs`, in that order, with no weights."""
-    return programs.flat_graph(trace.outputs, trace.inputs, trace.donated)
-
-
-def _results(trace: Trace) -> str:
-    """The function's result, as an expression in the program's."""
-    guards = trace.capture.session.guards
-    single = len(trace.outputs) == 1
-    outputs = iter(["result"] if single else map("result[{}]".format, range(len(trace.outputs))))
-    leaves = [next(outputs) if isinstance(x, Node) else guards.constant(x) for x in trace.results]
-    return guards.nesting(trace.tree, iter(leaves))
 
 
 @overload
@@ -169,15 +208,14 @@ def jit(  # type: ignore[misc]
     options: Options | Mapping[str, Any] | None = None,
     client: "Client | None" = None,
 ) -> Any:
-    """Compile a NumPy function, once for each combination of shapes and dtypes.
+    """Compile a NumPy function, for its dtypes and shapes, or for a range of sizes that vary.
 
     The values of the arguments in `static_argnums` are compiled in. The arrays in those of
     `donate_argnums` are updated in place. `assume_pure` lets an impure function be traced.
     """
     static = calls.positions(static_argnums, "static_argnums")
     donated = calls.positions(donate_argnums, "donate_argnums")
-    if set(static) & set(donated):
-        raise ArgumentError("an argument cannot be both static and donated")
+    calls.check_apart(static, donated)
     settings = Options.of(options)
 
     def decorate(function: Callable[..., Any]) -> Jitted:

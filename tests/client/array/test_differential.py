@@ -33,7 +33,7 @@ def _same_calls_in_any_run(monkeypatch):
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
 
-def verdicts(name, examples, run=interpreted):
+def verdicts(name, examples, run=interpreted, judge=judge):
     """How that many calls which NumPy accepts ended. The others are judged, but do not count."""
     counts = collections.Counter()
 

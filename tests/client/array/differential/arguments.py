@@ -261,3 +261,7 @@ PADDING = {
         reflect_type=_for_modes(_MIRRORS, lambda c: c.pick("odd", "even", "odd")),
     ),
 }
+
+
+def condition(c):
+    return c.array((c.size(),), c.pick("bool", c.dtype))

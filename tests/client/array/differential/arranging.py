@@ -5,6 +5,7 @@ import numpy as np
 from tests.client.array.differential import arguments as make
 from tests.client.array.differential.calls import Keywords
 from tests.client.array.differential.catalogue import (
+    ANY_ZERO,
     SORTING,
     SUMS,
     add,
@@ -158,3 +159,20 @@ add(
     kwargs=Keywords(n=one_of(2)),
 )
 add("vander", SUMS, x=ranked(1), N=Draws.size)
+
+add("nonzero flatnonzero argwhere")
+add("compress", a=Draws.array, condition=make.condition, axis=axis_or_none)
+add("extract", arr=Draws.array, condition=lambda c: c.like())
+add(
+    "unique",
+    ANY_ZERO,
+    **each("return_index return_inverse return_counts", Draws.flag),
+    ar=Draws.array,
+    axis=axis_or_none,
+    sorted=one_of(True),
+)
+# NumPy leaves the order of these open.
+add("unique_values", ANY_ZERO | {"reference": "np.sort({call})"})
+add("unique_inverse unique_counts unique_all", ANY_ZERO)
+add("union1d", ANY_ZERO, ar1=Draws.array, ar2=Draws.array)
+add("setdiff1d", ANY_ZERO, ar1=Draws.array, ar2=lambda c: c.like(), assume_unique=one_of(False))

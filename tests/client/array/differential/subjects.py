@@ -11,6 +11,7 @@ from tests.client.array.differential.catalogue import (
     SORTING,
     SUBJECTS,
     add,
+    axis_or_none,
     mode,
     one_of,
     taking,
@@ -20,7 +21,7 @@ from tests.client.array.differential.values import INTEGERS, Code, Draws
 # Most methods are a function, with `self` for its first parameter.
 _AS_FUNCTIONS = """argmax argmin argpartition argsort astype clip copy cumprod cumsum
     diagonal dot max mean min prod put ravel repeat round searchsorted squeeze std sum swapaxes take
-    trace var"""
+    trace var nonzero"""
 for name in _AS_FUNCTIONS.split():
     function = SUBJECTS[f"np.{name}"]
     first, *rest = function.parameters
@@ -42,6 +43,7 @@ add(
     choices=lambda c: c.pick(choices := [c.like() for _ in range(3)], [choices]),
     mode=mode,
 )
+add("ndarray.compress", condition=make.condition, axis=axis_or_none)
 add("ndarray.conj ndarray.conjugate ndarray.flatten")
 add("ndarray.fill", taking("self, value, /"), value=Draws.number)
 add("ndarray.sort", ANY_ZERO, **SORTING | {"axis": Draws.axis})
@@ -54,5 +56,5 @@ add("ndarray.dtype", taking("self, /") | {"form": "np.zeros((), {self}.dtype)"})
 add("ndarray.flat", taking("self, /, at") | {"form": "{self}.flat[{at}]"}, at=Draws.slice)
 # These need the values while tracing, so their array is a literal.
 _LITERAL = {"self": lambda c: Code(f"np.array({c.array((2, 3), c.pick(*INTEGERS)).tolist()})")}
-add("ndarray.nonzero ndarray.tolist", **_LITERAL)
+add("ndarray.tolist", **_LITERAL)
 add("ndarray.item", **_LITERAL, args=one_of((4,), (1, 2), (), (9,)))
