@@ -9,12 +9,19 @@ from fusery.graph.interpreter import interpret
 from fusery.options import Options
 from fusery_compiler import driver
 from fusery_compiler.driver import link
+from fusery_compiler.ir import dialect
 
 compile_kernel = cache(driver.compile_kernel)
 
 
 def plan_of(graph, options=None, target="host", place=None):
     return driver.plan_graph(graph, targets.resolve(target), Options.of(options), place=place)
+
+
+def narrow_stages(graph, target="host"):
+    """For each narrow product, the dtype of its left operand and the bits of its right one."""
+    kernels = map(dialect.read, plan_of(graph, target=target).kernels.values())
+    return [(s.reads[0].buffer.dtype.name, s.bits) for k in kernels for s in k.stages if s.bits]
 
 
 def artifact_of(graph, options=None, target="host", place=None):

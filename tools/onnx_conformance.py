@@ -27,7 +27,7 @@ from fusery.errors import CompileError, FuseryError
 from fusery.graph.spec import kind_of
 from fusery.onnx import Backend
 from fusery.onnx.call import RULES
-from fusery.onnx.tensors import DTYPES
+from fusery.onnx.tensors import DTYPES, SUB_BYTE_TYPES
 
 REQUIRED = 1930
 TABLE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -50,7 +50,7 @@ class Result:
 
 @cache
 def cases() -> list[TestCase]:
-    """The cases of the default domain whose inputs and outputs are tensors of our dtypes."""
+    """The cases of the default domain whose inputs and outputs are tensors that we can hold."""
     with warnings.catch_warnings(action="ignore"):
         every = collect_testcases(None)
     return [case for case in every if _in_scope(case.model.graph)]
@@ -58,7 +58,8 @@ def cases() -> list[TestCase]:
 
 def _in_scope(graph: onnx.GraphProto) -> bool:
     types = [value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]]
-    return all(node.domain in ("", "ai.onnx") for node in graph.node) and set(types) <= set(DTYPES)
+    known = set(types) <= {*DTYPES, *SUB_BYTE_TYPES}
+    return known and all(node.domain in ("", "ai.onnx") for node in graph.node)
 
 
 def _compare(case: TestCase, got: np.ndarray, expected: Any) -> Verdict:
@@ -66,7 +67,7 @@ def _compare(case: TestCase, got: np.ndarray, expected: Any) -> Verdict:
     expected = onnx.numpy_helper.to_array(expected) if is_proto else np.asarray(expected)
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return Verdict.WRONG
-    if kind_of(got.dtype) != "f":
+    if got.dtype in SUB_BYTE_TYPES.values() or kind_of(got.dtype) != "f":
         return Verdict.PASSED if np.array_equal(got, expected) else Verdict.WRONG
     a, b = got.astype(np.float64), expected.astype(np.float64)
     # ONNX's own runner allows bfloat16 two units in the last place.

@@ -9,8 +9,7 @@ from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.spec import BFLOAT16
-from fusery_compiler.ir import dialect
-from tests.compiling import check_results, plan_of, program_of
+from tests.compiling import check_results, narrow_stages, plan_of, program_of
 
 RANDOM = np.random.default_rng(0)
 ROWS = fy.Dim("rows", 40)
@@ -50,11 +49,6 @@ def rounded(x, block):
     scale = ops.reduce("max", ops.unary("abs", blocks), [-1], keepdims=True) / 127
     codes = ops.cast(ops.unary("rint", blocks / scale), "int8")
     return ops.reshape(ops.cast(codes, "float32") * scale, x.shape)
-
-
-def narrow_stages(graph, target="host"):
-    kernels = map(dialect.read, plan_of(graph, target=target).kernels.values())
-    return [(s.reads[0].buffer.dtype.name, s.bits) for k in kernels for s in k.stages if s.bits]
 
 
 @pytest.mark.parametrize("target", targets.runnable())

@@ -92,6 +92,15 @@ def attention_weights(query: Node, key: Node, mask: Node | None, causal: bool) -
     return softmax(scores, [-1])
 
 
+def rounded_to_int8(x: Node, axes: Sequence[int]) -> Node:
+    """x as int8 codes times a scale, which all elements along the axes share.
+
+    A NaN or an infinity makes its scale one too. Among zeros, 0 / 0 is cast to 0.
+    """
+    scales = ops.reduce("max", ops.unary("abs", x), axes, keepdims=True) / 127
+    return ops.cast(ops.cast(ops.unary("rint", x / scales), "int8"), x.dtype) * scales
+
+
 def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
     """The mean and the variance, which is taken around it so that a large mean does no harm."""
     mean = ops.mean(x, axes, keepdims=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helper, numpy_helper
 from onnx.backend import base
 
 from fusery.errors import ArgumentError, TargetError
@@ -16,6 +16,7 @@ from fusery.onnx.dims import declared_dtype, declared_shape
 from fusery.onnx.importer import Importer, new_input
 from fusery.onnx.model import Model
 from fusery.onnx.static import Dependence
+from fusery.onnx.tensors import SUB_BYTE_TYPES, holder_of
 
 Loader: TypeAlias = Callable[[Graph], Callable[..., Any]]  # compiles a graph and loads it
 
@@ -43,6 +44,15 @@ def _as_array(value: Any) -> Array:
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
+def _in_whole_bytes(array: Array) -> Array:
+    return array.astype(holder_of(array.dtype), copy=False)
+
+
+def _as_declared(result: Any, declared: ValueInfoProto) -> Any:
+    dtype = SUB_BYTE_TYPES.get(declared.type.tensor_type.elem_type)
+    return result if dtype is None else result.astype(dtype)
+
+
 class PreparedModel(base.BackendRep):
     """Compiles at the first run with each set of shapes, and of values that must be static.
 
@@ -62,8 +72,9 @@ class PreparedModel(base.BackendRep):
             chosen = self._specialize(feeds)
             self._specializations = [chosen, *self._specializations[: _KEPT - 1]]
         results = chosen.run(*[feeds[name] for name in chosen.specs])
-        single = len(self._model.proto.graph.output) == 1
-        return self._outputs(*([results] if single else results))
+        declared = self._model.proto.graph.output
+        results = [results] if len(declared) == 1 else results
+        return self._outputs(*map(_as_declared, results, declared))
 
     def _feeds(self, inputs: Any) -> dict[str, Array]:
         """The inputs by name. One that has an initializer is optional."""
@@ -78,13 +89,15 @@ class PreparedModel(base.BackendRep):
             inputs = dict(zip(names, given))
         if not set(required) <= set(inputs) <= set(declared):
             raise ArgumentError(f"the model takes the inputs {required}, not {list(inputs)}")
-        feeds = {name: _as_array(inputs[name]) for name in declared if name in inputs}
+        feeds = {
+            name: _in_whole_bytes(_as_array(inputs[name])) for name in declared if name in inputs
+        }
         for name, dtype in dtypes.items():
             spec, shape = Spec(feeds[name].shape, feeds[name].dtype), declared_shape(declared[name])
             fits = len(shape) == spec.ndim and all(
                 isinstance(size, str) or size == actual for size, actual in zip(shape, spec.shape)
             )
-            if spec.dtype != dtype or (shape and not fits):
+            if spec.dtype != holder_of(dtype) or (shape and not fits):
                 raise ArgumentError(f"'{name}' must be {dtype} of shape {shape}, not {spec}")
         return feeds
 

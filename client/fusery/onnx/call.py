@@ -12,6 +12,7 @@ from fusery.graph import Node, ops
 from fusery.graph.spec import INT64, Array, accumulator
 from fusery.onnx.dims import Dims
 from fusery.onnx.static import StaticValues
+from fusery.onnx.subbytes import SubBytes
 from fusery.onnx.symbolic import Unknown
 from fusery.onnx.tensors import Stored
 from fusery.sizes import as_size
@@ -59,6 +60,7 @@ class Call:
     attributes: Mapping[str, AttributeProto]  # the schema's defaults included
     statics: StaticValues
     dims: Dims
+    sub_bytes: SubBytes
     tensor: Callable[[Stored], Node]  # imports one that is in an attribute
     run: Callable[[str, Sequence[Value]], list[Value]]  # imports an attribute's graph, on inputs
 

@@ -12,7 +12,7 @@ from fusery.errors import ArgumentError, FormatError, UnsupportedError
 from fusery.graph import Graph, Node, Spec, integers, ops
 from fusery.graph.spec import DType
 from fusery.onnx.model import inputs_of
-from fusery.onnx.tensors import dtype_of
+from fusery.onnx.tensors import element_type, holder_of
 from fusery.sizes import Dim, dims_in, is_open, largest, substitute, text
 from fusery.sizes.text import identifier
 
@@ -46,7 +46,7 @@ def declared_dtype(value: ValueInfoProto) -> DType:
     if not value.type.HasField("tensor_type"):
         kind = (value.type.WhichOneof("value") or "unknown").removesuffix("_type")
         raise UnsupportedError(f"'{value.name}' is of {kind} type, and inputs must be tensors")
-    return dtype_of(value.type.tensor_type.elem_type)
+    return element_type(value.type.tensor_type.elem_type)
 
 
 def declared_shape(value: ValueInfoProto) -> list[int | str]:
@@ -61,7 +61,7 @@ def declared_shape(value: ValueInfoProto) -> list[int | str]:
 
 def spec_of(value: ValueInfoProto, sizes: Mapping[str, int]) -> Spec | None:
     """The declared type, or None if `sizes` lacks one of its names."""
-    dtype = declared_dtype(value)
+    dtype = holder_of(declared_dtype(value))
     if not value.type.tensor_type.HasField("shape"):
         raise UnsupportedError("the model does not say how many axes it has")
     shape = [sizes.get(dim) if isinstance(dim, str) else dim for dim in declared_shape(value)]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, NodeProto
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
 
 import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
@@ -18,14 +18,15 @@ from fusery.graph import Graph, Node, Spec, ops, origin
 from fusery.graph.graph import input_of
 from fusery.graph.primitives import Input
 from fusery.graph.spec import Array
-from fusery.onnx import schemas
+from fusery.onnx import microsoft, schemas
 from fusery.onnx.call import Call, Value
 from fusery.onnx.dims import Dims, fixing, spec_of
 from fusery.onnx.model import Model, domain_of, initializers_of, inputs_of, opsets_of
 from fusery.onnx.refusals import Refusals
 from fusery.onnx.scope import Scope
 from fusery.onnx.static import Dependence, StaticValues
-from fusery.onnx.tensors import Stored
+from fusery.onnx.subbytes import SubBytes
+from fusery.onnx.tensors import SUB_BYTE_TYPES, Stored
 
 _MAX_DEPTH = 64
 _LARGEST_LITERAL = 32  # elements: some exporters store their weights in Constant nodes
@@ -56,7 +57,7 @@ class Importer:
         self, model: Model, dims: Dims | None = None, scalars_are_literals: bool = True
     ) -> None:
         self.model, self._dims = model, dims or Dims(model.proto.graph, {})
-        self.statics = StaticValues()
+        self.statics, self._sub_bytes = StaticValues(), SubBytes()
         self._scalars = Dependence.SCALAR if scalars_are_literals else Dependence.WEIGHT
         self._refusals = Refusals()
         self._weights: dict[str, Node] = {}  # by place
@@ -80,6 +81,10 @@ class Importer:
         for name, array in self.model.weights.items():
             scope.values[name] = self._weight(f":{name}", name, array)
         scope.values.update(inputs)
+        for value in proto.input:
+            dtype = SUB_BYTE_TYPES.get(value.type.tensor_type.elem_type)
+            if dtype is not None and isinstance(inputs.get(value.name), Node):
+                scope.values[value.name] = self._sub_bytes.cast(inputs[value.name], dtype)
         self._walk(proto.node, scope)
         results = [(value.name, scope[value.name]) for value in proto.output]
         blocked = any(value is _BLOCKED for _, value in [*inputs.items(), *results])
@@ -118,6 +123,12 @@ class Importer:
             self.statics.offer(node, array, Dependence.WEIGHT if array.ndim else self._scalars)
         return self._weights[place]
 
+    def _unpacked(self, stored: Node, tensor: Stored) -> Node:
+        if isinstance(tensor, TensorProto) and tensor.data_type in SUB_BYTE_TYPES:
+            dtype = SUB_BYTE_TYPES[tensor.data_type]
+            return self._sub_bytes.unpack(stored, tuple(tensor.dims), dtype)
+        return stored
+
     def _subgraph(self, proto: GraphProto, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
         inputs = proto.input if len(arguments) == len(proto.input) else inputs_of(proto)
         if len(arguments) != len(inputs):
@@ -130,7 +141,9 @@ class Importer:
         for name, tensor in initializers_of(proto).items():
             place = f"{scope.place}:{name}"
             try:
-                scope.values[name] = self._weight(place, name, self.model.array(place, tensor))
+                weight = self._weight(place, name, self.model.array(place, tensor))
+                with origin(f'tensor "{name}"'):
+                    scope.values[name] = self._unpacked(weight, tensor)
             except UnsupportedError as error:
                 self._refusals.add("initializer", place, f'"{name}"', error.message)
                 scope.values[name] = _BLOCKED
@@ -198,13 +211,23 @@ class Importer:
 
         def tensor(proto: Stored) -> Node:
             if scope.expanding or math.prod(proto.dims) <= _LARGEST_LITERAL:
-                return ops.constant(self.model.tensors.read(proto))
-            return self._weight(place, node.output[0], self.model.array(place, proto))
+                return self._unpacked(ops.constant(self.model.tensors.read(proto)), proto)
+            weight = self._weight(place, node.output[0], self.model.array(place, proto))
+            return self._unpacked(weight, proto)
 
         def run(name: str, arguments: Sequence[Value]) -> list[Value]:
             return self._subgraph(call[name], scope.nested(f"{place}.{name}"), arguments)
 
-        call = Call(node, operator.version, attributes, self.statics, self._dims, tensor, run)
+        call = Call(
+            node,
+            operator.version,
+            attributes,
+            self.statics,
+            self._dims,
+            self._sub_bytes,
+            tensor,
+            run,
+        )
         made = operator.rule(call, *operands)
         results = made if isinstance(made, tuple) else (made,)
         if any(node.output[len(results) :]):
@@ -256,6 +279,8 @@ def _operator_name(node: NodeProto) -> str:
 
 
 def _operator(node: NodeProto, scope: Scope) -> schemas.Operator:
+    if node.domain == microsoft.DOMAIN:
+        return microsoft.operator(node.op_type)
     if domain_of(node.domain) or "" not in scope.opsets:
         raise UnsupportedError("it is not in ONNX's default domain, nor a function of the model")
     return schemas.operator(node.op_type, scope.opsets[""])

@@ -17,12 +17,12 @@ NEWEST_OPSET = 29  # that the rules were written for; a later change to an opera
 
 
 class Operator:
-    """One version of one of ONNX's own operators."""
+    """One version of one operator."""
 
-    def __init__(self, schema: defs.OpSchema) -> None:
+    def __init__(self, schema: defs.OpSchema, rule: Rule | None) -> None:
         self._schema = schema
         self.name, self.version = schema.name, schema.since_version
-        self.rule: Rule | None = RULES.get(self.name) if self.version <= NEWEST_OPSET else None
+        self.rule = rule if self.version <= NEWEST_OPSET else None
         self.has_body = bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
         declared = schema.attributes.items()
         self._types: dict[str, Any] = {name: attribute.type for name, attribute in declared}
@@ -76,7 +76,7 @@ def _type_of(value: Value) -> TypeProto:
 def operator(name: str, opset: int) -> Operator:
     """An operator of the default domain, or an error that says why it cannot be imported."""
     try:
-        found = Operator(defs.get_schema(name, opset))
+        found = Operator(defs.get_schema(name, opset), RULES.get(name))
     except defs.SchemaError:
         raise UnsupportedError(f"ONNX has no such operator in opset {opset}") from None
     if opset < OLDEST_OPSET and found.version != defs.get_schema(name, OLDEST_OPSET).since_version:

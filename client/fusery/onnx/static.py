@@ -83,9 +83,9 @@ class StaticValues:
     def is_fixed(self, node: Node, limit: Dependence = Dependence.GIVEN) -> bool:
         return self.dependence(node) <= limit and not self.dims(node)
 
-    def peek(self, node: Node) -> Array | None:
-        """The value of a literal, to choose a better form by. Call `value` to rely on it."""
-        return self._compute(node, self._peeked) if self.is_fixed(node, Dependence.SCALAR) else None
+    def peek(self, node: Node, limit: Dependence = Dependence.SCALAR) -> Array | None:
+        """A value that is known, to choose a better form by. Call `value` to rely on it."""
+        return self._compute(node, self._peeked) if self.is_fixed(node, limit) else None
 
     def value(self, node: Node, what: str, limit: Dependence = Dependence.GIVEN) -> Array:
         if self.dependence(node) > limit:

@@ -4,6 +4,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TypeAlias
 
+import ml_dtypes
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
@@ -16,6 +17,11 @@ Stored: TypeAlias = TensorProto | SparseTensorProto
 
 ELEMENT_TYPES: dict[DType, int] = {d: helper.np_dtype_to_tensor_dtype(d) for d in SHORT_NAMES}
 DTYPES: dict[int, DType] = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
+SUB_BYTE_TYPES: dict[int, DType] = {
+    code: helper.tensor_dtype_to_np_dtype(code)
+    for name, code in TensorProto.DataType.items()
+    if name in ("INT4", "UINT4", "INT2", "UINT2")
+}
 
 
 def dtype_of(code: int) -> DType:
@@ -24,6 +30,44 @@ def dtype_of(code: int) -> DType:
         name = TensorProto.DataType.Name(code).lower() if known else f"number {code}"
         raise UnsupportedError(f"Fusery has no dtype {name}")
     return DTYPES[code]
+
+
+def element_type(code: int) -> DType:
+    """One of our dtypes, or an integer of less than a byte."""
+    return SUB_BYTE_TYPES[code] if code in SUB_BYTE_TYPES else dtype_of(code)
+
+
+def range_of(dtype: DType) -> range:
+    """The values of an integer dtype, also of one that NumPy does not know."""
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return range(limits.min, limits.max + 1)
+
+
+def bits_of(dtype: DType) -> int:
+    return len(range_of(dtype)).bit_length() - 1
+
+
+def holder_of(dtype: DType) -> DType:
+    """The dtype that a graph has in the place of one of ONNX's."""
+    if dtype not in SUB_BYTE_TYPES.values():
+        return dtype
+    return np.dtype(np.int8 if range_of(dtype).start else np.uint8)
+
+
+def _stored_spec(tensor: TensorProto) -> Spec:
+    """Integers of less than a byte stay packed: in rows if those are whole bytes, or else flat."""
+    spec = Spec(tensor.dims, holder_of(element_type(tensor.data_type)))
+    if tensor.data_type not in SUB_BYTE_TYPES:
+        return spec
+    each = 8 // bits_of(SUB_BYTE_TYPES[tensor.data_type])
+    *rows, last = spec.shape if spec.ndim and spec.shape[-1] % each == 0 else [spec.size]
+    return Spec((*rows, -(-last // each)), np.uint8)
+
+
+def _packed_bytes(tensor: TensorProto) -> Array:
+    if tensor.raw_data:
+        return np.frombuffer(tensor.raw_data, np.uint8)
+    return np.array(tensor.int32_data, np.int32).astype(np.uint8)
 
 
 def _without_empty_bytes(tensor: TensorProto) -> TensorProto:
@@ -48,6 +92,7 @@ class TensorReader:
         return array
 
     def _sparse(self, tensor: SparseTensorProto) -> Array:
+        dtype_of(tensor.values.data_type)  # refuses those that come packed
         values = self._dense(tensor.values)
         try:
             array = np.zeros(tuple(tensor.dims), values.dtype)
@@ -62,11 +107,13 @@ class TensorReader:
         return array
 
     def _dense(self, tensor: TensorProto) -> Array:
-        spec = Spec(tensor.dims, dtype_of(tensor.data_type))
+        spec = _stored_spec(tensor)
         where = f'tensor "{tensor.name}"'
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, spec, where)
+            if tensor.data_type in SUB_BYTE_TYPES:
+                return _packed_bytes(tensor).reshape(spec.shape)
             return numpy_helper.to_array(_without_empty_bytes(tensor))
         except ValueError as error:
             if isinstance(error, FormatError):

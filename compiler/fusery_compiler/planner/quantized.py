@@ -68,6 +68,9 @@ class _Rewriter:
         if (right := decode(b)) is None or a.spec.size == 0:
             return None
         bits = 16 if right.is_float else 4 if right.high - right.low < 16 else 8
+        if (uncut := self._with_whole_blocks(right)) is not None:
+            a, right = ops.pad(a, [0], [uncut.codes.shape[-2] - depth]), uncut
+            depth = a.shape[-1]
         block = self._block(right, -2)
         left = decode(a)
         if left and not (left.is_float or right.is_float):
@@ -83,6 +86,18 @@ class _Rewriter:
         return panels and ops.cast(
             self._of_floats(ops.cast(a, FLOAT32), right, bits, block, panels), a.dtype
         )
+
+    def _with_whole_blocks(self, b: Coded) -> Coded | None:
+        """A last partial block, filled up again. The slice that cut it short hides the blocks."""
+        zero, scale = (part and _uncut(part, -2) for part in (b.zero, b.scale))
+        if scale is None or (b.zero and (zero is None or zero.shape != scale.shape)):
+            return None
+        extra = scale.shape[-2] - b.codes.shape[-2]
+        if is_open(extra):
+            return None
+        codes = ops.broadcast_to(ops.pad(self._once(b.codes), [0, 0], [extra, 0]), scale.shape)
+        whole = replace(b, codes=codes, zero=zero, scale=scale)
+        return whole if extra < self._block(whole, -2) < scale.shape[-2] else None
 
     def _block(self, x: Coded, axis: int) -> int:
         """How many codes along the depth share their scale and zero point."""
@@ -145,10 +160,9 @@ class _Rewriter:
         """Zero points that are weights: their part is a product as deep as there are blocks."""
         if b.zero is None:
             return total
-        zeros = ops.cast(b.zero, FLOAT32)
-        return total - ops.matmul(
-            sums, _every(self._once(zeros * b.scale if b.scale else zeros), block, -2)
-        )
+        zeros = ops.cast(_every(self._once(b.zero), block, -2), FLOAT32)
+        zeros = zeros * _every(self._once(b.scale), block, -2) if b.scale else zeros
+        return total - ops.matmul(sums, RowMajor()(zeros))
 
     def _zero(self, x: Coded, block: int, axis: int) -> Node | None:
         """The offset and the zero point together, for each block."""
@@ -224,6 +238,26 @@ def _corner(x: Node, shape: Shape) -> Node:
     return x if shape == x.shape else p.Slice((0,) * x.ndim, shape, (1,) * x.ndim)(x)
 
 
+def _uncut(x: Node, axis: int) -> Node | None:
+    """x, but for a slice that has cut off the end of an axis, which is counted from the last."""
+
+    def resized(like: Node) -> Shape:
+        return (*x.shape[:axis], like.shape[axis], *x.shape[axis:][1:])
+
+    match x:
+        case Node(p.Slice(starts, _, steps), [whole]) if (starts[axis], steps[axis]) == (0, 1):
+            return (
+                p.Slice(starts, resized(whole), steps)(whole) if resized(whole) != x.shape else None
+            )
+        case Node(p.Transpose(perm), [source]):
+            return (inner := _uncut(source, perm[axis] - x.ndim)) and x.op(inner)
+        case Node(p.Cast(), [source]):
+            return (inner := _uncut(source, axis)) and x.op(inner)
+        case Node(p.Broadcast() | p.Reshape(), [source]) if source.shape[axis:] == x.shape[axis:]:
+            return (inner := _uncut(source, axis)) and type(x.op)(resized(inner))(inner)  # type: ignore[call-arg]
+    return None
+
+
 def _is_block(length: int, bits: int) -> bool:
     return SHORTEST_BLOCK <= length <= DEEPEST_SUM and length % narrow.group(bits) == 0
 
@@ -240,6 +274,10 @@ def _rows(x: Node, index: Node) -> Node:
             return ops.broadcast_to(source, shape)
         case Node(p.Broadcast() | p.Reshape(), [source]) if source.shape[:1] == x.shape[:1]:
             return replace(x.op, shape=shape)(_rows(source, index))  # type: ignore[type-var]
+        case Node(p.Slice(starts, _, steps), [source]) if (
+            source.shape[0] == x.shape[0] and steps[0] == 1
+        ):
+            return p.Slice(starts, shape, steps)(_rows(source, index))
         case Node(op, operands) if isinstance(op, p.Elementwise) or (
             isinstance(op, p.Concat) and op.axis
         ):

@@ -9,7 +9,7 @@ from fusery.graph import Node, ops
 from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import BOOL, FLOAT64
 from fusery.onnx.call import Call, rule, widen, widened
-from fusery.onnx.tensors import dtype_of
+from fusery.onnx.tensors import dtype_of, element_type
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log Log1p Neg Not"
 UNARY = {name: name.lower() for name in f"{_SAME_NAME} Sin Sinh Sqrt Tan Tanh".split()}
@@ -118,12 +118,12 @@ def where(op: Call, condition: Node, a: Node, b: Node) -> Node:
 
 @rule("Cast")
 def cast(op: Call, x: Node) -> Node:
-    return ops.cast(x, dtype_of(op["to"]))
+    return op.sub_bytes.cast(x, element_type(op["to"]))
 
 
 @rule("CastLike")
 def cast_like(op: Call, x: Node, like: Node) -> Node:
-    return ops.cast(x, like.dtype)
+    return op.sub_bytes.cast(x, op.sub_bytes.dtype_of(like))
 
 
 @rule("BitCast")

@@ -31,10 +31,10 @@ def constant(op: Call) -> Node:
 
 @rule("ConstantOfShape")
 def constant_of_shape(op: Call, shape: Node) -> Node:
-    value = np.zeros((), FLOAT32)
-    if "value" in op.attributes:
-        value = op.static(op.tensor(op["value"]), "value").reshape(())
-    return ops.full(op.sizes(shape, "shape"), value, value.dtype)
+    given = op.tensor(op["value"]) if "value" in op.attributes else ops.constant(0, FLOAT32)
+    value = ops.constant(op.static(given, "value").reshape(()))
+    value = op.sub_bytes.cast(value, op.sub_bytes.dtype_of(given))
+    return ops.broadcast_to(value, op.sizes(shape, "shape"))
 
 
 @rule("Shape")
