@@ -13,8 +13,9 @@ from fusery.array.tensor import ESCAPED, Tensor, traced
 from fusery.errors import ArgumentError, DTypeError, ShapeError, TraceError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node, current_origin
+from fusery.graph.primitives import SizeValue
 from fusery.graph.spec import FLOAT64, INT64, DType, Shape, accumulator, as_dtype, kind_of
-from fusery.sizes import OpenSize
+from fusery.sizes import OpenSize, always
 
 Axes: TypeAlias = int | Iterable[int] | None
 
@@ -116,6 +117,8 @@ def node_as(x: Any, dtype: DType) -> Node:
         return ops.constant(x, as_dtype(dtype))
     node = x.node
     if weak_type(x) is int and dtype.kind in "iu" and dtype != node.dtype:
+        if isinstance(node.op, SizeValue) and always(node.op.size):
+            return ops.cast(ops.require(node, node.op.size, int(np.iinfo(dtype).max)), dtype)
         fits = ops.compare("eq", ops.cast(ops.cast(node, dtype), node.dtype), node)
         node = checked(node, fits & ops.compare("ge", node, np.iinfo(dtype).min))
     return ops.cast(node, dtype)

@@ -33,8 +33,11 @@ class Recording(Protocol):
     """What arrays need from the trace that they are part of."""
 
     shows_layout: bool  # whether its results may depend on the strides of its inputs
-    speculative: bool  # whether jit has opened axes by itself, and can trace again with numbers
     exact: bool  # whether traced integers may be negative, and their slices leave the array
+
+    @property
+    def speculative(self) -> bool:
+        """Whether jit has opened axes by itself, and can trace again with their numbers."""
 
     def capture(self, array: Array) -> Node:
         """The input that stands for an array from outside."""

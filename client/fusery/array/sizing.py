@@ -1,7 +1,7 @@
 """From what users pass as a size to a number or an open size, and what rules need of those."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fusery import sizes
@@ -22,10 +22,10 @@ def measure(count: Node) -> int:
 def size_of(value: Any) -> int:
     if not isinstance(value, Tensor):
         return sizes.as_size(value)
-    if value.ndim or value.dtype.kind not in "iu" or lazy.is_known(value.node):
-        return operator.index(value)
-    if (size := integers.known_size(value.node)) is not None:
+    if not value.ndim and (size := integers.known_size(value.node)) is not None:
         return size
+    if not depends_on_data(value):
+        return operator.index(value)
     return integers.dim_of(value.node) if recording.is_exact() else integers.size_of(value.node)
 
 
@@ -73,3 +73,10 @@ def at_least(count: int, x: Node, axes: Iterable[int]) -> Node:
         if sizes.is_open(x.shape[axis]):
             x = ops.require(x, count, x.shape[axis])
     return x
+
+
+def checked_view(x: Tensor, check: Callable[[Node], Node]) -> Tensor:
+    """x, read through something that only states conditions on its open sizes."""
+    if not x.node.spec.is_open:
+        return x
+    return x.viewed(check, lambda whole, part: ops.conform(part, whole.shape), x.storage.strides)

@@ -136,7 +136,8 @@ def size_of(node: Node, bound: int = DEFAULT_BOUND) -> int:
             return None
         low = range_of(x)[0]
         if -bound <= low < 0:
-            return dim_of(ops.as_indices(x)[0] - int(low), bound) + int(low)
+            above: int = dim_of(ops.as_indices(x)[0] - int(low), bound)
+            return above + int(low)
         return dim_of(x, bound)
 
     found = _elements(node, term, iter(range(_NEARBY)))

@@ -74,6 +74,8 @@ def conform(x: Node, shape: Sequence[int]) -> Node:
     """x with these sizes in place of those of its own that may equal them, spelled otherwise."""
     for axis, (old, new) in enumerate(zip(x.shape, shape)):
         if old != new and (is_open(old) or is_open(new)) and sizes.common([old, new]) is not None:
+            if x.spec.size == 0:  # which any reshape suits
+                x = require(require(x, old, new), new, old)
             x = p.Reshape((*x.shape[:axis], new, *x.shape[axis + 1 :]))(x)
     return x
 

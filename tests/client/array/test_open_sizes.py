@@ -14,8 +14,9 @@ from tests.client.array.differential.verdicts import AGREED, REFUSED, judge
 from tests.client.array.test_differential import EXAMPLES, _same_calls_in_any_run, verdicts  # noqa: F401
 
 # These take every open size as it comes.
-NEVER_REFUSED = """sum mean var cumsum sort argsort concatenate stack tile roll tril diff transpose
-    flip nonzero flatnonzero argwhere unique add tanh ravel append outer"""
+NEVER_REFUSED = """sum var cumsum sort argsort concatenate stack tile roll tril diff transpose
+    flip nonzero flatnonzero argwhere union1d add tanh ravel append outer"""
+NEED_ORDER = ("searchsorted", "interp")  # which resizing an array does not keep
 
 
 def opened(inputs):
@@ -46,7 +47,7 @@ def judge_at_several_sizes(call, compile_graph):
         return graph.results.unflatten(function(*inputs))
 
     verdict = judge(call, run)
-    if graphs and call.subject.name != "np.bincount":  # whose minlength is drawn to suit
+    if graphs and not call.subject.name.endswith(NEED_ORDER):
         for change in (lambda n: 0, lambda n: 1, lambda n: n + 2):
             judge(dataclasses.replace(call, inputs=resized(call.inputs, change)), run)
     return verdict

@@ -49,13 +49,22 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     return np.concatenate(parts, dtype=x.dtype)
 
 
+def _rows(f: Any, start: int, count: int) -> Any:
+    """Some that an open axis is known to have."""
+    return conformed(f[start : start + count or None], (count, *f.shape[1:]))
+
+
 def _evenly(f: Any, step: Any, edge_order: int) -> list[Any]:
     """The derivative along the first axis: at its start, inside, and at its end."""
     inner = (f[2:] - f[:-2]) / (2.0 * step)
     if edge_order == 1:
-        return [(f[1:2] - f[:1]) / step, inner, (f[-1:] - f[-2:-1]) / step]
-    first = _weighted(f[:3], -1.5 / step, 2.0 / step, -0.5 / step)
-    return [first, inner, _weighted(f[-3:], 0.5 / step, -2.0 / step, 1.5 / step)]
+        return [
+            (_rows(f, 1, 1) - _rows(f, 0, 1)) / step,
+            inner,
+            (_rows(f, -1, 1) - _rows(f, -2, 1)) / step,
+        ]
+    first = _weighted(_rows(f, 0, 3), -1.5 / step, 2.0 / step, -0.5 / step)
+    return [first, inner, _weighted(_rows(f, -3, 3), 0.5 / step, -2.0 / step, 1.5 / step)]
 
 
 def _unevenly(f: Any, gaps: Any, edge_order: int) -> list[Any]:
@@ -92,7 +101,7 @@ def _derivative(x: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
         even = (gaps == gaps[:1]).all()
         parts = [np.where(even, *pair) for pair in pairs]
     whole = np.concatenate([moveaxis(part, 0, axis) for part in parts], axis, dtype=x.dtype)
-    return conformed(whole, x.shape)
+    return conformed(asarray(whole), x.shape)
 
 
 @implements(np.gradient)

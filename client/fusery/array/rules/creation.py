@@ -66,8 +66,9 @@ def count_to(size: int) -> Any:
 @implements(np.arange, creates=True)
 def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     bounds = (0, start, step) if stop is None else (start, stop, 1 if step is None else step)
-    if any(_is_open_integer(end) for end in bounds[:2]):
-        return _open_range(*bounds, dtype)
+    start, stop, step = bounds
+    if _is_open_integer(start) or _is_open_integer(stop):
+        return _open_range(start, stop, step, dtype)
     start, stop, step = (static(bound, "the length of np.arange")[()] for bound in bounds)
     dtype = as_dtype(np.result_type(start, stop, step, INT64) if dtype is None else dtype)
     whole = all(bound.dtype.kind in "iu" for bound in (start, stop, step))

@@ -251,14 +251,10 @@ def _about_types(function: Any, needs_shape: bool) -> None:
         return dispatch.as_literals(function(*map(example, args), **named))
 
 
-for _function in (
-    *(np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj),
-):
-    _about_types(_function, needs_shape=False)
-for _function in (
-    *(np.iscomplex, np.isreal, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
-):
-    _about_types(_function, needs_shape=True)
+_ABOUT_DTYPES = np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj
+_INDICES_FROM = np.diag_indices_from, np.tril_indices_from, np.triu_indices_from
+for _function in (*_ABOUT_DTYPES, *_INDICES_FROM, np.iscomplex, np.isreal):
+    _about_types(_function, needs_shape=_function not in _ABOUT_DTYPES)
 
 implements(np.shape, as_is=True)(lambda a: tuple(map(traced, asarray(a).shape)))
 

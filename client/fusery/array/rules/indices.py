@@ -71,6 +71,8 @@ def parsed(x: Tensor, key: Any) -> list[Any]:
             item = items[place] = sizing.conformed(item, sizes)
         if isinstance(item, int) and not -largest(sizes[0]) <= item < largest(sizes[0]):
             raise OutOfRangeError(f"index {item} is out of range for axis {axis} of {x.node.spec}")
+        if isinstance(item, int) and is_open(sizes[0]):
+            sizing.at_least(max(item + 1, -item), x.node, [axis])
         if is_mask(item) and item.shape != sizes:
             raise OutOfRangeError(f"a mask of shape {item.shape} does not fit axes of {sizes}")
         axis += len(sizes)

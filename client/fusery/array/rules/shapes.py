@@ -12,7 +12,7 @@ from fusery.array import dispatch, recording
 from fusery.array.convert import Axes, asarray, axes_of, integers, static
 from fusery.array.layout import order_of
 from fusery.array.memory import ArrayMemory
-from fusery.array.sizing import at_least, shape_of
+from fusery.array.sizing import at_least, checked_view, shape_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
@@ -143,8 +143,10 @@ def squeeze(a: Any, axis: Axes = None) -> Tensor:
     a = asarray(a)
     axes = [i for i in axes_of(axis, a.ndim) if axis is not None or a.shape[i] == 1]
     if axis is None:  # the rank cannot wait for the run, so no open size may be 1
-        at_least(2, a.node, range(a.ndim))
-    if any(Condition(a.shape[i], "==", 1).never_holds for i in axes):
+        a = checked_view(a, lambda value: at_least(2, value, range(value.ndim)))
+    ones = [1 if i in axes else size for i, size in enumerate(a.shape)]
+    a = checked_view(a, lambda value: ops.conform(value, ones))
+    if any(a.shape[i] != 1 for i in axes):
         raise ShapeError(f"cannot squeeze axis {axis} of {a.node.spec}: its size is not 1")
     return reshape(a, [size for i, size in enumerate(a.shape) if i not in axes])
 
@@ -332,8 +334,12 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     parts = array_split(ary, indices_or_sections, axis)
     if not _lists_cuts(indices_or_sections) and is_open(extent := asarray(ary).shape[axis]):
         size = extent // len(parts)
-        ops.require(parts[0].node, extent, size * len(parts))
-        return array_split(ary, [i * size for i in range(1, len(parts))], axis)
+        whole = checked_view(asarray(ary), lambda x: ops.require(x, extent, size * len(parts)))
+        return array_split(
+            whole[(*[slice(None)] * (axis % whole.ndim), slice(size * len(parts)))],
+            [i * size for i in range(1, len(parts))],
+            axis,
+        )
     if not _lists_cuts(indices_or_sections) and parts[0].shape != parts[-1].shape:
         raise ShapeError(
             f"axis {axis} of {asarray(ary).node.spec} does not split into {len(parts)} equal parts",

@@ -168,7 +168,7 @@ def cov(
     if any(part.ndim > 2 for part in parts):
         raise ValueError("it takes vectors and matrices")
     first = np.atleast_2d(parts[0] if rowvar else parts[0].T)
-    if not len(first):
+    if not first.shape[0]:
         return Tensor(ops.full((0, 0), 0, FLOAT64))
     rest = [part if rowvar or len(part) == 1 else part.T for part in map(np.atleast_2d, parts[1:])]
     x, ddof = np.vstack([first, *rest]), int(not bias) if ddof is None else ddof

@@ -15,6 +15,7 @@ from tests.client.array.differential.catalogue import (
     one_of,
     ranked,
     small,
+    taking,
 )
 from tests.client.array.differential.values import FLOATS, Code, Draws
 
@@ -172,7 +173,7 @@ add(
     sorted=one_of(True),
 )
 # NumPy leaves the order of these open.
-add("unique_values", ANY_ZERO | {"reference": "np.sort({call})"})
-add("unique_inverse unique_counts unique_all", ANY_ZERO)
+add("unique_values", ANY_ZERO | taking("x, /") | {"reference": "np.sort({call})"})
+add("unique_inverse unique_counts unique_all", ANY_ZERO | taking("x, /"))
 add("union1d", ANY_ZERO, ar1=Draws.array, ar2=Draws.array)
 add("setdiff1d", ANY_ZERO, ar1=Draws.array, ar2=lambda c: c.like(), assume_unique=one_of(False))
