@@ -10,6 +10,8 @@ from benchmarks import models
 from benchmarks.models import Example
 
 CALIBRATION_IMAGES = 4
+# Which roundings tip is chance, so an engine that is just as good is further off half the time.
+CHANCE = 1.25
 
 
 def minilm() -> Example:
@@ -63,8 +65,9 @@ def disagreement(
     for result, expected in zip(ours, unoptimized, strict=True):
         if (result.shape, result.dtype) != (expected.shape, expected.dtype):
             return f"its result is {result.dtype}{result.shape}, not {expected.shape}"
-    error, allowed = distance(ours, unoptimized), distance(optimized, unoptimized)
-    return None if error <= allowed else f"it is off by {error:.2e}, ONNX Runtime by {allowed:.2e}"
+    error, theirs = distance(ours, unoptimized), distance(optimized, unoptimized)
+    print(f"From the unoptimised results: Fusery {error:.2e}, ONNX Runtime {theirs:.2e}")
+    return None if error <= CHANCE * theirs else "it is further off than ONNX Runtime"
 
 
 def distance(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

@@ -11,6 +11,9 @@ from fusery_compiler import driver
 from fusery_compiler.driver import link
 from fusery_compiler.ir import dialect
 
+# The others differ from these only in how they multiply bytes.
+BASE_TARGETS = [name for name in targets.CPU_TARGETS if name not in targets.EXTENDED]
+
 compile_kernel = cache(driver.compile_kernel)
 
 

@@ -13,6 +13,7 @@ from tests import tools
 
 # Processors that have all that each target needs, and nothing from the next level.
 X86_MODELS = {"x86-64-v2": "Nehalem", "x86-64-v3": "Haswell-noTSX,check=off"}
+ARM_MODELS = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}
 
 
 def qemu(architecture):
@@ -29,10 +30,10 @@ def qemu(architecture):
 def emulator(target):
     """The words before a command that run it on the least processor of a target. For aarch64, the
     C library is the oldest that we support, too."""
-    if target == "aarch64":
+    if target in ARM_MODELS:
         prefix = tools.installed("sysroot_linux-aarch64 2.17.*", "aarch64-glibc")
         sysroot = prefix / "aarch64-conda-linux-gnu" / "sysroot"
-        return [qemu("aarch64"), "-cpu", "cortex-a53", "-L", sysroot]
+        return [qemu("aarch64"), "-cpu", ARM_MODELS[target], "-L", sysroot]
     return [qemu("x86_64"), "-cpu", X86_MODELS[target]]
 
 

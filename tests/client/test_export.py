@@ -56,7 +56,13 @@ def test_the_runner_runs_an_export(target, emulate):
 
 
 @pytest.mark.parametrize(
-    ("built", "here"), [("x86-64-v3", "x86-64-v2"), ("x86-64-v4", "x86-64-v3")]
+    ("built", "here"),
+    [
+        ("x86-64-v3", "x86-64-v2"),
+        ("x86-64-v4", "x86-64-v3"),
+        ("x86-64-v3-vnni", "x86-64-v3"),
+        ("aarch64-dotprod", "aarch64"),
+    ],
 )
 def test_an_older_processor_gets_a_message_and_no_illegal_instruction(tmp_path, built, here):
     export(*layer(4, built), WEIGHTS | {"x": X}, tmp_path)

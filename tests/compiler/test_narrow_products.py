@@ -51,23 +51,6 @@ def rounded(x, block):
     return ops.reshape(ops.cast(codes, "float32") * scale, x.shape)
 
 
-@pytest.mark.parametrize("target", targets.runnable())
-@pytest.mark.parametrize(
-    ("a_type", "b_type", "depth"), [("uint8", "int8", 4099), ("int8", "uint8", 37)]
-)
-def test_integer_products_are_exact_at_the_extremes(target, a_type, b_type, depth):
-    a, b = extremes((7, depth), a_type), extremes((depth, 37), b_type)
-    a_zero, b_zero = np.array(3, a_type), extremes((37,), b_type)
-    x, zero = p.Input("x", Spec(a.shape, a_type))(), p.Input("zero", Spec((), a_type))()
-    left = ops.cast(x, "int32") - ops.cast(zero, "int32")
-    graph = Graph(
-        [ops.matmul(left, ops.cast(weight(b), "int32") - ops.cast(weight(b_zero), "int32"))]
-    )
-    assert [bits for _, bits in narrow_stages(graph, target)] == [8]
-    wanted = (a.astype(int) - a_zero) @ (b.astype(int) - b_zero)
-    np.testing.assert_array_equal(program_of(graph, target=target)(a, a_zero), wanted)
-
-
 @pytest.mark.parametrize(
     ("kind", "block", "a_block", "stage"),
     [

@@ -13,7 +13,7 @@ from fusery.graph.interpreter import interpret
 from tests.compiler.properties.checks import report, training_case
 from tests.compiler.properties.random_graphs import random_case
 from tests.compiler.test_kernels import CASES, build
-from tests.compiling import check_results
+from tests.compiling import BASE_TARGETS, check_results
 from tests.scheduling import EVERY_KERNEL, scheduled_artifact
 
 RANDOM = np.random.default_rng(0)
@@ -68,7 +68,7 @@ def test_narrow_types(dtype):
     check_whole(everything, numbers(5, 130, dtype=dtype), np.array([4, -5, 2]), tolerance=1e-2)
 
 
-@pytest.mark.parametrize("target", targets.CPU_TARGETS)
+@pytest.mark.parametrize("target", BASE_TARGETS)
 def test_every_target(target):
     def function(x, ids):
         return *sequences(x, ids), np.tanh(x @ x.T / 1000)

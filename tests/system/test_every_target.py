@@ -23,7 +23,7 @@ from fusery_compiler.passes import optimize
 from tests import gpus
 from tests.compiler import test_kernels as patterns
 from tests.compiling import artifact_of, check_results, program_of, run_compiled
-from tests.emulation import run_exported
+from tests.emulation import ARM_MODELS, run_exported
 
 
 def natively(target, graph, arguments):
@@ -54,7 +54,7 @@ def on_hardware(backend, graph, arguments, place=None):
 ON_CUDA = dict.fromkeys(["matmul", "conv", "exp", "scatter"], "cuda")
 ON_CPU = dict.fromkeys(["reduce", "unary", "mul", "gather"], "cpu")
 RUNNERS = {target: partial(natively, target) for target in targets.runnable()}
-RUNNERS |= {target: partial(emulated, target) for target in ("x86-64-v2", "aarch64")}
+RUNNERS |= {target: partial(emulated, target) for target in ("x86-64-v2", *ARM_MODELS)}
 RUNNERS |= {target: partial(gpus.run_on_gpu, target) for target in ("opencl", "cuda:sm_90")}
 RUNNERS["host and cuda"] = partial(gpus.run_on_gpu, "host", place=ON_CUDA)
 ONLY_BUILT = [target for target in targets.CPU_TARGETS if target not in RUNNERS]
@@ -129,7 +129,7 @@ def test_the_programs_hold_every_primitive():
 
 def comparison(target, name):
     """Each target runs every program. Its variations run only the fused one by default."""
-    is_quick = target in targets.KNOWN or name == "fused"
+    is_quick = name == "fused" or (target in targets.KNOWN and target not in targets.EXTENDED)
     return pytest.param(target, name, marks=[] if is_quick else pytest.mark.slow)
 
 
@@ -162,7 +162,9 @@ def test_what_cannot_run_here_still_builds(target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", patterns.CASES)
-@pytest.mark.parametrize("target", [target for target in RUNNERS if target != targets.host()])
+@pytest.mark.parametrize(
+    "target", [t for t in RUNNERS if t not in (targets.host(), *targets.EXTENDED)]
+)
 def test_every_kind_of_kernel_matches_the_reference(target, name):
     graph, arguments = patterns.build(*patterns.CASES[name])
     check_results(RUNNERS[target](graph, arguments), interpret(graph, *arguments))

@@ -30,9 +30,10 @@ from fusery_compiler.ir.plan import (
 _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(GpuSpace)))}
 _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER, _REQUIRE, _COUNTED_LAUNCH = range(7)
 _LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
-_X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
+_CPU_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 # With the bits of system.h for what lies beyond the levels.
-_X86_LEVELS |= {"x86-64-v3-vnni": 0x103, "x86-64-v4-vnni": 0x204, "x86-64-v4-amx": 0x604}
+_CPU_LEVELS |= {"x86-64-v3-vnni": 0x103, "x86-64-v4-vnni": 0x204, "x86-64-v4-amx": 0x604}
+_CPU_LEVELS |= {"aarch64-dotprod": 0x10000}
 _POINTER_BYTES = 8
 _MOST_TASKS = 2**31 - 1  # what the pool can count, and the blocks that a GPU can launch
 
@@ -83,7 +84,7 @@ def tables(
         layout = ArenaLayout.of(steps, buffer_bytes, kernels)
         sizes = len(steps), layout.operands_offset, layout.scratch_offset, layout.scratch_bytes
         phases += [f"ptr @{name}.steps", f"ptr @{name}.locations", *(f"i64 {n}" for n in sizes)]
-    level = _X86_LEVELS.get(host, 0)
+    level = _CPU_LEVELS.get(host, 0)
     rest = ["ptr @kernels", "ptr @constants", f"i64 {plan.prepared_bytes}", f"i64 {level}"]
     rest.append("ptr @gpu" if len(backends) > 1 else "ptr null")
     lines.append(f"@fusery_tables = hidden constant {structure(phases + rest)}")

@@ -39,6 +39,8 @@ static char *map_huge(size_t bytes, size_t room, bool sparse) {
   munmap(data + kept, start + HUGE_PAGE - data);
 #ifdef MADV_HUGEPAGE
   madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, sparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+#else
+  (void)bytes;
 #endif
   return data;
 }

@@ -126,7 +126,7 @@ static bool is_sound(const phase *phase, const fusery_call *call) {
 
 static fusery_status execute(const fusery_program *program, fusery_phase which, fusery_call *call) {
   const phase *phase = &program->phases[which];
-  if (!meets_x86_level(program->x86_level)) return FUSERY_WRONG_PROCESSOR;
+  if (!meets_cpu_level(program->cpu_level)) return FUSERY_WRONG_PROCESSOR;
   if (!is_sound(phase, call)) return FUSERY_BAD_CALL;
   gpu_call gpu = {program, which, call, NULL};
   TRY(gpu_begin(&gpu));

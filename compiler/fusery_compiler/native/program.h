@@ -82,7 +82,7 @@ struct fusery_program {
   const kernel *kernels;
   const char *constants;
   uint64_t prepared_bytes;
-  uint64_t x86_level; /* as system.h has it */
+  uint64_t cpu_level; /* as system.h has it */
   const gpu_program *gpu; /* or NULL */
 };
 

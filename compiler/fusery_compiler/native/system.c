@@ -125,7 +125,7 @@ static uint32_t detect_x86_level(void) {
   return 4 | avx_vnni | (avx512_vnni ? X86_AVX512_VNNI : 0);
 }
 
-uint32_t x86_level(void) {
+uint32_t cpu_level(void) {
   static _Atomic uint32_t level; /* kept, since cpuid traps in a virtual machine */
   if (!level) level = detect_x86_level();
   return level;
@@ -140,7 +140,20 @@ bool obtain_amx(void) {
 
 #else
 
-uint32_t x86_level(void) { return 0; }
+#if defined(__linux__)
+
+#include <sys/auxv.h>
+
+uint32_t cpu_level(void) {
+  enum { ASIMDDP = 1 << 20 }; /* which the oldest C library that we support does not name */
+  return getauxval(AT_HWCAP) & ASIMDDP ? ARM_DOTPROD : 0;
+}
+
+#else
+
+uint32_t cpu_level(void) { return 0; }
+
+#endif
 
 bool obtain_amx(void) { return false; }
 

@@ -19,16 +19,17 @@ uint32_t usable_processors(void);
 uint32_t cgroup_quota(const char *membership, const char *root);
 
 /* The x86-64 level, 1 to 4, that the processor and the system support; 0 on other processors. */
-uint32_t x86_level(void);
+uint32_t cpu_level(void);
 
 /* A level is its lowest byte, and has these bits for what lies beyond the levels. */
 enum { X86_LEVEL = 0xff, X86_AVX_VNNI = 1 << 8, X86_AVX512_VNNI = 2 << 8, X86_AMX = 4 << 8 };
+enum { ARM_DOTPROD = 1 << 16 };
 
 /* Asks the system to let this process use the matrix registers. Signal stacks then need more room. */
 bool obtain_amx(void);
 
-static inline bool meets_x86_level(uint64_t needed) {
-  uint32_t ours = x86_level() | (needed & X86_AMX && obtain_amx() ? X86_AMX : 0);
+static inline bool meets_cpu_level(uint64_t needed) {
+  uint32_t ours = cpu_level() | (needed & X86_AMX && obtain_amx() ? X86_AMX : 0);
   return (needed & X86_LEVEL) <= (ours & X86_LEVEL) && !(needed & ~ours & ~(uint64_t)X86_LEVEL);
 }
 

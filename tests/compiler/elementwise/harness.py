@@ -20,7 +20,7 @@ from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
 
 # With and without FMA, F16C and AVX-512, as far as this machine goes.
-RUNNABLE = [target for target in targets.runnable() if target in targets.CPU_TARGETS]
+RUNNABLE = [target for target in targets.runnable() if target not in targets.EXTENDED]
 HOST = targets.host()
 VECTORIZE = """
 module attributes {transform.with_named_sequence} {

@@ -16,6 +16,7 @@ from fusery_compiler.ir import plan_format
 from fusery_compiler.ir.plan import Check, CompiledKernel, Location
 from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
+from tests.compiling import BASE_TARGETS
 from tests.handmade import at, build, kernel, launch, layer, plan_of
 
 SPEC = Spec((4,))
@@ -44,8 +45,6 @@ done:
     ret void
 }
 """
-
-BASE_TARGETS = [name for name in targets.CPU_TARGETS if name not in targets.EXTENDED]
 
 
 def one_launch():
