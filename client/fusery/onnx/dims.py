@@ -19,6 +19,7 @@ from fusery.sizes.text import identifier
 DEFAULT_BOUND = 4096
 _LARGEST_ARRAY = 2**40  # bytes of address space, where the bounds are ours to choose
 _LOWEST_BOUND = 16
+_NO_NAMES = ("", "?", "-1", "None")  # some exporters write these for axes that need not agree
 
 
 def combinations(dims: Mapping[str, Any]) -> list[dict[str, int]]:
@@ -54,7 +55,7 @@ def declared_shape(value: ValueInfoProto) -> list[int | str]:
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (dim.dim_param if dim.dim_param not in ("", "?") else f"{value.name}.{axis}")
+        else (f"{value.name}.{axis}" if dim.dim_param in _NO_NAMES else dim.dim_param)
         for axis, dim in enumerate(value.type.tensor_type.shape.dim)
     ]
 
@@ -80,11 +81,15 @@ class Dims:
         self._defined: dict[Node, Dim] = {}
         self._asked: set[str] = set()
         self.axes: dict[str, int] = {}
-        shapes = map(declared_shape, inputs_of(graph))
-        names = list(dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, str)))
+        names = {
+            name: dim.dim_param or name
+            for value in inputs_of(graph)
+            for name, dim in zip(declared_shape(value), value.type.tensor_type.shape.dim)
+            if isinstance(name, str)
+        }
         self._caches = _cache_axes(graph)
         for name in sorted(names, key=lambda name: not name.isidentifier()):
-            self.axes[name] = self._axis(name)
+            self.axes[name] = self._axis(names[name] if names[name] in given else name)
 
     def _axis(self, name: str) -> int:
         if (size := self._lookup(name)) is not None:

@@ -49,6 +49,15 @@ def test_axes_take_dims_and_the_rest_stay_open():
     ]
 
 
+@pytest.mark.parametrize("placeholder", ["?", "-1", "None"])
+def test_axes_with_a_placeholder_for_a_name_need_not_agree(placeholder):
+    model = parse("g (float[a, b] x) => (y) { y = Neg(x) }")
+    for axis in model.graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = placeholder
+    agree(model, [{"x": normal(2, 3)}])
+    assert fy.from_onnx(model, {placeholder: 5}).inputs[0].shape == (5, 5)
+
+
 def test_default_bounds_fit_the_address_space_and_the_hint_raises_one():
     model = parse("g (float[a, b, c, d] x) => (y) { y = Neg(x) }")
     model.graph.input[0].type.tensor_type.shape.dim[3].dim_param = "image width"

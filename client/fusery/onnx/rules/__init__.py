@@ -25,4 +25,5 @@ from fusery.onnx.rules import (  # noqa: F401
     sequences,
     shapes,
     signal,
+    slicing,
 )
