@@ -8,18 +8,20 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from fusery import runtime, targets
+from tests.compiler.properties.checks import run_optimized
+from fusery import targets
 from fusery.graph import Graph, Spec, composites, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.options import Options
 from fusery.sizes import Dim
-from fusery_compiler import driver, scheduling
+from fusery_compiler import scheduling
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.attention import Attention
 from fusery_compiler.ir.plan import Launch
 from tests.compiling import check_results, compile_kernel, plan_of, program_of
 from tests.guarded_calls import guarded
+from tests.scheduling import planned, script
 
 slow = pytest.mark.slow
 
@@ -167,14 +169,24 @@ def with_its_weights(q, k, v):
     return weights @ repeated(v) + weights
 
 
-def masked_in_another_shape(q, k, v):
+def one_after_another(q, k, v):
+    return softmax(plain(q, k, v)) @ repeated(v)
+
+
+def with_its_heads_mixed(q, k, v):
     s = scores(q, k).reshape(3, 2, 12, 12).swapaxes(0, 1).reshape(6, 12, 12)
     return softmax(s) @ repeated(v).reshape(2, 3, 12, 12).swapaxes(0, 1).reshape(6, 12, 12)[::-1]
 
 
 @pytest.mark.parametrize(
     "function",
-    [along_the_queries, divided_by_other_rows, with_its_weights, masked_in_another_shape],
+    [
+        along_the_queries,
+        divided_by_other_rows,
+        with_its_weights,
+        one_after_another,
+        with_its_heads_mixed,
+    ],
 )
 def test_what_only_looks_like_attention_stays_right(function):
     arrays = operands(12, 12, 12, 12)
@@ -243,7 +255,10 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    "mask",
+    ["finite", "added", *(pytest.param(x, marks=slow) for x in ("-inf", "mild", "added finite"))],
+)
 def test_skipping_masked_keys_changes_no_result(mask):
     graph = decoder(MASKS[mask], d=16, whole=True)
     assert attentions(plan_of(graph))[0].masking
@@ -257,7 +272,7 @@ def test_skipping_masked_keys_changes_no_result(mask):
                 np.testing.assert_allclose(program(*arrays, np.int64(at)), expected, 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("mask", ["-inf", "finite"])
+@pytest.mark.parametrize("mask", ["-inf", pytest.param("finite", marks=slow)])
 def test_masked_keys_are_not_read(mask):
     """They lie in pages that may not be read."""
     graph = decoder(MASKS[mask], heads_first=False, whole=True)
@@ -278,14 +293,29 @@ def test_the_kernel_agrees_with_its_reference():
     assert scheduling.check(source, target, compiled).notes["checked"]
 
 
-def test_a_script_sees_plain_products():
+@pytest.mark.parametrize("named", [False, True])
+def test_a_script_sees_plain_products(named):
     arrays = operands(20, 40)
-    graph, target = fy.trace(by_einsum, *arrays), targets.resolve("host")
-    plan = driver.plan_graph(graph, target, Options(), plain_nodes=None)
-    assert not attentions(plan)
-    kernels = {
-        name: scheduling.compile_recipe(text, target, Options(), scheduling.Recipe(plain=True))
-        for name, text in plan.kernels.items()
-    }
-    program = runtime.load(driver.link(plan, kernels, target), graph.binding, {})
-    check_results([program(*arrays)], [by_einsum(*arrays)])
+    graph = fy.trace(by_einsum, *arrays)
+    (kernel,) = [x.kernel for x in plan_of(graph).run if "attention" in x.label]
+    scope = f', fusery.kernels = ["{kernel}"]' if named else ""
+    text = script("transform.apply_cse to %root : !op", attributes=scope)
+    plan, recipes = planned(graph, text)
+    assert not attentions(plan) and any(recipe.script for recipe in recipes.values())
+    check_results([fy.Client().compile(graph, schedule=text).load()(*arrays)], [by_einsum(*arrays)])
+
+
+def test_explain_shows_one_kernel_for_all_of_it():
+    explanation = fy.Client().explain(fy.trace(heads_as_rows, *operands(20, 40)))
+    computed = [explanation.values[each].op for each in explanation.kernels[-1].computes]
+    assert {"scores", "select", "attention"} <= set(computed)
+
+
+def test_gradients_pass_through_it():
+    arrays = operands(5, 7)
+    graph = fy.trace(fy.value_and_grad(lambda q, k, v: np.sin(plain(q, k, v)).sum()), *arrays)
+    check_results(program_of(graph).flat(*arrays), run_optimized(graph, *arrays))
+
+
+def test_a_gpu_keeps_the_plain_graph():
+    assert not attentions(plan_of(fy.trace(plain, *operands(20, 40)), target="cuda:sm_90"))

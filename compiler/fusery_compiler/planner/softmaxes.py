@@ -74,6 +74,7 @@ def _attend(scores: Node, values: Node, transposed: bool) -> Node:
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.users, self.roots = graph.users, set(graph.roots)
+        self.taken: set[Node] = set()  # second products, which cannot also be first ones
 
     def match(self, node: Node) -> tuple[Node, Node, list[tuple[Node, int]]] | None:
         """If attention ends here: its first product, its scores, and the steps after its softmax,
@@ -81,7 +82,7 @@ class _Finder:
         if node.spec.kind != "f":
             return None
         *after, product = self._views(late[0]) if (late := _quotient(node)) else [node]
-        if not isinstance(product.op, p.MatMul) or (late and not self._has_users(product, 1)):
+        if not isinstance(product.op, p.MatMul) or product in self.taken:
             return None
         for side in (0, 1):
             *before, weights = self._views(product.operands[side])
@@ -92,12 +93,13 @@ class _Finder:
                 [(x, 0) for x in before[::-1]] + [(product, side)] + [(x, 0) for x in after[::-1]]
             )
             if (
-                (late or self._has_users(weights, 1))
+                self._has_users(product if late else weights, 1)
                 and _is_head(product.shape[-1 - side])
                 and self._normalises(terms, divisor, steps, bool(late))
             ):
                 scores = terms.operands[0].operands[0]
                 if first := next(self._products(scores, scores, 2, _MOST_STEPS), None):
+                    self.taken.add(product)
                     return first, scores, steps
         return None
 
@@ -139,7 +141,7 @@ class _Finder:
 
     def _products(self, node: Node, scores: Node, users: int, steps: int) -> Iterator[Node]:
         """Those that lead to a node, and nowhere else, by views and elementwise work."""
-        if not (steps and self._has_users(node, users)):
+        if node in self.taken or not (steps and self._has_users(node, users)):
             return
         if isinstance(node.op, p.MatMul):
             narrow = node.spec.kind == "f" and node.dtype.itemsize <= scores.dtype.itemsize
