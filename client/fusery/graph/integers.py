@@ -112,7 +112,8 @@ def dim_of(node: Node, bound: int = DEFAULT_BOUND) -> Dim:
 def _spelling(node: Node, depth: int) -> Hashable:
     if node.op.distinct or not depth:
         return node
-    return node.op, *(_spelling(x, depth - 1) for x in node.operands)
+    sources = [dim.source for dim in sizes.dims_in(node.op.open_sizes())]  # names may recur
+    return node.op, *sources, *(_spelling(x, depth - 1) for x in node.operands)
 
 
 def known_size(node: Node) -> int | None:

@@ -13,7 +13,14 @@ import numpy as np
 from fusery import trees
 from fusery.array import Tensor, lazy, programs, recording
 from fusery.client import Client
-from fusery.errors import OutOfMemoryError, OutOfRangeError, SizeError, TraceError
+from fusery.errors import (
+    FuseryError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    SizeError,
+    TraceError,
+    UnavailableError,
+)
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.tracing import calls, variants
@@ -169,6 +176,13 @@ class Jitted:
             graph, session = variants.graph_of(trace), trace.capture.session
             try:
                 variant, first_call = variants.load(trace, graph, self.options, self.client)
+            except FuseryError as error:  # such as bounds too large, or a service of old
+                if isinstance(error, UnavailableError) or not variants.can_retry(graph):
+                    raise
+                self._history.fixed |= session.ranges.opened if session.ranges else set()
+                misfit = error
+                continue
+            try:
                 result = first_call()
             except (SizeError, OutOfMemoryError) as error:
                 if not variants.can_retry(graph):

@@ -120,6 +120,14 @@ def test_a_dim_that_is_both_an_axis_and_an_argument_must_agree():
         run(graph, 2, numbers(3, 4))
 
 
+def test_traces_share_no_dim():
+    def count(k):
+        return np.flatnonzero(np.arange(5) < k)
+
+    graphs = [fy.trace(count, fy.Dim("k", max=9)) for _ in range(2)]
+    assert [run(graph, 2).tolist() for graph in graphs] == [[0, 1]] * 2
+
+
 def test_the_hint_raises_a_default_bound():
     size = DEFAULT_BOUND + 1
     with pytest.raises(SizeError, match=rf"(?s)k is {size}.*np.minimum\(size, {size}\).*Dim"):

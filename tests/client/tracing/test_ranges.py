@@ -7,6 +7,8 @@ import pytest
 
 import fusery as fy
 from fusery import nn
+from fusery.array import programs
+from fusery.errors import VersionError
 from tests.numpy_checks import assert_same, in_numpy
 
 
@@ -116,3 +118,17 @@ def test_training_on_batches_of_any_size(graphs):
     varying = losses([2, 3, 1, 40])
     assert len(graphs) == 2
     assert_same(varying, losses([2] * 4))
+
+
+def test_a_service_that_refuses_open_sizes_is_asked_once(monkeypatch):
+    refused, load = [], programs.load
+
+    def only_fixed(graph, *rest):
+        if graph.dims:
+            refused.append(graph)
+            raise VersionError("this service reads version 1")
+        return load(graph, *rest)
+
+    monkeypatch.setattr(programs, "load", only_fixed)
+    agree(lambda x: x + 1, [(line(n),) for n in (3, 4, 5)])
+    assert len(refused) == 1
