@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from tests.compiler.properties.checks import run_optimized
 from fusery import targets
 from fusery.graph import Graph, Spec, composites, ops
 from fusery.graph import primitives as p
@@ -19,6 +18,7 @@ from fusery_compiler import scheduling
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.attention import Attention
 from fusery_compiler.ir.plan import Launch
+from tests.compiler.properties.checks import run_optimized
 from tests.compiling import check_results, compile_kernel, plan_of, program_of
 from tests.guarded_calls import guarded
 from tests.scheduling import planned, script
