@@ -65,7 +65,6 @@ class MatrixUnit:
         across = min(vectors, 4 // len(bands))
         sums = {(i, j): i * across + j for i in range(len(bands)) for j in range(across)}
         depth = [*outer, Loop(words.size // step, words.axis, words.step * step)]
-        multiply = "tdpbsud" if a.buffer.dtype.kind == "i" else "tdpbusd"
 
         def place(access: Access, band: int, vector: int = 0, down: Starts | None = None) -> Value:
             at = self.emit.op(
@@ -84,7 +83,7 @@ class MatrixUnit:
                         self._move("tileloadd64", _A + i, a, place(a, i, 0, down), rows)
                     if not i:
                         self._move("tileloadd64", _B + j % 2, b, place(b, 0, part + j, down), words)
-                    self._call(multiply, register, _A + i, _B + j % 2)
+                    self._call("tdpbusd", register, _A + i, _B + j % 2)
             for (i, j), register in sums.items():
                 self._move(
                     "tilestored64", register, stage.target, place(stage.target, i, part + j), rows

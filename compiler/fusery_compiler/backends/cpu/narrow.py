@@ -46,8 +46,9 @@ def suits_amx(machine: Machine, stage: Stage) -> bool:
     if "amx-int8" not in machine.features or stage.bits != 8 or stage.body.dtype != INT32:
         return False
     rows, *_, words, _ = nest_of(stage, stage.sizes).inner
-    contiguous = words.stride(stage.factors[0]) == 4
-    return contiguous and min(largest(rows.size), amx_step(words)) >= AMX_FEWEST
+    a = stage.factors[0]
+    fits = a.buffer.dtype.kind == "u" and words.stride(a) == 4
+    return fits and min(largest(rows.size), amx_step(words)) >= AMX_FEWEST
 
 
 def amx_step(words: Loop) -> int:
