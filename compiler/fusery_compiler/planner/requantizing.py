@@ -1,10 +1,13 @@
 """Folds the scales that lie between a product of integers and the next rounding to integers.
 
 `rint((sums * scale + bias) / step)` becomes `rint(sums * (scale / step) + bias / step)`, with both
-quotients taken at load. The product has changed the last bits of what is rounded already.
+quotients taken at load. That changes the last bits of what is rounded, and so may tip a code.
 """
 
+from functools import reduce
 from typing import NamedTuple
+
+import numpy as np
 
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph import primitives as p
@@ -14,6 +17,9 @@ from fusery_compiler.planner.codes import Decoder
 from fusery_compiler.planner.internal import NarrowProduct, fixed_nodes
 
 DEEPEST = 12  # steps from a rounding back to its integers
+LARGEST_FACTOR = 2.0**90  # far past every code, and still finite when an int32 multiplies it
+_MOVES = (p.Reshape, p.Transpose, p.Slice)
+_SHIFTS = (p.Binary("add"), p.Binary("min"), p.Binary("max"))  # by a zero point, and into a range
 
 
 class _Term(NamedTuple):
@@ -38,16 +44,51 @@ def fold_scales(graph: Graph) -> Graph:
             fixed.add(node)
         if original not in after_product or node.op != p.Unary("rint") or node.dtype != FLOAT32:
             return node
+        if not _becomes_codes(original, graph, were_fixed, DEEPEST):
+            return node
         with origin(node.origin), on_device(node.device):
-            terms = _terms(node.operands[0], fixed, DEEPEST)
-            if not terms:
-                return node
-            parts = [x * decoder.once(factor) for x, factor in terms if x]
-            if offsets := [decoder.once(factor) for x, factor in terms if not x]:
-                parts.append(sum(offsets[1:], offsets[0]))
-            return node.op(sum(parts[1:], parts[0]))
+            match node.operands[0]:
+                case Node(p.Binary("mul" | "div" as fn), [x, step]) if step in fixed:
+                    if terms := _terms(x, fixed, DEEPEST):
+                        return node.op(_folded(terms, fn, decoder.once(step), decoder))
+        return node
 
     return graph.rewrite(rule)
+
+
+def _becomes_codes(node: Node, graph: Graph, fixed: set[Node], steps: int) -> bool:
+    """Whether it is only cast to short integers, which all large numbers saturate alike."""
+
+    def saturates(user: Node) -> bool:
+        if isinstance(user.op, p.Cast):
+            return user.spec.kind in "iu" and user.dtype.itemsize <= 2
+        passes_on = isinstance(user.op, _MOVES) or user.op in _SHIFTS
+        alone = fixed.issuperset(x for x in user.operands if x is not node)
+        return passes_on and alone and _becomes_codes(user, graph, fixed, steps - 1)
+
+    return steps > 0 and node not in graph.roots and all(map(saturates, graph.users[node]))
+
+
+def _folded(terms: list[_Term], fn: str, step: Node, decoder: Decoder) -> Node:
+    integers = [x for x, _ in terms if x]
+    factors = [decoder.once(factor) for x, factor in terms if x]
+    if offsets := [decoder.once(factor) for x, factor in terms if not x]:
+        factors.append(sum(offsets[1:], offsets[0]))
+    factors = _within_bounds(factors, fn, step)
+    parts = [x * factor for x, factor in zip(integers, factors)] + factors[len(integers) :]
+    return sum(parts[1:], parts[0])
+
+
+def _within_bounds(factors: list[Node], fn: str, step: Node) -> list[Node]:
+    """Each factor times or over the step. Where one would be huge, they shrink together, which
+    keeps the sign of the sum. Infinities would make NaN of a zero, or of one another."""
+    most = float(np.finfo(FLOAT32).max)
+    finite = [ops.binary("min", ops.binary("max", x, -most), most) for x in factors]
+    peak = reduce(lambda a, b: ops.binary("max", a, b), [ops.unary("abs", x) for x in finite])
+    reach = ops.binary(fn, peak, step)
+    is_huge = ops.compare("gt", ops.unary("abs", reach), LARGEST_FACTOR)
+    bound = ops.select(ops.compare("lt", reach, 0), -ops.full_like(reach, 1), 1) * LARGEST_FACTOR
+    return [ops.select(is_huge, x / peak * bound, ops.binary(fn, x, step)) for x in finite]
 
 
 def _terms(node: Node, fixed: set[Node], steps: int) -> list[_Term] | None:
@@ -59,11 +100,11 @@ def _terms(node: Node, fixed: set[Node], steps: int) -> list[_Term] | None:
     match node:
         case _ if node in fixed:
             return [_Term(None, node)]
-        case Node(p.Cast(), [x]) if x.spec.kind in "iu":
+        case Node(p.Cast(), [x]) if x.spec.kind in "iu" and x.dtype.itemsize <= 4:
             return [_Term(node, ops.full_like(node, 1))]
         case _ if not steps:
             pass
-        case Node(p.Reshape() | p.Transpose() | p.Slice() as op, [x]) if terms := of(x):
+        case Node(op, [x]) if isinstance(op, _MOVES) and (terms := of(x)):
             return [_Term(x and op(x), op(factor)) for x, factor in terms]
         case Node(p.Binary("add"), [x, y]) if (left := of(x)) and (right := of(y)):
             return left + right
