@@ -17,11 +17,12 @@ DOMAIN = "com.microsoft"
 OPERATORS: dict[str, Operator] = {}
 
 _Schema = defs.OpSchema
-_TYPES = {int: _Schema.AttrType.INT, list: _Schema.AttrType.INTS}
+_TYPES = {int: _Schema.AttrType.INT, float: _Schema.AttrType.FLOAT, list: _Schema.AttrType.INTS}
+_TYPES |= {list[float]: _Schema.AttrType.FLOATS, list[str]: _Schema.AttrType.STRINGS}
 
 
 def rule(name: str, **attributes: Any) -> Callable[[R], R]:
-    """Enter a rule, with each attribute's default, or else its type: `int` or `list`."""
+    """Enter a rule, with each attribute's default, or else its type. A `list` is of integers."""
 
     def enter(function: R) -> R:
         _, *operands = inspect.signature(function).parameters.values()
@@ -36,7 +37,7 @@ def rule(name: str, **attributes: Any) -> Callable[[R], R]:
 
 def operator(name: str) -> Operator:
     if name not in OPERATORS:
-        raise UnsupportedError("of ONNX Runtime's own operators, Fusery has only quantised ones")
+        raise UnsupportedError("Fusery has only some of ONNX Runtime's own operators")
     return OPERATORS[name]
 
 

@@ -152,6 +152,19 @@ def test_dynamic_files(make, shape, weights, own, tmp_path):
     check(model, [normal(*shape)], [(True, 8)], 1.25 * count, 1e-2)
 
 
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamic_lstm(per_channel, tmp_path):
+    text = """g (float[3, n, 24] x) => (float[3, 2, n, 16] y) {
+        y = LSTM <hidden_size = 16, direction = "bidirectional"> (x, w, r, b)
+    }"""
+    source = parse(text, 21, w=normal(2, 64, 24) / 4, r=normal(2, 64, 16) / 4, b=normal(2, 128))
+    quantize_dynamic(source, tmp_path / "model.onnx", per_channel=per_channel)
+    model = onnx.load(tmp_path / "model.onnx")
+    assert operators(model) == {"DynamicQuantizeLSTM"}
+    assert ("uint8", 8) in narrow_stages(fy.from_onnx(model), "x86-64-v3-vnni")
+    assert_interpreted(model, normal(3, 2, 24), 1e-4, assert_near)
+
+
 def by_blocks(model, **options):
     config = DefaultWeightOnlyQuantConfig(**{"block_size": 32} | options)
     quantizer = MatMulNBitsQuantizer(model, config.bits, algo_config=config)
@@ -270,6 +283,7 @@ def test_fused_dynamic_products(call):
         "QLinearGlobalAveragePool <channels_last = 1> (q, s, z, fine, u)",
         "QLinearAveragePool <kernel_shape = [3, 2], pads = [1, 0, 1, 1]> (q, s, z, t, u)",
         "QLinearConcat <axis = 1> (t, u, q, s, z, q, t, u)",
+        "QLinearWhere(some, q, s, z, w, t, u, t, z)",
     ],
 )
 def test_operators_on_bytes(call, dtype):
@@ -283,6 +297,7 @@ def test_operators_on_bytes(call, dtype):
     model = microsoft(
         text,
         w=codes(5, 1, dtype=dtype),
+        some=np.arange(6) % 3 == 0,
         **{name: np.array(zero, dtype) for name, zero in zeros.items()},
         **{name: np.float32(step) for name, step in steps.items()},
     )

@@ -81,6 +81,23 @@ def concat(op: Call, scale: Node, zero: Node, *parts: Node) -> Node:
     return _codes(op, ops.concat(reals, op["axis"]), scale, zero, zero)
 
 
+@rule("QLinearWhere")
+def where(
+    op: Call,
+    condition: Node,
+    a: Node,
+    a_scale: Node,
+    a_zero: Node,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node,
+    scale: Node,
+    zero: Node,
+) -> Node:
+    y = ops.select(condition, _real(op, a, a_scale, a_zero), _real(op, b, b_scale, b_zero))
+    return _codes(op, y, scale, zero, a)
+
+
 @rule("QGemm", transA=0, transB=0, alpha=1.0)
 def gemm(
     op: Call,

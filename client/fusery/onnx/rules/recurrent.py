@@ -7,11 +7,15 @@ from functools import partial
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
 from fusery.graph.composites import clip, elu, leaky_relu, relu, sigmoid, softplus
+from fusery.graph.spec import FLOAT32
+from fusery.onnx import microsoft
 from fusery.onnx.call import Call, rule, widen
 from fusery.onnx.rules.control import check_unrolling
+from fusery.onnx.rules.quantization import dequantized, quantize_dynamically
 from fusery.onnx.rules.shapes import along, cut, pick, stack
 
 Activation = Callable[[Node], Node]
+Multiply = Callable[[Node, Node], Node]
 
 
 # Each function, with the defaults of the parameters that it takes.
@@ -57,6 +61,7 @@ class _Cell:
     recurrence: Node  # [hidden, gates * hidden]
     bias: Node  # of the recurrence
     peepholes: Node | None
+    multiply: Multiply
 
     def gate(self, index: int, x: Node) -> Node:
         limit = self.op.get("clip")
@@ -81,7 +86,7 @@ class _Cell:
         return [(1 - update) * candidate + update * h]
 
     def lstm(self, x: Node, h: Node, c: Node) -> list[Node]:
-        i, o, f, new = self.gates(x + ops.matmul(h, self.recurrence) + self.bias)
+        i, o, f, new = self.gates(x + self.multiply(h, self.recurrence) + self.bias)
         peep = self.peepholes and self.gates(self.peepholes)
         admit = self.gate(0, i + peep[0] * c if peep else i)
         keep = (
@@ -100,10 +105,10 @@ _CELLS: dict[str, tuple[Callable[..., list[Node]], int, list[str]]] = {
 
 
 def _unroll(
-    cell: _Cell, inputs: Node, state: list[Node], lengths: Node | None, backwards: bool
+    kind: str, cell: _Cell, inputs: Node, state: list[Node], lengths: Node | None, backwards: bool
 ) -> list[Node]:
     """The output at every step, and the last state. A row rests beyond its own length."""
-    step, times = _CELLS[cell.op.name][0], range(inputs.shape[0])
+    step, times = _CELLS[kind][0], range(inputs.shape[0])
     outputs = {}
     for time in reversed(times) if backwards else times:
         new = step(cell, pick(inputs, 0, time), *state)
@@ -118,10 +123,54 @@ def _unroll(
 
 @rule(*_CELLS)
 def recurrent(op: Call, x: Node, w: Node, r: Node, *optional: Node | None) -> tuple[Node, ...]:
+    return _run(op, op.name, ops.matmul, x, w, r, *optional)
+
+
+@microsoft.rule(
+    "DynamicQuantizeLSTM",
+    activations=list[str],
+    activation_alpha=list[float],
+    activation_beta=list[float],
+    clip=float,
+    direction="forward",
+    hidden_size=int,
+    input_forget=0,
+)
+def quantized_lstm(
+    op: Call,
+    x: Node,
+    w: Node,
+    r: Node,
+    bias: Node | None,
+    lengths: Node | None,
+    h: Node | None,
+    c: Node | None,
+    peepholes: Node | None,
+    w_scale: Node,
+    w_zero: Node,
+    r_scale: Node,
+    r_zero: Node,
+) -> tuple[Node, ...]:
+    """Its weights are transposed, with a scale for each direction, or for each column too."""
+
+    def real(codes: Node, *parts: Node) -> Node:
+        scale, zero = (ops.reshape(y, (y.shape[0], 1, y.spec.size // y.shape[0])) for y in parts)
+        return ops.transpose(dequantized(op, codes, scale, zero, FLOAT32), (0, 2, 1))
+
+    def multiply(a: Node, b: Node) -> Node:
+        return ops.matmul(dequantized(op, *quantize_dynamically(op, a), FLOAT32), b)
+
+    weights = real(w, w_scale, w_zero), real(r, r_scale, r_zero)
+    return _run(op, "LSTM", multiply, x, *weights, bias, lengths, h, c, peepholes)
+
+
+def _run(
+    op: Call, kind: str, multiply: Multiply, x: Node, w: Node, r: Node, *optional: Node | None
+) -> tuple[Node, ...]:
     bias, lengths, *initial, peepholes = (y and widen(y) for y in [*optional, *[None] * 5][:5])
     direction = op.choice("direction", "forward", "reverse", "bidirectional")
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    _, states, defaults = _CELLS[op.name]
+    _, states, defaults = _CELLS[kind]
     activations = list(_activations(op, op.get("activations", defaults * len(backwards))))
     batch_first = int(bool(op.get("layout")))
     steps = ops.move_axis(widen(x), batch_first, 0)
@@ -133,9 +182,10 @@ def recurrent(op: Call, x: Node, w: Node, r: Node, *optional: Node | None) -> tu
         own_w, own_r = (ops.transpose(pick(widen(y), 0, index), (1, 0)) for y in (w, r))
         input_bias, state_bias = cut(pick(biases, 0, index), 0, [w.shape[1]] * 2)
         own = activations[index * len(defaults) :]
-        cell = _Cell(op, own, own_r, state_bias, peepholes and pick(peepholes, 0, index))
+        cell = _Cell(op, own, own_r, state_bias, peepholes and pick(peepholes, 0, index), multiply)
         state = [pick(y, batch_first, index) if y else no_state for y in initial[:states]]
-        runs.append(_unroll(cell, ops.matmul(steps, own_w) + input_bias, state, lengths, reverse))
+        inputs = multiply(steps, own_w) + input_bias
+        runs.append(_unroll(kind, cell, inputs, state, lengths, reverse))
     every, *last = zip(*runs)
     y = ops.transpose(stack(every, 1), (2, 0, 1, 3)) if batch_first else stack(every, 1)
     return tuple(ops.cast(z, x.dtype) for z in [y, *(stack(ends, batch_first) for ends in last)])
