@@ -50,6 +50,10 @@ SPELLINGS = {
     "joined": (lambda x: x @ np.concatenate([W, V.T], 1), normal(5, 96)),
     "einsum": (lambda x: np.einsum("nd,hdk->nhk", x, STACK), normal(5, 96)),
     "two summed axes": (lambda x: np.einsum("nhk,hdk->nd", x, STACK), normal(5, 3, 64)),
+    "scaled": (lambda x: x @ (W / np.linalg.norm(W, axis=0)), normal(5, 96)),
+    "merged": (lambda x: x @ (W + V.T[:, :2] @ V[:2, :64] / 8), normal(5, 96)),
+    "permuted": (lambda x: x @ W[:, np.arange(64) * 5 % 64], normal(5, 96)),
+    "also by a constant": (lambda x: x @ W + np.zeros((5, 96), "f") @ W, normal(5, 96)),
     "a last partial block": (lambda x: x @ ODD, normal(5, 100)),
     "float16": (lambda x: x @ HALF, normal(5, 96, dtype="float16")),
     "float64": (lambda x: x @ DOUBLE, normal(5, 96, dtype="float64")),
@@ -131,6 +135,18 @@ def test_tied_weights_are_stored_once_and_scores_over_a_vocabulary_keep_eight_bi
     assert (untied["table.codes"], untied["head.codes"]) == ("uint8", "int8")
 
 
+def test_angles_and_masks_are_not_taken_for_embeddings():
+    table, w, angles = normal(80, 256), normal(256, 256), normal(80, 256)
+    mask = np.triu(np.full((256, 256), -np.inf, "f"), 1)
+
+    def model(ids):
+        x = table[ids]
+        return x + x @ w * -angles[ids] + mask[ids]
+
+    kept = dtypes(fy.quantize(fy.trace(model, np.array([3, 79])), "int4"))
+    assert {name for name in kept if "." not in name} == {"angles", "mask"}
+
+
 def test_a_table_whose_rows_end_in_a_partial_block():
     table, ids = normal(40, 300), np.array([[3, 39], [0, -1]])
     (rows,) = run_compiled(fy.quantize(fy.trace(lambda ids: table[ids], ids), "int4"), ids)
@@ -186,6 +202,8 @@ def test_gradients_pass_straight_through_rounded_activations():
         (1, "int8", {"block": 64}, "blocks of 64 do not divide its depth of 96"),
         (1, "int8", {"block": 3}, "a multiple of 8"),
         (1, "float16", {"block": 32}, "has no blocks"),
+        (1, "int8", {"activations": "float32"}, "True or False"),
+        (1, "int8", {"skip": [W]}, "patterns for names, not a ndarray"),
         (1, "int3", {}, "use one of int8, int4"),
         (1, "int8", {"skip": ["v"]}, "the nearest names are w"),
     ],
@@ -223,6 +241,13 @@ def test_errors_are_reported_layer_by_layer():
     assert second.own == pytest.approx(error(own, x @ W @ V), 0.01)
     assert report.outputs == {"output_0": pytest.approx(error(rough, x @ W @ V), 0.01)}
     assert f"{second.total:.2%}" in str(report).splitlines()[2]
+
+
+def test_errors_of_tiny_and_huge_values_are_measured():
+    x = normal(5, 96)
+    samples = [x * np.float32(1e-25)], [x * np.float32(1e25)]
+    tiny, huge = (fy.quantization_errors(linear(W), "int8", each).layers[0].own for each in samples)
+    assert 0.005 < tiny == pytest.approx(huge, 0.05)
 
 
 def test_the_command_line(tmp_path, capsys, monkeypatch):

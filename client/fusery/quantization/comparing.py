@@ -10,7 +10,7 @@ from fusery.client import Client
 from fusery.errors import ArgumentError
 from fusery.graph import Graph, Node, ops, topological
 from fusery.graph.primitives import DefineSize, Input
-from fusery.graph.spec import FLOAT32
+from fusery.graph.spec import FLOAT64
 from fusery.quantization.formats import Block
 from fusery.quantization.narrowing import Narrower
 from fusery.quantization.quantizing import graphs_of, narrow_layers
@@ -55,10 +55,11 @@ def quantization_errors(
     graph, *others = graphs_of(graph)
     if others:
         raise ArgumentError("errors are measured on one graph", hint="choose one of the shapes")
-    calls = [samples] if isinstance(samples, np.ndarray | Mapping) else list(samples)
+    calls = [samples] if isinstance(samples, np.ndarray | Mapping) else list(samples or ())
     if not calls:
         raise ArgumentError("there are no samples", hint="pass a list with the inputs of each call")
-    narrow, narrower = narrow_layers([graph], format, block, skip, None), Narrower(activations)
+    narrow = narrow_layers([graph], format, block, activations, skip, progress=True)
+    narrower = Narrower(activations)
     layers = {layer.node: layer for layer in narrow}
     new: dict[Node, Node] = {}
     pairs = []
@@ -89,12 +90,14 @@ def _relative_errors(
         for x in calls
     ]
     differences, sizes = np.sum(sums, 0, np.float64).reshape(-1, 2).T
-    return list(map(float, np.sqrt(differences / np.maximum(sizes, np.finfo(FLOAT32).tiny))))
+    return list(
+        map(float, np.sqrt(differences) / np.sqrt(np.maximum(sizes, np.finfo(FLOAT64).tiny)))
+    )
 
 
 def _squares(exact: Node, rough: Node) -> list[Node]:
     """The sums of squares of the difference and of the value. Equal infinities count for none."""
-    exact, rough = ops.cast(exact, FLOAT32), ops.cast(rough, FLOAT32)
+    exact, rough = ops.cast(exact, FLOAT64), ops.cast(rough, FLOAT64)
     difference = ops.select(ops.compare("eq", exact, rough), 0, exact - rough)
     size = ops.select(ops.compare("eq", ops.unary("abs", exact), np.inf), 0, exact)
     return [ops.reshape(ops.reduce("add", x * x), [1]) for x in (difference, size)]

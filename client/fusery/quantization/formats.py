@@ -36,13 +36,18 @@ class Format:
         return depth + -depth % (self.block or 1)
 
 
-def check(name: str, block: Block) -> None:
+def check(name: str, block: Block, activations: bool) -> None:
     if not isinstance(name, str) or name not in BITS:
         raise ArgumentError(f"there is no format {name!r}", hint=f"use one of {', '.join(BITS)}")
+    if not isinstance(activations, bool | np.bool_):
+        raise ArgumentError(
+            f"activations is True or False, not {activations!r}",
+            hint="pass True to round them to int8, or False to multiply in floats",
+        )
     if block is not None and BITS[name] == 16:
         raise ArgumentError(f"{name} has no blocks", hint="leave out the block")
     is_size = isinstance(block, int | np.integer) and block >= 16 and block % 8 == 0
-    if not (is_size or block is None or block == "row"):
+    if not (is_size or block is None or (isinstance(block, str) and block == "row")):
         raise ArgumentError(
             f"a block is a multiple of 8 from 16 up, or 'row', not {block!r}",
             hint=f"leave it out for blocks of {BLOCK}",
@@ -53,7 +58,11 @@ def choose(
     layers: Sequence[Layer], name: str, block: Block, skip: str | Iterable[str]
 ) -> dict[Layer, Format]:
     """The layers that are worth narrowing, each with its format."""
-    skipped = _matches([skip] if isinstance(skip, str) else skip, layers)
+    patterns = skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    skipped = _matches([] if skip is None else patterns, layers)
+    # What is computed once goes along with the layers that share its weights.
+    varying = {layer.identity for layer in layers if not layer.is_fixed}
+    layers = [layer for layer in layers if layer.identity in varying]
     multiplied = {layer.identity for layer in layers if not layer.is_lookup}
     large = [layer for layer in layers if _is_large(layer, layer.identity in multiplied)]
     vocabularies = {layer.rows for layer in large if layer.is_lookup}
@@ -69,14 +78,19 @@ def choose(
     return {
         layer: format
         for layer, format in formats.items()
-        if any(8 * array.itemsize > format.bits for array in layer.weights.values())
+        if 8 * layer.weights[layer.name].itemsize > format.bits
     }
 
 
 def _matches(patterns: Iterable[str], layers: Sequence[Layer]) -> set[str]:
     names = {name for layer in layers for name in layer.weights}
     found = set()
-    for pattern in map(str, patterns):
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentError(
+                f"skip takes patterns for names, not a {type(pattern).__name__}",
+                hint="the names are the keys of graph.weights",
+            )
         matched = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
         if not matched:
             near = difflib.get_close_matches(pattern, names, cutoff=0)
@@ -90,7 +104,8 @@ def _matches(patterns: Iterable[str], layers: Sequence[Layer]) -> set[str]:
 
 def _is_large(layer: Layer, is_multiplied: bool) -> bool:
     size = layer.view.spec.size
-    if not is_multiplied and layer.depth < NARROWEST_TABLE and size < LARGE_TABLE:
+    is_small = layer.depth < NARROWEST_TABLE and size < LARGE_TABLE
+    if not is_multiplied and (is_small or layer.is_inner):
         return False
     return (
         size >= FEWEST_WEIGHTS and layer.rows >= FEWEST_ROWS and layer.channels >= FEWEST_CHANNELS

@@ -1,7 +1,7 @@
 """Finds the products, convolutions and look-ups that read weights, and how they read them."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,11 +11,13 @@ from fusery.errors import ArgumentError
 from fusery.graph import Graph, Node, topological
 from fusery.graph import primitives as p
 from fusery.graph.graph import input_of
+from fusery.graph.interpreter import evaluate
 from fusery.graph.spec import Array
 from fusery.runtime import arrays
 
 _MOVES = (p.Reshape, p.Transpose, p.Slice, p.Concat)
 _UNCHANGED = (p.Cast, p.StopGradient)  # as far as a value that is about to be rounded cares
+_ARITHMETIC = tuple(map(p.Binary, ("add", "sub", "mul", "div")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,9 @@ class Layer:
     side: int  # which operand that is
     view: Node  # the operand, before it is repeated for each matrix of a stack
     axis: int  # of the view
-    weights: Mapping[str, Array]  # those behind the view
+    weights: Mapping[str, Array]  # those behind the view, the largest first
+    is_fixed: bool  # its other operands do not vary either
+    is_inner: bool  # a look-up whose rows only join what products have made
 
     @property
     def name(self) -> str:
@@ -66,28 +70,67 @@ class Layer:
         return _steps(self.view), self.axis, self.depth
 
 
-def layers_of(graph: Graph) -> Iterator[Layer]:
+def layers_of(graph: Graph) -> list[Layer]:
     views: set[Node] = set()
     varying: set[Node] = set()
+    multiplied: set[Node] = set()  # what comes after a product
+    readers = []
     for node in graph.nodes:
-        if _is_view(node, views):
+        if _varies(node) or not varying.isdisjoint(node.operands):
+            varying.add(node)
+            if isinstance(node.op, p.MatMul | p.Conv) or not multiplied.isdisjoint(node.operands):
+                multiplied.add(node)
+        elif _is_view(node, views):
             views.add(node)
-        elif isinstance(node.op, p.Input | p.SizeValue) or varying.intersection(node.operands):
-            if not (isinstance(node.op, p.Input) and node.op.weight):
-                varying.add(node)
-            for side, axis in _summed_axes(node):
-                view = _unstacked(node.operands[side], views)
-                if view in views and view.spec.size:
-                    yield Layer(node, side, view, axis % view.ndim, _weights(view, graph))
+            continue
+        readers += [(node, side, axis) for side, axis in _summed_axes(node)]
+    layers = []
+    for node, side, axis in readers:
+        view = _unstacked(node.operands[side], views)
+        if view in views and view.spec.size:
+            inner = isinstance(node.op, p.Gather) and _only_joins(node, graph, multiplied)
+            weights = _weights(view, graph)
+            layers.append(
+                Layer(node, side, view, axis % view.ndim, weights, node not in varying, inner)
+            )
+    return layers
+
+
+def _varies(node: Node) -> bool:
+    """From call to call, or under differentiation."""
+    if isinstance(node.op, p.Input):
+        return not node.op.weight
+    return isinstance(node.op, p.Watch | p.Gradient) or bool(node.op.open_sizes())
 
 
 def _is_view(node: Node, views: set[Node]) -> bool:
-    """Whether a node only moves the elements of float weights."""
-    if node.spec.kind != "f" or node.op.open_sizes():
+    """Whether a node that does not vary is a float weight that is moved, scaled or added to."""
+    if node.spec.kind != "f":
         return False
     if isinstance(node.op, p.Input):
-        return node.op.weight
+        return True
+    if isinstance(node.op, p.Gather):  # such as a permutation, but not a few rows of a table
+        return node.operands[0] in views and node.spec.size >= node.operands[0].spec.size
+    if node.op in _ARITHMETIC:
+        return not views.isdisjoint(node.operands)
     return isinstance(node.op, _MOVES + _UNCHANGED) and views.issuperset(node.operands)
+
+
+def _only_joins(rows: Node, graph: Graph, multiplied: set[Node]) -> bool:
+    """Rotary angles and masks do. An embedding starts a model's work."""
+    waiting, seen, joins = [rows], {rows}, []
+    while waiting:
+        node = waiting.pop()
+        for user in set(graph.users[node]) - seen:
+            seen.add(user)
+            if isinstance(user.op, (*_MOVES, *_UNCHANGED, p.Broadcast)) or user.op == p.Unary(
+                "neg"
+            ):
+                waiting.append(user)
+            else:
+                others = set(user.operands) - {node}
+                joins.append(isinstance(user.op, p.Elementwise) and bool(others & multiplied))
+    return bool(joins) and all(joins)
 
 
 def _summed_axes(node: Node) -> list[tuple[int, int]]:
@@ -110,7 +153,9 @@ def _unstacked(operand: Node, views: set[Node]) -> Node:
 
 
 def _weights(view: Node, graph: Graph) -> dict[str, Array]:
-    names = [input_of(node).name for node in topological([view]) if not node.operands]
+    inputs = [node for node in topological([view]) if isinstance(node.op, p.Input)]
+    inputs.sort(key=lambda node: (node.spec.kind != "f", -node.spec.size))
+    names = [input_of(node).name for node in inputs]
     ports = {port.name: port for port in graph.binding.inputs}
     for name in names:
         if name not in graph.weights:
@@ -124,6 +169,9 @@ def _weights(view: Node, graph: Graph) -> dict[str, Array]:
 def _evaluate(view: Node, weights: Mapping[str, Array]) -> Array:
     if isinstance(view.op, p.Input):
         return weights[view.op.name]
+    if not isinstance(view.op, _MOVES + _UNCHANGED):
+        inputs = [node for node in topological([view]) if isinstance(node.op, p.Input)]
+        return evaluate([view], {node: weights[input_of(node).name] for node in inputs})[0]
     operands = [_evaluate(x, weights) for x in view.operands]
     if len({x.dtype for x in operands}) > 1:
         operands = [x.astype(view.dtype) for x in operands]
@@ -131,4 +179,5 @@ def _evaluate(view: Node, weights: Mapping[str, Array]) -> Array:
 
 
 def _steps(view: Node) -> Hashable:
-    return view.op, *map(_steps, view.operands)
+    numbers = {node: number for number, node in enumerate(topological([view]))}
+    return tuple((node.op, *(numbers[x] for x in node.operands)) for node in numbers)

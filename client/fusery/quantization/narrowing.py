@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from fusery.graph import Node, ops, origin
+from fusery.graph import Node, composites, ops, origin
 from fusery.graph.primitives import StraightThrough
 from fusery.graph.spec import FLOAT32
 from fusery.quantization.formats import Format
@@ -65,12 +65,7 @@ class Narrower:
 
 
 def _rounded(x: Node, block: int | None) -> Node:
-    """x as int8 times a scale for each block of its last axis, or else for each of a batch.
-
-    A NaN or an infinity makes its block's scale one too. In a block of zeros, 0 / 0 is cast to 0.
-    """
+    """x as int8 times a scale for each block of its last axis, or else for each of a batch."""
     blocks = ops.reshape(x, (*x.shape[:-1], x.shape[-1] // block, block)) if block else x
-    axes = [-1] if block else range(1, x.ndim)
-    scales = ops.reduce("max", ops.unary("abs", blocks), axes, keepdims=True) / 127
-    codes = ops.cast(ops.unary("rint", blocks / scales), "int8")
-    return StraightThrough()(x, ops.reshape(ops.cast(codes, FLOAT32) * scales, x.shape))
+    rounded = composites.rounded_to_int8(blocks, [-1] if block else range(1, x.ndim))
+    return StraightThrough()(x, ops.reshape(rounded, x.shape))

@@ -33,17 +33,17 @@ def quantize(
     block: Block = None,
     activations: bool = True,
     skip: str | Iterable[str] = (),
-    progress: Progress | None = None,
+    progress: Progress | bool = True,
 ) -> Model:
     """A new graph, whose large weights are "int8", "int4", "bfloat16" or "float16".
 
     `block` weights along a product's depth share a scale: by default 32, or with "row" all.
     With `activations`, what integers are multiplied by is rounded to int8 in each call.
-    `skip` has shell patterns for weights to leave alone. `progress(done, total)` counts weights,
-    and by default is shown on a terminal.
+    `skip` has shell patterns for weights to leave alone. `progress(done, total)` counts weights.
+    True shows them on a terminal.
     """
     graphs = graphs_of(graph)
-    narrow = narrow_layers(graphs, format, block, skip, progress)
+    narrow = narrow_layers(graphs, format, block, activations, skip, progress)
     narrowed = [_rewritten(each, narrow, Narrower(activations)) for each in graphs]
     if isinstance(graph, Graph):
         return narrowed[0]
@@ -64,19 +64,25 @@ def narrow_layers(
     graphs: Sequence[Graph],
     format: str,
     block: Block,
+    activations: bool,
     skip: str | Iterable[str],
-    progress: Progress | None,
+    progress: Progress | bool,
 ) -> dict[Layer, Narrow]:
-    formats.check(format, block)
+    formats.check(format, block, activations)
     layers = [layer for graph in graphs for layer in layers_of(graph)]
     chosen = formats.choose(layers, format, block, skip)
     if not chosen:
-        warnings.warn(f"the graph has no large weight to make {format}", stacklevel=3)
+        warnings.warn(
+            f"the graph has no large weight to make {format}. Arguments are not weights: "
+            "let the function capture them, as in `lambda x: model(weights, x)`",
+            stacklevel=3,
+        )
     # Tied layers read one matrix, which the first of them names.
     firsts: dict[Hashable, Layer] = {}
     first = {x: firsts.setdefault((x.identity, chosen[x]), x) for x in chosen}
     names = _names(firsts.values())
-    arrays = mapping.spill(_encoded(names, chosen, progress or _show))
+    report = progress if callable(progress) else _show if progress else lambda done, total: None
+    arrays = mapping.spill(_encoded(names, chosen, report))
     nodes = {
         name: Input(name, Spec(array.shape, array.dtype), weight=True).hold(array)()
         for name, array in arrays.items()
