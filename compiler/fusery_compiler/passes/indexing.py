@@ -56,6 +56,21 @@ def gather_as_slice(node: Node) -> Node | None:
     return ops.reshape(region(x), node.shape) if region else None
 
 
+@on(Gather)
+def gather_as_repeat(node: Node) -> Node | None:
+    """Each row a few times over, as in `keys[np.arange(heads) // group]`, is a view."""
+    x, index, *others = node.operands
+    if others or is_open(x.shape[0]) or index.spec.is_open:
+        return None
+    (values,), rows, rest = _positions(node, [index]), x.shape[0], x.shape[1:]
+    if values is None or (times := len(values) // rows) < 2:
+        return None
+    if not np.array_equal(values, np.arange(rows).repeat(times)):
+        return None
+    repeated = ops.broadcast_to(ops.reshape(x, (rows, 1, *rest)), (rows, times, *rest))
+    return ops.reshape(repeated, node.shape)
+
+
 @on(Scatter)
 def scatter_as_slice(node: Node) -> Node | None:
     assert isinstance(node.op, Scatter)

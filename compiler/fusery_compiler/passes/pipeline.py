@@ -13,6 +13,7 @@ simplify = rewrites(
     "simplify",
     # Known indices are checked before anything can drop them.
     indexing.gather_as_slice,
+    indexing.gather_as_repeat,
     indexing.scatter_as_slice,
     indexing.scatter_as_select,
     # The rules after these two never meet an empty array.

@@ -24,6 +24,7 @@ from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.quantized import keep_narrow
 from fusery_compiler.planner.requantizing import fold_scales
+from fusery_compiler.planner.rows import skip_unused_rows
 from fusery_compiler.planner.scales import absorb_scales
 from fusery_compiler.planner.softmaxes import find_attention
 from fusery_compiler.planner.staging import stage_graph
@@ -46,7 +47,7 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
     passes = [absorb_scales, Pass("place", policy.placement.place)]
     if policy.fuse and all(each.traits.attention for each in policy.placement.backends.values()):
         passes.insert(0, find_attention)
-    graph = run_passes(graph, passes, observe)
+    graph = run_passes(skip_unused_rows(graph), passes, observe)
     graph = fold_scales(keep_narrow(expand_windows(graph, policy), policy))
     graph = _rewritten_by_backends(graph, policy)
     placement.verify(graph, blame="expand_windows")

@@ -91,6 +91,8 @@ CASES = {
     "even indices": (take([-1, 0]), "slice"),
     "uneven indices": (take([0, 2, 1]), "gather"),
     "one index repeated": (take([1, 1]), "slice broadcast"),
+    "repeated indices": (take([0, 0, 1, 1, 2, 2]), "reshape broadcast reshape"),
+    "unevenly repeated indices": (take([0, 0, 0, 1, 2, 2]), "gather"),
     "iota as indices": (ops.gather(x, p.Iota(2)() + 1), "slice"),
     "even scatter": (ops.scatter("add", x, row, ops.constant([1])), "slice add setslice"),
     "repeated scatter": (ops.scatter("add", x, row, ops.constant([1, 1])), "broadcast scatter.add"),
