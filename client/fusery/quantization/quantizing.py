@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 from fusery.errors import ArgumentError
 from fusery.formats import mapping
@@ -45,9 +45,7 @@ def quantize(
     graphs = graphs_of(graph)
     narrow = narrow_layers(graphs, format, block, activations, skip, progress)
     narrowed = [_rewritten(each, narrow, Narrower(activations)) for each in graphs]
-    if isinstance(graph, Graph):
-        return narrowed[0]
-    return GraphSet(narrowed)
+    return cast(Model, narrowed[0] if isinstance(graph, Graph) else GraphSet(narrowed))
 
 
 def graphs_of(model: Graph | GraphSet) -> Sequence[Graph]:
