@@ -58,6 +58,12 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(error, UnsupportedError):
             raise
         if (known := folded((args, kwargs))) is None:
+            nodes = [x.node for x in trees.flatten((args, kwargs))[0] if isinstance(x, Tensor)]
+            if rule is None and recording.shapes_decide(*nodes):  # as in np.hanning(n)
+                node = next(filter(recording.shapes_decide, nodes))
+                raise recording.limit(
+                    recording.unknown(node, table.name_of(function), "")
+                ) from None
             recording.limit(error)
             raise
     # What we cannot trace is still fine on literals, as in np.linalg.inv(np.eye(3)).

@@ -16,6 +16,7 @@ from fusery.graph.interpreter import evaluate
 from fusery.graph.node import Node, current_origin, topological
 from fusery.graph.primitives import Input, Watch
 from fusery.graph.spec import Array, Spec
+from fusery.sizes import dims_in
 
 _FUSERY = f"{Path(__file__).parents[1]}{os.sep}"
 _RULES = tuple(f"{_FUSERY}{package}{os.sep}" for package in ("array", "nn"))
@@ -23,9 +24,9 @@ _SMALL = 1024  # elements of a literal that are not worth compressing
 _NEARBY = 16  # nodes to look at before giving up on proving that a value is a literal
 _numbers = itertools.count()
 
-OPEN_SIZE = (
-    "an open size works in arithmetic, shapes and slices: write x.shape[0] for len(x), np.where "
-    "for `if`, and whole arrays for loops; or else give that axis a fixed size"
+_OPEN_SIZE = (
+    "an open size such as x.shape[0] works in arithmetic, shapes and slices: write n * 4 // 5 for "
+    "int(n * 0.8), np.where for `if`, and whole arrays for loops"
 )
 
 
@@ -159,8 +160,19 @@ def unknown(node: Node, need: str, hint: str) -> TraceError:
 
 
 def needs_number(size: int, need: str) -> OpenSizeError:
-    message = f"{need} depends on the size {size}, which is only known at run time"
-    return OpenSizeError(message, hint=OPEN_SIZE, where=current_origin())
+    what, way_out = f"the size {size}", "or else give that axis a fixed size"
+    if lines := [dim.source.origin for dim in dims_in([size]) if dim.source]:
+        what = f"a size that {lines[0]} computes from data"
+        way_out = "if it comes from an argument, list that in static_argnums"
+    message = f"{need} depends on {what}, which is only known at run time"
+    return OpenSizeError(message, hint=f"{_OPEN_SIZE}; {way_out}", where=current_origin())
+
+
+def shapes_decide(*nodes: Node) -> bool:
+    """Whether these are computed from the open sizes of the inputs, and from no other unknown."""
+    sources = [source for node in nodes for source in sources_of(node)]
+    dims = dims_in(size for x in sources for size in x.op.open_sizes())
+    return bool(dims) and not any([*(x.op.distinct for x in sources), *(d.source for d in dims)])
 
 
 def limit(error: FuseryError) -> FuseryError:

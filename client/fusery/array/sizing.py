@@ -49,6 +49,16 @@ def depends_on_data(number: Tensor) -> bool:
     return integers.known_size(number.node) is None and not lazy.is_known(number.node)
 
 
+def was_opened(*numbers: Tensor) -> bool:
+    """Whether Python itself would compute with these, had jit not opened an axis."""
+    return recording.is_speculative() and recording.shapes_decide(*(x.node for x in numbers))
+
+
+def assume(holds: Tensor) -> None:
+    """Leave a call in which this is false to a build for its own shapes."""
+    ops.require(holds.node, 1, integers.dim_of(holds.node))
+
+
 def common_shape(shapes: Sequence[Shape]) -> Shape:
     """The plainest spelling of shapes that must be equal. If they cannot be, the first."""
     if len(set(shapes)) == 1 or len(set(map(len, shapes))) > 1:

@@ -112,7 +112,8 @@ class Tensor(Operators):
         if not self.shape:
             raise ArgumentError("an array without axes has no length", where=current_origin())
         if is_open(self.shape[0]):
-            raise recording.limit(recording.needs_number(self.shape[0], "len(), or a loop,"))
+            need = "a loop over it, or len() outside traced code,"
+            raise recording.limit(recording.needs_number(self.shape[0], need))
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:

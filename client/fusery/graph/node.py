@@ -1,5 +1,6 @@
 """A node is a primitive applied to other nodes."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +19,8 @@ from fusery.sizes import Condition, Dim, is_open, substitute
 
 PRIMITIVES: dict[str, type["Primitive"]] = {}
 
-_LIBRARIES = tuple(f"{p}{os.sep}" for p in (Path(__file__).parents[1], Path(np.__file__).parent))
+_PACKAGES = Path(__file__).parents[1], Path(np.__file__).parent
+_LIBRARIES = *(f"{folder}{os.sep}" for folder in _PACKAGES), contextlib.__file__
 _origin: ContextVar[str | None] = ContextVar("origin", default=None)
 _made: ContextVar[list["Node"] | None] = ContextVar("made", default=None)
 _device: ContextVar[str] = ContextVar("device", default="")

@@ -90,15 +90,26 @@ def move_axis(x: Node, source: int, destination: int) -> Node:
     return transpose(x, perm)
 
 
+def stretches(size: int, to: int) -> bool:
+    """Whether a size broadcasts to another. An open one does if it is at most 1, as `x[3:4]` is."""
+    return size == 1 or (is_open(size) and largest(size) == 1 and largest(to) > 1)
+
+
 def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    for axis, (old, new) in enumerate(zip(x.shape, shape)):
+        if old != 1 and stretches(old, new):  # a gather, which may take nothing from nothing
+            x = take(x, full([new], 0, INT64), axis)
     x = conform(x, [1 if old == 1 else new for old, new in zip(x.shape, shape)])
     return x if tuple(shape) == x.shape else p.Broadcast(_ints(shape))(x)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
-    axes = [set(axis) - {1} for axis in zip(*[(1,) * (rank - len(s)) + s for s in shapes])]
+    axes = [
+        {size for size in axis if size != 1 and not any(stretches(size, other) for other in axis)}
+        for axis in zip(*[(1,) * (rank - len(s)) + s for s in shapes])
+    ]
     shape = [sizes.common(axis) if len(axis) > 1 else next(iter(axis), 1) for axis in axes]
     if None in shape:
         listed = " and ".join(map(str, shapes))
@@ -202,6 +213,8 @@ def region(extent: int, part: slice) -> tuple[int, int, int]:
     start = place(part.start, first if step > 0 else last)
     distance = (place(part.stop, last if step > 0 else first) - start) * (1 if step > 0 else -1)
     size = (maximum(distance, 0) + abs(step) - 1) // abs(step)
+    if part.start is not None and part.stop == part.start + 1:
+        size = minimum(size, 1)  # which its bounds might not show, and lets it broadcast
     return start if size != 0 else 0, size, step if size not in (0, 1) else 1
 
 

@@ -25,6 +25,8 @@ def flat_nonzero(x: Node, measure: Measure = dim_of) -> Node:
     """The places of the elements that are not 0, in row-major order."""
     mask = _flat(ops.cast(x, BOOL))
     ones = ops.cast(mask, INT64)
+    if mask.shape == (0,):
+        return ones
     count = measure(ops.reduce("add", ones))
     ranks = ops.select(mask, Scan("add", 0)(ones) - 1, count)  # the others go to a spare slot
     slots = ops.scatter("set", ops.full([count + 1], 0, INT64), ops.iota(mask.shape, 0), ranks)

@@ -131,10 +131,9 @@ def record(
 
 
 def _result(leaf: Any, capture: Capture) -> Any:
-    if capture.session.speculative and isinstance(leaf, Tensor) and leaf.scalar:
-        sources = recording.sources_of(leaf.node)
-        if sources and not any(x.op.distinct for x in sources):  # a number, at fixed sizes
-            raise recording.unknown(leaf.node, "this result", "")
+    is_scalar = isinstance(leaf, Tensor) and leaf.scalar
+    if capture.session.speculative and is_scalar and recording.shapes_decide(leaf.node):
+        raise recording.unknown(leaf.node, "this result", "")  # a number, at fixed sizes
     is_number = isinstance(leaf, bool | int | float | np.generic)
     if isinstance(leaf, Tensor | np.ndarray) or (is_number and not capture.session.reusable):
         return asarray(leaf).node

@@ -28,7 +28,7 @@ CASES = {
     "a size.*i64": lambda x, n: x.argmax() * (1, 2),
     "axis or position.*steps": lambda x, n: x[::n],
     "length of np.arange.*static_argnums": lambda x, n: np.arange(0, 5, n),
-    "len.*run time.*x.shape": lambda x, n: len(x[x > 0]),
+    "a size that test_refusals.py.* computes from data": lambda x, n: range(len(x[x > 0])),
     "no modulus": lambda x, n: pow(n, 2, 5),
     "Python float": lambda x, n: float(x.sum()),
     "item.*return it": lambda x, n: x.sum().item(),

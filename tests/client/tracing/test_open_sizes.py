@@ -40,6 +40,11 @@ def run(graph, *args):
         lambda x: (x * isinstance(x.shape[0], int), x * (getattr(x, "shape")[0] == 1)),  # noqa: B009
         lambda x: (x[x > 0].mean(), x[np.where(x[:, 0] > 0)], np.bincount((x > 0).sum(1))),
         lambda x: (np.repeat(x, (x > 0).sum(1), 0), np.zeros((x > 0).sum()), x[: x.argmax() % 2]),
+        lambda x: (x[np.arange(len(x)), 1] / len(x), x * len(x[x > 0]), np.stack(list(x.T))),
+        lambda x: (np.indices(x.shape), np.mgrid[: len(x), 1:3], np.ogrid[0 : len(x) : 3j, :2]),
+        lambda x: (np.r_[7, 1 : len(x)], np.triu_indices(len(x), 1), np.diag_indices(len(x))),
+        lambda x: (np.delete(x, -1, 0), np.delete(x, x.argmax()), np.delete(x, x[:, 0] > 0, 0)),
+        lambda x: (x[x > 1] - x[x > 1][:1], np.histogram(x[x > 2], 3), x[1:] - x[1:2]),
     ],
 )
 def test_one_graph_serves_every_size(function):
@@ -51,14 +56,14 @@ def test_one_graph_serves_every_size(function):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: len(x),
+        lambda x: np.hanning(len(x)),
         lambda x: [x[i] for i in range(x.shape[0])],
         lambda x: list(x),
         lambda x: x if x.shape[0] == 1 else -x,
         lambda x: x if N > 8 else -x,
         lambda x: x * int(x.size / 2),
         lambda x: x * {1: 2}.get(x.shape[0], 3),
-        lambda x: np.delete(x, 0, 0),
+        lambda x: np.insert(x, 0, 1, 0),
     ],
 )
 def test_what_needs_the_number_names_the_line(function):
@@ -86,6 +91,19 @@ def test_a_size_at_which_the_graph_would_be_wrong_is_an_error(function, length):
     assert_same(run(graph, x, x), function(x, x))
     with pytest.raises(SizeError):
         run(graph, numbers(length, 4), x)
+
+
+def test_a_size_of_at_most_1_broadcasts():
+    def spread(x):
+        y = np.zeros((3, 4))
+        y[:] = x[1:2]
+        return y * x[-1:]
+
+    x = numbers(2, 4)
+    graph = fy.trace(spread, rows(M))
+    assert_same(fy.Client().compile(graph).load()(x), spread(x))
+    with pytest.raises(SizeError):
+        run(graph, x[:1])
 
 
 def decode(cache, x, at):

@@ -1,6 +1,8 @@
 """jit opens the axes that vary, and gives NumPy's result or error where an open build cannot."""
 
+import math
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import fusery as fy
 from fusery import nn
 from fusery.array import programs
 from fusery.errors import VersionError
+from fusery.graph.interpreter import interpret
 from tests.numpy_checks import assert_same, in_numpy
 
 
@@ -55,6 +58,72 @@ def test_a_function_that_needs_the_number_gets_a_build_for_each_shape(function, 
     assert len(traces) == 4  # one of them to find that out
 
 
+@pytest.fixture
+def interpreted(monkeypatch, graphs):
+    """Where only the choice of graphs is in question. It gives their hashes."""
+
+    def load(graph, *_):
+        graphs.append(graph.hash)
+        return SimpleNamespace(
+            fast=lambda *_: NotImplemented, flat=lambda *a: interpret(graph, *a)[0]
+        )
+
+    monkeypatch.setattr(programs, "load", load)
+    return graphs
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / len(x),
+        lambda x: x[x > 5].mean(),
+        lambda x: x[x > 5].shape[0],
+        lambda x: x[: math.trunc(len(x) / 2) * 2] / math.sqrt(len(x)) * len(x) ** -0.5,
+    ],
+)
+def test_what_needs_no_number_gets_two_builds(function, interpreted):
+    agree(function, [(line(n),) for n in (8, 9, 1, 2, 12)])
+    assert len(interpreted) == 2
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        lambda n: (n | 1) * 6364136223846793005 % 1000,
+        lambda n: math.ceil(n / 2) ** 30 % 7,
+        lambda n: ((n | 1) << 58) % 7,
+        lambda n: abs((n - 3) ** 0.5),
+        lambda n: 1 / (n / 2 - 1),
+        lambda n: (n - 2) ** -1,
+        lambda n: math.log(n - 2),
+        lambda n: math.exp(n * 9),
+    ],
+)
+def test_arithmetic_on_a_size_stays_pythons(number, interpreted):
+    compiled = fy.jit(lambda x: x * number(len(x)))
+    for x in map(np.ones, (4, 5, 2, 99)):
+        try:
+            wanted = x * number(len(x))
+        except (ArithmeticError, ValueError) as error:
+            with pytest.raises(type(error)):
+                compiled(x)
+        else:
+            assert_same(compiled(x), wanted)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x[i + 8 : i + 12],
+        lambda x, i: x[i - 1 : i + 1],
+        lambda x, i: np.extract(x > i, x),
+        lambda x, i: x[np.nonzero(x > i)],
+    ],
+)
+def test_slices_that_cannot_fit_and_selections_from_nothing(function, interpreted):
+    agree(function, [(line(9), 0), (line(0), 0)])
+
+
 def test_a_size_stays_a_python_int():
     compiled = fy.jit(lambda x: (x, x.shape[0]))
     assert [type(compiled(line(n))[1]) for n in (3, 4)] == [int, int]
@@ -72,11 +141,11 @@ def test_sizes_that_break_a_condition_give_what_numpy_gives():
 def test_effects_are_not_repeated(capsys):
     def talk(x):
         print("traced")
-        return x * len(x)
+        return x * float(len(x))
 
     def warn(x):
         warnings.warn("traced", stacklevel=1)
-        return x * len(x)
+        return x * float(len(x))
 
     talking, warning = fy.jit(talk, assume_pure=True), fy.jit(warn)
     with pytest.warns(UserWarning) as caught:

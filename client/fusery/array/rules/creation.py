@@ -195,6 +195,22 @@ def fromfunction(function: Any, shape: Any, *, dtype: Any = float, **kwargs: Any
     return function(*grids, **kwargs)
 
 
+@implements(np.indices, as_is=True)
+def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    lines = [count_to(size).astype(dtype) for size in shape_of(dimensions)]
+    grids = meshgrid(*lines, sparse=sparse, indexing="ij")
+    return grids if sparse else np.stack(grids)
+
+
+@implements(np.diag_indices)
+def diag_indices(n: Any, ndim: int = 2) -> Any:
+    return (count_to(size_of(n)),) * ndim
+
+
+implements(np.tril_indices)(lambda n, k=0, m=None: np.nonzero(tri(n, m, k, bool)))
+implements(np.triu_indices)(lambda n, k=0, m=None: np.nonzero(~tri(n, m, k - 1, bool)))
+
+
 @implements(np.vander, row_major=True)
 def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
     column = convert.asarray(x)

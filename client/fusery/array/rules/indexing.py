@@ -186,7 +186,7 @@ def fitted(value: Node, shape: Shape) -> Node:
     """A value broadcast as an assignment does it, which may drop leading axes of size 1."""
     extra = max(value.ndim - len(shape), 0)
     sizes = zip(reversed(value.shape), reversed((1,) * extra + shape))
-    if any(size != 1 and common([size, wanted]) is None for size, wanted in sizes):
+    if not all(ops.stretches(*pair) or common(pair) is not None for pair in sizes):
         raise ShapeError(f"cannot assign {value.spec} to elements of shape {shape}")
     return ops.broadcast_to(ops.reshape(value, value.shape[extra:]), shape)
 

@@ -14,7 +14,7 @@ from fusery.graph import ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Reshape, SetSlice, Slice
 from fusery.graph.spec import BOOL, INT64, Shape
-from fusery.sizes import always, bounds, dims_in, is_open, largest
+from fusery.sizes import always, dims_in, is_open, largest
 
 ALL = slice(None)
 
@@ -91,9 +91,11 @@ def _region(extent: int, part: slice) -> tuple[int, int, int]:
     from_data = any(dim.source and dim not in dims_in([extent]) for dim in dims_in(given))
     from_the_end = any(end != 0 and always(-end) for end in given)
     if from_data and step == 1 and not (from_the_end or recording.is_exact()):
-        size = (extent if stop is None else stop) - (start or 0)
-        if largest(size) > 0 and bounds(size)[0] <= largest(extent):
-            return start or 0, size, 1
+        first, end = start or 0, extent if stop is None else stop
+        size = end - first
+        margins = size - 1, extent - size, first, extent - end
+        if all(largest(margin) >= 0 for margin in margins):  # it can lie inside
+            return first, size, 1
     return ops.region(extent, slice(start, stop, step))
 
 

@@ -109,9 +109,21 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Node:
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     x, axis = (asarray(arr).ravel(), 0) if axis is None else (asarray(arr), axis)
+    is_known = isinstance(obj, slice) or lazy.is_known(asarray(obj).node)
+    if is_open(x.shape[axis]) or not is_known:
+        return ops.take(x.node, _all_but(obj, x.shape[axis]), axis)
     which = obj if isinstance(obj, slice) else static(obj, "np.delete")
     kept = Tensor(recording.literal(np.delete(range(x.shape[axis]), which).astype(INT64)))
     return x[(*[slice(None)] * ops.normalize_axis(axis, x.ndim), kept)]
+
+
+def _all_but(places: Any, size: int) -> Node:
+    """The other places of an axis. How many there are depends on the data, unless one is given."""
+    kept = Tensor(ops.full([size], True, BOOL))
+    kept[places] = False
+    if isinstance(places, slice) or asarray(places).ndim:
+        return selections.flat_nonzero(kept.node, measure)
+    return selections.flat_nonzero(kept.node, lambda _: maximum(size - 1, 0))
 
 
 @implements(np.insert)

@@ -27,6 +27,7 @@ from fusery.array.tensor import Tensor, traced
 from fusery.errors import ShapeError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.spec import FLOAT64, accumulator, as_dtype, kind_of
+from fusery.sizes import is_open
 
 
 def _count(x: Tensor, axis: Axes, keepdims: bool, where: Any) -> Any:
@@ -244,7 +245,11 @@ def histogram(
 def _even_edges(x: Any, count: int, limits: Any) -> Any:
     if count < 1:
         raise ValueError(f"there must be a bin or more, not {count}")
-    if limits is None:
+    if limits is None and is_open(x.size):
+        ends = (ops.reduce(fn, x.node) for fn in ("min", "max"))
+        is_empty = ops.compare("eq", ops.constant(x.size), 0)
+        limits = [Tensor(ops.select(is_empty, usual, end)) for usual, end in enumerate(ends)]
+    elif limits is None:
         limits = (x.min(), x.max()) if x.size else (0, 1)
     low, high = map(operand, limits)
     margin = asarray(low == high, result_type(low, high, 1.0)) / 2

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import dispatch, recording, table
+from fusery.array import dispatch, recording, sizing, table
 from fusery.array.convert import (
     NUMBERS,
     asarray,
@@ -25,6 +25,7 @@ from fusery.array.table import implements
 from fusery.array.tensor import Tensor, traced
 from fusery.errors import DTypeError, OpenSizeError, UnsupportedError
 from fusery.graph import ops
+from fusery.graph.integers import range_of
 from fusery.graph.node import Node
 from fusery.graph.primitives import SizeValue
 from fusery.graph.spec import BOOL, FLOAT64, INT64, SHORT_NAMES, DType
@@ -48,6 +49,7 @@ _ON_SIZES: dict[np.ufunc, Callable[..., int]] = {
     np.greater: operator.gt,
     np.greater_equal: operator.ge,
 }
+_DIVISIONS = (np.divide, np.floor_divide, np.remainder, np.divmod)
 _PRODUCTS = ("matmul", "vecdot", "matvec", "vecmat")
 
 
@@ -167,12 +169,34 @@ def operate(ufunc: np.ufunc, *operands: Any) -> Any:
     numbers = [asarray(x) for x in operands]
     if ufunc not in _BITWISE:
         numbers = [asarray(x, INT64) if x.dtype == BOOL else x for x in numbers]
+    if sizing.was_opened(*numbers):
+        _as_in_python(ufunc, numbers)
     if ufunc is np.power and all(x.dtype == INT64 for x in numbers):
         numbers = _integer_power(numbers[0].node, numbers[1].node, operands[1])
     result = call(ufunc, *numbers)
     for part in result if isinstance(result, tuple) else (result,):
         part.weak = True
     return result
+
+
+def _as_in_python(ufunc: np.ufunc, numbers: list[Tensor]) -> None:
+    """Rule out the sizes at which Python raises, or gives a complex number or a huge integer."""
+    last = numbers[-1]
+    if ufunc in _DIVISIONS and isinstance(last.node.op, SizeValue):
+        ops.require(last.node, 1, abs(last.node.op.size))
+    elif ufunc in _DIVISIONS and not recording.obvious_value(last.node):
+        sizing.assume(last != 0)
+    elif ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
+        is_whole = all(x.dtype == INT64 for x in numbers)
+        floats = [asarray(x, FLOAT64) for x in numbers]
+        if is_whole and ufunc in (np.power, np.left_shift) and recording.sources_of(last.node):
+            raise recording.limit(recording.unknown(last.node, "a power", ""))
+        if is_whole and ufunc is np.left_shift:
+            sizing.assume(abs(np.ldexp(floats[0], last)) < 2.0**62)
+        elif ufunc is np.power:
+            sizing.assume(abs(ufunc(*floats)) < (2.0**62 if is_whole else np.inf))
+        elif is_whole and max(map(abs, range_of(ufunc(*numbers).node))) >= 2**63:
+            sizing.assume(abs(ufunc(*floats)) < 2.0**62)
 
 
 def as_size(x: Any) -> int | None:
@@ -185,22 +209,14 @@ def as_size(x: Any) -> int | None:
 def _on_sizes(ufunc: np.ufunc, operands: Sequence[Any]) -> int | None:
     """Arithmetic on open sizes gives a size, and a comparison a bool if their bounds decide it."""
     found: list[Any] = list(map(as_size, operands))
-    if not any(map(is_open, found)):
-        return None
-    divides = ufunc in (np.divide, np.floor_divide, np.remainder, np.divmod)
-    if divides and is_open(found[1]) and recording.is_speculative():
-        ops.require(operands[1].node, 1, abs(found[1]))  # Python raises, where arrays go on
-    if None in found:
+    if None in found or not any(map(is_open, found)):
         return None
     result = None
     if ufunc is np.power and not is_open(found[1]) and 0 <= found[1] <= 8:
         result = math.prod([found[0]] * found[1])
-    elif ufunc in (np.power, np.left_shift):
-        if recording.is_speculative():  # it may outgrow 64 bits, as Python's own does not
-            raise recording.limit(recording.needs_number(next(filter(is_open, found)), "a power"))
     elif ufunc in (np.equal, np.not_equal) and Condition(found[0], "==", found[1]).never_holds:
         return ufunc is np.not_equal
-    elif ufunc in _ON_SIZES and not (divides and not always(found[1] - 1)):
+    elif ufunc in _ON_SIZES and (ufunc not in _DIVISIONS or always(found[1] - 1)):
         with contextlib.suppress(OpenSizeError):
             result = _ON_SIZES[ufunc](*found)
     if result is not None and largest(abs(result)) >= 2**63:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusery import sizes, trees
-from fusery.array import Tensor, asarray, dispatch, erf, table
+from fusery.array import Tensor, asarray, dispatch, erf, sizing, table
 from fusery.array.convert import holds_arrays, weak_type
 from fusery.array.memory import ArrayMemory
 from fusery.array.recording import UnknownValueError
@@ -44,6 +44,8 @@ def stand_in(value: Any) -> Any:
     module = module_of(value) if callable(value) else ""
     if value is json.dumps or value is warnings.warn:
         return Substitute(value, _dumps if value is json.dumps else _warn)
+    if value is len:
+        return Substitute(value, _length)
     if value is max or value is min:
         return _Extreme(value)
     if isinstance(value, np.vectorize) and _is_math(value.pyfunc) and not value.otypes:
@@ -52,6 +54,11 @@ def stand_in(value: Any) -> Any:
         return _MathFunction(value)
     is_function = module.partition(".")[0] == "numpy" and isinstance(value, Hashable)
     return NumPyFunction(value) if is_function else value  # a polynomial is callable, too
+
+
+def _length(x: Any, /) -> Any:
+    """Python's own must give an int, which an open size is not."""
+    return x.shape[0] if isinstance(x, Tensor) and x.ndim else len(x)
 
 
 def _expit(x: Any) -> Any:
@@ -118,9 +125,14 @@ class NumPyFunction(Wrapper):
 
     def __getitem__(self, key: Any) -> Any:
         real, parts = self.__wrapped__, key if isinstance(key, tuple) else (key,)
-        if id(real) not in _JOINERS or not holds_arrays(parts):
+        if not (any(map(_has_traced_end, parts)) or (id(real) in _JOINERS and holds_arrays(parts))):
             return dispatch.as_literals(real[key])
-        arrays = [np.r_[part].tolist() if isinstance(part, slice) else part for part in parts]
+        arrays = [_spanned(part) if isinstance(part, slice) else part for part in parts]
+        if id(real) not in _JOINERS:
+            dtype = np.result_type(*[asarray(line).dtype for line in arrays])
+            lines = [asarray(line, dtype) for line in arrays]
+            grids = dispatch.call(np.meshgrid, *lines, sparse=real.sparse, indexing="ij")
+            return lines[0] if key is parts[0] else grids if real.sparse else np.stack(grids)
         numbers = [part for part in arrays if weak_type(part)]
         dtype = np.result_type(*[asarray(x).dtype for x in arrays if not weak_type(x)], *numbers)
         return dispatch.call(_JOINERS[id(real)], [asarray(part, dtype) for part in arrays])
@@ -133,6 +145,20 @@ class NumPyFunction(Wrapper):
             raise AttributeError(name)  # the rest belong to its instances
         value = getattr(real, name)
         return NumPyFunction(value) if callable(value) and not name.startswith("_") else value
+
+
+def _has_traced_end(part: Any) -> bool:
+    return isinstance(part, slice) and holds_arrays([part.start, part.stop])
+
+
+def _spanned(part: slice) -> Any:
+    """The numbers that a slice stands for in `np.r_` or `np.mgrid`."""
+    if not _has_traced_end(part):
+        return np.r_[part].tolist()
+    start = 0 if part.start is None else part.start
+    if isinstance(part.step, complex):
+        return dispatch.call(np.linspace, start, part.stop, int(abs(part.step)))
+    return dispatch.call(np.arange, start, part.stop, part.step)
 
 
 def _has_tensors(value: Any) -> bool:
@@ -181,6 +207,7 @@ _MATH: dict[str, Callable[..., Any]] = {
     "hypot": lambda *sides: np.hypot.reduce(asarray(sides)),
     "floor": lambda x: np.floor(x).astype(int),
     "ceil": lambda x: np.ceil(x).astype(int),
+    "trunc": lambda x: np.trunc(x).astype(int),
     "erf": erf,
 }
 
@@ -190,7 +217,7 @@ def _is_math(value: Any) -> bool:
 
 
 def _in_float64(function: Any, args: Sequence[Any]) -> Any:
-    if function.__name__ in ("floor", "ceil") and asarray(args[0]).dtype.kind in "iu":
+    if function.__name__ in ("floor", "ceil", "trunc") and asarray(args[0]).dtype.kind in "iu":
         return asarray(args[0], INT64)  # which float64 might round
     return _MATH[function.__name__](*[asarray(x, FLOAT64) for x in args])
 
@@ -199,9 +226,10 @@ class _MathFunction(Wrapper):
     def __call__(self, *args: Any) -> Any:
         if not any(isinstance(x, Tensor) and not x.shape for x in args):
             return self.__wrapped__(*args)
-        return Tensor.over(
-            ArrayMemory(_in_float64(self.__wrapped__, args).node), scalar=True, weak=True
-        )
+        result = _in_float64(self.__wrapped__, args)
+        if result.dtype == FLOAT64 and sizing.was_opened(result):
+            sizing.assume(np.isfinite(result))  # where Python raises
+        return Tensor.over(ArrayMemory(result.node), scalar=True, weak=True)
 
 
 class _Vectorized(Wrapper):

@@ -159,6 +159,9 @@ add(
     function=one_of(Code("lambda *grids, n=1: sum(grids) * n")),
     kwargs=Keywords(n=one_of(2)),
 )
+add("indices", dimensions=Draws.shape, dtype=one_of(int, "f4"))
+add("diag_indices", n=Draws.size, ndim=one_of(1, 3))
+add("tril_indices triu_indices", n=Draws.size, m=Draws.size)
 add("vander", SUMS, x=ranked(1), N=Draws.size)
 
 add("nonzero flatnonzero argwhere")
