@@ -10,8 +10,8 @@ from typing import Any, Protocol, cast
 
 from fusery.documents import parse_json, since
 from fusery.errors import FormatError, GraphError
-from fusery.graph import dump, serialize
-from fusery.graph.node import Node, topological
+from fusery.graph import dump, ops, serialize
+from fusery.graph.node import Node, origin, topological
 from fusery.graph.primitives import DefineSize, Gradient, Input, Watch
 from fusery.graph.spec import Array, Spec
 from fusery.sizes import Condition, Dim, dims_in, is_open, text
@@ -302,6 +302,24 @@ class Graph:
 def nodes_for(outputs: Iterable[Node]) -> tuple[Node, ...]:
     """All that they need, in order, with what defines their sizes."""
     return _with_definitions((), tuple(outputs))[1]
+
+
+def with_conditions_of(made: Iterable[Node], outputs: Sequence[Node]) -> list[Node]:
+    """The outputs, in a program that also checks what other nodes need of its sizes.
+
+    A node that no output needs may still have lent its shape, as in `zeros_like(x + y)`.
+    """
+    checked = {each for node in nodes_for(outputs) for each in conditions_of(node)}
+    first, *others = outputs
+    for node in made:
+        for condition in conditions_of(node):
+            if condition not in checked:
+                checked.add(condition)
+                with origin(node.origin):
+                    first = ops.require(first, condition.left, condition.right)
+                    if condition.relation == "==":
+                        first = ops.require(first, condition.right, condition.left)
+    return [first, *others]
 
 
 def _with_definitions(

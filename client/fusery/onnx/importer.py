@@ -15,7 +15,8 @@ import fusery.onnx.rules  # noqa: F401  (fills the table)
 from fusery import trees
 from fusery.errors import FuseryError, GraphError, OpenSizeError, UnsupportedError
 from fusery.graph import Graph, Node, Spec, ops, origin
-from fusery.graph.graph import input_of
+from fusery.graph.graph import input_of, with_conditions_of
+from fusery.graph.node import collecting
 from fusery.graph.primitives import Input
 from fusery.graph.spec import Array
 from fusery.onnx import microsoft, schemas
@@ -85,18 +86,23 @@ class Importer:
             dtype = SUB_BYTE_TYPES.get(value.type.tensor_type.elem_type)
             if dtype is not None and isinstance(inputs.get(value.name), Node):
                 scope.values[value.name] = self._sub_bytes.cast(inputs[value.name], dtype)
-        self._walk(proto.node, scope)
+        with collecting() as made:
+            self._walk(proto.node, scope)
         results = [(value.name, scope[value.name]) for value in proto.output]
         blocked = any(value is _BLOCKED for _, value in [*inputs.items(), *results])
         if blocked:
             raise self._refusals.error()
         if complaint := self._dims.complaint():
             raise complaint
-        return self._finish(list(inputs.values()), results)
+        return self._finish(list(inputs.values()), results, made)
 
-    def _finish(self, inputs: list[Node], results: list[tuple[str, Value]]) -> Graph:
+    def _finish(
+        self, inputs: list[Node], results: list[tuple[str, Value]], made: list[Node]
+    ) -> Graph:
         values = tuple(value for _, value in results)
         outputs, nesting = trees.flatten(values[0] if len(values) == 1 else values)
+        if outputs and any(node.spec.is_open for node in made):
+            outputs = with_conditions_of(made, outputs)
         names = [path for name, value in results for path in trees.flatten(value)[1].paths(name)]
         fixed = {n: v for n, v in self.statics.relied_on.items() if input_of(n).weight}
         read = set(Graph(outputs).nodes)  # with those that define sizes

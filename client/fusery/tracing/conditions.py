@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 
 from fusery import sizes
-from fusery.graph import Graph, Node, ops
+from fusery.graph import Graph, Node
 from fusery.graph.gradients import substitute
-from fusery.graph.graph import conditions_of, nodes_for
+from fusery.graph.graph import with_conditions_of
 from fusery.graph.integers import DEFAULT_BOUND
-from fusery.graph.node import origin
 from fusery.graph.primitives import Cast, Input, Reshape
 from fusery.sizes import Condition, Dim
 
@@ -18,22 +17,8 @@ def settle(outputs: list[Node], made: Sequence[Node]) -> list[Node]:
     """The outputs, with all conditions checked, and plain names and tight bounds for dims."""
     if not outputs or not any(node.op.sized and node.op.open_sizes() for node in made):
         return outputs
-    # A node that no output needs may still have lent its shape, as in `len(x[i : i + 4])`.
-    checked = {each for node in nodes_for(outputs) for each in conditions_of(node)}
-    first, *others = outputs
-    for node in made:
-        for condition in conditions_of(node):
-            if condition not in checked:
-                checked.add(condition)
-                with origin(node.origin):
-                    first = _requiring(first, condition)
-    graph = Graph([first, *others])
-    return substitute(graph, {}, _redefined(graph)) if graph.definitions else [first, *others]
-
-
-def _requiring(x: Node, condition: Condition) -> Node:
-    x = ops.require(x, condition.left, condition.right)
-    return ops.require(x, condition.right, condition.left) if condition.relation == "==" else x
+    graph = Graph(outputs := with_conditions_of(made, outputs))
+    return substitute(graph, {}, _redefined(graph)) if graph.definitions else outputs
 
 
 def _redefined(graph: Graph) -> dict[Dim, Dim]:

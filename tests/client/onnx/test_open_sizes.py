@@ -210,6 +210,26 @@ def test_sizes_that_the_program_computes(call, values, compiled):
     agree(model, [{"x": normal(3, 4), "k": np.array(k)} for k in values], compiled=compiled)
 
 
+def test_a_computed_shape_expands_an_open_size_of_1():
+    model = parse("g (float[n] x, int64[1] k) => (y) { y = Expand(x, k) }")
+    pairs = [(1, 3), (3, 1), (3, 3), (1, 1), (1, 5000)]
+    graph = agree(model, [{"x": normal(n), "k": np.array([k])} for n, k in pairs])
+    with pytest.raises(SizeError):
+        interpret(graph, normal(2), np.array([3]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["s = Shape(b)  y = Expand(a, s)", "t = Add(a, b)  s = Shape(t)  y = ConstantOfShape(s)"],
+)
+def test_a_size_of_1_is_not_taken_for_the_result_where_only_a_shape_is_used(body):
+    model = parse(f"g (float[n] a, float[m] b) => (y) {{ {body} }}")
+    graph = agree(model, [{"a": normal(3), "b": normal(3)}])
+    for n, m in [(1, 3), (3, 1)]:
+        with pytest.raises(SizeError, match="the program needs"):
+            interpret(graph, normal(n), normal(m))
+
+
 def test_dims_can_bound_a_computed_size():
     model = parse("g (int64 k) => (y) { y = Range(zero, k, one) }", **CONSTANTS)
     graph = agree(model, [{"k": np.array(k)} for k in (-2, 0, 9)], {"y.0": fy.Dim("y_0", 9)})

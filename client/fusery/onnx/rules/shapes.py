@@ -149,15 +149,25 @@ def transpose(op: Call, x: Node) -> Node:
 @rule("Expand")
 def expand(op: Call, x: Node, shape: Node) -> Node:
     terms = op.terms(shape, "shape")
-    own = [1] * len(terms) + list(x.shape)
+    x = ops.reshape(x, (1,) * (len(terms) - x.ndim) + x.shape)
     sizes: list[int] = []
     for axis, term in enumerate(terms, -len(terms)):
-        if isinstance(term, Node) and own[axis] != 1:  # either side may turn out to be 1
-            either = ops.select(ops.compare("eq", term, 1), own[axis], term)
-            sizes.append(op.size(either, len(sizes), largest(own[axis])))
-        else:
+        own = x.shape[axis]
+        if not isinstance(term, Node) or own == 1:
             sizes.append(op.size(term, len(sizes)))
-    return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, tuple(sizes)))
+            continue
+        either = ops.select(ops.compare("eq", term, 1), own, term)  # each may turn out to be 1
+        sizes.append(op.size(either, len(sizes), None if may_be(own, 1) else largest(own)))
+        if may_be(own, 1):
+            x = _stretched(x, axis, sizes[-1])
+    return ops.broadcast(x, ops.full(sizes, 0, x.dtype))[0]
+
+
+def _stretched(x: Node, axis: int, size: int) -> Node:
+    """x with another size for an open axis, which must be that size, or 1."""
+    own = x.shape[axis]
+    x = ops.require(x, abs(size - own) * minimum(abs(own - 1), 1), 0)
+    return ops.take(x, ops.binary("min", ops.iota([size], 0), own - 1), axis)
 
 
 @rule("Tile")
