@@ -53,7 +53,10 @@ def evaluate(target: Node) -> Array:
                 where=current_origin(),
             )
     if dim := _given_size(target):
-        raise recording.needs_number(dim, "this value")
+        error = recording.needs_number(dim, "this value")
+        creation = "np.zeros_like(x, shape=shape) and np.arange(n, like=x)"
+        error.hint = f"outside fy.trace, make arrays with {creation}; {error.hint}"
+        raise error
     if isinstance(target.op, Input) and target.op.value is not None:
         return target.op.value
     memories = _sharing_work_with(target)

@@ -19,14 +19,14 @@ def measure(count: Node) -> int:
     return integers.dim_of(count)
 
 
-def size_of(value: Any) -> int:
+def size_of(value: Any, bound: int = integers.DEFAULT_BOUND) -> int:
     if not isinstance(value, Tensor):
         return sizes.as_size(value)
     if not value.ndim and (size := integers.known_size(value.node)) is not None:
         return size
     if not depends_on_data(value):
         return operator.index(value)
-    return integers.dim_of(value.node) if recording.is_exact() else integers.size_of(value.node)
+    return (integers.dim_of if recording.is_exact() else integers.size_of)(value.node, bound)
 
 
 def shape_of(value: Any) -> Shape:
@@ -40,7 +40,8 @@ def slice_bound(value: Any, extent: int) -> int | None:
     if isinstance(value, Tensor) and recording.is_exact() and depends_on_data(value):
         reach, (node,) = sizes.largest(extent) + 1, ops.as_indices(value.node)
         return integers.size_of(ops.binary("min", ops.binary("max", node, -reach), reach), reach)
-    return None if value is None else size_of(value)
+    bound = max(sizes.largest(extent), integers.DEFAULT_BOUND)
+    return None if value is None else size_of(value, bound)
 
 
 def depends_on_data(number: Tensor) -> bool:
@@ -54,7 +55,7 @@ def was_opened(*numbers: Tensor) -> bool:
     return recording.is_speculative() and recording.shapes_decide(*(x.node for x in numbers))
 
 
-def assume(holds: Tensor) -> None:
+def assume(holds: Any) -> None:
     """Leave a call in which this is false to a build for its own shapes."""
     ops.require(holds.node, 1, integers.dim_of(holds.node))
 

@@ -70,7 +70,10 @@ class Spec:
         try:
             sizes = tuple(map(as_size, shape if isinstance(shape, Iterable) else [shape]))
         except TypeError:
-            raise ShapeError(f"a shape is a sequence of integers, not {shape!r}") from None
+            raise ShapeError(
+                f"a shape is a sequence of integers, not {shape!r}",
+                hint='for an axis whose size each call chooses, write fy.Dim("n", max=512)',
+            ) from None
         if any(largest(size) < 0 for size in sizes):
             raise ShapeError(f"shape {sizes} has a negative size")
         object.__setattr__(self, "shape", sizes)

@@ -11,7 +11,7 @@ from fusery.runtime.abi import Status
 from fusery.runtime.library import Runtime
 from fusery.runtime.signature import listed
 from fusery.sizes import Dim, is_open, substitute
-from fusery.sizes.solving import check_range, unmet
+from fusery.sizes.solving import Solver, check_range, unmet
 
 _TARGET_HINTS: dict[int, str] = {
     Status.WRONG_PROCESSOR: "compile for a lower x86-64 level",
@@ -37,7 +37,9 @@ class Failure:
             raise self._out_of_range(self.steps[step], index)
         if status == Status.BAD_SIZE:
             if condition := self.steps[step].condition:
-                raise unmet(condition.at(self._names), self.values)
+                ports = self.binding.inputs
+                solver = Solver([x.spec.shape for x in ports], [x.name for x in ports])
+                raise unmet(condition.at(self._names), self.values, index, solver)
             if dim := self.steps[step].bounds:
                 check_range(self._names[dim], index, "the data")
         if status == Status.OUT_OF_MEMORY:

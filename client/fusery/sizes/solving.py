@@ -104,10 +104,21 @@ def check_range(dim: Dim, value: int, source: str) -> None:
     )
 
 
-def unmet(condition: Condition, values: Mapping[Dim, int]) -> SizeError:
-    dims = dims_in([condition.left, condition.right])
-    given = " and ".join(f"{dim} is {values[dim]}" for dim in dims if dim in values)
-    return SizeError(
-        f"the program needs {condition}{f', but {given}' if given else ''}",
-        hint="pass sizes that fit together",
-    )
+def unmet(
+    condition: Condition, values: Mapping[Dim, int], margin: int = 0, solver: Solver | None = None
+) -> SizeError:
+    """Of dims that depend on data, a compiled program tells only the `margin` that they left."""
+    dims, (left, relation, right) = dims_in([condition.left, condition.right]), condition.at(values)
+    by = {d: f" (by {solver.describe(x)})" for d, (x, *_) in solver.steps.items()} if solver else {}
+    facts = [f"{dim} is {values[dim]}{by.get(dim, '')}" for dim in dims if dim in values]
+    if is_open(left) and not is_open(right):
+        facts.append(f"{condition.left} is {(left := right - margin)}")
+    elif is_open(right) and not is_open(left):
+        facts.append(f"{condition.right} is {(right := left + margin)}")
+    hint = "pass sizes that fit together"
+    if relation == "==" and 1 in (left, right):
+        hint = "an open size of 1 does not broadcast: repeat the array, or fix that axis at 1"
+    elif relation == "<=" and not all(dim in values for dim in dims):
+        hint += "; a slice with traced ends must lie in its array: move them, or enlarge it"
+    given = f", but {' and '.join(facts)}" if facts else ""
+    return SizeError(f"the program needs {condition}{given}", hint=hint)

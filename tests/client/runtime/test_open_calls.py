@@ -68,6 +68,16 @@ def test_outputs_of_nearby_sizes_share_a_block(double):
     assert len({double(rows(count)).ctypes.data for count in range(2600, 3000, 10)}) == 1
 
 
+def test_a_broken_condition_names_its_axes_and_the_way_out():
+    specs = fy.Spec(n), fy.Spec(fy.Dim("m", 9))
+    run = program_of(fy.trace(lambda x, y, at: x + y + np.ones(20)[at : at + len(x)], *specs, 0))
+    one, four = np.ones(1, "f4"), np.ones(4, "f4")
+    with pytest.raises(SizeError, match=r"(?s)n is 1 \(by axis 0 of 'x'\).*does not broadcast"):
+        run(one, four, 0)
+    with pytest.raises(SizeError, match=r"(?s)at \+ n <= 20, .* at \+ n is 22.*lie in its array"):
+        run(four, four, 18)
+
+
 def test_an_error_names_the_axis_and_the_bound():
     run = program_of(graph_of(lambda x, y: x * 2, (n,), (n + fy.Dim("past", 8),)))
     wanted = r"past is 9, by axis 0 of 'y' \(past \+ n = 11\), .* takes 1 to 8"

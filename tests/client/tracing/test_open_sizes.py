@@ -5,7 +5,7 @@ import pytest
 
 import fusery as fy
 from fusery import nn
-from fusery.errors import OpenSizeError, SizeError
+from fusery.errors import OpenSizeError, ShapeError, SizeError
 from fusery.graph.integers import DEFAULT_BOUND
 from fusery.graph.interpreter import interpret
 from fusery.graph.primitives import SetSlice
@@ -154,6 +154,12 @@ def test_the_hint_raises_a_default_bound():
     assert len(run(fy.trace(lambda k: np.arange(k), fy.Dim("k", max=size)), size)) == size
 
 
+def test_a_slice_reaches_the_end_of_an_array_beyond_the_default_bound():
+    x = np.arange(2 * DEFAULT_BOUND, dtype="i4")
+    graph = fy.trace(lambda x, at: x[at : at + 2], x, 0)
+    assert_same(run(graph, x, len(x) - 2), x[-2:])
+
+
 def test_gradients_flow_through_sizes_that_depend_on_data():
     def total(x, i):
         repeated = np.repeat(x[:, 0], (x > 0).sum(1))
@@ -172,8 +178,12 @@ def test_parameters_take_dims():
     graph = fy.Graph([x.reshape(2 * N, 2)[: x.shape[0]].sum(1) * N + bias])
     a, b = numbers(3, 4), numbers(3)
     assert_same(run(graph, a, b), a.reshape(6, 2)[:3].sum(1) * 3 + b)
-    with pytest.raises(OpenSizeError):
-        int(x.shape[0])
+    with pytest.raises(OpenSizeError, match="like=x"):
+        np.zeros(x.shape)
+    made = np.zeros_like(x, shape=(x.shape[0], 1)) + np.arange(x.shape[0], like=x)[:, None]
+    assert run(fy.Graph([made + 0 * x]), a)[:, 1].tolist() == [0, 1, 2]
+    with pytest.raises(ShapeError, match=r"fy\.Dim"):
+        fy.parameter("x", (None, 4))
 
 
 def test_a_lazy_tensor_has_its_true_size():

@@ -179,7 +179,7 @@ def operate(ufunc: np.ufunc, *operands: Any) -> Any:
     return result
 
 
-def _as_in_python(ufunc: np.ufunc, numbers: list[Tensor]) -> None:
+def _as_in_python(ufunc: np.ufunc, numbers: list[Any]) -> None:
     """Rule out the sizes at which Python raises, or gives a complex number or a huge integer."""
     last = numbers[-1]
     if ufunc in _DIVISIONS and isinstance(last.node.op, SizeValue):
@@ -188,15 +188,15 @@ def _as_in_python(ufunc: np.ufunc, numbers: list[Tensor]) -> None:
         sizing.assume(last != 0)
     elif ufunc in (np.add, np.subtract, np.multiply, np.power, np.left_shift):
         is_whole = all(x.dtype == INT64 for x in numbers)
-        floats = [asarray(x, FLOAT64) for x in numbers]
+        floats: list[Any] = [asarray(x, FLOAT64) for x in numbers]
         if is_whole and ufunc in (np.power, np.left_shift) and recording.sources_of(last.node):
             raise recording.limit(recording.unknown(last.node, "a power", ""))
         if is_whole and ufunc is np.left_shift:
             sizing.assume(abs(np.ldexp(floats[0], last)) < 2.0**62)
         elif ufunc is np.power:
-            sizing.assume(abs(ufunc(*floats)) < (2.0**62 if is_whole else np.inf))
-        elif is_whole and max(map(abs, range_of(ufunc(*numbers).node))) >= 2**63:
-            sizing.assume(abs(ufunc(*floats)) < 2.0**62)
+            sizing.assume(abs(call(ufunc, *floats)) < (2.0**62 if is_whole else np.inf))
+        elif is_whole and max(map(abs, range_of(call(ufunc, *numbers).node))) >= 2**63:
+            sizing.assume(abs(call(ufunc, *floats)) < 2.0**62)
 
 
 def as_size(x: Any) -> int | None:
