@@ -97,6 +97,19 @@ def test_a_quantised_convolution_pads_with_its_zero_point(channels, dtype):
     check_results([program_of(graph, target=targets.host(True))(image)], interpret(graph, image))
 
 
+def rows_in_short_runs():
+    """Its rows lie in runs of four, which is half of a word's codes."""
+    x = p.Input("x", Spec((12, 8, 6)))()
+    rows = ops.reshape(ops.slice_axis(x, -1, 0, 4), (12, 32))
+    return Graph([ops.matmul(rows, dequantized("int4", 32, 16, 32))])
+
+
+def test_a_word_may_span_several_runs_of_the_other_operand():
+    graph, a = rows_in_short_runs(), RANDOM.normal(size=(12, 8, 6)).astype("float32")
+    assert narrow_stages(graph) == [("float32", 4)]
+    check_results([program_of(graph)(a)], interpret(graph, a))
+
+
 def test_a_tied_embedding_stays_narrow():
     table = ops.transpose(dequantized("int4", 256, 512, 32), (1, 0))
     ids = p.Input("ids", Spec((ROWS,), "int64"))()

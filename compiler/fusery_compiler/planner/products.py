@@ -79,9 +79,11 @@ def narrow(program: Program, bits: int, *operands: Formula) -> Formula:
     a, b, *scales = formulas.aligned([x.by_dimension()[0] for x in operands])
     rows, columns, depth = a.axes_within((math.prod(shape[:-1]), shape[-1], blocks * words * group))
     product = Product(a, b, [], rows, columns, depth, program.is_fixed, False)
-    apart = group > 1 and not (a.access and a.access.strides[-1] == 1)  # a word's are one load
+    in_word = a.axes_within((a.size // group, group))[1]  # several, if a is cut up more finely
+    together = len(in_word) == 1 and a.access and a.access.strides[-1] == 1  # a word's are one load
+    apart = group > 1 and not together
     parts = [view(program, product, a, apart), *(view(program, product, x) for x in (b, *scales))]
-    code = load(Access(IOTA, 0, (0,) * (len(a.axes) - 1) + (1,)))
+    code = load(Access(IOTA, 0, strides_in_order(a.axes, in_word)))
     body, kept = term(bits, words * group, code, *(x.body for x in parts)), rows + columns
     buffer = Buffer(math.prod(shape), body.dtype)
     target = Access(buffer, 0, strides_in_order(a.axes, kept))
