@@ -31,11 +31,18 @@ def scan_of_whole_numbers(axis):
     return lambda x: p.Scan("add", axis)(ops.unary("rint", x))
 
 
+def padded_with_sums(x):
+    """Its spare teams test one condition before and after each barrier."""
+    padded = ops.pad(x, [0], [23])
+    return [padded, ops.reduce("add", ops.reshape(padded, (x.shape[0], 8, 32)), [-1])]
+
+
 FORMS = {
     "wide map": (lambda x, y: ops.cast(relu(x * y), "float16"), (M, 40), (40,)),
     "transposing map": (lambda x, y: swap(x) + y, (M, 8 * N), (8 * N, M)),
     "rows": (softmax, (M, N)),
     "rows across warps": (layer_norm, (3, 16 * N), (16 * N,), (16 * N,)),
+    "padded rows": (padded_with_sums, (M, 233)),
     "mask": (forms.masked, (M, N)),
     "columns": (lambda x: softmax(x, 0), (N, M)),
     "split sum": (lambda x: ops.reduce("add", x, [0]), (LONG, 3)),

@@ -11,6 +11,11 @@
 // Memory that is overwritten while values read from it are still needed. Rather than keep such a
 // value across a barrier, PoCL 7 would load it again.
 #define REUSED volatile
+// Where a condition is tested on both sides of a barrier, PoCL 7 may give all threads one's answer.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#undef bool
+#define bool volatile bool
+#endif
 #define BLOCK_ID get_group_id(0)
 #define THREAD_ID get_local_id(0)
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
