@@ -182,9 +182,10 @@ static uint64_t integer_function(const instruction *in, const uint64_t *sources,
       return (b & ~field) | ((uint64_t)a << (sources[2] & 255) & field);
     }
     case OP_dp2a: {
-      if (t.kind != 'u' || in->types[1].kind != 'u') unsupported(in);
+      type half = {t.kind, 16}, byte = {in->types[1].kind, 8};
       uint64_t bytes = HAS(in, hi) ? b >> 16 : b;
-      return (a & 0xffff) * (bytes & 255) + (a >> 16) * (bytes >> 8 & 255) + sources[2];
+      return extended(a, half) * extended(bytes, byte) +
+             extended(a >> 16, half) * extended(bytes >> 8, byte) + sources[2];
     }
     default: unsupported(in);
   }

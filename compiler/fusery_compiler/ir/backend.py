@@ -20,7 +20,7 @@ class Traits:
     local_bytes: int | None = None  # the most for a kernel's locals at one point of its grid
     offset_operands: bool = False  # an operand may start anywhere in a buffer
     whole_columns: bool = False  # a grid has all of a product's columns as one axis, or none
-    widening_loads: bool = False  # a product casts half floats as it reads them
+    widening_loads: bool = False  # a product widens half floats and codes as it reads them
     simd: bool = False  # only maps and reductions along contiguous axes run in vectors
     attention: bool = False  # it runs a stage of that kind
     winograd: bool = False  # fewer multiplications pay for more passes over memory
@@ -40,7 +40,10 @@ class Backend(Protocol):
         return node
 
     def narrow_panels(self, columns: int, is_blocked: bool) -> Panels | None:
-        """How it takes the product of ir/narrow.py, if it has one."""
+        """How it takes the product of ir/narrow.py, if it has one.
+
+        With `widening_loads` it gets only weights of integers, and blocks only against floats.
+        """
 
     def arrange(self, product: Product) -> Arrangement:
         """How it wants a product's operands."""

@@ -27,6 +27,7 @@ from fusery_compiler.planner.policy import Policy
 SHORTEST_BLOCK = 16  # with more scales than this, the codes are hardly narrower than floats
 DEEPEST_SUM = 2**31 // 511**2  # of integers that stand for floats, and so may not wrap around
 NARROWEST = 8  # columns; with fewer, a panel is mostly padding
+UNPACKED = 16  # the `bits` of a stage whose codes are one to a "word"
 
 
 def keep_narrow(graph: Graph, policy: Policy) -> Graph:
@@ -43,7 +44,8 @@ def keep_narrow(graph: Graph, policy: Policy) -> Graph:
             if is_fixed[0]:
                 product = rewriter.product(_swapped(b), _swapped(a), backend)
                 return _swapped(product) if product else node
-            worth_packing = is_fixed[1] or node.dtype == INT32
+            multiplies_bytes = not backend.traits.widening_loads
+            worth_packing = is_fixed[1] or (node.dtype == INT32 and multiplies_bytes)
             return (worth_packing and rewriter.product(a, b, backend)) or node
 
     return graph.rewrite(rule)
@@ -67,6 +69,9 @@ class _Rewriter:
             return None
         if (right := decode(b)) is None or a.spec.size == 0:
             return None
+        widens = backend.traits.widening_loads
+        if widens and right.is_float:  # which its plain product keeps narrow
+            return None
         bits = 16 if right.is_float else 4 if right.high - right.low < 16 else 8
         if (uncut := self._with_whole_blocks(right)) is not None:
             a, right = ops.pad(a, [0], [uncut.codes.shape[-2] - depth]), uncut
@@ -77,7 +82,8 @@ class _Rewriter:
             both = math.gcd(block, self._block(left, -1))
             symmetric = left.zero is None and left.offset == 0 and left.high < 128
             whole = both == depth and (a.spec.kind != "f" or depth <= DEEPEST_SUM)
-            if whole or (symmetric and a.spec.kind == "f" and _is_block(both, bits)):
+            by_blocks = symmetric and a.spec.kind == "f" and _is_block(both, bits)
+            if whole or (by_blocks and not widens):
                 panels = backend.narrow_panels(columns, both < depth)
                 return panels and self._of_integers(a, right, bits, both, panels)
         if a.spec.kind != "f" or not (block == depth or _is_block(block, bits)):
@@ -181,6 +187,8 @@ class _Rewriter:
 
 def _multiply(a: Node, codes: Node, bits: int, block: int, width: int, *scales: Node) -> Node:
     """The last of any scales is b's, [blocks, columns]. The others are a's, [rows, blocks]."""
+    if (bits, width) == (8, 1):  # words would only copy a column's bytes, which a look-up may share
+        bits = UNPACKED
     (*rows, depth), columns, group = a.shape, codes.shape[-1], narrow.group(bits)
     # What must be copied for a last word is padded further, to a length that divides well.
     padding = -depth % (4 * group) if depth % group else 0
@@ -206,7 +214,7 @@ def _multiply(a: Node, codes: Node, bits: int, block: int, width: int, *scales: 
 
 def _words(codes: Node, bits: int) -> Node:
     """[depth, columns] as [words, columns]."""
-    if bits == 16:
+    if bits == UNPACKED:
         return codes
     dtype, group = np.dtype("int32" if codes.dtype == INT8 else "uint32"), narrow.group(bits)
     parts = [

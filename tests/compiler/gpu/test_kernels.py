@@ -51,7 +51,9 @@ def run_with(choices, target, graph, arguments, environment=None):
             made["team"] = max(made["team"], defaults["least_team"])
         kernels[name] = driver.compile_kernel(source, target, Options(), made)
     environment = gpus.stand_in(target) if environment is None else environment
-    return run_exported(link(plan, kernels, target), graph.binding, {}, arguments, environment)
+    return run_exported(
+        link(plan, kernels, target), graph.binding, graph.weights, arguments, environment
+    )
 
 
 @pytest.mark.parametrize("target", ["opencl", "cuda:sm_80"])

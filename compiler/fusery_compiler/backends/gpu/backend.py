@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, TypeAlias
 
 from mlir import ir
 
@@ -14,8 +14,9 @@ from fusery.graph.primitives import ArgSort, Suppress
 from fusery.options import Options
 from fusery.sizes import largest
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.gpu import fusion, languages, nvrtc, splitting
+from fusery_compiler.backends.gpu import few_rows, fusion, languages, nvrtc, splitting
 from fusery_compiler.backends.gpu.addresses import index_type
+from fusery_compiler.backends.gpu.few_rows import FewOrManyRows
 from fusery_compiler.backends.gpu.hardware import LOCAL_BYTES, THREADS, VECTOR_BYTES, Gpu, launched
 from fusery_compiler.backends.gpu.printer import print_kernel
 from fusery_compiler.backends.gpu.products import Products
@@ -28,12 +29,15 @@ from fusery_compiler.ir.context import operations
 from fusery_compiler.ir.emitter import Emitter, declared
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import Kernel
+from fusery_compiler.ir.narrow import Panels
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.transform import Script, apply, mlir_context
 
 LONGEST_SORT = 4096  # its time grows with the square of the length
+
+Payload: TypeAlias = RowWise | Products | FewOrManyRows
 
 
 class GpuBackend(Backend):
@@ -60,8 +64,9 @@ class GpuBackend(Backend):
             return f"a GPU sorts at most {LONGEST_SORT} elements along an axis"
         return None
 
-    def narrow_panels(self, columns: int, is_blocked: bool) -> None:
-        return None
+    def narrow_panels(self, columns: int, is_blocked: bool) -> Panels:
+        """Each column's codes lie together, so that a warp which sums it reads them in one run."""
+        return Panels(width=1, mixed_signs=False)
 
     def arrange(self, product: Product) -> Arrangement:
         def copies(x: Formula, side: list[int]) -> bool:
@@ -99,13 +104,14 @@ class GpuBackend(Backend):
             draft = CompiledKernel(symbol, b"", launched(payload.blocks), 0, notes, self.target)
             return self.finish(function, index_type(kernel), draft, show)
 
-    def _payload(
-        self, kernel: Kernel, options: Options, choices: Mapping[str, int]
-    ) -> RowWise | Products:
+    def _payload(self, kernel: Kernel, options: Options, choices: Mapping[str, int]) -> Payload:
         """How a kernel is laid over blocks and threads. Its `choices` has the defaults too."""
+        lanes = {} if options.vectorize else {"lanes": 1}
+        if kernel.stages[0].bits:
+            return few_rows.payload(kernel, lanes, choices, self.hardware)
         if kernel.stages[0].kind == "matmul":
             return Products(kernel, choices, self.hardware)
-        return RowWise(kernel, {**({} if options.vectorize else {"lanes": 1}), **choices})
+        return RowWise(kernel, {**lanes, **choices})
 
 
 class CudaBackend(GpuBackend):
@@ -150,7 +156,7 @@ def _script(name: str) -> str:
     return "\n".join([*aliases, module, *sequences, "}"])
 
 
-def _module(kernel: Kernel, payload: RowWise | Products, device: Gpu, symbol: str) -> str:
+def _module(kernel: Kernel, payload: Payload, device: Gpu, symbol: str) -> str:
     """A function with a loop over blocks and one over threads, which the schedule binds to ids."""
     emit = Emitter()
     arguments = [emit.fresh(memref_type(buffer)) for buffer in kernel.operands]

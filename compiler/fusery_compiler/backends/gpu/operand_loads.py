@@ -4,17 +4,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
-from fusery.graph.spec import DType
 from fusery.sizes import maximum
 from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu.cores import Core, Panel, TensorCore
+from fusery_compiler.backends.gpu.factors import Factor
 from fusery_compiler.backends.gpu.hardware import THREADS, steps
-from fusery_compiler.backends.gpu.lanes import Point, aligned_lanes
-from fusery_compiler.backends.gpu.thread import FlatArray, Index, Thread
+from fusery_compiler.backends.gpu.lanes import Point, aligned_lanes, emit_lanes
+from fusery_compiler.backends.gpu.thread import Index, Thread
 from fusery_compiler.ir.emitter import Value
-from fusery_compiler.ir.kernel import Access, Stage
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Stage, readdress
 
 MOST_LANES = 8
 _TOKEN = "!nvgpu.device.async.token"
@@ -37,10 +36,10 @@ class Axes:
     def is_contiguous(self, access: Access) -> bool:
         return bool(self.axes) and access.strides[self.axes[-1]] == 1
 
-    def lanes(self, access: Access, most: int) -> int:
-        if not self.is_contiguous(access):
+    def lanes(self, accesses: Sequence[Access], most: int) -> int:
+        if not self.is_contiguous(accesses[0]):
             return 1
-        return aligned_lanes([access], self.axes[-1], self.stage.sizes[self.axes[-1]], most)
+        return aligned_lanes(accesses, self.axes[-1], self.stage.sizes[self.axes[-1]], most)
 
 
 def point_at(thread: Thread, stage: Stage, indices: Mapping[int, Index]) -> Point:
@@ -55,7 +54,7 @@ class Operand:
     """
 
     thread: Thread
-    access: Access
+    factor: Factor
     batch: dict[int, Index]
     depth: Axes
     step: int
@@ -64,21 +63,31 @@ class Operand:
     length: int
 
     @property
+    def access(self) -> Access:
+        return self.factor.reads[0]
+
+    @property
     def is_deep(self) -> bool:
         """Whether the pieces lie along the depth."""
+        if self.factor.is_packed:
+            return True
         return self.depth.is_contiguous(self.access) or not self.side.is_contiguous(self.access)
 
     @property
     def lanes(self) -> int:
-        return (self.depth if self.is_deep else self.side).lanes(self.access, MOST_LANES)
+        if self.factor.is_packed:
+            return self.depth.stage.sizes[-1]
+        return (self.depth if self.is_deep else self.side).lanes(self.factor.reads, MOST_LANES)
+
+    def lanes_of(self, access: Access) -> int:
+        """How many elements a piece has there. It has one word, and one scale."""
+        return (
+            self.lanes if (self.depth if self.is_deep else self.side).is_contiguous(access) else 1
+        )
 
     @property
     def piece_count(self) -> int:
         return self.length * self.step // self.lanes
-
-    @property
-    def memory(self) -> FlatArray:
-        return self.thread.memory[self.access.buffer]
 
     @contextmanager
     def pieces(self) -> Iterator[tuple[Index, Index, Index]]:
@@ -93,7 +102,9 @@ class Operand:
                     down, along = (piece * self.lanes).digits([self.step, self.length])
                 yield turn, along, down
 
-    def source(self, step: Index, along: Index, down: Index) -> tuple[Index, Value | None]:
+    def source(
+        self, access: Access, step: Index, along: Index, down: Index
+    ) -> tuple[Index, Value | None]:
         """The address of a piece, and whether it exists. If not, it must be taken as zeros.
 
         Past the last row or column, any will do, since those sums are dropped.
@@ -105,39 +116,75 @@ class Operand:
             last = maximum(self.depth.size - in_depth, 0)
             down, exists = down.at_most(last), down < self.depth.size
         indices = self.batch | self.side.digits(along) | self.depth.digits(down)
-        return point_at(self.thread, self.depth.stage, indices).address(self.access), exists
+        return point_at(self.thread, self.depth.stage, indices).address(access), exists
+
+
+class _Held:
+    """A thread's pieces of one step of an operand, in registers and as they are stored."""
+
+    def __init__(self, x: Operand) -> None:
+        self._x, self._turns = x, steps(x.piece_count, THREADS)
+        self._registers = {
+            access: x.thread.allocate(
+                self._turns * x.lanes_of(access), x.thread.memory[access.buffer].element, "private"
+            )
+            for access in x.factor.reads
+        }
+
+    def fetch(self, step: Index) -> None:
+        x, thread, emit = self._x, self._x.thread, self._x.thread.emit
+        for access, registers in self._registers.items():
+            dtype, lanes = access.buffer.dtype, x.lanes_of(access)
+            zero = elementwise.to_storage(emit, elementwise.literal(emit, 0, dtype), dtype)
+            with x.pieces() as (turn, along, down):
+                address, exists = x.source(access, step, along, down)
+                view = linalg.fill(emit, zero, registers.lanes(turn * lanes, lanes))
+                with thread.when(exists):
+                    linalg.copy(emit, thread.memory[access.buffer].lanes(address, lanes), view)
+
+    def share(self, core: Core, panel: Panel) -> None:
+        x = self._x
+        stride = panel.depth_stride if x.is_deep else panel.side_stride
+        with x.pieces() as (turn, along, down):
+            shared = panel.memory.lanes(panel.address(along, down), x.lanes, stride)
+            if x.factor.is_coded:
+                self._decode(turn, shared)
+            else:
+                piece = self._registers[x.access].lanes(turn * x.lanes, x.lanes)
+                linalg.elementwise(
+                    x.thread.emit, [piece], shared, lambda raw, _: core.converted(raw, panel.dtype)
+                )
+
+    def _decode(self, turn: Index, out: Value) -> None:
+        """Run the factor's formula as a map over [turn, lane] that reads the registers."""
+        x, places = self._x, dict[Access, Access]()
+        for access, registers in self._registers.items():
+            lanes = x.lanes_of(access)
+            buffer = Buffer(self._turns * lanes, access.buffer.dtype)
+            x.thread.memory[buffer] = registers
+            places[access] = Access(buffer, 0, (lanes, int(lanes > 1)))
+        code = Access(IOTA, 0, (0, 1))  # its number in the word, since a piece is a whole word
+        body = readdress(x.factor.value, lambda access: places.get(access, code))
+        stage = Stage("map", (self._turns, x.lanes), body, code)
+        emit_lanes(Point(x.thread, [turn, x.thread.zero]), stage, 1, x.lanes, out)
 
 
 def load_through_registers(core: Core, a: Operand, b: Operand, count: int) -> None:
-    """Each step is fetched into registers while the one before it is multiplied."""
-    thread, emit = core.thread, core.thread.emit
-    panels = [core.panel(x.length, x.access.buffer.dtype, x.is_deep, ring=2) for x in (a, b)]
-    held = [
-        thread.allocate(steps(x.piece_count, THREADS) * x.lanes, x.memory.element, "private")
-        for x in (a, b)
-    ]
+    """Each step is fetched into registers while the one before it is multiplied.
+
+    Codes are decoded only as they are shared, so that nothing waits for a fetch before then.
+    """
+    thread = core.thread
+    panels = [core.panel(x.length, x.factor.value.dtype, x.is_deep, ring=2) for x in (a, b)]
+    held = [_Held(a), _Held(b)]
 
     def fetch(step: Index) -> None:
-        for x, registers in zip((a, b), held):
-            dtype = x.access.buffer.dtype
-            zero = elementwise.to_storage(emit, elementwise.literal(emit, 0, dtype), dtype)
-            with x.pieces() as (turn, along, down):
-                address, exists = x.source(step, along, down)
-                view = linalg.fill(emit, zero, registers.lanes(turn * x.lanes, x.lanes))
-                with thread.when(exists):
-                    linalg.copy(emit, x.memory.lanes(address, x.lanes), view)
-
-    def convert(dtype: DType, raw: Value, _: Value) -> Value:
-        return core.converted(raw, dtype)
+        for pieces in held:
+            pieces.fetch(step)
 
     def share(step: Index) -> None:
-        for x, registers, ring in zip((a, b), held, panels):
-            panel = ring.turned(step % 2)
-            stride = panel.depth_stride if x.is_deep else panel.side_stride
-            with x.pieces() as (turn, along, down):
-                shared = panel.memory.lanes(panel.address(along, down), x.lanes, stride)
-                piece = registers.lanes(turn * x.lanes, x.lanes)
-                linalg.elementwise(emit, [piece], shared, partial(convert, x.access.buffer.dtype))
+        for pieces, ring in zip(held, panels):
+            pieces.share(core, ring.turned(step % 2))
 
     fetch(thread.zero)
     with thread.loop(count) as step:
@@ -168,9 +215,9 @@ def load_asynchronously(core: TensorCore, a: Operand, b: Operand, count: int) ->
 
 
 def _start_copies(x: Operand, panel: Panel, step: Index) -> None:
-    thread, source, target = x.thread, x.memory.memref, panel.memory.memref
+    thread, source, target = x.thread, x.thread.memory[x.access.buffer].memref, panel.memory.memref
     with x.pieces() as (_, along, down):
-        address, exists = x.source(step, along, down)
+        address, exists = x.source(x.access, step, along, down)
         valid = thread.index(x.lanes).value
         valid = thread.select(exists, valid, thread.zero.value) if exists else valid
         places = f"{source}[{address.value}], {target}[{panel.address(along, down).value}]"

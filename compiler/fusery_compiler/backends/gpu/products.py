@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.gpu import grids
 from fusery_compiler.backends.gpu.cores import Core, RegisterCore, TensorCore, Tile
+from fusery_compiler.backends.gpu.factors import Factor
 from fusery_compiler.backends.gpu.hardware import BUSY_BLOCKS, Gpu, power_of_two, steps
 from fusery_compiler.backends.gpu.lanes import emit_lanes, stage_lanes
 from fusery_compiler.backends.gpu.operand_loads import (
@@ -30,19 +31,19 @@ class Products:
 
     def __init__(self, kernel: Kernel, choices: Mapping[str, int], gpu: Gpu) -> None:
         self._kernel, stage = kernel, kernel.stages[0]
-        a, b = stage.factors
-        if stage.column_axis is not None and not b.strides[stage.column_axis]:
+        a, b = Factor.pair(stage)
+        if stage.column_axis is not None and not b.varies(stage.column_axis):
             a, b = b, a  # neighbouring threads take neighbouring columns, and should store so too
         self._factors = a, b
         axes = sorted(
             stage.parallel_axes, key=lambda i: growth(stage.target.strides[i]), reverse=True
         )
-        self._rows = Axes(stage, [i for i in axes if not b.strides[i]])
-        self._columns = Axes(stage, [i for i in axes if b.strides[i] and not a.strides[i]])
-        self._batch = Axes(stage, [i for i in axes if b.strides[i] and a.strides[i]])
+        self._rows = Axes(stage, [i for i in axes if not b.varies(i)])
+        self._columns = Axes(stage, [i for i in axes if b.varies(i) and not a.varies(i)])
+        self._batch = Axes(stage, [i for i in axes if b.varies(i) and a.varies(i)])
         self._sizes = [self._batch.size, self._rows.size, self._columns.size]
         self._depth = Axes(stage, stage.serial_axes)
-        suited = gpu.tensor_cores and TensorCore.takes(a.buffer.dtype, b.buffer.dtype)
+        suited = gpu.tensor_cores and TensorCore.takes(a.value.dtype, b.value.dtype)
         self._core: type[Core] = TensorCore if suited else RegisterCore
         sides = self._core.sides(stage.body.dtype)
         rows, columns = self._default_sides(sides)
@@ -71,8 +72,8 @@ class Products:
         row, column, fixed = row * tile.rows, column * tile.columns, self._batch.digits(batch)
         sides = (self._rows, row, tile.rows), (self._columns, column, tile.columns)
         a, b = (
-            Operand(thread, access, fixed, self._depth, tile.depth, *side)
-            for access, side in zip(self._factors, sides)
+            Operand(thread, factor, fixed, self._depth, tile.depth, *side)
+            for factor, side in zip(self._factors, sides)
         )
         count = steps(self._depth.size, tile.depth)
         if isinstance(core, TensorCore) and min(a.lanes, b.lanes) > 1:
@@ -85,7 +86,7 @@ class Products:
         """Run the other stages, which are maps, on each run of columns that a thread holds."""
         thread, kernel = core.thread, self._kernel
         rank, axis = len(kernel.grid), (self._columns.axes or [0])[-1]
-        lanes = self._columns.lanes(kernel.stages[0].target, core.run)
+        lanes = self._columns.lanes([kernel.stages[0].target], core.run)
         for stage in kernel.stages[1:]:
             lanes = stage_lanes(stage, axis, lanes)
         kernel = grids.with_small_locals(grids.widened(kernel, axis, lanes))

@@ -64,6 +64,8 @@ def largest_access(stage: Stage) -> Access:
 
 
 def _has_adjacent_terms(stage: Stage) -> bool:
+    if stage.bits:  # the codes of a column, though several may be in one word
+        return True
     return stage.serial > 0 and largest_access(stage).strides[-1] in (1, -1)
 
 
