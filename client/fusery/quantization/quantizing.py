@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from fusery.errors import ArgumentError
 from fusery.formats import mapping
@@ -45,7 +45,8 @@ def quantize(
     graphs = graphs_of(graph)
     narrow = narrow_layers(graphs, format, block, activations, skip, progress)
     narrowed = [_rewritten(each, narrow, Narrower(activations)) for each in graphs]
-    return cast(Model, narrowed[0] if isinstance(graph, Graph) else GraphSet(narrowed))
+    result: Any = narrowed[0] if isinstance(graph, Graph) else GraphSet(narrowed)
+    return cast(Model, result)
 
 
 def graphs_of(model: Graph | GraphSet) -> Sequence[Graph]:
