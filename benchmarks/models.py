@@ -7,7 +7,7 @@ MiniLM is a stock download. The others are exported by PyTorch on first use, whi
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,11 @@ def minilm(batch: int = 1, tokens: int = 128) -> Example:
     }
     path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     return Example(path, inputs, {"batch_size": batch, "sequence_length": tokens})
+
+
+def open_minilm() -> Example:
+    dims = {"batch_size": fy.Dim("batch", max=32), "sequence_length": fy.Dim("length", max=512)}
+    return replace(minilm(), dims=dims)
 
 
 def resnet50(batch: int = 1) -> Example:

@@ -51,17 +51,15 @@ def images(*shapes: tuple[int, int, int]) -> Callable[[np.random.Generator], lis
 
 
 STREAMS = {
-    "minilm": Stream(lambda: models.open_minilm(), sentences),
+    "minilm": Stream(models.open_minilm, sentences),
     "minilm_1x128": Stream(
-        lambda: models.open_minilm(),
+        models.open_minilm,
         lambda _: [models.minilm().inputs] * 10,
         peers=("Fusery, fixed",),
     ),
-    "resnet50": Stream(
-        lambda: models.open_resnet50(), images(*((n, 224, 224) for n in (1, 1, 2, 1, 5, 1)))
-    ),
-    "segmenter": Stream(
-        lambda: models.open_segmenter(),
+    "resnet50": Stream(models.open_resnet50, images(*((n, 224, 224) for n in (1, 1, 2, 1, 5, 1)))),
+    "segformer": Stream(
+        models.open_segformer,
         images((1, 224, 224), (1, 288, 384), (1, 480, 320), (1, 192, 256), (1, 512, 512)),
     ),
     "minilm_int8": Stream(quantized_models.minilm, sentences, is_quantized=True),

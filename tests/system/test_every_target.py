@@ -92,6 +92,13 @@ def movement(x, picks):
     ]
 
 
+def sized(x):
+    """As many of the first elements as there are positive ones."""
+    count = ops.define_size(ops.reduce("add", ops.cast(ops.compare("gt", x, 0), "int64"), [0]), 99)
+    first = ops.slice_axis(ops.require(x, count, x.shape[0]), 0, 0, count)
+    return [p.StraightThrough()(first, ops.unary("rint", first)) * count]
+
+
 def fused(x, gain, bias, w, image, filters):
     hidden = patterns.relu(ops.matmul(patterns.layer_norm(x, gain, bias), w) + 1)
     return [patterns.softmax(hidden), patterns.max_pool(patterns.conv(image, filters))]
@@ -108,6 +115,7 @@ def training_step(x, y, first, second):
 PROGRAMS = {
     "functions": patterns.build(functions, (67,), (67,)),
     "movement": patterns.build(movement, (7, 37), (11,)),
+    "sized": patterns.build(sized, (37,)),
     "fused": patterns.build(
         fused, (21, 45), (45,), (45,), (45, 35), (1, 3, 13, 11), (18, 3, 3, 3), weights=[1, 2, 3, 5]
     ),
