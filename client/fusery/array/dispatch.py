@@ -55,6 +55,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(error, OpenSizeError):
             error.hint = error.hint or f"{table.name_of(function)} needs a fixed size there"
             recording.limit(error)
+        elif isinstance(error, ShapeError) and _has_open_axis((args, kwargs)):
+            recording.limit(error)  # at a size of 1, NumPy might broadcast instead
         if not isinstance(error, UnsupportedError):
             raise
         if (known := folded((args, kwargs))) is None:
@@ -69,6 +71,10 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     # What we cannot trace is still fine on literals, as in np.linalg.inv(np.eye(3)).
     operands = [x for x in trees.flatten(args)[0] if isinstance(x, Tensor)]
     return as_literals(function(*known[0], **known[1]), operands)
+
+
+def _has_open_axis(arguments: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.node.spec.is_open for x in trees.flatten(arguments)[0])
 
 
 @functools.cache

@@ -83,6 +83,9 @@ def test_what_needs_the_number_names_the_line(function):
         (lambda x, y: np.zeros_like(x + y), 1),  # where only the shape is used
         (lambda x, y: np.array_equal(x, y), 1),
         (lambda x, y: np.split(x, 2), 3),
+        (lambda x, y: np.average(x, 0, y[:, 0]), 3),
+        (lambda x, y: np.gradient(x, y[:, 0], axis=0), 3),
+        (lambda x, y: np.cov(x, y, rowvar=False, aweights=y[:, 0] ** 2), 3),
     ],
 )
 def test_a_size_at_which_the_graph_would_be_wrong_is_an_error(function, length):

@@ -138,6 +138,16 @@ def test_sizes_that_break_a_condition_give_what_numpy_gives():
         compiled(line(2), line(2))
 
 
+def test_an_error_that_only_an_open_axis_causes_is_not_caught(interpreted):
+    def either(x, y):
+        try:
+            return x + y
+        except ValueError:
+            return -x
+
+    agree(either, [(line(n), line(2000)) for n in (3, 4, 1)])
+
+
 def test_effects_are_not_repeated(capsys):
     def talk(x):
         print("traced")

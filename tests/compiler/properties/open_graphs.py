@@ -13,7 +13,7 @@ from fusery.graph import primitives as p
 from fusery.graph.interpreter import evaluate
 from fusery.graph.spec import INT64
 from fusery.runtime import abi
-from fusery.sizes import Dim, is_open, largest
+from fusery.sizes import Dim, is_open, largest, substitute
 from tests.compiler.properties import random_graphs
 from tests.compiler.properties.checks import disagreement, training_case
 from tests.compiler.properties.random_graphs import MOST_ELEMENTS, Case, Generator
@@ -133,7 +133,7 @@ def _problem_at(dims, generator, case, conditions, call):
     values = {
         x: generator.array(x.spec.at(dims).shape, x.dtype) if value is None else value
         for x, value in case.values.items()
-        if all(size >= 0 for size in x.spec.at(dims).shape)
+        if all(substitute(size, dims) >= 0 for size in x.shape)
     }
     if len(values) < len(case.values):
         return None

@@ -89,7 +89,7 @@ def _derivative(x: Tensor, axis: int, spacing: Any, edge_order: int) -> Any:
     f = moveaxis(at_least(edge_order + 1, x.node, [axis]), axis, 0)
     if not np.ndim(spacing):
         parts = _evenly(f, spacing, edge_order)
-    elif spacing.shape != f.shape[:1]:
+    elif (spacing := conformed(spacing, f.shape[:1])).shape != f.shape[:1]:
         raise ShapeError(f"coordinates {spacing.node.spec} do not fit axis {axis} of {x.node.spec}")
     elif spacing.dtype == BOOL:
         raise TypeError("coordinates must be numbers, not booleans")

@@ -21,7 +21,7 @@ from fusery.array.convert import (
 )
 from fusery.array.rules.creation import linspace
 from fusery.array.rules.taking import no_negatives
-from fusery.array.sizing import conformed, measure, size_of
+from fusery.array.sizing import at_least, conformed, measure, size_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor, traced
 from fusery.errors import ShapeError, UnsupportedError
@@ -141,10 +141,11 @@ def average(
     if weights is None:
         result = mean(x, axis, keepdims=keepdims)
         return (result, np.full_like(result, _count(x, axis, False, True))) if returned else result
-    w: Any = conformed(asarray(weights), x.shape) if axis is None else asarray(weights)
+    w: Any = conformed(asarray(weights), x.shape)
     axes = axes_of(axis, x.ndim)
     if w.shape != x.shape:
-        if axis is None or w.shape != tuple(x.shape[i] for i in axes):
+        w = conformed(asarray(weights), along := tuple(x.shape[i] for i in axes))
+        if axis is None or w.shape != along:
             raise ShapeError(f"weights of shape {w.shape} do not fit {x.node.spec} on axis {axis}")
         w = np.expand_dims(w.transpose(np.argsort(axes)), tuple(set(range(x.ndim)) - set(axes)))
     dtype = result_type(x, w) if kind_of(x.dtype) == "f" else FLOAT64
@@ -171,7 +172,10 @@ def cov(
     first = np.atleast_2d(parts[0] if rowvar else parts[0].T)
     if not first.shape[0]:
         return Tensor(ops.full((0, 0), 0, FLOAT64))
-    rest = [part if rowvar or len(part) == 1 else part.T for part in map(np.atleast_2d, parts[1:])]
+    others: Any = [np.atleast_2d(part) for part in parts[1:]]
+    for part in () if rowvar else others:  # one row would be taken for a variable
+        at_least(2, part.node, [0])
+    rest = [part if rowvar or part.shape[0] == 1 else part.T for part in others]
     x, ddof = np.vstack([first, *rest]), int(not bias) if ddof is None else ddof
     if fweights is None and aweights is None:
         weighted = centred = x - x.mean(1, keepdims=True)
@@ -186,7 +190,7 @@ def cov(
 
 def _observation_weights(weights: Any, count: int) -> Any:
     w = Tensor(ops.full([count], 1, FLOAT64)) if weights is None else asarray(weights, FLOAT64)
-    if w.shape != (count,):
+    if (w := conformed(w, (count,))).shape != (count,):
         raise ShapeError(f"weights of shape {w.shape} do not fit {count} observations")
     return provided(~(w < 0), w, "weights cannot be negative")
 
