@@ -11,7 +11,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from fusery.errors import ArgumentError, OpenSizeError, ShapeError
 from fusery.sizes.effort import remembered, spend
@@ -72,7 +72,7 @@ class OpenSize(_Number):
     __lt__, __gt__ = _arithmetic(lambda a, b: _decide(b - a - 1, a, "<", b))
 
     def __neg__(self) -> int:
-        return self * -1
+        return cast(int, self * -1)
 
     def __abs__(self) -> int:
         return maximum(self, -self)
