@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import fusery as fy
+from fusery.errors import FuseryError
 from fusery.formats import mapping, weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -143,8 +144,12 @@ def fetch(model, name):
         return None
 
 
+def read(model, name):
+    return (fetch(model, name) or sys.exit(f"{model} has no {name}.")).read_text("utf-8")
+
+
 def read_config(model):
-    config = json.loads(fetch(model, "config.json").read_text())
+    config = json.loads(read(model, "config.json"))
     window = config.get("use_sliding_window", True) and config.get("sliding_window")
     is_llama = config["model_type"] in ("llama", "mistral", "qwen2")
     if not is_llama or config["hidden_act"] != "silu" or (window or ROOM) < ROOM:
@@ -156,24 +161,34 @@ def read_weights(model, widen):
     """They stay in files, and take memory only while they are read."""
     files = [fetch(model, "model.safetensors")]
     if None in files:
-        index = json.loads(fetch(model, "model.safetensors.index.json").read_text())
+        index = json.loads(read(model, "model.safetensors.index.json"))
         files = [fetch(model, name) for name in set(index["weight_map"].values())]
     stored = [each for file in files for each in weights.view(np.memmap(file, mode="r")).items()]
     return mapping.spill(stored, np.float32) if widen else dict(stored)
 
 
-def chat(step, model, config, questions, temperature, seed):
+def read_template(model):
+    """What makes a prompt of `messages`. A model that was not tuned to chat gets plain text."""
     from jinja2.sandbox import SandboxedEnvironment
+
+    settings = json.loads(read(model, "tokenizer_config.json"))
+    tokens = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
+    source = settings.get("chat_template")
+    if not source and fetch(model, "chat_template.jinja"):
+        source = read(model, "chat_template.jinja")
+    plain = "{{ bos_token if add_bos_token }}{{ messages | join('\n', 'content') }}"
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(source or plain, tokens)
+
+
+def chat(step, model, config, questions, temperature, seed):
     from tokenizers import Tokenizer, decoders
 
-    tokenizer = Tokenizer.from_file(str(fetch(model, "tokenizer.json")))
-    settings = json.loads(fetch(model, "tokenizer_config.json").read_text())
-    source = settings.get("chat_template") or "{{ messages | join('\n', 'content') }}"
-    template = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source)
+    tokenizer, template = Tokenizer.from_str(read(model, "tokenizer.json")), read_template(model)
     messages, seen, cache = [], [], new_cache(config)
-    for question in questions:
+    for question in filter(str.strip, questions):
         messages.append({"role": "user", "content": question.strip()})
-        text = template.render(settings, messages=messages, add_generation_prompt=True)
+        text = template.render(messages=messages, add_generation_prompt=True)
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         if len(ids) > ROOM:
             sys.exit(f"There is room for {ROOM} tokens, and the conversation has {len(ids)}.")
@@ -220,4 +235,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except FuseryError as error:
+        sys.exit(str(error))

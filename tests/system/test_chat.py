@@ -95,6 +95,17 @@ def test_other_architectures_are_refused(tmp_path, change):
         chat.Llama(chat.read_config(tmp_path), {})
 
 
+def test_a_template_may_have_its_own_file_and_tokens_may_be_objects(tmp_path):
+    settings = {"bos_token": {"content": "<s>"}, "add_bos_token": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    messages = [{"role": "user", "content": "Hi"}]
+    assert chat.read_template(tmp_path).render(messages=messages) == "<s>Hi"
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].role }}")
+    assert chat.read_template(tmp_path).render(messages=messages) == "<s>user"
+    with pytest.raises(SystemExit, match=r"has no config\.json"):
+        chat.read_config(tmp_path)
+
+
 @pytest.mark.slow
 def test_untied_heads_biases_scaled_positions_and_shards_match_transformers(tmp_path):
     import torch
