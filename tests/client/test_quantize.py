@@ -173,6 +173,8 @@ def test_small_skipped_and_otherwise_used_weights_stay():
     assert kept == {"small", "ODD", "V"} and set(graph.weights) == {*kept, "W"}
     with pytest.warns(UserWarning, match="no large weight"):
         assert fy.quantize(linear(small), "int8").hash == linear(small).hash
+    with pytest.warns(UserWarning, match="Arguments are not weights"):
+        fy.quantize(fy.trace(np.matmul, x, W), "int8")
 
 
 def test_several_shapes_share_their_weights_and_progress_counts_them_once():

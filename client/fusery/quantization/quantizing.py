@@ -71,11 +71,7 @@ def narrow_layers(
     layers = [layer for graph in graphs for layer in layers_of(graph)]
     chosen = formats.choose(layers, format, block, skip)
     if not chosen:
-        warnings.warn(
-            f"the graph has no large weight to make {format}. Arguments are not weights: "
-            "let the function capture them, as in `lambda x: model(weights, x)`",
-            stacklevel=3,
-        )
+        warnings.warn(f"the graph has no large weight to make {format}{_why(graphs)}", stacklevel=3)
     # Tied layers read one matrix, which the first of them names.
     firsts: dict[Hashable, Layer] = {}
     first = {x: firsts.setdefault((x.identity, chosen[x]), x) for x in chosen}
@@ -91,6 +87,12 @@ def narrow_layers(
         for layer, name in names.items()
     }
     return {layer: narrow[first[layer]] for layer in chosen}
+
+
+def _why(graphs: Sequence[Graph]) -> str:
+    if any(graph.weights for graph in graphs):
+        return ""
+    return ". Arguments are not weights: capture them, as in `lambda x: model(weights, x)`"
 
 
 def _names(layers: Iterable[Layer]) -> dict[Layer, str]:
@@ -114,7 +116,7 @@ def _encoded(
                 parts = encoding.encode(matrix, chosen[layer], threads)
             except ArgumentError as error:
                 error.where = f"weight '{layer.name}'"
-                error.hint = f"mend it, or leave it as it is with skip={layer.name!r}"
+                error.hint = f"mend it, or leave it as it is with skip={layer.name!r} or --skip"
                 raise
             yield from ((f"{name}.{part}", array) for part, array in parts.items())
             for array in layer.weights.values():

@@ -62,7 +62,8 @@ def refuse_unquantised(given: Iterable[str], known: Container[str]) -> None:
             raise ArgumentError(
                 f"weight '{name}' was quantised, and the program takes '{name}.codes' in its place",
                 hint="pass fy.quantize(graph.replace(weights=graph.weights | new), ...).weights, "
-                "with the float graph and the same settings",
+                "with the float graph and the same settings, or give --weights with the float "
+                "model and --quantize",
             )
 
 
