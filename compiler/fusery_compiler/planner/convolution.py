@@ -17,7 +17,7 @@ from fusery.sizes import (
 from fusery_compiler.ir.estimates import (
     volume,
 )
-from fusery_compiler.planner import winograd
+from fusery_compiler.planner import byte_windows, winograd
 from fusery_compiler.planner.codes import Decoder
 from fusery_compiler.planner.internal import RowMajor, fixed_nodes
 from fusery_compiler.planner.policy import Policy
@@ -31,7 +31,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
 
     def expand(node: Node, original: Node) -> Node:
         if isinstance(node.op, Pool):
-            return _pool(node.op, *node.operands)
+            return _pool(node.op, node.operands[0], decoder)
         if not isinstance(node.op, Conv):
             return node
         x, w = node.operands
@@ -40,7 +40,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
         pays = free and policy.on(node.device).backend.traits.winograd
         tile = pays and winograd.best_tile(node.op, x, w, node)
         if not tile:
-            return _by_phases(node.op, x, w)
+            return _by_phases(node.op, *byte_windows.with_whole_words(node.op, x, w, decoder))
         result = winograd.convolve(node.op, ops.move_axis(x, 1, -1), w, node.shape[2:], tile)
         return ops.move_axis(result, -1, 1)
 
@@ -51,10 +51,13 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
     return graph.rewrite(rule)
 
 
-def _pool(op: Pool, x: Node) -> Node:
-    padded = ops.pad(x, op.before, op.after, ops.constant(identity(op.fn, x.dtype)))
-    windows = op.windows(padded)
-    return ops.reduce(op.fn, windows, range(x.ndim, windows.ndim))
+def _pool(op: Pool, x: Node, decoder: Decoder) -> Node:
+    def pooled(x: Node) -> Node:
+        padded = ops.pad(x, op.before, op.after, ops.constant(identity(op.fn, x.dtype)))
+        windows = op.windows(padded)
+        return ops.reduce(op.fn, windows, range(x.ndim, windows.ndim))
+
+    return byte_windows.on_codes(pooled, op, x, decoder) or pooled(x)
 
 
 def _by_phases(op: Conv, x: Node, w: Node) -> Node:

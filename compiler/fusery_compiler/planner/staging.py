@@ -68,6 +68,8 @@ class _Stager:
             return cost([value.body]) > 0  # or its work would be written into the other device's
         if not self.program.policy.fuse:
             return isinstance(node.op, p.Elementwise | p.Gather)
+        if self._narrows_a_product(node, value):
+            return True
         if node not in self.shared or isinstance(node.op, p.Broadcast | p.Windows):
             return False
         work = cost([value.body])
@@ -84,6 +86,12 @@ class _Stager:
         return not (
             work <= 2 and len(whole) <= 1 and repeatable and self.products.isdisjoint(whole)
         )
+
+    def _narrows_a_product(self, node: Node, value: Formula) -> bool:
+        """Bytes cost less to keep for a later kernel than the sums that they are made from."""
+        casts = all(isinstance(x.op, p.Cast) for x in (node, *self.graph.users[node]))
+        is_byte = casts and node.dtype.itemsize == 1 and node.spec.kind != "b"
+        return is_byte and not self.products.isdisjoint(a.buffer for a in value.reads)
 
     def _formula(self, node: Node) -> Formula:
         program, op = self.program, node.op

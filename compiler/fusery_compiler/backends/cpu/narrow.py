@@ -3,11 +3,13 @@
 linalg has no word for these instructions, so no script has a say in it.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from fusery.graph.spec import FLOAT32, INT32, DType, Shape
-from fusery.sizes import largest
+from fusery.sizes import is_open, largest
 from fusery_compiler.backends import bodies, elementwise
 from fusery_compiler.backends.cpu import dots
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, nest_of
@@ -19,6 +21,7 @@ from fusery_compiler.ir.narrow import Panels, Parts, group
 from fusery_compiler.machines import Machine
 
 STEPS = 8  # of four bytes or one float, in the body of the loop along the depth
+MOST_UNROLLED = 16  # sums; with more, LLVM would load early and spill one of them
 AHEAD = 2048  # bytes of b that are fetched before they are needed
 LINE_BYTES = 64
 AMX_SIDE = 16  # the rows of a matrix register, and the words in one
@@ -26,19 +29,26 @@ AMX_FEWEST = 4  # of either: with fewer, vectors are as fast
 
 
 def panels(machine: Machine, columns: int, is_blocked: bool) -> Panels:
-    """With blocks a tile has two sets of sums, so it is narrow, to reuse each load of b."""
+    """Tall tiles read b from the second-level cache least often. Only short vectors go four wide,
+    and not with blocks, where a tile has two sets of sums."""
     lanes = machine.vector_bytes // 4
-    is_wide = machine.vector_registers > 16 and not is_blocked and columns % (4 * lanes) == 0
+    is_wide = machine.vector_registers > 16 and lanes == 4 and not (is_blocked or columns % 16)
     vectors = 4 if is_wide else 2 if columns > lanes else 1
     return Panels(vectors * lanes, mixed_signs="x86" in machine.triple)
 
 
-def tile_rows(machine: Machine, stage: Stage) -> int:
-    vectors = stage.panel // (machine.vector_bytes // 4)
-    is_blocked = Parts.of(stage).b_scales is not None
-    if machine.vector_registers <= 16:
-        return 4
-    return min(24 // vectors // (2 if is_blocked else 1), 12)
+def tile_rows(machine: Machine, nest: Nest) -> int:
+    """As many as the registers hold, or fewer if that spares a last tile that is very low."""
+    stage, rows = nest.stage, nest.inner[0]
+    sums = stage.panel // (machine.vector_bytes // 4) * (2 if Parts.of(stage).b_scales else 1)
+    most = 4 if machine.vector_registers <= 16 else min(24 // sums, 12)
+    apart = rows.stride(stage.factors[0]) * stage.factors[0].buffer.dtype.itemsize
+    if not is_open(apart) and apart % 4096 == 0:  # all rows compete for one set of the cache
+        most = min(most, 6)
+    if is_open(rows.size):
+        return most
+    tiles = -(-rows.size // most)
+    return -(-rows.size // tiles)
 
 
 def suits_amx(machine: Machine, stage: Stage) -> bool:
@@ -55,9 +65,18 @@ def amx_step(words: Loop) -> int:
     return next(n for n in range(AMX_SIDE, 0, -1) if words.size % n == 0)
 
 
-def emit_tile(emit: Emitter, operands: Operands, nest: Nest, machine: Machine) -> None:
+class Ahead(NamedTuple):
+    """The panel after this one, of which each row fetches a share while it is multiplied."""
+
+    access: Access
+    rows: int
+
+
+def emit_tile(
+    emit: Emitter, operands: Operands, nest: Nest, machine: Machine, ahead: Ahead | None
+) -> None:
     """All the rows of a nest, for one panel."""
-    _Tile(emit, nest, operands, machine).emit_all()
+    _Tile(emit, nest, operands, machine, ahead).emit_all()
 
 
 class _Sums:
@@ -86,8 +105,10 @@ class _Sums:
 
 
 class _Tile:
-    def __init__(self, emit: Emitter, nest: Nest, operands: Operands, machine: Machine) -> None:
-        self.emit = emit
+    def __init__(
+        self, emit: Emitter, nest: Nest, operands: Operands, machine: Machine, ahead: Ahead | None
+    ) -> None:
+        self.emit, self.ahead = emit, ahead
         self.operands, self.machine, self.stage = operands, machine, nest.stage
         self.parts, self.bits = Parts.of(nest.stage), nest.stage.bits
         self.lanes = machine.vector_bytes // 4
@@ -132,6 +153,8 @@ class _Tile:
         *outer, last = loops
         codes = group(self.bits)
         most = max(STEPS // (codes if self.of_floats else codes // 4), 1)
+        if math.prod(self.shape) > MOST_UNROLLED:
+            most = 1
         count = next(n for n in range(most, 0, -1) if last.size % n == 0)
         with self._over([*outer, Loop(last.size // count, last.axis, last.step * count)]):
             a_step, b_step = last.stride(self.parts.a), last.stride(self.parts.words)
@@ -227,10 +250,18 @@ class _Tile:
 
     def _prefetch(self, elements: int) -> None:
         """Hardware stops at the end of each page, and a panel is read straight through."""
-        words = self.parts.words
-        memory, size = self.operands.memory[words.buffer], words.buffer.dtype.itemsize
-        for offset in range(0, elements * size, LINE_BYTES):
-            at = self._address(words, (AHEAD + offset) // size)
-            self.emit.line(
-                f"memref.prefetch {memory}[{at}], read, locality<3>, data : {memory.type}"
-            )
+        emit, words, first = self.emit, self.parts.words, self.operands.starts
+        self._fetch(self._address(words, AHEAD // words.buffer.dtype.itemsize), elements, 3)
+        if self.ahead and (height := self.shape[0]) > 1:
+            access, rows = self.ahead
+            done = emit.op("arith.subi", self.starts[words], first[words])
+            done = emit.op("arith.muli", done, emit.constant(height))
+            done = emit.op("arith.divui", done, emit.constant(rows))
+            self._fetch(emit.op("arith.addi", first[access], done), elements * height // rows, 2)
+
+    def _fetch(self, start: Value, elements: int, locality: int) -> None:
+        emit, buffer = self.emit, self.parts.words.buffer
+        memory = self.operands.memory[buffer]
+        for offset in range(0, max(elements, 1), LINE_BYTES // buffer.dtype.itemsize):
+            place = f"{memory}[{emit.op('arith.addi', start, emit.constant(offset))}]"
+            emit.line(f"memref.prefetch {place}, read, locality<{locality}>, data : {memory.type}")

@@ -17,21 +17,22 @@ from fusery.sizes import (
 )
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu.blocks import Blocking
+from fusery_compiler.backends.cpu.narrow import LINE_BYTES, Ahead
 from fusery_compiler.backends.cpu.nests import Nest, goes_by_rows
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.backends.cpu.rewrites import find
-from fusery_compiler.backends.cpu.tiles import SQUARE_SIDE
+from fusery_compiler.backends.cpu.tiles import FEW_ROWS, SQUARE_SIDE
 from fusery_compiler.ir.emitter import Emitter, typed
 from fusery_compiler.ir.estimates import (
     typical,
 )
 from fusery_compiler.ir.kernel import Access, Buffer, row_major
+from fusery_compiler.ir.narrow import group
 
 CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache already
 LAST_CACHE_BYTES = 32 * 1024 * 1024
 BUSY_COST = 12
 MOST_STREAMS = 4
-LINE_BYTES = 64
 ROW_AHEAD = 2048  # bytes
 OPEN_ROWS = 24  # of a product with open rows, this many fetch a whole panel between them
 
@@ -81,6 +82,21 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
             first_use.setdefault(access.buffer, access.moved(ahead) if streamed else None)
     found = [access for buffer, access in first_use.items() if access and _is_far(blocking, buffer)]
     return {access: access.buffer.dtype.itemsize for access in found[:MOST_STREAMS]}
+
+
+def next_narrow_panel(blocking: Blocking, nest: Nest) -> Ahead | None:
+    """Such a tile is written by hand, and needs no cursor: only where each row's share starts."""
+    stage, words = nest.stage, nest.stage.factors[1]
+    loops = [*(loop for loop in nest.outer if not loop.stride(words)), nest.inner[0]]
+    counts = [OPEN_ROWS if is_open(loop.size) else loop.size for loop in loops]
+    rows, size = math.prod(counts), stage.panel * stage.depth // group(stage.bits)
+    if rows <= FEW_ROWS or not _is_far(blocking, words.buffer):
+        return None
+    strides = list(words.strides)
+    for loop, inner_rows in zip(loops, row_major(tuple(counts))):
+        if loop.axis is not None:
+            strides[loop.axis] = size // rows * inner_rows
+    return Ahead(Access(words.buffer, words.offset + size, tuple(strides)), rows)
 
 
 def _is_far(blocking: Blocking, buffer: Buffer) -> bool:

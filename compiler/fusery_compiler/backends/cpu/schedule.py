@@ -10,7 +10,7 @@ from fusery.sizes import (
     largest,
 )
 from fusery_compiler.backends.cpu import blocks, narrow, tiles
-from fusery_compiler.backends.cpu.nests import goes_by_rows, nest_of, streams_b
+from fusery_compiler.backends.cpu.nests import Nest, goes_by_rows, nest_of, streams_b
 from fusery_compiler.ir.emitter import Emitter, Value, names, types
 from fusery_compiler.ir.estimates import (
     Extent,
@@ -118,29 +118,33 @@ def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
         index: _knob(f"band_{index}", band, [64, 128, 256, 512])
         for index, band in blocks.default_bands(blocks.estimated(kernel)).items()
     }
+    nests = _nests(kernel, block)
     heights = [
-        _knob(f"tile_rows_{index}", narrow.tile_rows(machine, stage), [2, 3, 4, 6, 8, 12])
-        for index, stage in enumerate(s for s in kernel.stages if s.kind == "matmul")
-        if stage.bits
+        _knob(f"tile_rows_{index}", narrow.tile_rows(machine, nest), [2, 3, 4, 6, 8, 12])
+        for index, nest in enumerate(nest for nest in nests if nest.form == "product")
+        if nest.stage.bits
     ]
     return Space(
         tuple(sizes),
         bands,
         tuple(heights),
-        tuple(_steps(kernel, machine, block)) if vectorize else (),
+        tuple(_steps(kernel, machine, nests)) if vectorize else (),
     )
 
 
-def _steps(kernel: Kernel, machine: Machine, block: tuple[int, ...]) -> Iterable[Step]:
-    lanes = machine.vector_bytes // 4
-    kinds = {stage.kind for stage in kernel.stages} | ({"map"} if kernel.dims else set())
-    heaviest = max(stage.cost for stage in kernel.stages)
-    widths = [lanes, 2 * lanes, 4 * lanes]
+def _nests(kernel: Kernel, block: tuple[int, ...]) -> list[Nest]:
     block = tuple(
         Extent(f"e{i}", n) if is_open(size) and n > 1 else n
         for i, (n, size) in enumerate(zip(block, kernel.grid))
     )
-    nests = [nest_of(stage, block + stage.sizes[len(block) :]) for stage in kernel.stages]
+    return [nest_of(stage, block + stage.sizes[len(block) :]) for stage in kernel.stages]
+
+
+def _steps(kernel: Kernel, machine: Machine, nests: list[Nest]) -> Iterable[Step]:
+    lanes = machine.vector_bytes // 4
+    kinds = {stage.kind for stage in kernel.stages} | ({"map"} if kernel.dims else set())
+    heaviest = max((stage.cost for stage in kernel.stages if not stage.bits), default=0)
+    widths = [lanes, 2 * lanes, 4 * lanes]
 
     def offered(form: str, options: list[int]) -> list[int]:
         """A step stays for the blocks at the edges, but only a main one is worth tuning."""

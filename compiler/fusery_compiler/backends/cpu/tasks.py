@@ -108,8 +108,7 @@ class BlockedModule(KernelModule):
         if self.matrices and narrow.suits_amx(self.machine, stage):
             self.matrices.multiply(nest, starts)
         elif stage.bits:
-            with self.over(nest.outer, starts) as starts:
-                self._narrow_product(nest, starts, self.products.index(stage))
+            self._narrow_product(nest, starts, self.products.index(stage))
         elif stage.packs:
             self._product_in_bands(nest, starts)
         elif nest.form == "product":
@@ -208,9 +207,15 @@ class BlockedModule(KernelModule):
             )
 
     def _narrow_product(self, nest: Nest, starts: Starts, index: int) -> None:
-        for part, row in self._by_rows(nest, self.choices[f"tile_rows_{index}"]):
-            body = partial(narrow.emit_tile, nest=part, machine=self.machine)
-            self.call_nest("narrow", self.moved(starts, nest.inner[0], row), body)
+        words, ahead = nest.stage.factors[1], prefetching.next_narrow_panel(self.blocking, nest)
+        if ahead:
+            distance = self.emit.constant(ahead.access.offset - words.offset)
+            starts = starts | {ahead.access: self.emit.op("arith.addi", starts[words], distance)}
+        panels_first = sorted(nest.outer, key=lambda loop: not loop.stride(words))
+        with self.over(panels_first, starts) as starts:
+            for part, row in self._by_rows(nest, self.choices[f"tile_rows_{index}"]):
+                body = partial(narrow.emit_tile, nest=part, machine=self.machine, ahead=ahead)
+                self.call_nest("narrow", self.moved(starts, nest.inner[0], row), body)
 
     def _by_rows(self, nest: Nest, tile: int) -> Iterator[tuple[Nest, Value]]:
         """Each tile of a product with its first row, from within the loops that this opens."""

@@ -11,12 +11,12 @@ from contextlib import contextmanager
 
 from fusery_compiler.backends.cpu.attention.softmax import Position, Softmax, higher, term
 from fusery_compiler.backends.cpu.attention.vectors import Index, Variable, Vectors
+from fusery_compiler.backends.cpu.narrow import LINE_BYTES
 from fusery_compiler.backends.elementwise.number import Number, fma, where
 from fusery_compiler.ir.attention import Attention
 from fusery_compiler.ir.estimates import divides
 from fusery_compiler.ir.kernel import Access, Buffer, extent
 
-LINE_BYTES = 64
 MOST_TOGETHER = 7  # rows that share each load of a key or a value
 
 
