@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fusery.errors import ArgumentError, DTypeError, GraphError, OutOfRangeError, ShapeError
-from fusery.graph import Graph, Spec, ops
+from fusery.graph import Graph, Spec, control, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import evaluate, interpret
 from fusery.graph.node import PRIMITIVES
@@ -20,6 +20,7 @@ def value_of(op, *operands):
 def test_every_primitive_evaluates_to_the_type_that_it_infers():
     met = {p.Watch, p.StopGradient, p.StraightThrough, p.Gradient}  # these have their own tests
     met |= {p.SizeValue, p.DefineSize, p.Require}  # and so have open sizes
+    met |= {control.Loop, control.Cond, p.Result}  # and loops
     met |= {p.Suppress}  # which ONNX Runtime judges
     for seed in range(150):
         case = random_case(seed)

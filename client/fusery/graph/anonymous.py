@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,13 +40,20 @@ class Anonymous:
 
 
 def anonymize(graph: Graph) -> Anonymous:
-    slots = {node: slot for slot, node in enumerate(graph.slots)}
+    origins: list[str] = []
+    data = _data(graph, graph.slots, graph.numbered_dims, origins)
+    return Anonymous(data, origins, {new: own for own, new in graph.numbered_dims.items()})
+
+
+def _data(
+    graph: Graph, inputs: Sequence[Node], dims: Mapping[Dim, int], origins: list[str]
+) -> dict[str, Any]:
+    slots = {node: slot for slot, node in enumerate(inputs)}
     numbers: dict[Node, int] = {}
     written: dict[object, int] = {}
     nodes: list[dict[str, Any]] = []
-    origins: list[str] = []
-    for node in topological([*graph.roots, *graph.slots]):
-        attributes = serialize.attributes(node.op.at(graph.numbered_dims))
+    for node in topological([*graph.roots, *inputs]):
+        attributes = serialize.attributes(node.op.at(dims))
         if isinstance(node.op, Input):
             attributes["name"] = f"slot{slots[node]}"
         operands = [numbers[operand] for operand in node.operands]
@@ -55,15 +63,18 @@ def anonymize(graph: Graph) -> Anonymous:
             node if node.op.distinct else json.dumps(item), len(nodes)
         )
         if numbers[node] == len(nodes):
-            nodes.append(item | {"origin": f"node #{len(nodes)}"})
+            nodes.append(item | {"origin": f"node #{len(origins)}"})
             origins.append(node.origin)
+            if node.op.bodies:
+                del nodes[-1]["attributes"]
+                nodes[-1]["bodies"] = [_data(x, x.inputs, dims, origins) for x in node.op.bodies]
     data = {
         **serialize.header(list(numbers)),
         "nodes": nodes,
-        "inputs": [numbers[node] for node in graph.slots],
+        "inputs": [numbers[node] for node in inputs],
         "outputs": [numbers[node] for node in graph.outputs],
         "donated": [[output, numbers[node]] for output, node in graph.donated.items()],
     }
     if graph.definitions:
         data["definitions"] = [numbers[node] for node in graph.definitions]
-    return Anonymous(data, origins, {new: own for own, new in graph.numbered_dims.items()})
+    return data

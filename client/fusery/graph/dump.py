@@ -1,6 +1,7 @@
 """Graphs for people: as text, and as DOT."""
 
 import json
+import textwrap
 from collections.abc import Sequence
 
 from fusery.graph import serialize
@@ -18,12 +19,14 @@ def label(node: Node) -> str:
         case Constant():
             values = node.op.evaluate().reshape(-1)
             return f"constant {' '.join(map(str, values[:6]))}{' ...' if values.size > 6 else ''}"
+        case op if op.bodies:
+            return op.tag
     attributes = serialize.attributes(node.op)
     for name in node.op.sized:  # as they are written, and not as JSON
         value = getattr(node.op, name)
         attributes[name] = list(value) if isinstance(value, tuple) else value
     fn = attributes.pop("fn", None)
-    for shown_by_the_type in ("shape", "dtype", "size"):
+    for shown_by_the_type in ("shape", "dtype", "size", "spec"):
         attributes.pop(shown_by_the_type, None)
     name = node.op.tag
     if fn:
@@ -45,6 +48,7 @@ def text(inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
         operands = "".join(f" %{number[x]}" for x in node.operands)
         line = f"%{index}: {node.spec} = {label(node)}{operands}"
         lines.append(f"{line}  # {node.origin}" if node.origin else line)
+        lines += [textwrap.indent(str(body), "    ") for body in node.op.bodies]
     return "\n".join([*lines, "return " + ", ".join(f"%{number[x]}" for x in outputs)])
 
 

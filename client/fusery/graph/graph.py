@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, Self, cast
 
 from fusery.documents import parse_json, since
 from fusery.errors import FormatError, GraphError
 from fusery.graph import dump, ops, serialize
 from fusery.graph.node import Node, origin, topological
-from fusery.graph.primitives import DefineSize, Gradient, Input, Watch
+from fusery.graph.primitives import DefineSize, Gradient, Input, Result, Watch
 from fusery.graph.spec import Array, Spec
 from fusery.sizes import Condition, Dim, dims_in, is_open, text
 from fusery.sizes.solving import Solver
@@ -100,6 +100,8 @@ class Graph:
     Those of the dims that `ops.define_size` made are found without being listed.
     """
 
+    finds_definitions = True
+
     def __init__(
         self,
         outputs: Iterable[Node | HasNode],
@@ -114,7 +116,11 @@ class Graph:
     ) -> None:
         single = isinstance(outputs, Node) or hasattr(outputs, "node")
         self.outputs = tuple(map(_as_node, cast(Any, [outputs]) if single else outputs))
-        self.definitions, self.nodes = _with_definitions(tuple(definitions), self.outputs)
+        self.definitions = tuple(definitions)
+        if self.finds_definitions:
+            self.definitions, self.nodes = _with_definitions(self.definitions, self.outputs)
+        else:
+            self.nodes = tuple(topological(self.roots))
         self.donated = dict(sorted((donated or {}).items()))
         read = [node for node in self.nodes if isinstance(node.op, Input)]
         self.slots = tuple(dict.fromkeys([*read, *self.donated.values()]))
@@ -155,7 +161,21 @@ class Graph:
         for node in self.nodes:
             if isinstance(node.op, Gradient) and not isinstance(node.operands[0].op, Watch):
                 raise GraphError("a gradient must be taken by a watch node", where=node.origin)
+        self._check_results()
         self._check_dims()
+
+    def _check_results(self) -> None:
+        for node in self.nodes:
+            if isinstance(node.op, Result):
+                index, results = node.op.index, node.operands[0].op.results
+                if not 0 <= index < len(results) or results[index] != node.spec:
+                    raise GraphError(
+                        f"there is no result {index} of {node.spec}", where=node.origin
+                    )
+            elif any(x.op.bodies for x in node.operands):
+                raise GraphError("only a result may read a loop or a branch", where=node.origin)
+        if any(node.op.bodies for node in self.outputs):
+            raise GraphError("a loop or a branch is no output, but its results may be")
 
     def _check_dims(self) -> None:
         for name, count in Counter(dim.name for dim in self.dims).items():
@@ -189,8 +209,9 @@ class Graph:
     @cached_property
     def given_dims(self) -> tuple[Dim, ...]:
         """Those that follow from a call's shapes, in an order that their names do not change."""
-        nodes = (*self.nodes, *self.slots)
-        every = dims_in(size for node in nodes if node.op.sized for size in node.op.open_sizes())
+        every = _dims_of(
+            [*self.nodes, *self.slots, *(() if self.finds_definitions else self.inputs)]
+        )
         return tuple(dim for dim in every if dim not in self.defined_dims)
 
     @cached_property
@@ -198,9 +219,15 @@ class Graph:
         return {node.op.dim: node for node in self.definitions if isinstance(node.op, DefineSize)}
 
     @cached_property
+    def every_dim(self) -> tuple[Dim, ...]:
+        """With those that its loops and branches define for themselves."""
+        inner = (dim for node in self.nodes for body in node.op.bodies for dim in body.every_dim)
+        return tuple(dict.fromkeys([*self.dims, *inner]))
+
+    @cached_property
     def numbered_dims(self) -> dict[Dim, Dim]:
         """Each dim as a service sees it."""
-        return {dim: Dim(f"d{i}", dim.max, dim.min) for i, dim in enumerate(self.dims)}
+        return {dim: Dim(f"d{i}", dim.max, dim.min) for i, dim in enumerate(self.every_dim)}
 
     @cached_property
     def conditions(self) -> dict[Condition, Node]:
@@ -223,10 +250,13 @@ class Graph:
     @cached_property
     def hash(self) -> str:
         """Identifies the computation, whatever its names, origins, weights and build order."""
+        return self.digest_of([*self.roots, *self.slots], self.numbered_dims, ())
+
+    def digest_of(self, walk: Sequence[Node], dims: Mapping[Dim, int], more: Sequence[Node]) -> str:
         digests: dict[Node, str] = {}
         distinct = 0
-        for node in topological([*self.roots, *self.slots]):
-            attributes = serialize.attributes(node.op.at(self.numbered_dims))
+        for node in topological(walk):
+            attributes = serialize.attributes(node.op.at(dims))
             if node.op.distinct:  # told apart by the order in which a walk meets them
                 attributes |= {"name": distinct}
                 distinct += 1
@@ -235,7 +265,7 @@ class Graph:
         return _digest(
             [digests[node] for node in self.outputs],
             donated,
-            *(digests[x] for x in self.definitions),
+            *(digests[x] for x in (*self.definitions, *more)),
         )
 
     @cached_property
@@ -247,19 +277,20 @@ class Graph:
         ]
         return Binding(tuple(ports), self.output_names, self.arguments, self.results, self.dims)
 
-    def replace(self, **changes: Any) -> "Graph":
+    def replace(self, **changes: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
         names = "outputs", "inputs", "weights", "output_names", "donated", "arguments", "results"
-        return Graph(**{name: getattr(self, name) for name in (*names, "definitions")} | changes)
+        kept = {name: getattr(self, name) for name in (*names, "definitions")}
+        return type(self)(**kept | changes)
 
-    def with_roots(self, roots: Iterable[Node]) -> "Graph":
+    def with_roots(self, roots: Iterable[Node]) -> Self:
         """A copy that computes other nodes in place of its `roots`."""
         new, count = tuple(roots), len(self.definitions)
         if new == self.roots:
             return self
         return self.replace(definitions=new[:count], outputs=new[count:])
 
-    def rewrite(self, rule: Callable[[Node], Node]) -> "Graph":
+    def rewrite(self, rule: Callable[[Node], Node]) -> Self:
         """Replace each node, its operands already replaced, with what `rule` makes of it."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
@@ -328,9 +359,8 @@ def _with_definitions(
     """The definitions, with those that the dims carry themselves, and all the nodes in order."""
     while True:
         nodes = topological([*definitions, *outputs])
-        sizes = (size for node in nodes if node.op.sized for size in node.op.open_sizes())
         defined = [node.op.dim for node in definitions if isinstance(node.op, DefineSize)]
-        missing = [dim for dim in dims_in(sizes) if dim.source and dim not in defined]
+        missing = [dim for dim in _dims_of(nodes) if dim.source and dim not in defined]
         if not missing:
             return definitions, tuple(nodes)
         in_order = sorted(
@@ -338,6 +368,11 @@ def _with_definitions(
             key=lambda pair: pair[0].serial,
         )
         definitions = tuple(node for _, node in in_order)
+
+
+def _dims_of(nodes: Iterable[Node]) -> list[Dim]:
+    ops = (node.op for node in nodes)
+    return dims_in(size for op in ops if op.sized or op.bodies for size in op.open_sizes())
 
 
 def _digest(*parts: Any) -> str:

@@ -25,7 +25,8 @@ def evaluate(
     for node in nodes:
         try:
             with np.errstate(all="ignore"):
-                values[node] = np.asarray(_step(node, [values[x] for x in node.operands], dims))
+                value = _step(node, [values[x] for x in node.operands], dims)
+            values[node] = value if node.op.bodies else np.asarray(value)
         except FuseryError as error:
             error.where = error.where or node.origin
             raise

@@ -33,6 +33,13 @@ class Primitive:
     distinct: ClassVar[bool] = False  # whether equal nodes still stand for different values
     sized: ClassVar[tuple[str, ...]] = ()  # the attributes that may hold open sizes
     version: ClassVar[int] = 1  # of the graph format that brought it
+    bodies: tuple[Any, ...] = ()  # the graphs that a loop or a branch holds
+    body_type: ClassVar[Any] = None  # their class
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        """The types of what a loop or a branch gives."""
+        return ()
 
     def infer(self, *operands: Any, **_: Any) -> Spec:
         """The type of the result from those of the operands, or an error if they do not suit."""
@@ -156,8 +163,9 @@ class Node:
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
 
-def topological(roots: Iterable[Node]) -> list[Node]:
-    """Every node that the roots need, operands first, in an order set by structure alone."""
+def topological(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that the roots need, operands first, in an order set by structure alone.
+    With `enter`, the walk stops at the nodes for which it is false."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
@@ -165,7 +173,7 @@ def topological(roots: Iterable[Node]) -> list[Node]:
         for node in stack[-1][1]:
             if node not in seen:
                 seen.add(node)
-                stack.append((node, iter(node.operands)))
+                stack.append((node, iter(() if enter and not enter(node) else node.operands)))
                 break
         else:
             order.append(stack.pop()[0])

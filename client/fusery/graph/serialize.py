@@ -4,18 +4,20 @@ import base64
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fusery.documents import check_version, expect, reading, version_for, written
-from fusery.errors import GraphError, VersionError
+from fusery.errors import GraphError, LimitError, VersionError
 from fusery.graph.node import PRIMITIVES, Node, Primitive, origin, topological
 from fusery.graph.spec import DType, Shape, Spec, as_dtype
 from fusery.sizes import Dim, OpenSize, as_size, text
 from fusery.trees import Tree
 
-FORMAT, VERSION = "fusery.graph", 3
+FORMAT, VERSION = "fusery.graph", 4
+DEEPEST = 32  # loops and branches inside each other
+Admit = Callable[[Node], None]
 
 
 def _encode_attribute(value: Any) -> Any:
@@ -47,13 +49,21 @@ _OPEN_DECODERS = _DECODERS | {
 
 
 def attributes(op: Primitive) -> dict[str, Any]:
-    """A primitive's attributes as JSON values."""
+    """A primitive's attributes as JSON values, with its bodies as their digests."""
+    if op.bodies:
+        return {"bodies": [body.digest for body in op.bodies]}
     return {name: _encode_attribute(value) for name, value in written(op).items()}
+
+
+def _contents(op: Primitive) -> dict[str, Any]:
+    if op.bodies:
+        return {"bodies": [body.to_data() for body in op.bodies]}
+    return {"attributes": attributes(op)}
 
 
 def header(nodes: Sequence[Node]) -> dict[str, Any]:
     ops = [node.op for node in nodes]
-    needs = (2 if op.open_sizes() else op.version for op in ops)
+    needs = (max(op.version, 2 if op.open_sizes() else 1) for op in ops)
     return {"format": FORMAT, "version": max([version_for(ops), *needs])}
 
 
@@ -74,7 +84,7 @@ def encode(
             {
                 "op": node.op.tag,
                 "operands": [index[x] for x in node.operands],
-                "attributes": attributes(node.op),
+                **_contents(node.op),
                 "origin": node.origin,
             }
             for node in nodes
@@ -89,13 +99,15 @@ def encode(
     }
 
 
-def decode_primitive(tag: Any, given: Any) -> Primitive:
+def decode_primitive(tag: Any, given: Any, bodies: Sequence[dict[str, Any]] = ()) -> Primitive:
     if expect(tag, str) not in PRIMITIVES:
         raise VersionError(
             f"this version of Fusery has no primitive '{tag:.40}'",
             hint="check the spelling, or upgrade Fusery where the graph is read",
         )
     definition: Any = PRIMITIVES[tag]
+    if definition.body_type:
+        return cast(Primitive, definition(tuple(definition.body_type(**each) for each in bodies)))
     types = {field.name: field.type for field in dataclasses.fields(definition)}
     values = {}
     for name, value in expect(given, dict).items():
@@ -116,8 +128,12 @@ def _earlier(index: Any, nodes: list[Node]) -> Node:
     return nodes[int(index)]
 
 
-def _decode_node(data: Any, nodes: list[Node]) -> Node:
-    op = decode_primitive(expect(data, dict)["op"], data.get("attributes", {}))
+def _decode_node(data: Any, nodes: list[Node], admit: Admit | None, depth: int) -> Node:
+    held = expect(expect(data, dict).get("bodies", []), list)
+    if held and depth >= DEEPEST:
+        raise LimitError(f"loops and branches may nest at most {DEEPEST} deep")
+    bodies = [decode(each, admit, depth + 1) for each in held]
+    op = decode_primitive(data["op"], data.get("attributes", {}), bodies)
     operands = [_earlier(index, nodes) for index in expect(data.get("operands", []), list)]
     with origin(expect(data.get("origin", ""), str)):
         try:
@@ -134,14 +150,14 @@ def _check_arity(op: Primitive, operands: list[Node]) -> None:
         raise GraphError(f"{op.tag} cannot take {len(operands)} operands") from None
 
 
-def decode(data: Any, admit: Callable[[Node], None] | None = None) -> dict[str, Any]:
+def decode(data: Any, admit: Admit | None = None, depth: int = 0) -> dict[str, Any]:
     """The arguments of `Graph`, every node type-checked. `admit` may raise to refuse one."""
     check_version(data, FORMAT, VERSION)
     nodes: list[Node] = []
     with reading("the graph"):
         for position, item in enumerate(expect(data["nodes"], list)):
             with reading(f"node {position}"):
-                nodes.append(_decode_node(item, nodes))
+                nodes.append(_decode_node(item, nodes, admit, depth))
                 if admit:
                     admit(nodes[-1])
         names = data.get("output_names")

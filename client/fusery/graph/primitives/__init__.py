@@ -25,6 +25,7 @@ from fusery.graph.primitives.movement import (
     Transpose,
 )
 from fusery.graph.primitives.reductions import ArgSort, MatMul, Reduce, Scan, identity
+from fusery.graph.primitives.results import Result
 from fusery.graph.primitives.sizes import DefineSize, Require, SizeValue
 from fusery.graph.primitives.windows import Conv, Pool, Windows
 
@@ -52,6 +53,7 @@ __all__ = [
     "Reduce",
     "Require",
     "Reshape",
+    "Result",
     "Scan",
     "Scatter",
     "Select",

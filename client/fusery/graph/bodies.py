@@ -1,0 +1,101 @@
+"""The closed graphs that loops and branches hold."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+from fusery.errors import GraphError
+from fusery.graph import ops
+from fusery.graph.graph import Graph, with_conditions_of
+from fusery.graph.node import Node, collecting, on_device, origin, topological
+from fusery.graph.primitives import Broadcast, Constant, DefineSize, Input, Reshape, SizeValue
+from fusery.graph.spec import Spec
+from fusery.sizes import Dim, dims_in
+
+
+class Body(Graph):
+    """It reads nothing but its inputs, which go by position, and the dims of the graph around it.
+    Its own `definitions` give their dims a new value in each run. Bodies compare by structure."""
+
+    finds_definitions = False
+
+    @cached_property
+    def digest(self) -> str:
+        return self.digest_of([*self.inputs, *self.roots], {}, self.inputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Body) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def at(self, values: Mapping[Dim, int]) -> "Body":
+        """With numbers, or other sizes, in place of some dims."""
+        if values.keys().isdisjoint(self.every_dim):
+            return self
+        new: dict[Node, Node] = {}
+        for node in topological([*self.inputs, *self.roots]):
+            with origin(node.origin), on_device(node.device):
+                new[node] = node.op.at(values)(*(new[x] for x in node.operands))
+        outputs, inputs, definitions = (
+            [new[node] for node in nodes] for nodes in (self.outputs, self.inputs, self.definitions)
+        )
+        return Body(outputs, inputs, definitions=definitions)
+
+    def applied(self, operands: Sequence[Node]) -> list[Node]:
+        """Its outputs as nodes of another graph, in which it then defines fresh dims."""
+        new, dims = dict(zip(self.inputs, operands, strict=True)), dict[Dim, int]()
+        for node in (node for node in self.nodes if node not in new):
+            with origin(node.origin):
+                given = [new[x] for x in node.operands]
+                if isinstance(node.op, DefineSize):
+                    old = node.op.dim
+                    dims[old] = fresh = ops.define_size(given[0], old.max, old.min)
+                    new[node] = fresh.source
+                else:
+                    new[node] = node.op.at(dims)(*given)
+        return [new[node] for node in self.outputs]
+
+
+class Region:
+    """What a function makes of some parameters, which may also read the nodes around it."""
+
+    def __init__(self, specs: Sequence[Spec], build: Callable[..., Sequence[Node]]) -> None:
+        self.parameters = [Input(f"parameter{i}", spec)() for i, spec in enumerate(specs)]
+        with collecting() as made:
+            outputs = list(build(*self.parameters))
+        if not outputs:
+            raise GraphError("a loop or a branch must give at least one value")
+        with collecting() as checks:
+            self.outputs = with_conditions_of(made, outputs)
+        # Only what is made here runs here. An input that is first met here is still the caller's.
+        self._inside = {x for x in (*made, *checks) if not isinstance(x.op, Input)}
+        self.definitions: list[Node] = []
+        while len(own := self._dims_defined_here()) > len(self.definitions):
+            self.definitions = [dim.source for dim in sorted(own, key=lambda dim: dim.serial)]
+        outside = (x for x in self._nodes() if x not in self._inside and x not in self.parameters)
+        self.captured = [x for x in outside if not _is_literal(x)]
+
+    def _nodes(self) -> list[Node]:
+        """Those inside, and those outside that they read."""
+        return topological([*self.definitions, *self.outputs], self._inside.__contains__)
+
+    def _dims_defined_here(self) -> list[Dim]:
+        sizes = (size for node in self._nodes() for size in node.op.open_sizes())
+        return [dim for dim in dims_in(sizes) if dim.source in self._inside]
+
+    def closed(self, captured: Sequence[Node]) -> Body:
+        """As a body, whose inputs are the parameters and then these, which hold all it captured."""
+        new = {x: Input(f"captured{i}", x.spec)() for i, x in enumerate(captured)}
+        inputs = [*self.parameters, *new.values()]
+        for node in self._nodes():
+            if node not in new:
+                new[node] = node.with_operands(new.get(x, x) for x in node.operands)
+        definitions = [new[node] for node in self.definitions]
+        return Body([new[node] for node in self.outputs], inputs, definitions=definitions)
+
+
+def _is_literal(node: Node) -> bool:
+    """It is copied into a body, where passes can then see its value."""
+    if isinstance(node.op, Broadcast | Reshape):
+        return _is_literal(node.operands[0])
+    return isinstance(node.op, SizeValue) or (isinstance(node.op, Constant) and node.spec.size == 1)
