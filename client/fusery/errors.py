@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 
 class FuseryError(Exception):
     """The base of every error we raise."""
@@ -111,6 +113,12 @@ class SizeError(ArgumentError):
 
 class OutOfRangeError(FuseryError, IndexError):
     code = "index_out_of_range"
+
+
+class LinAlgError(FuseryError, np.linalg.LinAlgError):
+    """A matrix that is singular, or that otherwise does not suit a function of np.linalg."""
+
+    code = "bad_matrix"
 
 
 class OutOfMemoryError(FuseryError, MemoryError):

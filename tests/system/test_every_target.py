@@ -9,6 +9,7 @@ import pytest
 
 import fusery as fy
 from fusery import runtime, targets
+from fusery.errors import LinAlgError
 from fusery.graph import ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
@@ -87,6 +88,7 @@ def movement(x, picks):
         p.Windows((3,), (2,), (1,))(x),
         p.Scan("add", 1)(x),
         p.ArgSort(1)(x),
+        ops.ensure(x, ops.compare("lt", x, 99), LinAlgError, "too large"),
         p.Suppress()(ops.slice_axis(patterns.swap(x), 1, 0, 6) * 2),
         ops.scatter("add", x, ops.gather(x, index), index),
     ]

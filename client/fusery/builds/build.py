@@ -10,7 +10,7 @@ from fusery.builds.request import Request
 from fusery.errors import FuseryError
 from fusery.formats.artifact import Artifact, Manifest
 from fusery.graph import Graph
-from fusery.graph.anonymous import anonymize
+from fusery.graph.anonymous import anonymize, binding_with_lines
 from fusery.service.answers import ArtifactReport, BuildReport
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ class Variant:
     def __init__(
         self, graph: Graph, reports: list[ArtifactReport], request: Request, fetcher: Fetcher
     ) -> None:
-        self.graph_hash, self.binding, self.weights = graph.hash, graph.binding, graph.weights
+        self.graph_hash, self.weights = graph.hash, graph.weights
+        self.binding = binding_with_lines(graph)
         self.manifests = {r["target"]: r["manifest"] for r in reports if r["state"] == "done"}
         failed = ((r["target"], problem) for r in reports if (problem := r.get("error")))
         self.errors = {target: anonymize(graph).error(problem) for target, problem in failed}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusery.documents import (
     Data,
@@ -23,7 +23,7 @@ from fusery.graph.graph import dims_from_data
 from fusery.sizes import Condition, Dim, text
 from fusery.trees import Tree
 
-FORMAT, VERSION = "fusery.manifest", 2
+FORMAT, VERSION = "fusery.manifest", 3
 ABI_VERSION = 1  # FUSERY_ABI_VERSION in fusery.h
 _SIZES = ("given_dims", "defined_dims", "largest_buffers")
 
@@ -37,11 +37,20 @@ class KernelInfo:
     notes: dict[str, Any]
 
 
+class Assertion(NamedTuple):
+    """What to raise when a check of the data fails."""
+
+    error: str  # its code
+    message: str
+    origin: str  # `node #N`, for which a binding has the user's line
+
+
 @dataclass(frozen=True)
 class StepInfo:
     """A launch of a kernel, a transfer, or a check.
 
-    That is a check of indices against an axis of `size`, of a `condition`, or of a dim's `bounds`.
+    That is a check of indices against an axis of `size`, of a `condition`, of a dim's `bounds`,
+    or of an `assertion`.
     """
 
     label: str
@@ -53,6 +62,7 @@ class StepInfo:
     condition: Condition | None = since(2, None)
     bounds: Dim | None = since(2, None)
     only_sizes: bool = since(2, False)  # a GPU build's kernel on the host that touches no array
+    assertion: Assertion | None = since(3, None)
 
     def to_data(self) -> Data:
         data = written(self) | {"size": text.to_data(self.size)}
@@ -199,9 +209,13 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
         sources, device = slots(item["sources"]), expect(item["device"], str)
         condition = Condition.from_data(item["condition"]) if "condition" in item else None
         bounds = dims_from_data([item["bounds"]])[0] if "bounds" in item else None
-        return StepInfo(
+        info = StepInfo(
             label, kernel, slots(item["slots"]), size, sources, device, condition, bounds
         )
+        if "assertion" in item:
+            texts = (expect(each, str) for each in item["assertion"])
+            return dataclasses.replace(info, assertion=Assertion(*texts))
+        return info
 
     donated = tuple((_index(i, len(outputs)), _index(j, len(inputs))) for i, j in data["donated"])
     if any(outputs[output] != inputs[slot] for output, slot in donated):

@@ -26,7 +26,7 @@ from fusery.formats.weights import WeightsFile, mapped_digest, view
 from fusery.graph import Binding
 from fusery.graph.spec import Array
 
-FORMAT, VERSION = "fusery.bundle", 2
+FORMAT, VERSION = "fusery.bundle", 3
 
 _INDEX, _WEIGHTS = "index.json", "weights.safetensors"
 _HOW_TO_MAKE_ONE = "write one with build.save or fusery pull"

@@ -18,7 +18,7 @@ from fusery.errors import FormatError
 from fusery.formats.names import Reference, project_of
 from fusery.graph import Binding
 
-FORMAT, VERSION = "fusery.release", 2
+FORMAT, VERSION = "fusery.release", 3
 
 
 @dataclass(frozen=True)

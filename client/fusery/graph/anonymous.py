@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusery.errors import FuseryError
 from fusery.graph import serialize
-from fusery.graph.graph import Graph
+from fusery.graph.graph import Binding, Graph
 from fusery.graph.node import Node, topological
 from fusery.graph.primitives import Input
 from fusery.sizes import Dim
@@ -40,13 +40,28 @@ class Anonymous:
 
 
 def anonymize(graph: Graph) -> Anonymous:
-    origins: list[str] = []
-    data = _data(graph, graph.slots, graph.numbered_dims, origins)
-    return Anonymous(data, origins, {new: own for own, new in graph.numbered_dims.items()})
+    numbered: list[Node] = []
+    data = _data(graph, graph.slots, graph.numbered_dims, numbered)
+    dims = {new: own for own, new in graph.numbered_dims.items()}
+    return Anonymous(data, [node.origin for node in numbered], dims)
+
+
+def binding_with_lines(graph: Graph) -> Binding:
+    """The graph's binding, with the lines for the errors that its anonymous form may raise."""
+    if not _may_raise(graph):
+        return graph.binding
+    numbered: list[Node] = []
+    _data(graph, graph.slots, graph.numbered_dims, numbered)
+    lines = ((f"node #{i}", node.origin) for i, node in enumerate(numbered) if node.op.raises)
+    return replace(graph.binding, lines=tuple(lines))
+
+
+def _may_raise(graph: Graph) -> bool:
+    return any(node.op.raises or any(map(_may_raise, node.op.bodies)) for node in graph.nodes)
 
 
 def _data(
-    graph: Graph, inputs: Sequence[Node], dims: Mapping[Dim, int], origins: list[str]
+    graph: Graph, inputs: Sequence[Node], dims: Mapping[Dim, int], numbered: list[Node]
 ) -> dict[str, Any]:
     slots = {node: slot for slot, node in enumerate(inputs)}
     numbers: dict[Node, int] = {}
@@ -63,11 +78,11 @@ def _data(
             node if node.op.distinct else json.dumps(item), len(nodes)
         )
         if numbers[node] == len(nodes):
-            nodes.append(item | {"origin": f"node #{len(origins)}"})
-            origins.append(node.origin)
+            nodes.append(item | {"origin": f"node #{len(numbered)}"})
+            numbered.append(node)
             if node.op.bodies:
                 del nodes[-1]["attributes"]
-                nodes[-1]["bodies"] = [_data(x, x.inputs, dims, origins) for x in node.op.bodies]
+                nodes[-1]["bodies"] = [_data(x, x.inputs, dims, numbered) for x in node.op.bodies]
     data = {
         **serialize.header(list(numbers)),
         "nodes": nodes,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, Self, cast
 
-from fusery.documents import parse_json, since
+from fusery.documents import expect, parse_json, since
 from fusery.errors import FormatError, GraphError
 from fusery.graph import dump, ops, serialize
 from fusery.graph.node import Node, origin, topological
@@ -43,6 +43,7 @@ class Binding:
     arguments: Tree | None = None  # how the positional arguments nest; None if they do not
     results: Tree | None = None  # None for one array, or a flat tuple of several
     dims: tuple[Dim, ...] = since(2, ())  # the artifact's, under the user's names
+    lines: tuple[tuple[str, str], ...] = since(3, ())  # the user's, for each node that may raise
 
     def to_data(self) -> dict[str, Any]:
         return {
@@ -51,6 +52,7 @@ class Binding:
             "arguments": self.arguments and self.arguments.to_data(),
             "results": self.results and self.results.to_data(),
             **({"dims": list(map(text.to_data, self.dims))} if self.dims else {}),
+            **({"lines": list(map(list, self.lines))} if self.lines else {}),
         }
 
     @staticmethod
@@ -61,6 +63,7 @@ class Binding:
             data["arguments"] and Tree.from_data(data["arguments"]),
             data["results"] and Tree.from_data(data["results"]),
             dims_from_data(data.get("dims", [])),
+            tuple((expect(node, str), expect(line, str)) for node, line in data.get("lines", [])),
         )
 
 

@@ -31,6 +31,7 @@ class Primitive:
 
     tag: ClassVar[str]  # its name in files and dumps
     distinct: ClassVar[bool] = False  # whether equal nodes still stand for different values
+    raises: ClassVar[bool] = False  # whether a call may fail here, with an error that has its line
     sized: ClassVar[tuple[str, ...]] = ()  # the attributes that may hold open sizes
     version: ClassVar[int] = 1  # of the graph format that brought it
     bodies: tuple[Any, ...] = ()  # the graphs that a loop or a branch holds

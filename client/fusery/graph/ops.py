@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusery import sizes
-from fusery.errors import ShapeError
+from fusery.errors import FuseryError, ShapeError
 from fusery.graph import primitives as p
 from fusery.graph.node import Node, Operand, current_origin
 from fusery.graph.primitives.windows import padded_shape
@@ -40,6 +40,11 @@ def define_size(value: Node, max: int, min: int = 0, name: str = "") -> Dim:
 def require(x: Node, left: int, right: int) -> Node:
     """x, in a program that checks `left <= right` of its sizes."""
     return x if sizes.always(right - left) else p.Require(left, right)(x)
+
+
+def ensure(x: Node, holds: Node, error: type[FuseryError], message: str) -> Node:
+    """x, in a program that raises unless all of `holds`, which broadcasts against it, is true."""
+    return select(p.Assert(error.code, message)(holds), x, 0)
 
 
 def full(shape: Sequence[int], value: Any, dtype: Any) -> Node:

@@ -35,6 +35,11 @@ class Failure:
         text = self.runtime.status_text(status).decode()
         if status == Status.INDEX_OUT_OF_RANGE:
             raise self._out_of_range(self.steps[step], index)
+        # A runtime that an older program has loaded takes an assertion for a check of sizes.
+        if status in (Status.BAD_DATA, Status.BAD_SIZE) and (failed := self.steps[step].assertion):
+            where = dict(self.binding.lines).get(failed.origin, failed.origin)
+            problem = {"code": failed.error, "detail": failed.message, "where": where}
+            raise FuseryError.from_problem(problem)
         if status == Status.BAD_SIZE:
             if condition := self.steps[step].condition:
                 ports = self.binding.inputs

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from fusery.formats.artifact import Assertion
 from fusery.graph import Spec
 from fusery.placement import CPU
 from fusery.sizes import (
@@ -50,10 +51,10 @@ class Check:
 
 @dataclass(frozen=True)
 class Require:
-    """Stop with an error unless an int64 lies in a range: a dim, or the margin of a condition."""
+    """Stop with an error unless an int64 lies in a range: a dim, a margin or a flag."""
 
     operands: tuple[Location, ...]  # the value, and the two ends of the range
-    reason: Dim | Condition
+    reason: Dim | Condition | Assertion
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import astuple
 from typing import Any
 
 from fusery.documents import canonical_json, check_version, parse_json, reading
+from fusery.formats.artifact import Assertion
 from fusery.graph import Spec
 from fusery.graph.graph import dims_from_data
 from fusery.sizes import Condition, Dim, text
@@ -90,6 +91,8 @@ def _encode_step(step: Step) -> list[Any]:
             fields = {"dim": text.to_data(dim)}
         case Require(_, Condition() as condition):
             fields = {"condition": condition.to_data()}
+        case Require(_, Assertion() as assertion):
+            fields = {"assertion": assertion}
     operands = [astuple(location) for location, _ in locations_of(step)]
     return [type(step).__name__.lower(), fields | {"operands": operands}]
 
@@ -106,6 +109,8 @@ def _decode_step(data: Any) -> Step:
             return Check(operands, text.from_data(fields["size"]), tuple(fields["slots"]))
         case "require" if "dim" in fields:
             return Require(operands, *dims_from_data([fields["dim"]]))
+        case "require" if "assertion" in fields:
+            return Require(operands, Assertion(*fields["assertion"]))
         case "require":
             return Require(operands, Condition.from_data(fields["condition"]))
     return Launch(**fields | {"operands": operands, "written": tuple(fields["written"])})

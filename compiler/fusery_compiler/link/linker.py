@@ -7,7 +7,15 @@ from pathlib import Path
 from fusery import targets
 from fusery.documents import canonical_json, digest
 from fusery.errors import OutOfMemoryError
-from fusery.formats.artifact import ABI_VERSION, Artifact, KernelInfo, Manifest, Memory, StepInfo
+from fusery.formats.artifact import (
+    ABI_VERSION,
+    Artifact,
+    Assertion,
+    KernelInfo,
+    Manifest,
+    Memory,
+    StepInfo,
+)
 from fusery.graph.spec import INT64
 from fusery.placement import CPU
 from fusery.sizes import (
@@ -134,6 +142,8 @@ def _describe(step: Step, plan: Plan, beside_gpu: bool) -> StepInfo:
             return StepInfo("check a size", None, slots, bounds=dim)
         case Require(_, Condition() as condition):
             return StepInfo("check sizes", None, slots, condition=condition)
+        case Require(_, Assertion() as assertion):
+            return StepInfo("check the data", None, slots, assertion=assertion)
         case Transfer(source, target, length):
             amount = f"{'up to ' if length else ''}{source.nbytes} bytes"
             way = "to" if target.space.startswith("gpu") else "from"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from fusery.errors import CompileError
+from fusery.formats.artifact import Assertion
 from fusery.placement import CPU
 from fusery.sizes import (
     largest,
@@ -105,7 +106,7 @@ def _step_tables(
             case Check():
                 kind, argument = _CHECK, largest(step.size)
             case Require():
-                kind, argument = _REQUIRE, 0
+                kind, argument = _REQUIRE, int(isinstance(step.reason, Assertion))
             case Connect():
                 kind, argument = _CONNECT, 0
             case Transfer():

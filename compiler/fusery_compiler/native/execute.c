@@ -32,11 +32,11 @@ static fusery_status check(const step *step, const int64_t *const *operands, fus
   return highest < size ? FUSERY_OK : fail(call, FUSERY_INDEX_OUT_OF_RANGE, highest);
 }
 
-/* The operands are a value, and the two ends of its range. */
-static fusery_status require(const int64_t *const *operands, fusery_call *call) {
+/* The operands are a value, and the two ends of its range. An assertion has the argument 1. */
+static fusery_status require(const step *step, const int64_t *const *operands, fusery_call *call) {
   int64_t value = *operands[0];
   bool within = operands[1][0] <= value && value <= operands[1][1];
-  return within ? FUSERY_OK : fail(call, FUSERY_BAD_SIZE, value);
+  return within ? FUSERY_OK : fail(call, step->argument ? FUSERY_BAD_DATA : FUSERY_BAD_SIZE, value);
 }
 
 static fusery_status launch(const kernel *kernel, bool counted, const phase *phase,
@@ -61,7 +61,7 @@ static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const 
     operands[i] = start ? start + locations[i].skipped : NULL;
   }
   if (step->kind == STEP_CHECK) return check(step, (const int64_t **)operands, call);
-  if (step->kind == STEP_REQUIRE) return require((const int64_t **)operands, call);
+  if (step->kind == STEP_REQUIRE) return require(step, (const int64_t **)operands, call);
   bool counted = step->kind == STEP_COUNTED_LAUNCH;
   return launch(&program->kernels[step->argument], counted, phase, operands, call);
 }
@@ -151,6 +151,7 @@ const char *fusery_status_text(fusery_status status) {
     case FUSERY_WRONG_PROCESSOR: return "the program uses instructions that this processor lacks";
     case FUSERY_OUT_OF_MEMORY: return "there is not enough memory";
     case FUSERY_BAD_SIZE: return "a size is outside its bounds, or sizes do not fit together";
+    case FUSERY_BAD_DATA: return "the data fails a check, as a singular matrix does";
     case FUSERY_NO_GPU:
     case FUSERY_OLD_DRIVER:
     case FUSERY_WRONG_GPU:

@@ -30,6 +30,7 @@ typedef enum {
   FUSERY_GPU_OUT_OF_MEMORY = 9,
   FUSERY_GPU_FAILED = 10,
   FUSERY_BAD_SIZE = 11, /* a size outside its bounds, or some that do not fit together */
+  FUSERY_BAD_DATA = 20, /* an assertion failed, as for a singular matrix; see failed_step */
 } fusery_status;
 
 typedef enum { FUSERY_PREPARE = 0, FUSERY_RUN = 1 } fusery_phase;

@@ -138,8 +138,8 @@ fusery_status gpu_end(gpu_call *gpu, fusery_status so_far) {
   uint32_t end = gpu->call->end_step;
   bool is_prepared = gpu->which == FUSERY_PREPARE &&
                      (!end || end == gpu->program->phases[FUSERY_PREPARE].step_count);
-  bool is_suspect =
-      status != FUSERY_OK && status != FUSERY_INDEX_OUT_OF_RANGE && status != FUSERY_BAD_SIZE;
+  bool is_suspect = status != FUSERY_OK && status != FUSERY_INDEX_OUT_OF_RANGE &&
+                    status != FUSERY_BAD_SIZE && status != FUSERY_BAD_DATA;
   if (is_prepared || is_suspect)
     close_lanes(gpu->lane);
   else

@@ -3,10 +3,12 @@
 An array with one value throughout, a splat, is always a scalar Constant, reshaped and broadcast.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from fusery.errors import FuseryError
 from fusery.graph import Node, Primitive, Spec, ops
 from fusery.graph.interpreter import evaluate
 from fusery.graph.primitives import (
@@ -61,6 +63,7 @@ def known_value(node: Node, most_nodes: int = 24, most_elements: int = 1 << 20) 
         x = stack.pop()
         if (
             x.op.distinct
+            or x.op.raises
             or isinstance(x.op, Gradient)
             or _is_open(x)
             or x.spec.size > most_elements
@@ -90,6 +93,10 @@ def fold_constants(node: Node) -> Node | None:
     if any(map(_is_open, (node, *node.operands))):
         return None
     if max(x.spec.size for x in (node, *node.operands)) > max(SMALL, GROWTH * stored):
+        return None
+    if node.op.raises:  # which it may do only in a call that gets there
+        with suppress(FuseryError):
+            return ops.constant(evaluate([node], {})[0])
         return None
     return ops.constant(evaluate([node], {})[0])
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fusery.formats.artifact import Assertion
 from fusery.graph import Node
 from fusery.sizes import Condition, Dim
 from fusery_compiler.ir.kernel import Access, Buffer
@@ -18,10 +19,11 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Requirement:
-    """The value of a dim, or the margin of a condition. No later stage may run before its check."""
+    """The value of a dim, the margin of a condition, or whether an assertion holds.
+    No later stage may run before its check."""
 
     value: Access
-    reason: Dim | Condition
+    reason: Dim | Condition | Assertion
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -31,4 +33,6 @@ class Requirement:
     def range(self) -> tuple[int, int]:
         if isinstance(self.reason, Dim):
             return self.reason.range
+        if isinstance(self.reason, Assertion):
+            return 1, 1
         return 0, 0 if self.reason.relation == "==" else 2**63 - 1

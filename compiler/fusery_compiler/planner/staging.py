@@ -4,13 +4,16 @@ from dataclasses import replace
 from functools import partial
 
 from fusery.errors import CompileError
+from fusery.formats.artifact import Assertion
 from fusery.graph import Graph, Node, origin
 from fusery.graph import primitives as p
 from fusery.graph.graph import input_of
+from fusery.graph.spec import INT64
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
 from fusery_compiler.planner import assembly, attention, indexing, products, reductions
+from fusery_compiler.planner.checks import Requirement
 from fusery_compiler.planner.dims import Dims, size_value
 from fusery_compiler.planner.internal import Attention, NarrowProduct, RowMajor, Scores
 from fusery_compiler.planner.policy import Policy
@@ -120,6 +123,8 @@ class _Stager:
                 return size_value(size)
             case p.DefineSize(dim):
                 return self.dims.define(dim, *operands)
+            case p.Assert(error, message):
+                return self._asserted(Assertion(error, message, node.origin), *operands)
             case p.Elementwise():
                 return program.with_strided(partial(formulas.applied, op), *self._hoisted(node))
             case p.Reshape() if node.spec.size != operands[0].size:
@@ -210,6 +215,13 @@ class _Stager:
                     self.values[x] = program.stored(value)
             program.source = node
         return [self.values[x] for x in node.operands]
+
+    def _asserted(self, assertion: Assertion, holds: Formula) -> Formula:
+        program = self.program
+        holds = program.stored(holds)
+        least = reductions.reduce(program, "min", holds.cast(INT64).reshaped((holds.size,)), (0,))
+        program.checks.append(Requirement(program.scalar(least), assertion))
+        return holds
 
     def _check_indices(self, node: Node, indices: tuple[Node, ...]) -> None:
         for index, size in zip(indices, node.operands[0].shape):

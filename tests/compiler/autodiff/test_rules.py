@@ -36,7 +36,7 @@ def grad(function, x):
 
 
 def test_every_primitive_with_a_float_result_has_a_rule():
-    leaves, integers = {p.Input, p.Constant, p.Iota}, {p.Compare, p.ArgSort, p.Suppress}
+    leaves, integers = {p.Input, p.Constant, p.Iota}, {p.Compare, p.ArgSort, p.Suppress, p.Assert}
     sizes = {p.SizeValue, p.DefineSize, p.Require}
     assert set(PRIMITIVES.values()) - set(RULES) == leaves | integers | sizes | {
         p.StopGradient,

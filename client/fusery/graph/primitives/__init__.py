@@ -1,5 +1,6 @@
 """The primitives. Each has a type rule and a NumPy evaluation; nothing broadcasts or promotes."""
 
+from fusery.graph.primitives.assertions import Assert
 from fusery.graph.primitives.boxes import Suppress
 from fusery.graph.primitives.derivatives import Gradient, StopGradient, StraightThrough, Watch
 from fusery.graph.primitives.elementwise import (
@@ -34,6 +35,7 @@ __all__ = [
     "COMPARE",
     "UNARY",
     "ArgSort",
+    "Assert",
     "Binary",
     "Bitcast",
     "Broadcast",
