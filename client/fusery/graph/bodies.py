@@ -2,25 +2,47 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any, Self
 
 from fusery.errors import GraphError
 from fusery.graph import ops
-from fusery.graph.graph import Graph, with_conditions_of
+from fusery.graph.graph import Graph, dims_of, requiring, with_conditions_of
 from fusery.graph.node import Node, collecting, on_device, origin, topological
 from fusery.graph.primitives import Broadcast, Constant, DefineSize, Input, Reshape, SizeValue
 from fusery.graph.spec import Spec
-from fusery.sizes import Dim, dims_in
+from fusery.sizes import Condition, Dim, dims_in
 
 
 class Body(Graph):
     """It reads nothing but its inputs, which go by position, and the dims of the graph around it.
-    Its own `definitions` give their dims a new value in each run. Bodies compare by structure."""
+    Its own `definitions` give their dims a new value in each run. Bodies compare by structure.
+
+    A copy keeps the `conditions` of the body that it came from, since a pass may drop their nodes.
+    """
 
     finds_definitions = False
 
+    def __init__(
+        self, *parts: Any, conditions: Mapping[Condition, Node] | None = None, **named: Any
+    ) -> None:
+        self._inherited, self._is_copy = dict(conditions or {}), conditions is not None
+        if self._is_copy:
+            self.conditions = self._inherited
+        super().__init__(*parts, **named)
+
+    def replace(self, **changes: Any) -> Self:
+        return super().replace(**{"conditions": self.conditions} | changes)
+
+    @cached_property
+    def given_dims(self) -> tuple[Dim, ...]:
+        sides = (side for each in self._inherited for side in (each.left, each.right))
+        every = dims_in([*dims_of([*self.nodes, *self.inputs]), *sides])
+        return tuple(dim for dim in every if dim not in self.defined_dims)
+
     @cached_property
     def digest(self) -> str:
-        return self.digest_of([*self.inputs, *self.roots], {}, self.inputs)
+        own = self.digest_of([*self.inputs, *self.roots], {}, self.inputs)
+        return " ".join([own, *map(str, self._inherited)])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Body) and self.digest == other.digest
@@ -39,7 +61,11 @@ class Body(Graph):
         outputs, inputs, definitions = (
             [new[node] for node in nodes] for nodes in (self.outputs, self.inputs, self.definitions)
         )
-        return Body(outputs, inputs, definitions=definitions)
+        conditions = {each.at(values): node for each, node in self.conditions.items()}
+        kept = {each: node for each, node in conditions.items() if not each.always_holds}
+        return Body(
+            outputs, inputs, definitions=definitions, conditions=kept if self._is_copy else None
+        )
 
     def applied(self, operands: Sequence[Node]) -> list[Node]:
         """Its outputs as nodes of another graph, in which it then defines fresh dims."""
@@ -53,7 +79,11 @@ class Body(Graph):
                     new[node] = fresh.source
                 else:
                     new[node] = node.op.at(dims)(*given)
-        return [new[node] for node in self.outputs]
+        first, *others = (new[node] for node in self.outputs)
+        for condition, node in self._inherited.items():
+            with origin(node.origin):
+                first = requiring(first, condition.at(dims))
+        return [first, *others]
 
 
 class Region:
@@ -73,7 +103,7 @@ class Region:
         while len(own := self._dims_defined_here()) > len(self.definitions):
             self.definitions = [dim.source for dim in sorted(own, key=lambda dim: dim.serial)]
         outside = (x for x in self._nodes() if x not in self._inside and x not in self.parameters)
-        self.captured = [x for x in outside if not _is_literal(x)]
+        self.captured = [x for x in outside if not is_literal(x)]
 
     def _nodes(self) -> list[Node]:
         """Those inside, and those outside that they read."""
@@ -94,8 +124,8 @@ class Region:
         return Body([new[node] for node in self.outputs], inputs, definitions=definitions)
 
 
-def _is_literal(node: Node) -> bool:
+def is_literal(node: Node) -> bool:
     """It is copied into a body, where passes can then see its value."""
     if isinstance(node.op, Broadcast | Reshape):
-        return _is_literal(node.operands[0])
+        return is_literal(node.operands[0])
     return isinstance(node.op, SizeValue) or (isinstance(node.op, Constant) and node.spec.size == 1)

@@ -11,7 +11,7 @@ from fusery.graph import ops
 from fusery.graph.bodies import Body, Region
 from fusery.graph.interpreter import evaluate
 from fusery.graph.node import Node, Operand, Primitive, primitive
-from fusery.graph.primitives import Result
+from fusery.graph.primitives import Constant, Result
 from fusery.graph.spec import BOOL, INT64, Array, Spec
 from fusery.sizes import Dim, dims_in
 
@@ -65,6 +65,11 @@ class Loop(Control):
     @property
     def results(self) -> tuple[Spec, ...]:
         return tuple(x.spec for x in self.bodies[0].outputs[1:])
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it is plain that no step stops it."""
+        return self.bodies[0].outputs[0].op == Constant.of(True)
 
     def infer(self, count: Spec, go: Spec, *rest: Spec) -> Spec:
         self._check_bodies(1)

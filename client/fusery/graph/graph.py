@@ -206,15 +206,27 @@ class Graph:
         return *self.definitions, *self.outputs
 
     @cached_property
+    def has_bodies(self) -> bool:
+        return any(node.op.bodies for node in self.nodes)
+
+    @cached_property
+    def every_node(self) -> tuple[Node, ...]:
+        """Its nodes, with those of each loop's or branch's bodies just before that node."""
+        if not self.has_bodies:
+            return self.nodes
+        found: list[Node] = []
+        for node in self.nodes:
+            found += [*(x for body in node.op.bodies for x in body.every_node), node]
+        return tuple(found)
+
+    @cached_property
     def dims(self) -> tuple[Dim, ...]:
         return *self.given_dims, *self.defined_dims
 
     @cached_property
     def given_dims(self) -> tuple[Dim, ...]:
         """Those that follow from a call's shapes, in an order that their names do not change."""
-        every = _dims_of(
-            [*self.nodes, *self.slots, *(() if self.finds_definitions else self.inputs)]
-        )
+        every = dims_of([*self.nodes, *self.slots])
         return tuple(dim for dim in every if dim not in self.defined_dims)
 
     @cached_property
@@ -350,10 +362,13 @@ def with_conditions_of(made: Iterable[Node], outputs: Sequence[Node]) -> list[No
             if condition not in checked:
                 checked.add(condition)
                 with origin(node.origin):
-                    first = ops.require(first, condition.left, condition.right)
-                    if condition.relation == "==":
-                        first = ops.require(first, condition.right, condition.left)
+                    first = requiring(first, condition)
     return [first, *others]
+
+
+def requiring(x: Node, condition: Condition) -> Node:
+    x = ops.require(x, condition.left, condition.right)
+    return ops.require(x, condition.right, condition.left) if condition.relation == "==" else x
 
 
 def _with_definitions(
@@ -363,7 +378,7 @@ def _with_definitions(
     while True:
         nodes = topological([*definitions, *outputs])
         defined = [node.op.dim for node in definitions if isinstance(node.op, DefineSize)]
-        missing = [dim for dim in _dims_of(nodes) if dim.source and dim not in defined]
+        missing = [dim for dim in dims_of(nodes) if dim.source and dim not in defined]
         if not missing:
             return definitions, tuple(nodes)
         in_order = sorted(
@@ -373,7 +388,7 @@ def _with_definitions(
         definitions = tuple(node for _, node in in_order)
 
 
-def _dims_of(nodes: Iterable[Node]) -> list[Dim]:
+def dims_of(nodes: Iterable[Node]) -> list[Dim]:
     ops = (node.op for node in nodes)
     return dims_in(size for op in ops if op.sized or op.bodies for size in op.open_sizes())
 

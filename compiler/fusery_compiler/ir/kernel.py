@@ -134,12 +134,17 @@ def structure_of(body: Node) -> Hashable:
 _QUICK = {"neg", "abs", "not", "add", "sub", "mul", "max", "min", "and", "or", "xor", "shl", "shr"}
 
 
+def is_slow(op: Primitive) -> bool:
+    """Whether it is an elementwise function that takes several instructions."""
+    return isinstance(op, Unary | Binary) and op.fn not in _QUICK
+
+
 def cost(bodies: Iterable[Node]) -> int:
     """Roughly, the vector instructions that computing these takes, plain loads aside."""
     total = 0
     for node in topological(bodies):
         match node.op:
-            case Unary(fn) | Binary(fn) if fn not in _QUICK:
+            case Unary(fn) | Binary(fn) if is_slow(node.op):
                 total += 4 if fn in ("div", "sqrt") else 12
             case Elementwise():
                 total += 1

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusery.errors import FuseryError
 from fusery.graph import Node, Primitive, Spec, ops
+from fusery.graph.control import Control
 from fusery.graph.interpreter import evaluate
 from fusery.graph.primitives import (
     Broadcast,
@@ -64,6 +65,7 @@ def known_value(node: Node, most_nodes: int = 24, most_elements: int = 1 << 20) 
         if (
             x.op.distinct
             or x.op.raises
+            or x.op.bodies
             or isinstance(x.op, Gradient)
             or _is_open(x)
             or x.spec.size > most_elements
@@ -81,7 +83,7 @@ def _is_open(node: Node) -> bool:
 
 @on(Primitive)
 def fold_constants(node: Node) -> Node | None:
-    if not node.operands or node.op.distinct or isinstance(node.op, Broadcast | Gradient):
+    if not node.operands or node.op.distinct or isinstance(node.op, Broadcast | Gradient | Control):
         return None
     stored = 0
     for x in node.operands:

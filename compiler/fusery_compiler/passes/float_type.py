@@ -3,8 +3,11 @@
 import ml_dtypes
 import numpy as np
 
-from fusery.graph import Graph, Node, ops, origin
-from fusery.graph.primitives import Bitcast, Cast, Constant, Input
+from fusery.graph import Graph, Node, Spec, ops, origin
+from fusery.graph.bodies import Body
+from fusery.graph.control import Control
+from fusery.graph.graph import input_of
+from fusery.graph.primitives import Bitcast, Cast, Constant, Input, Result
 from fusery.graph.spec import FLOAT64, Array, DType, as_dtype
 from fusery_compiler.passes.rewriting import Pass
 
@@ -26,6 +29,20 @@ def compute_in(float_type: str) -> Pass:
     return Pass("float_type", run)
 
 
+def _body_in(body: Body, dtype: DType) -> Body:
+    """What it takes and gives changes type too."""
+    new = {
+        x: Input(input_of(x).name, Spec(x.shape, dtype))() if x.spec.kind == "f" else x
+        for x in body.inputs
+    }
+    for node in body.nodes:
+        if node not in new:
+            with origin(node.origin):
+                new[node] = _converted(node, [new[x] for x in node.operands], dtype)
+    parts = {"inputs": body.inputs, "outputs": body.outputs, "definitions": body.definitions}
+    return body.replace(**{name: [new[x] for x in nodes] for name, nodes in parts.items()})
+
+
 def _converted(node: Node, operands: list[Node], dtype: DType) -> Node:
     wanted = dtype if node.spec.kind == "f" else node.dtype
     match node.op:
@@ -33,6 +50,10 @@ def _converted(node: Node, operands: list[Node], dtype: DType) -> Node:
             return ops.constant(_clamped(node.op.evaluate(), dtype), dtype)
         case Input():
             return ops.cast(node, wanted)
+        case Control():
+            return node.op.with_bodies(lambda body: _body_in(body, dtype))(*operands)
+        case Result(index):
+            return Result(index, Spec(node.shape, wanted))(*operands)
         case Cast():
             return ops.cast(operands[0], wanted)
         case Bitcast():

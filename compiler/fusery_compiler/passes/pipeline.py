@@ -6,11 +6,11 @@ from fusery.options import Options
 from fusery_compiler.autodiff import MARKS, differentiate
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement
+from fusery_compiler.passes.control import with_control
 from fusery_compiler.passes.float_type import compute_in
 from fusery_compiler.passes.rewriting import Pass, rewrites, run_passes
 
-simplify = rewrites(
-    "simplify",
+_RULES = (
     # Known indices are checked before anything can drop them.
     indexing.gather_as_slice,
     indexing.gather_as_repeat,
@@ -40,6 +40,9 @@ simplify = rewrites(
     movement.drop_unit_axes,
     broadcasts.reduce_before_broadcast,
 )
+simplify = with_control(
+    rewrites("simplify", *_RULES), rewrites("simplify", *_RULES, may_not_run=True)
+)
 
 
 def optimize(
@@ -47,7 +50,7 @@ def optimize(
 ) -> Graph:
     """An equal graph in canonical form, with the same inputs and its gradients spelled out."""
     passes = [simplify]
-    if any(isinstance(node.op, (*MARKS, Gradient)) for node in graph.nodes):
+    if any(isinstance(node.op, (*MARKS, Gradient)) for node in graph.every_node):
         passes += [Pass("differentiate", differentiate), simplify]
     if options and options.float_type:
         passes += [compute_in(options.float_type), simplify]

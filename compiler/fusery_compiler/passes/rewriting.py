@@ -1,11 +1,13 @@
 """What passes are made of: rules, a rewriter that applies them, and a verifier."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import TypeAlias, cast
 
-from fusery.errors import CompileError, FuseryError, GraphError
+from fusery.errors import CompileError, FuseryError, GraphError, OutOfRangeError
 from fusery.graph import Graph, Node, Primitive, origin
+from fusery.graph.bodies import Body
+from fusery.graph.control import Control
 from fusery.graph.node import PRIMITIVES
 from fusery_compiler.ir.pass_events import Observer
 
@@ -36,14 +38,16 @@ def on(*kinds: type[Primitive]) -> Callable[[Rewrite], Rule]:
     return lambda rewrite: Rule(rewrite, kinds)
 
 
-def rewrites(name: str, *rules: Rule) -> Pass:
+def rewrites(name: str, *rules: Rule, may_not_run: bool = False) -> Pass:
     """A pass that applies the first rule that fits, anywhere, until none does.
 
     It also merges equal nodes (CSE), and since a graph holds only what its outputs need, what
-    a rule leaves unused is gone with it (DCE).
+    a rule leaves unused is gone with it (DCE). Where the nodes `may_not_run`, an index that a
+    rule finds to be out of range is left for the call that gets there.
     """
+    wrapped = _unless_out_of_range if may_not_run else lambda rewrite: rewrite
     table = {
-        kind: [rule.rewrite for rule in rules if issubclass(kind, rule.kinds)]
+        kind: [wrapped(rule.rewrite) for rule in rules if issubclass(kind, rule.kinds)]
         for kind in PRIMITIVES.values()
     }
 
@@ -54,6 +58,30 @@ def rewrites(name: str, *rules: Rule) -> Pass:
         return graph.with_roots(rewriter.final[node] for node in graph.roots)
 
     return Pass(name, run)
+
+
+def _unless_out_of_range(rewrite: Rewrite) -> Rewrite:
+    def tried(node: Node) -> Node | None:
+        try:
+            return rewrite(node)
+        except OutOfRangeError:
+            return None
+
+    return tried
+
+
+def everywhere(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
+    """A pass that runs on each body of a graph, and then on the graph."""
+
+    def inside(node: Node) -> Node:
+        if not isinstance(node.op, Control):
+            return node
+        return replace(node, op=node.op.with_bodies(lambda body: cast(Body, recursive(body))))
+
+    def recursive(graph: Graph) -> Graph:
+        return run(graph.rewrite(inside) if graph.has_bodies else graph)
+
+    return recursive
 
 
 class _Rewriter:
@@ -125,7 +153,7 @@ def run_passes(graph: Graph, passes: Iterable[Pass], observe: Observer | None = 
 
 def verify(graph: Graph, blame: str, before: Graph | None = None) -> None:
     """Check the type of every node, and that the graph is still called as it was `before`."""
-    for node in graph.nodes:
+    for node in graph.every_node:
         try:
             spec = node.op.infer(*[x.spec for x in node.operands])
         except FuseryError as error:
