@@ -55,7 +55,8 @@ def check_results(results, expected, tolerance=1e-5):
         if theirs.dtype.kind in "biu":
             np.testing.assert_array_equal(ours, theirs, err_msg=f"output {index}")
         else:
-            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+            wide = np.complex128 if theirs.dtype.kind == "c" else np.float64
+            ours, theirs = ours.astype(wide), theirs.astype(wide)
             scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             np.testing.assert_allclose(
                 ours, theirs, 0, tolerance * scale, err_msg=f"output {index}"

@@ -10,6 +10,7 @@ from fusery import trees
 from fusery.graph.interpreter import interpret
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-12}
+TOLERANCES |= {"complex64": 2e-5, "complex128": 1e-12}
 
 
 def in_numpy(function, *args):
@@ -18,11 +19,18 @@ def in_numpy(function, *args):
         return function(*copy.deepcopy(args))
 
 
-def interpreted(function, *args):
+def interpreted(function, *args, passes=lambda graph: graph):
     """The function's results, by way of its graph and the reference interpreter."""
     graph = fy.trace(function, *args)
-    results = interpret(graph, *trees.flatten(args)[0])
+    results = interpret(passes(graph), *trees.flatten(args)[0])
     return graph.results.unflatten(results) if graph.results else results[0]
+
+
+def optimized(function, *args):
+    """The same after the compiler's passes."""
+    from fusery_compiler.passes import optimize
+
+    return interpreted(function, *args, passes=optimize)
 
 
 def assert_same(ours, expected, exact=False, label=""):
@@ -36,7 +44,10 @@ def assert_same(ours, expected, exact=False, label=""):
             np.testing.assert_array_equal(got, want, where)
             continue
         tolerance = 0 if exact else TOLERANCES[want.dtype.name]
-        got, want = got.astype(np.float64), want.astype(np.float64)
+        if want.dtype.kind == "c" and exact:
+            got, want = (np.stack([x.real, x.imag]) for x in (got, want))
+        wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        got, want = got.astype(wide), want.astype(wide)
         np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=where)
         if exact:
             zero = want == 0

@@ -1,6 +1,7 @@
 """The compiler's three steps: plan a graph, compile each of its kernels, and link them."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from fusery import targets
@@ -19,9 +20,12 @@ from fusery_compiler.link import linker
 from fusery_compiler.link.jit import JitProgram
 from fusery_compiler.machines import host_machine, machine
 from fusery_compiler.passes import optimize
+from fusery_compiler.passes.splitting import with_real_ports
 from fusery_compiler.planner.placement import Placement
 from fusery_compiler.planner.planning import make_plan
 from fusery_compiler.planner.policy import Policy
+
+REAL_PORTS = "real-ports"  # the stage at which complex inputs and outputs have become pairs
 
 # For each kind of target, what makes the back end of one.
 BACKENDS: dict[targets.Backend, Callable[[str], Backend]] = {
@@ -49,7 +53,12 @@ def plan_graph(
     placement = Placement.of(targets.resolve(target), place or {}, partial(backend_of, target))
     policy = Policy(placement, options.fuse, plain_nodes is None, plain_nodes or frozenset())
     with origin(""), remembering():
-        return make_plan(optimize(graph, options, observe), graph, policy, observe)
+        real = with_real_ports(graph)
+        if observe and real is not graph:
+            observe(REAL_PORTS, real)
+        plan = make_plan(optimize(real, options, observe), real, policy, observe)
+    inputs, outputs = (tuple(x.spec for x in ends) for ends in (graph.slots, graph.outputs))
+    return replace(plan, inputs=inputs, outputs=outputs)
 
 
 def compile_kernel(

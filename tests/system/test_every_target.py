@@ -94,6 +94,11 @@ def movement(x, picks):
     ]
 
 
+def waves(x, w):
+    z, matrix = p.Pairs()(x), p.Pairs()(w)
+    return [ops.unary("exp", z) / ops.unary("sqrt", z), ops.matmul(z, matrix)]
+
+
 def sized(x):
     """As many of the first elements as there are positive ones."""
     count = ops.define_size(ops.reduce("add", ops.cast(ops.compare("gt", x, 0), "int64"), [0]), 99)
@@ -117,6 +122,7 @@ def training_step(x, y, first, second):
 PROGRAMS = {
     "functions": patterns.build(functions, (67,), (67,)),
     "movement": patterns.build(movement, (7, 37), (11,)),
+    "waves": patterns.build(waves, (5, 19, 2), (19, 3, 2)),
     "sized": patterns.build(sized, (37,)),
     "fused": patterns.build(
         fused, (21, 45), (45,), (45,), (45, 35), (1, 3, 13, 11), (18, 3, 3, 3), weights=[1, 2, 3, 5]

@@ -19,7 +19,7 @@ from fusery.sizes import OpenSize, always
 
 Axes: TypeAlias = int | Iterable[int] | None
 
-NUMBERS = (bool, int, float)
+NUMBERS = (bool, int, float, complex)
 
 
 def asarray(a: Any, dtype: Any = None) -> Tensor:
@@ -37,8 +37,8 @@ def asarray(a: Any, dtype: Any = None) -> Tensor:
         tensor = _shared(a)
     if dtype is None or as_dtype(dtype) == tensor.dtype:
         return tensor
-    if weak_type(a):
-        return Tensor(node_as(a, as_dtype(dtype)))
+    if weak_type(a) or tensor.dtype.kind == "c":
+        return Tensor(node_as(a if weak_type(a) else tensor, as_dtype(dtype)))
     converted: Tensor = tensor.astype(dtype)
     return converted
 
@@ -96,10 +96,10 @@ def destination(x: Any) -> Tensor:
 
 
 def weak_type(x: Any) -> type | None:
-    """int or float for a Python number of that type, be it a literal or a traced argument."""
+    """int, float or complex for such a Python number, be it a literal or a traced argument."""
     if isinstance(x, Tensor):
-        return {"i": int, "f": float}.get(x.dtype.kind) if x.weak else None
-    return type(x) if type(x) in (int, float) else None
+        return {"i": int, "f": float, "c": complex}.get(x.dtype.kind) if x.weak else None
+    return type(x) if type(x) in (int, float, complex) else None
 
 
 def dtype_of(x: Any) -> DType:
@@ -162,9 +162,9 @@ def truth(x: Any) -> Node:
 
 
 def floating(x: Any) -> tuple[Any, DType]:
-    """`x` in the float type to compute in, and the float type that NumPy's result has."""
+    """`x` in the float or complex type to compute in, and the type that NumPy's result has."""
     tensor = asarray(x)
-    dtype = tensor.dtype if kind_of(tensor.dtype) == "f" else FLOAT64
+    dtype = tensor.dtype if kind_of(tensor.dtype) in "fc" else FLOAT64
     return asarray(tensor, accumulator(dtype)), dtype
 
 

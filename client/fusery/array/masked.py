@@ -26,6 +26,7 @@ from fusery.graph.spec import DType
 # Besides these and the ufuncs, a rule takes a masked axis if it is written with them alone.
 _ELEMENTWISE = {
     *(np.where, np.select, np.clip, np.round, np.around, np.nan_to_num, np.astype),
+    *(np.real, np.imag, np.angle, np.ndarray.conjugate),
     *(np.copy, np.array, np.asarray, np.zeros_like, np.ones_like, np.full_like),
 }
 # These are elementwise in the argument at one place, and take the others as tables.

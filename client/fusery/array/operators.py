@@ -8,7 +8,7 @@ import numpy as np
 
 from fusery.array import recording
 from fusery.array.table import call
-from fusery.errors import UnsupportedError
+from fusery.errors import ArgumentError, UnsupportedError
 from fusery.graph.node import current_origin
 from fusery.sizes import is_open
 
@@ -64,6 +64,17 @@ def _method(function: Any) -> Method:
     return lambda *args, **kwargs: call(function, *args, **kwargs)
 
 
+def _part(function: Any) -> property:
+    def assign(self: Any, value: Any) -> None:
+        if self.scalar:
+            raise AttributeError("a number's parts cannot be set")
+        if function is np.imag and self.dtype.kind != "c":
+            raise ArgumentError("a real array has no imaginary part to set", where=current_origin())
+        call(function, self)[...] = value
+
+    return property(_method(function), assign)
+
+
 def _one_or_many(sizes: tuple[Any, ...]) -> Any:
     return sizes[0] if len(sizes) == 1 else sizes
 
@@ -105,10 +116,10 @@ class Operators:
     prod, sum = _method(np.prod), _method(np.sum)
     put, repeat, take = _method(np.put), _method(np.repeat), _method(np.take)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
-    conj = conjugate = _method(np.real)  # no array here is complex
+    conj = conjugate = _method(np.ndarray.conjugate)
 
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
-    real, imag = property(_method(np.real)), property(_method(np.imag))
+    real, imag = _part(np.real), _part(np.imag)
     flat, strides = property(_method(np.ndarray.flat)), property(_method(np.ndarray.strides))
 
     def reshape(self, *shape: Any, **options: Any) -> Any:

@@ -148,6 +148,9 @@ class Tensor(Operators):
     def __float__(self) -> float:
         return float(self._number("a Python float", _NUMBER))
 
+    def __complex__(self) -> complex:
+        return complex(self._number("a Python complex", _NUMBER))
+
     def __int__(self) -> int:
         return int(self._number("a Python int", _NUMBER))
 

@@ -23,7 +23,7 @@ from fusery.graph.graph import dims_from_data
 from fusery.sizes import Condition, Dim, text
 from fusery.trees import Tree
 
-FORMAT, VERSION = "fusery.manifest", 3
+FORMAT, VERSION = "fusery.manifest", 4
 ABI_VERSION = 1  # FUSERY_ABI_VERSION in fusery.h
 _SIZES = ("given_dims", "defined_dims", "largest_buffers")
 
@@ -119,9 +119,10 @@ class Manifest(Document):
         return self.given_dims + self.defined_dims
 
     def encode(self) -> Data:
+        version = version_for([self, self.memory, *self.kernels, *self.prepare, *self.run])
         return {
             "format": FORMAT,
-            "version": version_for([self, self.memory, *self.kernels, *self.prepare, *self.run]),
+            "version": max([version, *(spec.version for spec in (*self.inputs, *self.outputs))]),
             **written(self),
             **{
                 name: list(map(text.to_data, sizes))

@@ -18,7 +18,6 @@ from fusery.documents import (
     expect,
     expect_digest,
     parse_json,
-    version_for,
 )
 from fusery.errors import FormatError, IntegrityError
 from fusery.formats.artifact import Artifact, Manifest, check_binding
@@ -26,7 +25,7 @@ from fusery.formats.weights import WeightsFile, mapped_digest, view
 from fusery.graph import Binding
 from fusery.graph.spec import Array
 
-FORMAT, VERSION = "fusery.bundle", 3
+FORMAT, VERSION = "fusery.bundle", 4
 
 _INDEX, _WEIGHTS = "index.json", "weights.safetensors"
 _HOW_TO_MAKE_ONE = "write one with build.save or fusery pull"
@@ -94,7 +93,7 @@ def _write_zip(contents: Contents, file: BinaryIO) -> slice | None:
             add(artifact.blob(role))
         return add(artifact.manifest.to_bytes())
 
-    version = version_for(variant.binding for variant in contents.variants)
+    version = max((variant.binding.version for variant in contents.variants), default=1)
     index: dict[str, Any] = {"format": FORMAT, "version": version, "weights": None}
     index["attachments"] = {name: add(data) for name, data in contents.attachments.items()}
     index["variants"] = [

@@ -18,7 +18,7 @@ from fusery.errors import FormatError
 from fusery.formats.names import Reference, project_of
 from fusery.graph import Binding
 
-FORMAT, VERSION = "fusery.release", 3
+FORMAT, VERSION = "fusery.release", 4
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,11 @@ class Release(Document):
     def encode(self) -> Data:
         return {
             "format": FORMAT,
-            "version": version_for(
-                [self, *self.variants, *(each.binding for each in self.variants)]
+            "version": max(
+                [
+                    version_for([self, *self.variants]),
+                    *(each.binding.version for each in self.variants),
+                ]
             ),
             "name": self.name,
             "builds": list(self.builds),

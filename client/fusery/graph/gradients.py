@@ -59,7 +59,7 @@ def _agreeing(node: Node, operands: list[Node], dims: Mapping[Dim, int]) -> list
 
 def float_inputs(graph: Graph, patterns: str | Iterable[str]) -> dict[str, Node]:
     """The float inputs with these names, and the float weights that these shell patterns match."""
-    floats = {input_of(node).name: node for node in graph.inputs if node.spec.kind == "f"}
+    floats = {input_of(node).name: node for node in graph.inputs if node.spec.kind in "fc"}
     weights = [name for name, node in floats.items() if input_of(node).weight]
     chosen: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, Self, cast
 
-from fusery.documents import expect, parse_json, since
+from fusery.documents import expect, parse_json, since, version_for
 from fusery.errors import FormatError, GraphError
 from fusery.graph import dump, ops, serialize
 from fusery.graph.node import Node, origin, topological
@@ -44,6 +44,11 @@ class Binding:
     results: Tree | None = None  # None for one array, or a flat tuple of several
     dims: tuple[Dim, ...] = since(2, ())  # the artifact's, under the user's names
     lines: tuple[tuple[str, str], ...] = since(3, ())  # the user's, for each node that may raise
+
+    @property
+    def version(self) -> int:
+        """Of the formats that hold one, the first that can."""
+        return max([version_for([self]), *(port.spec.version for port in self.inputs)])
 
     def to_data(self) -> dict[str, Any]:
         return {

@@ -35,7 +35,7 @@ def range_of(node: Node) -> Range:
         ranges[x] = -math.inf, math.inf
         if x.spec.kind == "b":
             ranges[x] = 0, 1
-        elif x.spec.kind != "f":
+        elif x.spec.kind in "iu":
             low, high = _range(x, [ranges[operand] for operand in x.operands])
             limits = np.iinfo(x.dtype)
             wraps = low < limits.min or high > limits.max

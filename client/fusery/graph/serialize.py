@@ -64,7 +64,10 @@ def _contents(op: Primitive) -> dict[str, Any]:
 def header(nodes: Sequence[Node]) -> dict[str, Any]:
     ops = [node.op for node in nodes]
     needs = (max(op.version, 2 if op.open_sizes() else 1) for op in ops)
-    return {"format": FORMAT, "version": max([version_for(ops), *needs])}
+    return {
+        "format": FORMAT,
+        "version": max([version_for(ops), *needs, *(node.spec.version for node in nodes)]),
+    }
 
 
 def encode(

@@ -22,6 +22,10 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
+COMPLEX_OF = {FLOAT32: COMPLEX64, FLOAT64: COMPLEX128}
+FLOAT_OF = {whole: part for part, whole in COMPLEX_OF.items()}
 
 SHORT_NAMES: dict[DType, str] = {
     BOOL: "bool",
@@ -31,7 +35,10 @@ SHORT_NAMES: dict[DType, str] = {
     BFLOAT16: "bf16",
     FLOAT32: "f32",
     FLOAT64: "f64",
+    COMPLEX64: "c64",
+    COMPLEX128: "c128",
 }
+REAL_DTYPES = [dtype for dtype in SHORT_NAMES if dtype.kind != "c"]  # all that kernels know
 _BY_NAME = {dtype.name: dtype for dtype in SHORT_NAMES}
 
 
@@ -50,7 +57,7 @@ def as_dtype(value: Any) -> DType:
 
 
 def kind_of(dtype: DType) -> str:
-    """b, i, u or f, as NumPy's `dtype.kind`, but counting bfloat16 as a float."""
+    """b, i, u, f or c, as NumPy's `dtype.kind`, but counting bfloat16 as a float."""
     return "f" if dtype == BFLOAT16 else dtype.kind
 
 
@@ -94,6 +101,11 @@ class Spec:
     @property
     def kind(self) -> str:
         return kind_of(self.dtype)
+
+    @property
+    def version(self) -> int:
+        """Of the formats, the first that can hold its dtype."""
+        return 4 if self.dtype.kind == "c" else 1
 
     @property
     def is_open(self) -> bool:

@@ -9,13 +9,13 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from fusery.errors import FormatError, UnsupportedError
-from fusery.graph.spec import SHORT_NAMES, Array, DType, Spec
+from fusery.graph.spec import REAL_DTYPES, Array, DType, Spec
 from fusery.onnx.files import THIS_FILE, refuse_lookalike
 from fusery.onnx.wire import LARGE
 
 Stored: TypeAlias = TensorProto | SparseTensorProto
 
-ELEMENT_TYPES: dict[DType, int] = {d: helper.np_dtype_to_tensor_dtype(d) for d in SHORT_NAMES}
+ELEMENT_TYPES: dict[DType, int] = {d: helper.np_dtype_to_tensor_dtype(d) for d in REAL_DTYPES}
 DTYPES: dict[int, DType] = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
 SUB_BYTE_TYPES: dict[int, DType] = {
     code: helper.tensor_dtype_to_np_dtype(code)

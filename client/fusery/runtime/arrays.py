@@ -12,7 +12,7 @@ from fusery.runtime.dlpack import from_dlpack
 from fusery.sizes import is_open
 
 # The kinds of input that can take Python numbers of each kind.
-_ACCEPTS = {"b": "biuf", "i": "iuf", "u": "iuf", "f": "f"}
+_ACCEPTS = {"b": "biufc", "i": "iufc", "u": "iufc", "f": "fc", "c": "c"}
 
 
 def as_array(value: Any) -> Array:
@@ -21,7 +21,7 @@ def as_array(value: Any) -> Array:
         return np.asarray(value)
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        value = value.detach().resolve_neg()
+        value = value.detach().resolve_conj().resolve_neg()
         if value.dtype == torch.bfloat16:
             return np.asarray(value.view(torch.int16).numpy()).view(BFLOAT16)
         return np.asarray(value.numpy())
@@ -37,7 +37,7 @@ def checked(value: Any, port: Port) -> Array:
         raise ArgumentError("a mask would be ignored", where=where, hint="pass x.filled(...)")
     try:
         array = as_array(value)
-        if type(value) in (bool, int, float, list, tuple, range):
+        if type(value) in (bool, int, float, complex, list, tuple, range):
             array = _from_python(value, array, port)
     except FuseryError:
         raise

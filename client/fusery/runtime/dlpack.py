@@ -10,7 +10,7 @@ from fusery.graph.spec import BFLOAT16, Array, DType
 from fusery.runtime.abi import capsule_pointer
 
 _UNSIGNED, BFLOAT = 1, 4  # DLDataTypeCode
-_KINDS = {0: "i", _UNSIGNED: "u", 2: "f", 6: "b"}
+_KINDS = {0: "i", _UNSIGNED: "u", 2: "f", 5: "c", 6: "b"}
 
 
 class Tensor(ctypes.Structure):

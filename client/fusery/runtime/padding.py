@@ -128,7 +128,7 @@ class Padding:
             for name, ours, theirs in zip(exact.binding.outputs, *outputs):
                 if _differ(ours, theirs, exact):
                     return str(name)
-            if all(port.spec.kind != "f" for port in exact.ports):
+            if all(port.spec.kind not in "fc" for port in exact.ports):
                 break
         return None
 
@@ -137,7 +137,7 @@ class Padding:
         data = max(ports, key=lambda port: (port.spec.size, "mask" not in port.name))
         return [
             np.asarray(made_up(port.spec) * sign, port.spec.dtype)
-            if port is data and port.spec.kind == "f"
+            if port is data and port.spec.kind in "fc"
             else np.full(port.spec.shape, self._values.get(port.name, 0) != 1, port.spec.dtype)
             for port in ports
         ]
@@ -145,12 +145,12 @@ class Padding:
 
 def _differ(ours: Array, theirs: Array, program: Program) -> bool:
     """By more than the other order of a sum explains."""
-    if kind_of(ours.dtype) != "f":
+    if kind_of(ours.dtype) not in "fc":
         return not np.array_equal(ours, theirs)
     manifest = program.manifest
     dtypes = [str(spec.dtype) for spec in (*manifest.inputs, *manifest.outputs)]
     coarse = {"float16", "bfloat16"} & {manifest.options.get("float_type"), *dtypes}
-    ours, theirs = ours.astype(float), theirs.astype(float)
+    ours, theirs = ours.astype(complex), theirs.astype(complex)
     scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-2)
     return not np.allclose(ours, theirs, 0, (3e-2 if coarse else 1e-3) * scale, equal_nan=True)
 
@@ -162,7 +162,7 @@ def _volume(program: Program) -> int:
 def _fill(value: Any, port: Port) -> Array:
     try:
         fill = np.array(value, port.spec.dtype).reshape(())
-        if port.spec.kind == "f" or fill == value:
+        if port.spec.kind in "fc" or fill == value:
             return fill
     except (TypeError, ValueError, OverflowError):
         pass

@@ -59,7 +59,7 @@ class Profile(Sequence[KernelTime]):
 def made_up(spec: Spec) -> Array:
     """An input to time with. Zero is a valid index into anything, and ordinary floats take the
     usual path through every function."""
-    if spec.kind != "f":
+    if spec.kind not in "fc":
         return np.zeros(spec.shape, spec.dtype)
     return np.asarray(np.random.default_rng(0).uniform(0.1, 0.9, spec.shape)).astype(spec.dtype)
 

@@ -24,7 +24,19 @@ from fusery.tracing.capture import Capture, current
 from fusery.tracing.guards import Numbers, Provenance, Role
 from fusery.tracing.session import Entry, Session
 
-_PASSED_THROUGH = (bool, int, float, str, bytes, type, np.generic, np.dtype, enum.Enum, slice)
+_PASSED_THROUGH = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type,
+    np.generic,
+    np.dtype,
+    enum.Enum,
+    slice,
+)
 
 
 @dataclass(frozen=True)
@@ -134,7 +146,7 @@ def _result(leaf: Any, capture: Capture) -> Any:
     is_scalar = isinstance(leaf, Tensor) and leaf.scalar
     if capture.session.speculative and is_scalar and recording.shapes_decide(leaf.node):
         raise recording.unknown(leaf.node, "this result", "")  # a number, at fixed sizes
-    is_number = isinstance(leaf, bool | int | float | np.generic)
+    is_number = isinstance(leaf, bool | int | float | complex | np.generic)
     if isinstance(leaf, Tensor | np.ndarray) or (is_number and not capture.session.reusable):
         return asarray(leaf).node
     leaf = capture.original(leaf)

@@ -40,13 +40,13 @@ class _Watched:
         in_record = self.tree.kind is not None and trees.is_record(self.tree.kind)
         self.nodes: list[Node] = []
         for index, (x, is_buffer) in enumerate(zip(tensors, self.tree.in_buffers())):
-            if x.node.spec.kind != "f" and not (in_record or is_buffer):
+            if x.node.spec.kind not in "fc" and not (in_record or is_buffer):
                 raise DTypeError(
                     f"cannot differentiate by '{name}', which holds {x.node.spec}",
                     hint="cast it to a float type, or choose another argument with argnums",
                     where=current_origin(),
                 )
-            if x.node.spec.kind == "f" and not is_buffer:
+            if x.node.spec.kind in "fc" and not is_buffer:
                 tensors[index] = Tensor.over(_watched(x, name), x.scalar, x.weak)
             self.nodes.append(tensors[index].node)
         self._is_watched = [new is not old for new, old in zip(tensors, leaves)]
@@ -118,9 +118,10 @@ def _scalar(value: Any) -> Node:
         )
     node = asarray(value).node
     if node.shape or node.spec.kind != "f":
+        to_float = "take its .real or abs()" if node.spec.kind == "c" else "cast it to a float type"
         raise (ShapeError if node.shape else DTypeError)(
             f"a gradient needs a float scalar result, not {node.spec}",
-            hint="sum it, or use fy.vjp" if node.shape else "cast it to a float type",
+            hint="sum it, or use fy.vjp" if node.shape else to_float,
             where=current_origin(),
         )
     return node
@@ -195,7 +196,7 @@ def _traced_vjp(
         given = dict(zip(nesting.routes(), map(operand, parts)))
         if given.keys() != results.keys():
             raise ShapeError("the cotangent must nest as the result does", where=current_origin())
-        floats = {path: node for path, node in results.items() if node.spec.kind == "f"}
+        floats = {path: node for path, node in results.items() if node.spec.kind in "fc"}
         seeds = [
             ops.conform(node_as(given[path], node.dtype), node.shape)
             for path, node in floats.items()

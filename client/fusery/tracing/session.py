@@ -178,7 +178,7 @@ class Session:
             entry = self.entries.get(node)
             if entry is None or entry.value is None:
                 return None
-            is_table = entry.source.role is Role.CAPTURED and node.spec.kind != "f"
+            is_table = entry.source.role is Role.CAPTURED and node.spec.kind not in "fc"
             if not (is_table or (numbers and entry.tensor.scalar)):
                 return None
             values[node] = entry.value.copy()

@@ -6,7 +6,7 @@ from fusery.documents import Data
 from fusery.graph import Graph
 from fusery.placement import CPU
 from fusery.targets import CPU_TARGETS
-from fusery_compiler.driver import backend_of
+from fusery_compiler.driver import REAL_PORTS, backend_of
 from fusery_compiler.explain.kernels import PlanReader
 from fusery_compiler.explain.values import Numbering
 from fusery_compiler.ir.plan import Plan
@@ -36,11 +36,12 @@ class Recorder:
 
 def describe_plan(graph: Graph, plan: Plan, recorder: Recorder, target: str) -> Data:
     """`recorder` has observed the planning of `graph`."""
-    numbering = Numbering(graph.slots)
+    slots = recorder.stages.get(REAL_PORTS, graph).slots
+    numbering = Numbering(slots)
     graphs = {"graph": graph} | {n: g for n, g in recorder.stages.items() if isinstance(g, Graph)}
     stages = [{"name": name, **numbering.describe(each)} for name, each in graphs.items()]
     [fusion] = [thing for thing in recorder.stages.values() if isinstance(thing, Fusion)]
-    reader = PlanReader(fusion, plan, graph.slots, numbering.of(fusion.graph))
+    reader = PlanReader(fusion, plan, slots, numbering.of(fusion.graph))
     return {
         "stages": stages,
         "kernels": reader.kernels(),

@@ -18,7 +18,7 @@ from fusery.errors import CompileError
 from fusery.graph import Node, Spec, origin, serialize, topological
 from fusery.graph.node import PRIMITIVES
 from fusery.graph.primitives import Constant, Elementwise
-from fusery.graph.spec import SHORT_NAMES, DType, Shape
+from fusery.graph.spec import REAL_DTYPES, SHORT_NAMES, DType, Shape
 from fusery.sizes import Dim, is_open, text
 from fusery_compiler.ir.context import mlir_context
 from fusery_compiler.ir.emitter import Emitter, Value, declared, names, shaped, types
@@ -28,6 +28,7 @@ from fusery_compiler.ir.layout import Layout
 _TYPES = {
     dtype: "i1" if name == "bool" else {"i": "s" + name, "u": "ui" + name[1:]}.get(name[0], name)
     for dtype, name in SHORT_NAMES.items()
+    if dtype in REAL_DTYPES
 }
 _DTYPES = {name: dtype for dtype, name in _TYPES.items()}
 _MAY_BE_OPEN = ("grid", "operands", "sizes", "offset", "strides")

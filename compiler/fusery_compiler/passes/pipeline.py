@@ -9,6 +9,7 @@ from fusery_compiler.passes import algebra, broadcasts, constants, indexing, mov
 from fusery_compiler.passes.control import with_control
 from fusery_compiler.passes.float_type import compute_in
 from fusery_compiler.passes.rewriting import Pass, rewrites, run_passes
+from fusery_compiler.passes.splitting import has_complex, split_complex
 
 _RULES = (
     # Known indices are checked before anything can drop them.
@@ -49,6 +50,8 @@ def optimize(
     graph: Graph, options: Options | None = None, observe: Observer | None = None
 ) -> Graph:
     """An equal graph in canonical form, with the same inputs and its gradients spelled out."""
+    if has_complex(graph):
+        graph = run_passes(graph, [Pass("split_complex", split_complex)], observe)
     passes = [simplify]
     if any(isinstance(node.op, (*MARKS, Gradient)) for node in graph.every_node):
         passes += [Pass("differentiate", differentiate), simplify]

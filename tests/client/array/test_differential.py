@@ -20,8 +20,9 @@ from fusery.array.rules.formulas import FORMULAS
 from tests.client.array.differential.calls import draw_call
 from tests.client.array.differential.catalogue import COMMON
 from tests.client.array.differential.subjects import SUBJECTS
+from tests.client.array.differential.values import DTYPES, WITH_COMPLEX
 from tests.client.array.differential.verdicts import AGREED, INVALID, judge
-from tests.numpy_checks import interpreted
+from tests.numpy_checks import interpreted, optimized
 
 SEED = int(os.environ.get("FUSERY_TEST_SEED", 0))
 EXAMPLES = int(os.environ.get("FUSERY_TEST_EXAMPLES", 0))
@@ -33,7 +34,7 @@ def _same_calls_in_any_run(monkeypatch):
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
 
-def verdicts(name, examples, run=interpreted, judge=judge):
+def verdicts(name, examples, run=interpreted, judge=judge, dtypes=DTYPES):
     """How that many calls which NumPy accepts ended. The others are judged, but do not count."""
     counts = collections.Counter()
 
@@ -46,7 +47,7 @@ def verdicts(name, examples, run=interpreted, judge=judge):
         phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(st.composite(lambda draw: draw_call(draw, SUBJECTS[name], COMMON))())
+    @hypothesis.given(st.composite(lambda draw: draw_call(draw, SUBJECTS[name], COMMON, dtypes))())
     def compare(call):
         hypothesis.note(str(call))
         verdict = judge(call, run)
@@ -62,6 +63,19 @@ def verdicts(name, examples, run=interpreted, judge=judge):
 def test_agrees_with_numpy(name, examples):
     counts = verdicts(name, EXAMPLES or examples)
     assert counts[AGREED] >= counts.total() / 3, counts
+
+
+@pytest.mark.parametrize(
+    ("step", "examples"), [(12, 6), pytest.param(1, 25, marks=pytest.mark.slow)]
+)
+def test_complex_numbers_agree_or_are_refused(step, examples):
+    """After the compiler's passes, which spell every function out in real numbers."""
+    names = list(SUBJECTS)[SEED % step :: step]
+    counts = [
+        verdicts(name, EXAMPLES or examples, optimized, dtypes=WITH_COMPLEX) for name in names
+    ]
+    total = sum(counts, collections.Counter())
+    assert total[AGREED] >= total.total() * 2 / 3, total
 
 
 @pytest.mark.parametrize("step", [60, pytest.param(1, marks=pytest.mark.slow)])

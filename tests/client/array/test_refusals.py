@@ -41,7 +41,7 @@ CASES = {
     "range must be finite": lambda x, n: np.histogram(x, range=(3, 1)),
     "no .tobytes": lambda x, n: x.tobytes(),
     "strides.*ascontiguousarray": lambda x, n: (x.T + 1).strides,
-    "complex128 is not supported": lambda x, n: x * 1j,
+    "not supported on complex numbers.*abs": lambda x, n: (x * 1j).max(),
     "3 columns against 2 rows.*transpose": lambda x, n: x @ x,
     "do not broadcast": lambda x, n: x + x.T,
     "cannot reshape": lambda x, n: x.reshape(4, -1),

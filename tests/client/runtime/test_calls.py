@@ -108,7 +108,7 @@ def test_python_numbers_take_the_type_of_a_scalar_input():
         ((X, Y[None]), {}, r"input 'y': expected f32\[4\], not f32\[1,4\]"),
         ((X.astype("float64"), Y), {}, r"(?s)input 'x': expected f32\[4\], not f64\[4\].*astype"),
         ((X.view("int32"), Y), {}, r"not i32\[4\]"),
-        ((X.astype("complex64"), Y), {}, r"not complex64\[4\]"),
+        ((X.astype("complex64"), Y), {}, r"not c64\[4\]"),
         ((None, Y), {}, r"input 'x': expected f32\[4\], not NoneType"),
         (("text", Y), {}, "not str"),
         (([1, [2]], Y), {}, "input 'x': .* cannot use this list"),

@@ -198,7 +198,10 @@ def test_ordinary_numerical_code():
         ("both static and donated", lambda: fy.jit(abs, 0, 0)),
         ("static_argnums has 2", lambda: fy.jit(lambda x: x, static_argnums=2)(X)),
         ("positions", lambda: fy.jit(abs, static_argnums="x")),
-        ("argument 'x'.*complex", lambda: fy.jit(lambda x: x)(X * 1j)),
+        (
+            "argument 'x'.*datetime",
+            lambda: fy.jit(lambda x: x)(X.astype("i8").view("datetime64[s]")),
+        ),
         ("MaskedArray", lambda: fy.jit(lambda x: x)(np.ma.masked_less(X, 2))),
         ("cannot return a set", lambda: fy.jit(lambda x: {1})(X)),
         ("not a Spec", lambda: fy.jit(lambda x: -x)(fy.Spec(3))),

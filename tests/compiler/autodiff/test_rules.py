@@ -41,6 +41,7 @@ def test_every_primitive_with_a_float_result_has_a_rule():
     assert set(PRIMITIVES.values()) - set(RULES) == leaves | integers | sizes | {
         p.StopGradient,
         p.Gradient,
+        p.Pairs,  # which is gone by then
     }
 
 

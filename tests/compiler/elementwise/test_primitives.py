@@ -25,7 +25,7 @@ from fusery.graph.spec import (
     FLOAT16,
     FLOAT32,
     FLOAT64,
-    SHORT_NAMES,
+    REAL_DTYPES,
     as_dtype,
     kind_of,
 )
@@ -38,7 +38,7 @@ from tests.compiler.elementwise.harness import (
     object_of_cases,
 )
 
-DTYPES = list(SHORT_NAMES)
+DTYPES = REAL_DTYPES
 HALVES = [FLOAT16, BFLOAT16]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from fusery.graph import Graph, Spec
 from fusery.graph.primitives import Input
-from fusery.graph.spec import SHORT_NAMES
+from fusery.graph.spec import REAL_DTYPES
 from tests import gpus
 from tests.compiler.elementwise import accuracy
 from tests.compiler.elementwise.test_primitives import cases_on, check, hard_values
@@ -34,7 +34,7 @@ def run_cases(on_gpu, cases, arguments):
 
 @pytest.mark.parametrize(
     "dtype",
-    [pytest.param(d, marks=[] if d.name in QUICK else pytest.mark.slow) for d in SHORT_NAMES],
+    [pytest.param(d, marks=[] if d.name in QUICK else pytest.mark.slow) for d in REAL_DTYPES],
     ids=str,
 )
 def test_agrees_with_the_reference(on_gpu, dtype):
@@ -45,7 +45,7 @@ def test_agrees_with_the_reference(on_gpu, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", SHORT_NAMES, ids=str)
+@pytest.mark.parametrize("dtype", REAL_DTYPES, ids=str)
 def test_the_oldest_driver_reads_the_ptx(dtype):
     cases = cases_on(dtype)
     run_cases(lambda graph, _: gpus.check_oldest_driver_reads(graph), cases, grid_for(cases, dtype))

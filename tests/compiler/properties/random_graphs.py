@@ -10,7 +10,7 @@ import numpy as np
 from fusery.errors import OpenSizeError, ShapeError
 from fusery.graph import Graph, Spec, ops, origin
 from fusery.graph import primitives as p
-from fusery.graph.spec import BOOL, FLOAT32, FLOAT64, SHORT_NAMES, kind_of
+from fusery.graph.spec import BOOL, FLOAT32, FLOAT64, REAL_DTYPES, kind_of
 from fusery.sizes import always, is_open, largest
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 13, 16, 17, 33, 64, 67]
@@ -95,7 +95,7 @@ class Generator:
     def dtype(self):
         if self.smooth:
             return FLOAT64
-        return FLOAT32 if self.chance(0.5) else self.random.choice(list(SHORT_NAMES))
+        return FLOAT32 if self.chance(0.5) else self.random.choice(REAL_DTYPES)
 
     def axis(self, x):
         return self.random.randrange(x.ndim)

@@ -10,6 +10,7 @@ from fusery.array.rules import (  # noqa: F401
     joining,
     ordering,
     padding,
+    parts,
     products,
     quantiles,
     reductions,

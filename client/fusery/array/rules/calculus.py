@@ -155,7 +155,11 @@ def _correlate(signal: Node, kernel: Node, mode: str) -> Node:
     result = Conv((1,), (1,), (before,), (after,), (1,))(x, w)
     result = ops.cast(ops.reshape(result, result.shape[2:]), signal.dtype)
     known = recording.obvious_value(kernel)
-    if kernel.spec.kind != "f" or not before or (known is not None and np.isfinite(known).all()):
+    if (
+        kernel.spec.kind not in "fc"
+        or not before
+        or (known is not None and np.isfinite(known).all())
+    ):
         return result
     # The padding's zeros would make NaN of an infinity in the kernel, where NumPy has no term.
     parts = [_overhang(signal, kernel, before), ops.slice_axis(result, 0, before, -after or None)]
@@ -183,7 +187,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Node:
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Node:
-    signal, kernel = promoted(asarray(a), asarray(v))
+    signal, kernel = promoted(asarray(a), asarray(v).conj())
     if largest(kernel.spec.size) > largest(signal.spec.size):
         return ops.flip(_correlate(kernel, signal, mode), [0])
     return _correlate(signal, kernel, mode)

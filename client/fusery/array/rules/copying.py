@@ -11,7 +11,7 @@ from fusery.array.rules import shapes
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import DTypeError
-from fusery.graph import ops
+from fusery.graph import complexes, ops
 from fusery.graph.spec import DType, as_dtype
 
 
@@ -19,7 +19,9 @@ def _converted(x: Tensor, dtype: DType, order: str, copy: bool | None) -> Tensor
     suits = not copy and dtype == x.dtype and x.layout.is_contiguous(order)
     if suits:
         return x
-    memory = ArrayMemory.strided(ops.cast(x.node, dtype), x.layout.of_copy(order))
+    drops_a_part = x.dtype.kind == "c" and dtype.kind not in "bc"
+    kept = complexes.parts(x.node)[0] if drops_a_part else x.node
+    memory = ArrayMemory.strided(ops.cast(kept, dtype), x.layout.of_copy(order))
     if suits is None:
         memory.may_share_with(x.storage.memory)
     return Tensor.over(memory)

@@ -26,14 +26,14 @@ from fusery.array.convert import (
 )
 from fusery.array.masked import Masked, elementwise
 from fusery.array.memory import ArrayMemory
-from fusery.array.rules import formulas
+from fusery.array.rules import formulas, parts
 from fusery.array.rules.selecting import nonzero
 from fusery.array.rules.ufuncs import loop_of, stored
 from fusery.array.sizing import alike
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor, traced
 from fusery.errors import ArgumentError
-from fusery.graph import ops
+from fusery.graph import complexes, ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import BOOL, as_dtype
@@ -113,6 +113,8 @@ def view(x: Tensor, dtype: Any = None) -> Tensor:
     old, new = x.dtype, x.dtype if dtype is None else as_dtype(dtype)
     if new == old:
         return x.viewed(lambda whole: whole, lambda _, part: part, x.storage.strides)
+    if "c" in (old.kind, new.kind):
+        return parts.view_of_pairs(x, new)
     if old.kind == "b" and new.itemsize == 1:
         return x.viewed(lambda whole: ops.cast(whole, new), None, x.storage.strides)
     return x.viewed(Bitcast(new), lambda _, part: Bitcast(old)(part), x.storage.strides)
@@ -123,6 +125,8 @@ def round_(a: Any, decimals: Any = 0) -> Any:
     x, digits = asarray(a), int(static(decimals, "the number of decimals"))
     if x.dtype.kind in "iu" and digits >= 0:
         return x
+    if x.dtype.kind == "c":
+        return complexes.from_parts(*(round_(part, digits).node for part in (x.real, x.imag)))
     if digits == 0:
         return np.rint(x)
     if x.dtype == BOOL:
@@ -143,7 +147,10 @@ def nan_to_num(
 ) -> Any:
     tensor = asarray(x).copy("K") if copy else asarray(x)
     node = result = tensor.node
-    if node.spec.kind == "f":
+    if node.spec.kind == "c":
+        both = (nan_to_num(part, True, nan, posinf, neginf) for part in complexes.parts(node))
+        result = complexes.from_parts(*(part.node for part in both))
+    elif node.spec.kind == "f":
         largest = np.nextafter(*np.array([np.inf, 0], node.dtype))
         replacements = [
             (formulas.isnan(node), nan),
@@ -161,12 +168,12 @@ def nan_to_num(
 
 @implements(np.isposinf)
 def isposinf(x: Any) -> Any:
-    return asarray(x) == np.inf
+    return asarray(x) >= np.inf
 
 
 @implements(np.isneginf)
 def isneginf(x: Any) -> Any:
-    return asarray(x) == -np.inf
+    return asarray(x) <= -np.inf
 
 
 @implements(np.isclose)
@@ -198,17 +205,9 @@ def sinc(x: Any) -> Any:
     square, series = angle * angle, 0.0
     for n in reversed(range(10)):
         series = 1 / math.factorial(2 * n + 1) - square * series
-    return np.where(square < 1, series, np.sin(angle) / angle).astype(dtype)
-
-
-@implements(np.real, as_is=True)
-def real(val: Any) -> Any:
-    return operand(val)
-
-
-@implements(np.imag, no_axes="as given")
-def imag(val: Any) -> Node:
-    return ops.full_like(asarray(val).node, 0)
+    return np.where(
+        (abs(square) if dtype.kind == "c" else square) < 1, series, np.sin(angle) / angle
+    ).astype(dtype)
 
 
 @implements(np.piecewise, as_is=True)
@@ -253,7 +252,7 @@ def _about_types(function: Any, needs_shape: bool) -> None:
 
 _ABOUT_DTYPES = np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj
 _INDICES_FROM = np.diag_indices_from, np.tril_indices_from, np.triu_indices_from
-for _function in (*_ABOUT_DTYPES, *_INDICES_FROM, np.iscomplex, np.isreal):
+for _function in (*_ABOUT_DTYPES, *_INDICES_FROM):
     _about_types(_function, needs_shape=_function not in _ABOUT_DTYPES)
 
 implements(np.shape, as_is=True)(lambda a: tuple(map(traced, asarray(a).shape)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusery.errors import ArgumentError
-from fusery.graph import ops
+from fusery.graph import complexes, ops
 from fusery.graph.node import Node
 from fusery.graph.primitives import Bitcast, Constant
 from fusery.graph.spec import BOOL, FLOAT16, FLOAT64, INT64, accumulator
@@ -61,6 +61,8 @@ def _magnitude_is(fn: str) -> Formula:
     """The comparison of |x| with infinity."""
 
     def apply(x: Node) -> Node:
+        if x.spec.kind == "c":
+            return ops.binary("and" if fn == "lt" else "or", *map(apply, complexes.parts(x)))
         if x.spec.kind != "f":
             return ops.full(x.shape, fn == "lt", BOOL)
         return ops.compare(fn, ops.unary("abs", x), math.inf)
@@ -71,7 +73,29 @@ def _magnitude_is(fn: str) -> Formula:
 isinf, isfinite = _magnitude_is("eq"), _magnitude_is("lt")
 
 
+def _absolute(x: Node) -> Node:
+    if x.spec.kind == "c":
+        return complexes.parts(ops.unary("abs", x))[0]
+    return x if x.spec.kind in "bu" else ops.unary("abs", x)
+
+
+def _direction(z: Node) -> Node:
+    """z / |z|, in which a single infinite part counts as 1 and the other as 0."""
+    length, (x, y) = _absolute(z), complexes.parts(z)
+
+    def scaled(part: Node, other: Node) -> Node:
+        finite = ops.select(ops.compare("eq", length, 0), 0, part / length)
+        infinite = ops.select(isinf(part), ops.binary("copysign", 1, part), finite)
+        return ops.select(
+            isinf(other), ops.select(isinf(part), math.nan, ops.full_like(part, 0)), infinite
+        )
+
+    return complexes.from_parts(scaled(x, y), scaled(y, x))
+
+
 def _sign(x: Node) -> Node:
+    if x.spec.kind == "c":
+        return _direction(x)
     sign = ops.cast(ops.compare("gt", x, 0), x.dtype) - ops.cast(ops.compare("lt", x, 0), x.dtype)
     return ops.select(isnan(x), math.nan, sign) if x.spec.kind == "f" else sign
 
@@ -85,6 +109,9 @@ def _power(base: Node, exponent: Node) -> Node:
     if not isinstance(exponent.op, Constant):
         return ops.binary("pow", base, exponent)
     values, is_float = exponent.op.evaluate(), base.spec.kind == "f"
+    if base.spec.kind == "c":  # whose whole powers the compiler multiplies out
+        is_root = not values.shape and values == 0.5
+        return ops.unary("sqrt", base) if is_root else ops.binary("pow", base, exponent)
     if not is_float and (values < 0).any():
         raise ArgumentError("integers cannot be raised to negative powers", hint="use floats")
     match values.item() if not values.shape else None:
@@ -199,8 +226,8 @@ FORMULAS: dict[np.ufunc, Formula] = {
     **{getattr(np, name): _unary(name, unchanged="biu") for name in ("floor", "ceil", "trunc")},
     np.negative: _unary("neg"),
     np.positive: lambda x: x,
-    np.conjugate: lambda x: x,
-    np.absolute: _unary("abs", unchanged="bu"),
+    np.conjugate: complexes.conjugate,
+    np.absolute: _absolute,
     np.fabs: _unary("abs"),
     np.invert: _unary("not"),
     np.sign: _sign,

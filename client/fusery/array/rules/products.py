@@ -15,9 +15,9 @@ from fusery.array.sizing import conformed
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError, UnsupportedError
-from fusery.graph import ops
+from fusery.graph import complexes, ops
 from fusery.graph.node import Node
-from fusery.graph.spec import BOOL, INT64
+from fusery.graph.spec import BOOL, FLOAT_OF, INT64
 from fusery.sizes import common
 
 
@@ -80,7 +80,7 @@ def inner(a: Any, b: Any) -> Any:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Any:
-    return dot(asarray(a).ravel(), asarray(b).ravel())
+    return dot(asarray(a).ravel().conj(), asarray(b).ravel())
 
 
 @implements(np.outer, row_major=True)
@@ -101,7 +101,7 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1, keepdims: bool = False) -> Any:
     y = conformed(y, (*y.shape[:-1], x.shape[-1]))
     if x.shape[-1] != y.shape[-1]:
         raise ShapeError(f"vectors of {x.shape[-1]} and {y.shape[-1]} elements have no product")
-    result = np.einsum("...i,...i->...", x, y)
+    result = np.einsum("...i,...i->...", x.conj(), y)
     return np.expand_dims(result, axis) if keepdims else result
 
 
@@ -114,7 +114,7 @@ def matvec(a: Tensor, x: Tensor) -> Any:
 def vecmat(x: Tensor, a: Tensor) -> Any:
     if a.ndim < 2 or not x.ndim:
         raise ShapeError(f"it takes a vector and a matrix, not {x.node.spec} and {a.node.spec}")
-    return matmul(x[..., None, :], a)[..., 0, :]
+    return matmul(x.conj()[..., None, :], a)[..., 0, :]
 
 
 if hasattr(np, "matvec"):  # since NumPy 2.2
@@ -214,7 +214,9 @@ def vector_norm(x: Any, *, axis: Axes = None, keepdims: bool = False, ord: Any =
     wide, dtype = floating(x)
     axis = axes_of(axis, wide.ndim)
     if ord == 2:
-        result = np.sqrt((wide * wide).sum(axis, keepdims=keepdims))
+        result = np.sqrt(
+            Tensor(complexes.squared_magnitude(wide.node)).sum(axis, keepdims=keepdims)
+        )
     elif ord == math.inf:
         result = abs(wide).max(axis, keepdims=keepdims, initial=0)
     elif ord == -math.inf:
@@ -223,7 +225,7 @@ def vector_norm(x: Any, *, axis: Axes = None, keepdims: bool = False, ord: Any =
         result = (wide != 0).sum(axis, keepdims=keepdims)
     else:
         result = (abs(wide) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
-    return result.astype(dtype)
+    return result.astype(FLOAT_OF.get(dtype, dtype))
 
 
 @implements(np.linalg.norm)

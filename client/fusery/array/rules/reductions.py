@@ -205,7 +205,7 @@ def _position(fn: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> N
 def _without_nan(function: Any, neutral: float) -> Any:
     def apply(a: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         x = asarray(a)
-        if x.node.spec.kind == "f":
+        if x.node.spec.kind in "fc":
             x = asarray(np.where(np.isnan(x), neutral, x))
         return function(x, *args, out=out, **kwargs)
 

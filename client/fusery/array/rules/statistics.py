@@ -25,8 +25,8 @@ from fusery.array.sizing import at_least, conformed, measure, size_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor, traced
 from fusery.errors import ShapeError, UnsupportedError
-from fusery.graph import ops
-from fusery.graph.spec import FLOAT64, accumulator, as_dtype, kind_of
+from fusery.graph import complexes, ops
+from fusery.graph.spec import FLOAT64, FLOAT_OF, accumulator, as_dtype, kind_of
 from fusery.sizes import is_open
 
 
@@ -55,9 +55,11 @@ def mean(
 ) -> Any:
     x, dtype = _widened(a, dtype)
     total = x.sum(axis, x.dtype, keepdims=keepdims, where=where)
-    if out is not None and kind_of(out.dtype) == "f":
+    if out is not None and kind_of(out.dtype) in "fc":
         dtype = out.dtype
-    elif out is not None and kind_of(x.dtype) != "f":  # NumPy stores the sum there, and divides it
+    elif (
+        out is not None and kind_of(x.dtype) not in "fc"
+    ):  # NumPy stores the sum there, and divides it
         total, dtype = total.astype(out.dtype), out.dtype
     return (total / _count(x, axis, keepdims, where)).astype(dtype)
 
@@ -65,9 +67,9 @@ def mean(
 def _skipping_nan(a: Any, dtype: Any, where: Any) -> tuple[Tensor, Any]:
     """An array, and where it counts."""
     x = asarray(a)
-    if kind_of(x.dtype) != "f":
+    if kind_of(x.dtype) not in "fc":
         return x, where
-    if dtype is not None and kind_of(as_dtype(dtype)) != "f":
+    if dtype is not None and kind_of(as_dtype(dtype)) not in "fc":
         raise TypeError(f"floats need a float dtype, not {dtype}")
     present = ~np.isnan(x)
     return asarray(np.where(present, x, False)), present & np.broadcast_to(asarray(where), x.shape)
@@ -110,16 +112,17 @@ def _spread(
     if dtype is not None and kind_of(as_dtype(dtype)) != "f":
         raise UnsupportedError(f"a variance in {dtype} is not supported", hint=table.CALL_OUTSIDE)
     a, where = _skipping_nan(a, dtype, where) if skips_nan else (asarray(a), where)
-    if mean is not None and dtype is None and kind_of(a.dtype) == "f" and not skips_nan:
+    if mean is not None and dtype is None and kind_of(a.dtype) in "fc" and not skips_nan:
         dtype = result_type(a, operand(mean))
     x, dtype = _widened(a, dtype)
     centred = x - (x.mean(axis, keepdims=True, where=where) if mean is None else mean)
-    ddof = ddof if weak_type(ddof) else asarray(ddof, x.dtype)  # an unsigned one would wrap
-    freedom = _at_least_zero(_count(x, axis, keepdims, where) - ddof)
-    variance = (centred * centred).sum(axis, keepdims=keepdims, where=where) / freedom
-    if skips_nan and kind_of(a.dtype) == "f":
+    squares = Tensor(complexes.squared_magnitude(centred.node))
+    ddof = ddof if weak_type(ddof) else asarray(ddof, x.real.dtype)  # an unsigned one would wrap
+    freedom = _at_least_zero(_count(x.real, axis, keepdims, where) - ddof)
+    variance = squares.sum(axis, keepdims=keepdims, where=where) / freedom
+    if skips_nan and kind_of(a.dtype) in "fc":
         variance = np.where(freedom > 0, variance, np.nan)
-    return (np.sqrt(variance) if root else variance).astype(dtype)
+    return (np.sqrt(variance) if root else variance).astype(FLOAT_OF.get(dtype, dtype))
 
 
 implements(np.var)(functools.partial(_spread, False, False))
@@ -148,7 +151,7 @@ def average(
         if axis is None or w.shape != along:
             raise ShapeError(f"weights of shape {w.shape} do not fit {x.node.spec} on axis {axis}")
         w = np.expand_dims(w.transpose(np.argsort(axes)), tuple(set(range(x.ndim)) - set(axes)))
-    dtype = result_type(x, w) if kind_of(x.dtype) == "f" else FLOAT64
+    dtype = result_type(x, w, *[] if kind_of(x.dtype) in "fc" else [asarray(0.0)])
     scale = w.sum(axis, dtype, keepdims=keepdims)
     result = np.multiply(x, w, dtype=dtype).sum(axes, keepdims=keepdims) / scale
     return (result, np.broadcast_to(scale, result.shape)) if returned else result

@@ -83,7 +83,7 @@ def loop_of(
 
 def _comparable(operands: list[Any]) -> list[Any]:
     """Integers compare exactly, even with a Python integer that their dtype cannot hold."""
-    if any(dtype_of(x).kind == "f" for x in operands):
+    if any(dtype_of(x).kind in "fc" for x in operands):
         return operands
     exact = []
     for x, other in zip(operands, reversed(operands)):

@@ -25,6 +25,7 @@ from fusery.graph.primitives.movement import (
     Slice,
     Transpose,
 )
+from fusery.graph.primitives.pairs import Pairs
 from fusery.graph.primitives.reductions import ArgSort, MatMul, Reduce, Scan, identity
 from fusery.graph.primitives.results import Result
 from fusery.graph.primitives.sizes import DefineSize, Require, SizeValue
@@ -51,6 +52,7 @@ __all__ = [
     "Input",
     "Iota",
     "MatMul",
+    "Pairs",
     "Pool",
     "Reduce",
     "Require",

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fusery.errors import DTypeError, GraphError, ShapeError, VersionError
+from fusery.errors import DTypeError, GraphError, ShapeError, UnsupportedError, VersionError
 from fusery.graph.spec import Spec
 from fusery.sizes import is_open
 
@@ -18,8 +18,11 @@ def known(fn: str, names: Collection[str], family: str) -> None:
 
 
 def kinds(what: str, x: Spec, allowed: str) -> None:
+    if x.kind == "c" and "c" not in allowed:
+        hint = "apply it to their abs(), .real or .imag"
+        raise UnsupportedError(f"{what} is not supported on complex numbers", hint=hint)
     if x.kind not in allowed:
-        names = " or ".join(_KIND_NAMES[kind] for kind in allowed)
+        names = " or ".join(_KIND_NAMES[kind] for kind in allowed if kind != "c")
         raise DTypeError(f"{what} takes {names} values, not {x}", hint="cast it first")
 
 

@@ -13,7 +13,7 @@ class Watch(Primitive):
     distinct = True
 
     def infer(self, x: Spec) -> Spec:
-        checks.kinds("differentiation", x, "f")
+        checks.kinds("differentiation", x, "fc")
         return x
 
     def evaluate(self, x: Array) -> Array:
@@ -56,7 +56,7 @@ class Gradient(Primitive):
         if not rest or rest[:half] != rest[half:]:
             raise GraphError(f"each result needs a cotangent of its own type, but got {rest}")
         for x in (watched, *rest):
-            checks.kinds("differentiation", x, "f")
+            checks.kinds("differentiation", x, "fc")
         return watched
 
     def evaluate(self, *operands: Array) -> Array:

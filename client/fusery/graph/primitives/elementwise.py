@@ -23,12 +23,12 @@ def _erf(x: Array) -> Any:
 
 def _divide(a: Array, b: Array) -> Any:
     """True division of floats; division of integers towards zero, with x / 0 = 0."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b
 
 
 def _power(a: Array, b: Array) -> Any:
     """NumPy refuses negative integer exponents; we truncate the true result, with 0 for 1/0."""
-    if a.dtype.kind == "f":
+    if a.dtype.kind in "fc":
         # Contiguous, because NumPy turns a broadcast exponent of 0.5 into sqrt, which differs.
         return np.power(a.ravel(), b.ravel().copy()).reshape(a.shape)
     inverse = np.where(np.abs(a) == 1, np.power(a, b & 1), 0)
@@ -36,45 +36,45 @@ def _power(a: Array, b: Array) -> Any:
 
 
 UNARY = {
-    "neg": Function("iuf", np.negative),
-    "abs": Function("iuf", np.absolute),
+    "neg": Function("iufc", np.negative),
+    "abs": Function("iufc", np.absolute),  # of a complex number, as its real part
     "not": Function("biu", np.invert),
     "floor": Function("f", np.floor),
     "ceil": Function("f", np.ceil),
     "trunc": Function("f", np.trunc),
-    "rint": Function("f", np.rint),
-    "sqrt": Function("f", np.sqrt),
+    "rint": Function("fc", np.rint),
+    "sqrt": Function("fc", np.sqrt),
     "cbrt": Function("f", np.cbrt),
-    "exp": Function("f", np.exp),
-    "exp2": Function("f", np.exp2),
-    "expm1": Function("f", np.expm1),
-    "log": Function("f", np.log),
-    "log2": Function("f", np.log2),
-    "log10": Function("f", np.log10),
-    "log1p": Function("f", np.log1p),
-    "sin": Function("f", np.sin),
-    "cos": Function("f", np.cos),
-    "tan": Function("f", np.tan),
-    "asin": Function("f", np.arcsin),
-    "acos": Function("f", np.arccos),
-    "atan": Function("f", np.arctan),
-    "sinh": Function("f", np.sinh),
-    "cosh": Function("f", np.cosh),
-    "tanh": Function("f", np.tanh),
-    "asinh": Function("f", np.arcsinh),
-    "acosh": Function("f", np.arccosh),
-    "atanh": Function("f", np.arctanh),
+    "exp": Function("fc", np.exp),
+    "exp2": Function("fc", np.exp2),
+    "expm1": Function("fc", np.expm1),
+    "log": Function("fc", np.log),
+    "log2": Function("fc", np.log2),
+    "log10": Function("fc", np.log10),
+    "log1p": Function("fc", np.log1p),
+    "sin": Function("fc", np.sin),
+    "cos": Function("fc", np.cos),
+    "tan": Function("fc", np.tan),
+    "asin": Function("fc", np.arcsin),
+    "acos": Function("fc", np.arccos),
+    "atan": Function("fc", np.arctan),
+    "sinh": Function("fc", np.sinh),
+    "cosh": Function("fc", np.cosh),
+    "tanh": Function("fc", np.tanh),
+    "asinh": Function("fc", np.arcsinh),
+    "acosh": Function("fc", np.arccosh),
+    "atanh": Function("fc", np.arctanh),
     "erf": Function("f", _erf),
 }
 BINARY = {
-    "add": Function("iuf", np.add),
-    "sub": Function("iuf", np.subtract),
-    "mul": Function("iuf", np.multiply),
-    "div": Function("iuf", _divide),
+    "add": Function("iufc", np.add),
+    "sub": Function("iufc", np.subtract),
+    "mul": Function("iufc", np.multiply),
+    "div": Function("iufc", _divide),
     "floordiv": Function("iuf", np.floor_divide),
     "mod": Function("iuf", np.remainder),  # with the sign of the divisor
     "fmod": Function("iuf", np.fmod),  # with the sign of the dividend
-    "pow": Function("iuf", _power),
+    "pow": Function("iufc", _power),
     "max": Function("biuf", np.maximum),
     "min": Function("biuf", np.minimum),
     "atan2": Function("f", np.arctan2),
@@ -136,6 +136,8 @@ class Compare(Elementwise):
         checks.known(self.fn, COMPARE, "comparison")
         checks.same_dtype(self.fn, a, b)
         checks.same_shape(self.fn, a, b)
+        if self.fn in ("lt", "le"):
+            checks.kinds("a comparison by order", a, "biuf")
         return Spec(a.shape, BOOL)
 
     def evaluate(self, a: Array, b: Array) -> Array:
@@ -161,6 +163,8 @@ class Cast(Elementwise):
     dtype: DType
 
     def infer(self, x: Spec) -> Spec:
+        if self.dtype.kind not in "bc":  # which would silently drop a part
+            checks.kinds(f"a conversion to {self.dtype}", x, "biuf")
         return Spec(x.shape, self.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -181,7 +185,7 @@ class Bitcast(Elementwise):
     dtype: DType
 
     def infer(self, x: Spec) -> Spec:
-        if x.dtype.itemsize != self.dtype.itemsize or BOOL in (x.dtype, self.dtype):
+        if x.dtype.itemsize != self.dtype.itemsize or {x.kind, self.dtype.kind} & {"b", "c"}:
             raise DTypeError(f"cannot view the bits of {x} as {self.dtype}")
         return Spec(x.shape, self.dtype)
 

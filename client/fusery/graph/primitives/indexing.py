@@ -62,7 +62,9 @@ class Scatter(Primitive):
         checks.same_dtype("scatter", x, updates)
         checks.same_shape("scatter", _selected(x, indices), updates)
         if self.fn != "set":
-            checks.kinds(self.fn, x, BINARY[self.fn].kinds)
+            checks.kinds(
+                f"{self.fn} at indices", x, "iuf" if self.fn == "mul" else BINARY[self.fn].kinds
+            )
         return x
 
     def conditions(self, x: Spec, updates: Spec, *indices: Spec) -> list[Condition]:

@@ -8,7 +8,17 @@ from fusery.errors import ShapeError
 from fusery.graph.node import Primitive, primitive
 from fusery.graph.primitives import checks
 from fusery.graph.primitives.elementwise import BINARY
-from fusery.graph.spec import FLOAT64, INT64, Array, DType, Shape, Spec, accumulator, kind_of
+from fusery.graph.spec import (
+    COMPLEX128,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    Shape,
+    Spec,
+    accumulator,
+    kind_of,
+)
 
 COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -22,6 +32,7 @@ def identity(fn: str, dtype: DType) -> Any:
     """What a reduction with `fn` gives for no elements."""
     if fn in ("add", "mul"):
         return dtype.type(fn == "mul")
+    checks.kinds(fn, Spec((), dtype), "biuf")
     match kind_of(dtype):
         case "b":
             return np.bool_(fn == "min")
@@ -32,7 +43,7 @@ def identity(fn: str, dtype: DType) -> Any:
 
 def widened(x: Array) -> Array:
     """Floats as float64, so that the reference is more exact than what it judges."""
-    return x.astype(FLOAT64) if kind_of(x.dtype) == "f" else x
+    return x.astype({"f": FLOAT64, "c": COMPLEX128}.get(kind_of(x.dtype), x.dtype), copy=False)
 
 
 def check_combiner(fn: str, x: Spec) -> None:
@@ -85,6 +96,7 @@ class ArgSort(Primitive):
 
     def infer(self, x: Spec) -> Spec:
         checks.axis("sort", x, self.axis)
+        checks.kinds("sorting", x, "biuf")
         return Spec(x.shape, INT64)
 
     def evaluate(self, x: Array) -> Array:
@@ -97,7 +109,7 @@ class MatMul(Primitive):
 
     def infer(self, a: Spec, b: Spec) -> Spec:
         checks.same_dtype("matmul", a, b)
-        checks.kinds("matmul", a, "iuf")
+        checks.kinds("matmul", a, "iufc")
         if min(a.ndim, b.ndim) < 2 or a.shape[:-2] != b.shape[:-2]:
             raise ShapeError(f"cannot multiply {a} by {b}: they must be equal stacks of matrices")
         columns, rows = a.shape[-1], b.shape[-2]

@@ -126,7 +126,7 @@ class Conv(Primitive):
 
     def infer(self, x: Spec, w: Spec) -> Spec:
         checks.same_dtype("convolution", x, w)
-        checks.kinds("convolution", x, "iuf")
+        checks.kinds("convolution", x, "iufc")
         if x.ndim < 3 or w.ndim != x.ndim:
             raise ShapeError(
                 f"cannot convolve {x} with {w}",

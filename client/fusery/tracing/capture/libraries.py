@@ -5,7 +5,7 @@ import heapq
 import json
 import operator
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from fusery.array.rules.ufuncs import as_size
 from fusery.array.tensor import serialised
 from fusery.array.tensor import traced as traced_size
 from fusery.errors import DTypeError, OpenSizeError, UnsupportedError
-from fusery.graph.spec import FLOAT64, INT64, SHORT_NAMES
+from fusery.graph import complexes
+from fusery.graph.spec import COMPLEX128, FLOAT64, INT64, SHORT_NAMES
 from fusery.tracing import effects, session
 from fusery.tracing.capture.containers import Outside
 from fusery.tracing.capture.wrappers import Substitute, Wrapper, unwrapped
@@ -33,6 +34,8 @@ _HEAP_WRITERS = (heapq.heappush, heapq.heappop, heapq.heappushpop, heapq.heaprep
 
 def stand_in(value: Any) -> Any:
     """What a traced function is given in place of a library's function or object."""
+    if value is complex:
+        return _Complex(value)
     if isinstance(value, type):
         return NumPyFunction(value) if value in _SCALAR_TYPES or value is np.vectorize else value
     if isinstance(value, np.ufunc) and value.__name__ in _SCIPY:
@@ -52,6 +55,8 @@ def stand_in(value: Any) -> Any:
         return _Vectorized(value)
     if _is_math(value):
         return _MathFunction(value)
+    if module == "cmath" and value.__name__ in _CMATH:
+        return _ComplexFunction(value)
     is_function = module.partition(".")[0] == "numpy" and isinstance(value, Hashable)
     return NumPyFunction(value) if is_function else value  # a polynomial is callable, too
 
@@ -224,12 +229,52 @@ def _in_float64(function: Any, args: Sequence[Any]) -> Any:
 
 class _MathFunction(Wrapper):
     def __call__(self, *args: Any) -> Any:
-        if not any(isinstance(x, Tensor) and not x.shape for x in args):
+        if not _has_traced_number(args):
             return self.__wrapped__(*args)
         result = _in_float64(self.__wrapped__, args)
         if result.dtype == FLOAT64 and sizing.was_opened(result):
             sizing.assume(np.isfinite(result))  # where Python raises
-        return Tensor.over(ArrayMemory(result.node), scalar=True, weak=True)
+        return _python_number(result)
+
+
+def _python_number(x: Tensor) -> Tensor:
+    return Tensor.over(ArrayMemory(x.node), scalar=True, weak=True)
+
+
+def _has_traced_number(values: Iterable[Any]) -> bool:
+    return any(isinstance(x, Tensor) and not x.shape for x in values)
+
+
+def _complex(real: Any = 0.0, imag: Any = 0.0) -> Tensor:
+    a, b = (asarray(x, COMPLEX128 if np.iscomplexobj(x) else FLOAT64) for x in (real, imag))
+    x = a.real - b.imag if b.dtype == COMPLEX128 else a.real
+    y = b.real + a.imag if a.dtype == COMPLEX128 else b.real
+    return Tensor(complexes.from_parts(x.node, y.node))
+
+
+class _Complex(NumPyFunction):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not _has_traced_number([*args, *kwargs.values()]):
+            return complex(*args, **kwargs)
+        return _python_number(_complex(*args, **kwargs))
+
+
+_SAME_FOR_COMPLEX = """sqrt exp log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+    isnan isinf isfinite"""
+_CMATH: dict[str, Callable[..., Any]] = {
+    **{name: _MATH[name] for name in (*_SAME_FOR_COMPLEX.split(), "log")},
+    "phase": np.angle,
+    "polar": lambda z: (abs(z), np.angle(z)),
+    "rect": lambda r, phi: _complex(r.real * np.cos(phi.real), r.real * np.sin(phi.real)),
+}
+
+
+class _ComplexFunction(Wrapper):
+    def __call__(self, *args: Any) -> Any:
+        if not _has_traced_number(args):
+            return self.__wrapped__(*args)
+        result = _CMATH[self.__wrapped__.__name__](*[asarray(x, COMPLEX128) for x in args])
+        return trees.map_leaves(_python_number, result)
 
 
 class _Vectorized(Wrapper):

@@ -148,12 +148,12 @@ class Values(Rebinder):
 
     def _is_input(self, value: Any, source: Provenance) -> bool:
         if isinstance(value, np.generic):
-            is_number, is_float = value.dtype in SHORT_NAMES, isinstance(value, np.floating)
+            is_number, is_float = value.dtype in SHORT_NAMES, isinstance(value, np.inexact)
         elif type(value) is bool:
             # jit compiles for both values, so that a flag may choose a branch. A graph cannot.
             is_number, is_float = not self.session.reusable, False
         else:
-            is_float = type(value) is float
+            is_float = type(value) in (float, complex)
             is_number = is_float or (type(value) is int and -(2**63) <= value < 2**63)
         if source.numbers is Numbers.CHANGING and is_float and is_number:
             self.session.floats[source.name] = value

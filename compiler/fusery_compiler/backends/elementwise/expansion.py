@@ -8,7 +8,7 @@ from functools import partial
 
 from mlir import ir
 
-from fusery.graph.spec import BOOL, FLOAT16, FLOAT32, SHORT_NAMES, DType, kind_of
+from fusery.graph.spec import BOOL, FLOAT16, FLOAT32, REAL_DTYPES, DType, kind_of
 from fusery_compiler.backends.elementwise.library import Algorithm, Library, Parameter
 from fusery_compiler.backends.elementwise.number import element_type, unsigned
 from fusery_compiler.backends.elementwise.number import fma as multiply_add
@@ -21,7 +21,7 @@ from fusery_compiler.backends.elementwise.vector_math import (
     powers,
 )
 
-_DTYPES = {element_type(dtype): dtype for dtype in SHORT_NAMES if kind_of(dtype) != "u"}
+_DTYPES = {element_type(dtype): dtype for dtype in REAL_DTYPES if kind_of(dtype) != "u"}
 _CONVERSIONS = {"arith.extf", "arith.truncf", "arith.sitofp", "arith.uitofp"}
 _INTEGER_DIVISIONS = {
     "arith.divsi": division.quotient,

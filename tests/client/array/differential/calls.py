@@ -9,7 +9,7 @@ from inspect import Parameter
 
 import numpy as np
 
-from tests.client.array.differential.values import Argument, Code, Draws
+from tests.client.array.differential.values import DTYPES, Argument, Code, Draws
 from tests.numpy_checks import in_numpy
 
 _SIGNED = (
@@ -80,13 +80,14 @@ class Call:
 
 def compiled(source):
     names = {"np": np, "inf": np.inf, "nan": np.nan}
+    names |= {"infj": complex(0, np.inf), "nanj": complex(0, np.nan)}
     exec(source, names)
     return names["program"]
 
 
-def draw_call(draw, subject, common):
+def draw_call(draw, subject, common, dtypes=DTYPES):
     """Some of the parameters, by position up to some point and by name from there."""
-    given = Draws(draw, wildness=1 if subject.sums else 2)
+    given = Draws(draw, 1 if subject.sums else 2, dtypes)
     parameters, own = subject.parameters, subject.own
     places = [name for name, p in parameters.items() if p.kind <= Parameter.VAR_POSITIONAL]
     positional = places[: given.pick(0, 0, lambda: given.between(0, len(places)))]

@@ -77,6 +77,7 @@ add(
 
 # Elementwise
 add("real imag isposinf isneginf fix")
+add("angle", ROUNDS, z=Draws.array, deg=Draws.flag)
 add("sinc", SUMS)
 add("round around", decimals=small)
 add("where", {"always": ("x", "y")}, condition=Draws.array, x=Draws.operand, y=Draws.operand)

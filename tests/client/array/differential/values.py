@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 FLOATS = ("float64", "float32", "float16")
 INTEGERS = ("int64", "uint8", "int8", "int32", "uint64", "uint32", "int16", "uint16")
 DTYPES = (*FLOATS, *INTEGERS, "bool", *FLOATS, "int64", "bool")  # the usual ones twice
+COMPLEX = ("complex128", "complex64")
+WITH_COMPLEX = (*COMPLEX * 4, "float64", "float32", "int64", "float16", "bool")
 
 _below = functools.cache(lambda count: st.integers(0, count - 1))
 _bytes = functools.cache(lambda count: st.binary(min_size=count, max_size=count))
@@ -31,6 +33,14 @@ def palette(dtype, wildness):
     dtype = np.dtype(dtype)
     if dtype.kind == "b":
         return np.array([True, False])
+    if dtype.kind == "c":
+        parts = palette(np.finfo(dtype).dtype.name, wildness)
+        pairs = [
+            (x, parts[(3 * i + shift) % len(parts)])
+            for shift in (2, 1, 8)
+            for i, x in enumerate(parts)
+        ]
+        return np.array([*pairs, (0, 0)], parts.dtype).view(dtype)[:, 0]
     if dtype.kind == "f":
         limits = np.finfo(dtype)
         tame = [1, 0, 2, -1, 0.5, 3, -2.5, 0.1, 7, -0.3]
@@ -46,8 +56,8 @@ def palette(dtype, wildness):
 class Draws(dict):
     """The arguments drawn so far, by parameter, and the means to draw those that fit them."""
 
-    def __init__(self, draw, wildness):
-        self.draw, self.wildness = draw, wildness
+    def __init__(self, draw, wildness, dtypes=DTYPES):
+        self.draw, self.wildness, self.dtypes = draw, wildness, dtypes
 
     def pick(self, *options):
         """One of the options. A function among them is called, so that it draws only if picked."""
@@ -70,7 +80,7 @@ class Draws(dict):
         return tuple(self.size() for _ in range(self.pick(*ranks or (1, 2, 0, 3, 1, 2))))
 
     def dtype(self):
-        return self.pick(*DTYPES)
+        return self.pick(*self.dtypes)
 
     def among(self, values, shape):
         """An array of some of the values. One draw makes it all, which is far quicker."""
@@ -92,6 +102,8 @@ class Draws(dict):
 
     def number(self):
         number = self.pick(2, 0.5, 0, -1, 1, 3, -1.5, True, 300, -0.0, np.inf, np.nan, 2**53 + 1)
+        if COMPLEX[0] in self.dtypes:
+            number = self.pick(number, number, 1j, 0.5 - 2j)
         return self.passed(number)
 
     def passed(self, number):

@@ -21,6 +21,7 @@ _ANSWERED = [
     ("", "Weights sum to zero"),
     ("average", "division by zero"),
     # Calls whose meaning is plain, though NumPy stumbles over them.
+    ("digitize", "x may not be complex"),  # with no bins to compare it with
     ("clip", "missing 1 required positional argument"),
     ("clip", "when `a_min` and `a_max` are provided"),  # as None
     ("clip", "Python integer"),  # a bound beyond dtype=, which clips nothing
@@ -79,8 +80,10 @@ def _leaves(results):
 
 def _agreement(call, at, got, want):
     """Which elements of a result are right."""
-    if want.dtype.kind != "f":
+    if want.dtype.kind not in "fc":
         return got == want
+    if any(x.dtype.kind == "c" for x in (want, *_numbers(call))):
+        return _agreement_of_complex(call, at, got, want)
     same = _within(got, want, 0)
     flipped = same & (got == 0) & (np.signbit(got) != np.signbit(want)) & call.subject.signed_zeros
     if same.all() or not call.subject.rounds:
@@ -93,9 +96,27 @@ def _agreement(call, at, got, want):
     return (same | _within(got, want, tolerance)) & ~flipped
 
 
+def _agreement_of_complex(call, at, got, want):
+    """Errors count against the magnitude, and one infinity or NaN is as good as another.
+    test_complex.py holds functions to NumPy's own special values."""
+    limits = _precision(call, want.dtype)
+    step = ULPS * float(limits.eps)
+    with np.errstate(all="ignore"):
+        tolerance = abs(step * _wide(want)) + ULPS * float(limits.smallest_subnormal)
+        agrees = _within(got, want, tolerance) | ~(np.isfinite(got) | np.isfinite(want))
+        if agrees.all():
+            return agrees
+        tolerance = tolerance + _sensitivity(call, at, want, step)
+    return (
+        agrees
+        | _within(got, want, tolerance)
+        | _within(got, _in_float64(call, at, want), tolerance)
+    )
+
+
 def _wide(x):
-    """As float64, with 0 for what is not finite."""
-    return np.where(np.isfinite(x), x, 0).astype(np.float64)
+    """In double precision, with 0 for what is not finite."""
+    return np.where(np.isfinite(x), x, 0).astype(np.result_type(x, np.float64))
 
 
 def _within(got, want, tolerance):
@@ -110,12 +131,13 @@ def _precision(call, dtype):
     if {"out", "dtype", "signature"} & set(call.given):
         dtypes += [np.result_type(x, np.float16) for x in call.inputs if isinstance(x, np.ndarray)]
         dtypes += [np.result_type(call.given.get("dtype") or dtype, np.float16)]
-    return np.finfo(min(dtypes, key=lambda dtype: dtype.itemsize))
+    return max(map(np.finfo, dtypes), key=lambda limits: limits.eps)
 
 
 def _rerun(call, at, inputs, otherwise):
     """One of NumPy's results for other inputs, with float64 for every float dtype in the call."""
     source = call.reference.replace("float16", "float64").replace("float32", "float64")
+    source = source.replace("complex64", "complex128")
     try:
         result = _leaves(in_numpy(compiled(source), *inputs))[at]
     except Exception:
@@ -133,7 +155,7 @@ def _sensitivity(call, at, want, step):
     reals = [np.asarray(x) for x in reals]
     base, total = _rerun(call, at, reals, want), np.zeros(want.shape)
     for i, x in enumerate(reals):
-        for place in np.ndindex(x.shape) if x.dtype.kind == "f" else ():
+        for place in np.ndindex(x.shape) if x.dtype.kind in "fc" else ():
             moved = x.copy()
             moved[place] *= 1 - step
             result = _rerun(call, at, [*reals[:i], moved, *reals[i + 1 :]], base)
@@ -144,8 +166,10 @@ def _sensitivity(call, at, want, step):
 
 def _in_float64(call, at, want):
     """NumPy's result without its own rounding on the way, as when it accumulates in float16."""
-    floats = [isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in call.inputs]
-    inputs = [x.astype(np.float64) if is_float else x for x, is_float in zip(call.inputs, floats)]
+    floats = [isinstance(x, np.ndarray) and x.dtype.kind in "fc" for x in call.inputs]
+    inputs = [
+        x.astype(_wide(x).dtype) if is_float else x for x, is_float in zip(call.inputs, floats)
+    ]
     with np.errstate(over="ignore"):
         return _rerun(call, at, inputs, want).astype(want.dtype)
 
@@ -154,7 +178,7 @@ def _numbers(call):
     """The call's arrays and numbers, as arrays."""
     leaves = trees.flatten(list(call.given.values()))[0]
     arrays = [np.asarray(getattr(x, "value", x)) for x in leaves]
-    return [x for x in arrays if x.dtype.kind in "biuf"]
+    return [x for x in arrays if x.dtype.kind in "biufc"]
 
 
 def _selects_nothing(call, result):
@@ -191,7 +215,9 @@ def _argument_does_not_fit(call, got, want):
         targets.append(want.dtype)
     targets += [code for code in given.get("signature", "") if code.isalpha()]
     limits = [np.iinfo(dtype) for dtype in map(np.dtype, targets) if dtype.kind in "iu"]
-    floats = [value for x in _numbers(call) if x.dtype.kind == "f" for value in x.ravel().tolist()]
+    floats = [
+        value for x in _numbers(call) if x.dtype.kind in "fc" for value in x.real.ravel().tolist()
+    ]
     return not all(ends.min - 1 < value < ends.max + 1 for ends in limits for value in floats)
 
 
@@ -237,6 +263,13 @@ def _power_of_a_half(call, got, want):
     return is_power and has_half and ((want == 0) | ~np.isfinite(want)).all()
 
 
+def _complex_power_is_not_finite(call, got, want):
+    """C's `cpow` recovers a 0 from some products of infinities and NaN."""
+    is_power = any(word in call.source for word in ("power", "**", "__ipow__"))
+    is_finite = all(np.isfinite(x).all() for x in _numbers(call))
+    return is_power and want.dtype.kind == "c" and not is_finite and not want.any()
+
+
 def _einsum_sums_first(call, got, want):
     """(1 - 2) * inf is -inf, where 1 * inf - 2 * inf is NaN."""
     infinite = any(np.isinf(x).any() for x in _numbers(call))
@@ -264,6 +297,7 @@ _OPEN = (
     _partial_product_overflows,
     _partial_result_overflows,
     _power_of_a_half,
+    _complex_power_is_not_finite,
     _einsum_sums_first,
     _quantile_wraps_around,
     _blas_skips_a_zero,
