@@ -171,7 +171,7 @@ class _Planner:
 
         plan = driver.plan_graph(self.graph, self.target, self.options, watch, nodes, self.place)
         [fusion] = fusions
-        positions = {node: position for position, node in enumerate(fusion.graph.nodes)}
+        positions = {node: position for position, node in enumerate(fusion.graph.every_node)}
         marks: dict[str, _Marks] = {}
         for launch, kernel in zip(_launches(plan), fusion.prepare + fusion.run, strict=True):
             main = [stage for stage in kernel.stages if stage.kind != "map"] or kernel.stages

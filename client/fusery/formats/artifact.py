@@ -47,7 +47,7 @@ class Assertion(NamedTuple):
 
 @dataclass(frozen=True)
 class StepInfo:
-    """A launch of a kernel, a transfer, or a check.
+    """A launch of a kernel, a transfer, a jump, or a check.
 
     That is a check of indices against an axis of `size`, of a `condition`, of a dim's `bounds`,
     or of an `assertion`.
@@ -63,6 +63,8 @@ class StepInfo:
     bounds: Dim | None = since(2, None)
     only_sizes: bool = since(2, False)  # a GPU build's kernel on the host that touches no array
     assertion: Assertion | None = since(3, None)
+    origin: str = since(3, "")  # of a check, as an assertion has it
+    target: int | None = since(3, None)  # the step that a jump leads to
 
     def to_data(self) -> Data:
         data = written(self) | {"size": text.to_data(self.size)}
@@ -210,8 +212,10 @@ def _decode(data: Mapping[str, Any]) -> Manifest:
         sources, device = slots(item["sources"]), expect(item["device"], str)
         condition = Condition.from_data(item["condition"]) if "condition" in item else None
         bounds = dims_from_data([item["bounds"]])[0] if "bounds" in item else None
+        kinds = {"only_sizes": bool, "origin": str, "target": int}
+        later = {name: expect(item[name], kind) for name, kind in kinds.items() if name in item}
         info = StepInfo(
-            label, kernel, slots(item["slots"]), size, sources, device, condition, bounds
+            label, kernel, slots(item["slots"]), size, sources, device, condition, bounds, **later
         )
         if "assertion" in item:
             texts = (expect(each, str) for each in item["assertion"])

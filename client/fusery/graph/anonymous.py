@@ -10,7 +10,7 @@ from fusery.errors import FuseryError
 from fusery.graph import serialize
 from fusery.graph.graph import Binding, Graph
 from fusery.graph.node import Node, topological
-from fusery.graph.primitives import Input
+from fusery.graph.primitives import Gather, Input, Scatter
 from fusery.sizes import Dim
 from fusery.sizes.text import renamed
 
@@ -48,16 +48,18 @@ def anonymize(graph: Graph) -> Anonymous:
 
 def binding_with_lines(graph: Graph) -> Binding:
     """The graph's binding, with the lines for the errors that its anonymous form may raise."""
-    if not _may_raise(graph):
+    if not (graph.has_bodies or any(node.op.raises for node in graph.nodes)):
         return graph.binding
     numbered: list[Node] = []
     _data(graph, graph.slots, graph.numbered_dims, numbered)
-    lines = ((f"node #{i}", node.origin) for i, node in enumerate(numbered) if node.op.raises)
+    bodies = (body for node in graph.every_node for body in node.op.bodies)
+    sized = {node for body in bodies for node in (*body.definitions, *body.conditions.values())}
+    lines = (
+        (f"node #{i}", node.origin)
+        for i, node in enumerate(numbered)
+        if node.op.raises or node in sized or isinstance(node.op, Gather | Scatter)
+    )
     return replace(graph.binding, lines=tuple(lines))
-
-
-def _may_raise(graph: Graph) -> bool:
-    return any(node.op.raises or any(map(_may_raise, node.op.bodies)) for node in graph.nodes)
 
 
 def _data(

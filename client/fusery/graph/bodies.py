@@ -33,6 +33,27 @@ class Body(Graph):
     def replace(self, **changes: Any) -> Self:
         return super().replace(**{"conditions": self.conditions} | changes)
 
+    def substituted(
+        self, same: Mapping[Node, Node], inputs: Sequence[Node], outputs: Sequence[Node]
+    ) -> Self:
+        """A copy with these inputs, and with those outputs over the nodes that stand for some."""
+        new = dict(same)
+        for node in topological([*self.definitions, *outputs], lambda x: x not in same):
+            if node not in new:
+                new[node] = node.with_operands(new[x] for x in node.operands)
+        return self.replace(
+            inputs=inputs,
+            outputs=[new[node] for node in outputs],
+            definitions=[new[node] for node in self.definitions],
+            output_names=None,
+        )
+
+    @cached_property
+    def checked_dims(self) -> frozenset[Dim]:
+        """Those of which more is known inside it than outside."""
+        sides = (side for each in self.conditions for side in (each.left, each.right))
+        return frozenset([*self.defined_dims, *dims_in(sides)])
+
     @cached_property
     def given_dims(self) -> tuple[Dim, ...]:
         sides = (side for each in self._inherited for side in (each.left, each.right))

@@ -26,6 +26,7 @@ class Status(IntEnum):
     GPU_OUT_OF_MEMORY = 9
     GPU_FAILED = 10
     BAD_SIZE = 11
+    INTERRUPTED = 12
     BAD_DATA = 20
 
 

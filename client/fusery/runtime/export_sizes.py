@@ -104,7 +104,7 @@ class ExportedSizes:
         for number, step in enumerate(self._steps):
             if step.condition:
                 checks.append(f"{number} {step.condition.at(self.names)!s:.{LONGEST_TEXT}}")
-            elif dim := step.bounds and self.names[step.bounds]:
+            elif dim := step.bounds and self.names.get(step.bounds, step.bounds):
                 checks.append(f"{number} {dim.min} <= {dim.name:.200} <= {dim.max}")
         counts = f"dims {len(dims)} {len(sources)} {len(self._terms)} {len(checks)}"
         return [counts, *dims, *sources, *self._terms, *checks]

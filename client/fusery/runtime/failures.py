@@ -32,21 +32,21 @@ class Failure:
     values: Mapping[Dim, int] = field(default_factory=dict)  # as the binding does
 
     def __call__(self, status: int, step: int, index: int) -> NoReturn:
+        self.runtime.raise_if_interrupted(status)
         text = self.runtime.status_text(status).decode()
         if status == Status.INDEX_OUT_OF_RANGE:
             raise self._out_of_range(self.steps[step], index)
         # A runtime that an older program has loaded takes an assertion for a check of sizes.
         if status in (Status.BAD_DATA, Status.BAD_SIZE) and (failed := self.steps[step].assertion):
-            where = dict(self.binding.lines).get(failed.origin, failed.origin)
+            where = self._line(failed.origin)
             problem = {"code": failed.error, "detail": failed.message, "where": where}
             raise FuseryError.from_problem(problem)
         if status == Status.BAD_SIZE:
-            if condition := self.steps[step].condition:
-                ports = self.binding.inputs
-                solver = Solver([x.spec.shape for x in ports], [x.name for x in ports])
-                raise unmet(condition.at(self._names), self.values, index, solver)
-            if dim := self.steps[step].bounds:
-                check_range(self._names[dim], index, "the data")
+            try:
+                self._raise_bad_size(self.steps[step], index)
+            except FuseryError as error:
+                error.where = self._line(self.steps[step].origin) or error.where
+                raise
         if status == Status.OUT_OF_MEMORY:
             raise OutOfMemoryError(f"{text} for this call", hint="use smaller shapes")
         if status == Status.GPU_OUT_OF_MEMORY:
@@ -54,6 +54,18 @@ class Failure:
         if status in _TARGET_HINTS:
             raise TargetError(text, hint=_TARGET_HINTS[status])
         raise FuseryError(text)
+
+    def _line(self, origin: str) -> str:
+        return dict(self.binding.lines).get(origin, origin)
+
+    def _raise_bad_size(self, step: StepInfo, value: int) -> None:
+        """A dim that a loop or a branch defines for itself has no name of the user's."""
+        if step.condition:
+            ports = self.binding.inputs
+            solver = Solver([x.spec.shape for x in ports], [x.name for x in ports])
+            raise unmet(step.condition.at(self._names), self.values, value, solver)
+        if step.bounds:
+            check_range(self._names.get(step.bounds, step.bounds), value, "the data")
 
     @property
     def _names(self) -> dict[Dim, Dim]:
@@ -77,7 +89,7 @@ class Failure:
             )
         return OutOfRangeError(
             f"index {index} is out of range for an axis of size {size}",
-            where=f"input {listed(names)}" if names else None,
+            where=self._line(step.origin) or (f"input {listed(names)}" if names else None),
             hint=hint,
             details={"index": index, "size": str(size) if is_open(size) else size},
         )

@@ -25,7 +25,7 @@ class Runtime:
     """The thread pool, the walker of steps and the bridge to Python, which programs share."""
 
     def __init__(self, code: bytes) -> None:
-        library = _open(code)
+        self._library = library = _open(code)
         self.table = _function(library, "fusery_get_runtime", c_void_p)()
         self.status_text = _function(library, "fusery_status_text", c_char_p, c_int)
         self.free_idle_arenas = _function(library, "fusery_free_idle_arenas", None)
@@ -34,6 +34,11 @@ class Runtime:
             ("fusery_python_function", library)
         )
         _function(library, "fusery_python_start", None, POINTER(abi.PythonApi))(abi.python_api())
+
+    def raise_if_interrupted(self, status: int) -> None:
+        """Raise what a handler of a signal raised during a call, such as KeyboardInterrupt."""
+        if status == abi.Status.INTERRUPTED:
+            ctypes.PYFUNCTYPE(c_void_p)(("fusery_python_reraise", self._library))()
 
     def builtin(self, callee: abi.Callee) -> Callable[..., Any]:
         """A built-in function that calls the callee, and keeps it alive."""

@@ -104,7 +104,8 @@ class Program:
                 raise ArgumentError(f"the program has no open size '{name}'", hint=hint)
             check_range(dims[name], value, "the sizes to time at")
         chosen = {dims[name]: value for name, value in named.items()}
-        needs = [x.condition.at(self._callee.names) for x in self.manifest.run if x.condition]
+        certain = (step for step in self.manifest.run if not step.origin)  # not in a loop or branch
+        needs = [step.condition.at(self._callee.names) for step in certain if step.condition]
 
         def fit(values: dict[Dim, int]) -> bool:
             return not any(condition.at(values | chosen).never_holds for condition in needs)

@@ -55,6 +55,7 @@ def _disconnect(library: Library, session: Array) -> None:
 
 def _succeed(runtime: Runtime, status: int) -> None:
     if status:
+        runtime.raise_if_interrupted(status)
         raise TargetError(f"the kernel cannot run: {runtime.status_text(status).decode()}")
 
 

@@ -87,6 +87,12 @@ class Formula:
         return access is not None and access.strides in ((), (1,))
 
     @property
+    def whole_buffer(self) -> Buffer | None:
+        """The buffer that it is all of, in row-major order, if there is one."""
+        buffer = self.reads[0].buffer if self.is_row_major else None
+        return buffer if buffer and buffer.size == self.size else None
+
+    @property
     def before_widening(self) -> "Formula | None":
         """What it was cast from, if it is half floats as float32."""
         match self.body:

@@ -47,6 +47,7 @@ class Check:
     operands: tuple[Location, ...]  # an int64 each: the lowest, the highest, and an open size
     size: int
     slots: tuple[int, ...]  # the inputs that the indices come from, for the message
+    origin: str = ""  # of the node that indexes, in a program with loops or branches
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Require:
 
     operands: tuple[Location, ...]  # the value, and the two ends of the range
     reason: Dim | Condition | Assertion
+    origin: str = ""  # of a check of sizes that a loop or a branch makes
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,27 @@ class Transfer:
     length: Location | None = None  # if its size is open, an int64 on the host: the bytes in use
 
 
-Step: TypeAlias = Launch | Check | Require | Connect | Transfer
+JumpKind: TypeAlias = Literal["always", "unless", "enter", "repeat"]
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Go on at another step.
+
+    always
+    unless  a bool holds
+    enter   a loop: its index becomes 0, and the jump is taken if no step is to run
+    repeat  its index grows by 1, and the jump is taken if another step is to run
+
+    The last two read the index, the count, and a bool if the loop has a condition.
+    """
+
+    kind: JumpKind
+    operands: tuple[Location, ...]
+    target: int
+
+
+Step: TypeAlias = Launch | Check | Require | Connect | Transfer | Jump
 
 
 def locations_of(step: Step) -> list[tuple[Location, bool]]:
@@ -83,6 +105,9 @@ def locations_of(step: Step) -> list[tuple[Location, bool]]:
             return list(zip(step.operands, step.written, strict=True))
         case Check() | Require():
             return [(at, False) for at in step.operands]
+        case Jump():
+            counts = step.kind in ("enter", "repeat")
+            return [(at, counts and i == 0) for i, at in enumerate(step.operands)]
         case Connect():
             return [(step.session, True)]
         case Transfer():

@@ -13,6 +13,7 @@ from fusery_compiler.ir.plan import (
     Check,
     CompiledKernel,
     Connect,
+    Jump,
     Launch,
     Location,
     Plan,
@@ -22,7 +23,7 @@ from fusery_compiler.ir.plan import (
     locations_of,
 )
 
-PLAN_FORMAT, KERNEL_FORMAT, VERSION = "fusery.plan", "fusery.kernel", 2
+PLAN_FORMAT, KERNEL_FORMAT, VERSION = "fusery.plan", "fusery.kernel", 3
 
 
 def encode_plan(plan: Plan) -> bytes:
@@ -37,7 +38,9 @@ def encode_plan(plan: Plan) -> bytes:
         "defined_dims": list(map(text.to_data, plan.defined_dims)),
         "largest_buffers": list(map(text.to_data, plan.largest_buffers)),
     }
-    return _document(PLAN_FORMAT, fields)
+    steps = (*plan.prepare, *plan.run)
+    has_bodies = any(isinstance(step, Jump) or getattr(step, "origin", "") for step in steps)
+    return _document(PLAN_FORMAT, fields, 3 if has_bodies else 2)
 
 
 def decode_plan(data: bytes) -> Plan:
@@ -70,8 +73,8 @@ def decode_kernel(data: bytes) -> CompiledKernel:
         return CompiledKernel(**fields)
 
 
-def _document(name: str, fields: dict[str, Any]) -> bytes:
-    return canonical_json({"format": name, "version": VERSION, "fields": fields})
+def _document(name: str, fields: dict[str, Any], version: int = 2) -> bytes:
+    return canonical_json({"format": name, "version": version, "fields": fields})
 
 
 def _fields(name: str, document: bytes) -> dict[str, Any]:
@@ -93,6 +96,10 @@ def _encode_step(step: Step) -> list[Any]:
             fields = {"condition": condition.to_data()}
         case Require(_, Assertion() as assertion):
             fields = {"assertion": assertion}
+        case Jump():
+            fields = vars(step)
+    if isinstance(step, Check | Require) and step.origin:
+        fields["origin"] = step.origin
     operands = [astuple(location) for location, _ in locations_of(step)]
     return [type(step).__name__.lower(), fields | {"operands": operands}]
 
@@ -100,17 +107,20 @@ def _encode_step(step: Step) -> list[Any]:
 def _decode_step(data: Any) -> Step:
     kind, fields = data
     operands = tuple(Location(*location) for location in fields["operands"])
+    origin = fields.get("origin", "")
     match kind:
+        case "jump":
+            return Jump(fields["kind"], operands, fields["target"])
         case "connect":
             return Connect(*operands)
         case "transfer":
             return Transfer(*operands)
         case "check":
-            return Check(operands, text.from_data(fields["size"]), tuple(fields["slots"]))
+            return Check(operands, text.from_data(fields["size"]), tuple(fields["slots"]), origin)
         case "require" if "dim" in fields:
-            return Require(operands, *dims_from_data([fields["dim"]]))
+            return Require(operands, dims_from_data([fields["dim"]])[0], origin)
         case "require" if "assertion" in fields:
             return Require(operands, Assertion(*fields["assertion"]))
         case "require":
-            return Require(operands, Condition.from_data(fields["condition"]))
+            return Require(operands, Condition.from_data(fields["condition"]), origin)
     return Launch(**fields | {"operands": operands, "written": tuple(fields["written"])})

@@ -24,7 +24,7 @@ class Product:
     rows: list[int]
     columns: list[int]
     depth: list[int]
-    is_fixed: Callable[[Formula], bool]  # whether an operand can be copied once, at load
+    is_fixed: Callable[[Formula], bool]  # whether an operand can be copied once, and ahead
     read_transposed: bool  # whether its user wants the rows as the last axis
 
     @property

@@ -29,6 +29,7 @@ from fusery_compiler.ir.memory import GpuMemory
 from fusery_compiler.ir.plan import (
     Check,
     CompiledKernel,
+    Jump,
     Launch,
     Plan,
     Require,
@@ -41,6 +42,7 @@ from fusery_compiler.machines import host_machine
 from fusery_compiler.native import zig
 
 _ADDRESSABLE_BYTES = 2**56
+_JUMPS = {"always": "jump", "unless": "branch", "enter": "enter a loop", "repeat": "repeat"}
 
 
 def warm(target: str) -> None:
@@ -137,13 +139,15 @@ def _describe(step: Step, plan: Plan, beside_gpu: bool) -> StepInfo:
                 step.label, step.kernel, slots, device=step.device, only_sizes=only_sizes
             )
         case Check():
-            return StepInfo("check indices", None, slots, step.size, step.slots)
+            return StepInfo("check indices", None, slots, step.size, step.slots, origin=step.origin)
         case Require(_, Dim() as dim):
-            return StepInfo("check a size", None, slots, bounds=dim)
+            return StepInfo("check a size", None, slots, bounds=dim, origin=step.origin)
         case Require(_, Condition() as condition):
-            return StepInfo("check sizes", None, slots, condition=condition)
+            return StepInfo("check sizes", None, slots, condition=condition, origin=step.origin)
         case Require(_, Assertion() as assertion):
             return StepInfo("check the data", None, slots, assertion=assertion)
+        case Jump():
+            return StepInfo(_JUMPS[step.kind], None, slots, target=step.target)
         case Transfer(source, target, length):
             amount = f"{'up to ' if length else ''}{source.nbytes} bytes"
             way = "to" if target.space.startswith("gpu") else "from"
@@ -154,8 +158,9 @@ def _describe(step: Step, plan: Plan, beside_gpu: bool) -> StepInfo:
 def _only_sizes(step: Launch, plan: Plan) -> bool:
     """Whether it touches nothing but the dims, and single numbers in the host's arena."""
     dims = ("input", len(plan.inputs)), ("output", len(plan.outputs))
-    return bool(plan.given_dims or plan.defined_dims) and all(
-        (at.space, at.index) in dims or (at.space, at.nbytes) == ("arena", INT64.itemsize)
+    has_sizes = plan.given_dims or plan.defined_dims or any(isinstance(x, Jump) for x in plan.run)
+    return bool(has_sizes) and all(
+        (at.space, at.index) in dims or (at.space == "arena" and at.nbytes <= INT64.itemsize)
         for at in step.operands
     )
 

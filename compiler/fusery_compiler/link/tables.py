@@ -20,6 +20,8 @@ from fusery_compiler.ir.plan import (
     Connect,
     GpuSpace,
     HostSpace,
+    Jump,
+    JumpKind,
     Launch,
     Plan,
     Require,
@@ -30,6 +32,7 @@ from fusery_compiler.ir.plan import (
 
 _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(GpuSpace)))}
 _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER, _REQUIRE, _COUNTED_LAUNCH = range(7)
+_JUMPS = {kind: number for number, kind in enumerate(get_args(JumpKind), 7)}
 _LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
 _CPU_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 # With the bits of system.h for what lies beyond the levels.
@@ -111,6 +114,8 @@ def _step_tables(
                 kind, argument = _CONNECT, 0
             case Transfer():
                 kind, argument = _TRANSFER, 0
+            case Jump():
+                kind, argument = _JUMPS[step.kind], step.target
         operands = locations_of(step)
         first = len(packed_locations) // _LOCATION.size
         packed_steps += _STEP.pack(kind, len(operands), first, argument)

@@ -15,7 +15,7 @@ from fusery_compiler import toolchain
 from fusery_compiler.native import zig
 
 SOURCES = Path(__file__).parent
-_RUNTIME = ("execute", "pool", "system", "blocks", "python", "gpu", "cuda", "opencl")
+_RUNTIME = ("execute", "pool", "watch", "system", "blocks", "python", "gpu", "cuda", "opencl")
 _RUNNER = ("runner", "npy", "dims")
 
 

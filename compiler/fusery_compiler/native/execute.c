@@ -39,17 +39,27 @@ static fusery_status require(const step *step, const int64_t *const *operands, f
   return within ? FUSERY_OK : fail(call, step->argument ? FUSERY_BAD_DATA : FUSERY_BAD_SIZE, value);
 }
 
+/* The operands are a bool, or else a loop's index, its count and perhaps a bool. */
+static bool jumps(const step *step, void *const *operands) {
+  if (step->kind == STEP_JUMP_UNLESS) return !*(const char *)operands[0];
+  int64_t *index = operands[0], count = *(const int64_t *)operands[1];
+  *index = step->kind == STEP_ENTER ? 0 : *index + 1;
+  bool runs = *index < count && (step->operand_count < 3 || *(const char *)operands[2]);
+  return runs == (step->kind == STEP_REPEAT);
+}
+
 static fusery_status launch(const kernel *kernel, bool counted, const phase *phase,
-                            void *const *operands, const fusery_call *call) {
-  char *scratch = (char *)call->arena + phase->scratch_offset;
-  job job = {kernel->function, operands, scratch, phase->scratch_bytes};
+                            void *const *operands, const gpu_call *gpu) {
+  char *scratch = (char *)gpu->call->arena + phase->scratch_offset;
+  job job = {kernel->function, operands, scratch, phase->scratch_bytes, gpu->watch};
   if (counted) kernel->function(operands, scratch, 0, 0);
   uint64_t tasks = counted ? *(uint64_t *)scratch : kernel->tasks;
   if (tasks) pool_run(&job, (uint32_t)tasks);
   return FUSERY_OK;
 }
 
-static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const step *step) {
+static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const step *step,
+                                 uint32_t *next) {
   const fusery_program *program = gpu->program;
   fusery_call *call = gpu->call;
   TRY(gpu_wait(gpu));
@@ -63,7 +73,10 @@ static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const 
   if (step->kind == STEP_CHECK) return check(step, (const int64_t **)operands, call);
   if (step->kind == STEP_REQUIRE) return require(step, (const int64_t **)operands, call);
   bool counted = step->kind == STEP_COUNTED_LAUNCH;
-  return launch(&program->kernels[step->argument], counted, phase, operands, call);
+  if (counted || step->kind == STEP_LAUNCH)
+    return launch(&program->kernels[step->argument], counted, phase, operands, gpu);
+  if (jumps(step, operands)) *next = (uint32_t)step->argument;
+  return FUSERY_OK;
 }
 
 /* The operands are the source, the target, and how many of their bytes are in use if not all. */
@@ -76,7 +89,8 @@ static fusery_status transfer(const gpu_call *gpu, const step *step, const locat
   return gpu_copy(gpu, &part, address(gpu->program, gpu->call, &operands[!to_gpu]), to_gpu);
 }
 
-/* The launches on a GPU that follow each other go as one, unless they are wanted one by one. */
+/* The launches on a GPU that follow each other go as one, unless they are wanted one by one.
+ * No jump leads into their midst, since a jump comes before every step that one leads to. */
 static uint32_t steps_at_once(const gpu_call *gpu, const phase *phase, uint32_t first) {
   const fusery_call *call = gpu->call;
   if (gpu->which != FUSERY_RUN || call->first_step || call->end_step || call->step_nanoseconds)
@@ -86,15 +100,23 @@ static uint32_t steps_at_once(const gpu_call *gpu, const phase *phase, uint32_t 
   return end > first ? end - first : 1;
 }
 
-static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number, uint32_t count) {
+/* Runs a step, or several at once, and says which comes next. */
+static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number, uint32_t *next) {
   const step *step = &phase->steps[number];
+  *next = number + 1;
   switch ((enum step_kind)step->kind) {
     case STEP_LAUNCH:
     case STEP_COUNTED_LAUNCH:
     case STEP_REQUIRE:
-    case STEP_CHECK: return run_on_host(gpu, phase, step);
+    case STEP_CHECK:
+    case STEP_JUMP_UNLESS:
+    case STEP_ENTER:
+    case STEP_REPEAT: return run_on_host(gpu, phase, step, next);
+    case STEP_JUMP: *next = (uint32_t)step->argument; return FUSERY_OK;
     case STEP_CONNECT: return gpu_connect(gpu);
-    case STEP_GPU_LAUNCH: return gpu_launch(gpu, number, count);
+    case STEP_GPU_LAUNCH:
+      *next = number + steps_at_once(gpu, phase, number);
+      return gpu_launch(gpu, number, *next - number);
     case STEP_TRANSFER: return transfer(gpu, step, phase->locations + step->first_operand);
   }
   return FUSERY_WRONG_ABI;
@@ -103,12 +125,15 @@ static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number
 static fusery_status run_steps(gpu_call *gpu, const phase *phase) {
   fusery_call *call = gpu->call;
   uint64_t end = call->end_step ? call->end_step : phase->step_count;
-  for (uint32_t i = call->first_step, count; i < end; i += count) {
+  for (uint32_t i = call->first_step; call->step_nanoseconds && i < end; i++)
+    call->step_nanoseconds[i] = 0;
+  for (uint32_t i = call->first_step, next; i < end; i = next) {
     uint64_t start = call->step_nanoseconds ? nanoseconds() : 0;
-    count = steps_at_once(gpu, phase, i);
-    fusery_status status = run_step(gpu, phase, i, count);
+    fusery_status status = run_step(gpu, phase, i, &next);
     if (call->step_nanoseconds && status == FUSERY_OK) status = gpu_wait(gpu);
-    if (call->step_nanoseconds) call->step_nanoseconds[i] = nanoseconds() - start;
+    if (call->step_nanoseconds) call->step_nanoseconds[i] += nanoseconds() - start;
+    bool goes_on = status == FUSERY_OK && next < end;
+    if (goes_on ? watch_stops(gpu->watch) : gpu->watch->stopped) status = FUSERY_INTERRUPTED;
     if (status != FUSERY_OK) {
       call->failed_step = i;
       return status;
@@ -128,7 +153,8 @@ static fusery_status execute(const fusery_program *program, fusery_phase which, 
   const phase *phase = &program->phases[which];
   if (!meets_cpu_level(program->cpu_level)) return FUSERY_WRONG_PROCESSOR;
   if (!is_sound(phase, call)) return FUSERY_BAD_CALL;
-  gpu_call gpu = {program, which, call, NULL};
+  watch watch = new_watch();
+  gpu_call gpu = {program, which, call, NULL, &watch};
   TRY(gpu_begin(&gpu));
   uint64_t callers_mode = float_mode();
   if (callers_mode != DEFAULT_FLOAT_MODE) set_float_mode(DEFAULT_FLOAT_MODE);
@@ -151,6 +177,7 @@ const char *fusery_status_text(fusery_status status) {
     case FUSERY_WRONG_PROCESSOR: return "the program uses instructions that this processor lacks";
     case FUSERY_OUT_OF_MEMORY: return "there is not enough memory";
     case FUSERY_BAD_SIZE: return "a size is outside its bounds, or sizes do not fit together";
+    case FUSERY_INTERRUPTED: return "the call was interrupted";
     case FUSERY_BAD_DATA: return "the data fails a check, as a singular matrix does";
     case FUSERY_NO_GPU:
     case FUSERY_OLD_DRIVER:

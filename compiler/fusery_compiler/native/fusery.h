@@ -30,6 +30,7 @@ typedef enum {
   FUSERY_GPU_OUT_OF_MEMORY = 9,
   FUSERY_GPU_FAILED = 10,
   FUSERY_BAD_SIZE = 11, /* a size outside its bounds, or some that do not fit together */
+  FUSERY_INTERRUPTED = 12, /* see fusery_set_interrupt */
   FUSERY_BAD_DATA = 20, /* an assertion failed, as for a singular matrix; see failed_step */
 } fusery_status;
 
@@ -43,7 +44,7 @@ typedef struct {
   void *arena;               /* one for each concurrent call; it keeps nothing between calls */
   uint64_t arena_bytes;
   uint32_t first_step, end_step; /* a part of the phase to run; an end of 0 means all of it */
-  uint64_t *step_nanoseconds;    /* if set, receives the time of each step */
+  uint64_t *step_nanoseconds;    /* if set, receives the time of each step, over all its runs */
   uint32_t failed_step;
   int64_t failed_index;
 } fusery_call;
@@ -70,6 +71,12 @@ typedef struct {
 /* In the runtime's library. */
 FUSERY_API const fusery_runtime *fusery_get_runtime(void);
 FUSERY_API const char *fusery_status_text(fusery_status);
+
+/* During a long call, its own thread asks this function about twenty times a second whether to
+ * stop. There is one for the process, or NULL. A call that is stopped leaves its outputs half
+ * written, and the program usable. */
+typedef int (*fusery_interrupt)(void);
+FUSERY_API void fusery_set_interrupt(fusery_interrupt);
 
 /* A program that uses a GPU keeps its kernels and weights there from fusery_prepare until this.
  * With CUDA, an input or an output that no CPU kernel touches may be a device pointer. */

@@ -139,7 +139,8 @@ fusery_status gpu_end(gpu_call *gpu, fusery_status so_far) {
   bool is_prepared = gpu->which == FUSERY_PREPARE &&
                      (!end || end == gpu->program->phases[FUSERY_PREPARE].step_count);
   bool is_suspect = status != FUSERY_OK && status != FUSERY_INDEX_OUT_OF_RANGE &&
-                    status != FUSERY_BAD_SIZE && status != FUSERY_BAD_DATA;
+                    status != FUSERY_BAD_SIZE && status != FUSERY_BAD_DATA &&
+                    status != FUSERY_INTERRUPTED;
   if (is_prepared || is_suspect)
     close_lanes(gpu->lane);
   else

@@ -8,6 +8,7 @@
 #include <sys/types.h>
 
 #include "program.h"
+#include "watch.h"
 
 enum { BLOCK_THREADS = 256, OPERAND_ALIGNMENT = 16 };
 
@@ -35,6 +36,7 @@ typedef struct {
   fusery_phase which;
   fusery_call *call;
   lane *lane;
+  watch *watch;
 } gpu_call;
 
 /* Sessions and lanes start as zeros, and are closed even if opening them failed. */

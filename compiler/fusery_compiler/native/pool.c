@@ -24,6 +24,7 @@ enum {
   CLAIM_DIVISOR = 4,        /* a claim takes this part of what is left of a share */
   YIELD_AFTER_NS = 20000,   /* from here on, a spinning thread offers its processor to others */
   SLEEP_AFTER_NS = 500000,  /* long enough to bridge the gaps between kernels and between calls */
+  QUICK_NS = 10000000,      /* a thread whose tasks took less takes more at once */
   SLEEPER = 1, COUNTED = 2, /* a word that threads wait on is count * COUNTED + SLEEPER */
 };
 
@@ -64,15 +65,32 @@ static bool claim(_Atomic uint64_t *share, bool from_front, range *claimed) {
   }
 }
 
+/* How many tasks a thread runs between two polls of the watch, and when it last did. */
+typedef struct {
+  uint64_t tasks, polled;
+} pace;
+
+static void run_tasks(const job *job, uint32_t thread, range tasks, pace *pace) {
+  char *scratch = job->scratch + thread * job->scratch_bytes;
+  for (uint64_t begin = tasks.begin, end; begin < tasks.end; begin = end) {
+    if (watch_stops(job->watch)) return;
+    end = begin + pace->tasks < tasks.end ? begin + pace->tasks : tasks.end;
+    job->function(job->operands, scratch, (int64_t)begin, (int64_t)end);
+    uint64_t now = rough_nanoseconds();
+    if (end - begin == pace->tasks && now - pace->polled < QUICK_NS) pace->tasks *= 8;
+    pace->polled = now;
+  }
+}
+
 static void take_part(uint32_t thread) {
   uint32_t sharers = atomic_load_explicit(&pool.sharers, memory_order_relaxed);
   if (thread >= sharers) return;
   uint32_t done = 0;
+  pace pace = {1, rough_nanoseconds()};
   for (uint32_t distance = 0; distance < sharers; distance++) {
     range tasks;
     while (claim(&pool.shares[(thread + distance) % sharers].unclaimed, distance == 0, &tasks)) {
-      char *scratch = pool.job.scratch + thread * pool.job.scratch_bytes;
-      pool.job.function(pool.job.operands, scratch, tasks.begin, tasks.end);
+      run_tasks(&pool.job, thread, tasks, &pace);
       done += tasks.end - tasks.begin;
     }
   }
@@ -80,8 +98,9 @@ static void take_part(uint32_t thread) {
     wake_all(&pool.unfinished);
 }
 
-/* Spins, and then sleeps, until a word's count differs from `old`. Returns the new count. */
-static uint32_t await_change(_Atomic uint32_t *word, uint32_t old) {
+/* Spins, and then sleeps, until a word's count differs from `old`. Returns the new count.
+ * A caller goes on polling its watch, since the workers rely on that to stop. */
+static uint32_t await_change(_Atomic uint32_t *word, uint32_t old, watch *watch) {
   uint64_t start = 0;
   for (uint32_t spins = 1;; spins++) {
     uint32_t seen = atomic_load_explicit(word, memory_order_acquire);
@@ -92,7 +111,8 @@ static uint32_t await_change(_Atomic uint32_t *word, uint32_t old) {
     if (!start) start = now;
     if (now - start > SLEEP_AFTER_NS) {
       if (atomic_compare_exchange_strong(word, &seen, seen | SLEEPER))
-        sleep_on(word, seen | SLEEPER);
+        sleep_on(word, seen | SLEEPER, watch ? WATCH_PERIOD_NS : 0);
+      if (watch) watch_stops(watch);
     } else if (now - start > YIELD_AFTER_NS) {
       sched_yield();
     }
@@ -102,7 +122,7 @@ static uint32_t await_change(_Atomic uint32_t *word, uint32_t old) {
 static void *work(void *thread) {
   set_float_mode(DEFAULT_FLOAT_MODE);
   for (uint32_t seen = 0;;) {
-    seen = await_change(&pool.announced, seen);
+    seen = await_change(&pool.announced, seen, NULL);
     take_part((uint32_t)(uintptr_t)thread);
   }
   return NULL;
@@ -141,10 +161,14 @@ uint32_t pool_threads(void) {
 }
 
 void pool_run(const job *job, uint32_t tasks) {
+  if (tasks == 1) {
+    job->function(job->operands, job->scratch, 0, 1);
+    return;
+  }
   uint32_t threads = pool_threads();
   /* When another caller has the pool, the processors are busy already. */
-  if (tasks == 1 || threads == 1 || atomic_exchange(&pool.busy, true)) {
-    job->function(job->operands, job->scratch, 0, tasks);
+  if (threads == 1 || atomic_exchange(&pool.busy, true)) {
+    run_tasks(job, 0, (range){0, tasks}, &(pace){1, rough_nanoseconds()});
     return;
   }
   if (!pool.started) start_workers(threads);
@@ -158,7 +182,7 @@ void pool_run(const job *job, uint32_t tasks) {
   }
   if (atomic_exchange(&pool.announced, ++pool.jobs * COUNTED) & SLEEPER) wake_all(&pool.announced);
   take_part(0);
-  for (uint32_t left = tasks; left;) left = await_change(&pool.unfinished, left);
+  for (uint32_t left = tasks; left;) left = await_change(&pool.unfinished, left, job->watch);
   atomic_store_explicit(&pool.busy, false, memory_order_release);
 }
 

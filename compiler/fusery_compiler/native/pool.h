@@ -3,12 +3,14 @@
 #define FUSERY_POOL_H
 
 #include "program.h"
+#include "watch.h"
 
 typedef struct {
   kernel_function *function;
   void *const *operands;
   char *scratch; /* scratch_bytes for each of pool_threads() threads */
   uint64_t scratch_bytes;
+  watch *watch; /* once it stops, the tasks that are left are dropped */
 } job;
 
 /* How many threads may work on a job, the caller included. */

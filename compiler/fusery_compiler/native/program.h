@@ -39,13 +39,17 @@ enum step_kind {
   STEP_TRANSFER,
   STEP_REQUIRE,
   STEP_COUNTED_LAUNCH, /* of a kernel that, given no task, writes how many it has to its scratch */
+  STEP_JUMP,           /* plan.py describes this and the next three */
+  STEP_JUMP_UNLESS,
+  STEP_ENTER,
+  STEP_REPEAT,
 };
 
 typedef struct {
   uint32_t kind;
   uint32_t operand_count;
   uint64_t first_operand; /* among the phase's locations */
-  int64_t argument;       /* a launch's kernel, or the size that a check holds indices to */
+  int64_t argument;       /* a launch's kernel, a jump's target, or the size that a check allows */
 } step;
 
 /* An arena holds the planned buffers, then one step's operand addresses, then threads' scratch. */

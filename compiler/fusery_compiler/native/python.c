@@ -5,11 +5,15 @@
  * all from Python's stable ABI or NumPy 2's. It takes only arrays that kernels can use as they are,
  * and answers NotImplemented to anything else, which the client then converts or refuses.
  */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <stdbool.h>
 #include <string.h>
 
 #include "blocks.h"
 #include "fusery.h"
+#include "gpu.h"
+#include "system.h"
 
 typedef struct object object;
 
@@ -71,6 +75,36 @@ typedef struct {
 } callee;
 
 static python_api python;
+
+/* These are looked up in the process, since clients of every version fill a python_api. */
+static struct {
+  int (*PyGILState_Ensure)(void);
+  void (*PyGILState_Release)(int);
+  int (*PyErr_CheckSignals)(void);
+  void (*PyErr_Fetch)(object **, object **, object **);
+  void (*PyErr_Restore)(object *, object *, object *);
+} signals;
+static const char *const signal_names[] = {"PyGILState_Ensure", "PyGILState_Release",
+                                           "PyErr_CheckSignals", "PyErr_Fetch", "PyErr_Restore", NULL};
+static object *interruption[3]; /* what a handler raised, until the call has returned */
+
+/* Runs Python's handlers of signals, which only the main thread can. One that raises stops a call. */
+static int is_interrupted(void) {
+  if (!is_main_thread()) return false;
+  int state = signals.PyGILState_Ensure();
+  bool raised = signals.PyErr_CheckSignals() < 0;
+  if (raised) signals.PyErr_Fetch(&interruption[0], &interruption[1], &interruption[2]);
+  signals.PyGILState_Release(state);
+  return raised;
+}
+
+/* Raises what stopped the latest call. */
+FUSERY_API object *fusery_python_reraise(void) {
+  object *type = interruption[0], *value = interruption[1], *traceback = interruption[2];
+  memset(interruption, 0, sizeof interruption);
+  signals.PyErr_Restore(type, value, traceback);
+  return NULL;
+}
 
 static array *fields(object *value) { return (array *)((char *)value + python.header_bytes); }
 
@@ -202,12 +236,17 @@ static object *call_program(object *self, object *const *arguments, intptr_t cou
   }
   if (status == FUSERY_OK) return results;
   python.Py_DecRef(results);
+  if (status == FUSERY_INTERRUPTED) return fusery_python_reraise();
   python.PyErr_Clear();
   return python.PyObject_CallFunction(callee->fail, "iIL", (int)status, call.failed_step,
                                       (long long)call.failed_index);
 }
 
-FUSERY_API void fusery_python_start(const python_api *api) { python = *api; }
+FUSERY_API void fusery_python_start(const python_api *api) {
+  python = *api;
+  if (!find_functions(RTLD_DEFAULT, signal_names, (void **)&signals))
+    fusery_set_interrupt(is_interrupted);
+}
 
 /* The function for a callee, which lies in the data of an array that the function keeps alive. */
 FUSERY_API object *fusery_python_function(object *callee_array) {

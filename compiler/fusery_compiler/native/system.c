@@ -10,21 +10,29 @@
 #include <time.h>
 #include <unistd.h>
 
-uint64_t nanoseconds(void) {
+static uint64_t read_clock(clockid_t clock) {
   struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC_RAW, &now);
+  clock_gettime(clock, &now);
   return (uint64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+uint64_t nanoseconds(void) { return read_clock(CLOCK_MONOTONIC_RAW); }
+
 #if defined(__APPLE__)
+
+#include <pthread.h>
+
+uint64_t rough_nanoseconds(void) { return read_clock(CLOCK_MONOTONIC_RAW_APPROX); }
+
+bool is_main_thread(void) { return pthread_main_np(); }
 
 /* The calls that Apple's libc++ makes for atomic waits. No header declares them. */
 int __ulock_wait(uint32_t operation, void *word, uint64_t value, uint32_t timeout);
 int __ulock_wake(uint32_t operation, void *word, uint64_t value);
 enum { COMPARE_AND_WAIT = 1, WAKE_ALL = 0x100 };
 
-void sleep_on(_Atomic uint32_t *word, uint32_t value) {
-  __ulock_wait(COMPARE_AND_WAIT, (void *)word, value, 0);
+void sleep_on(_Atomic uint32_t *word, uint32_t value, uint32_t limit_ns) {
+  __ulock_wait(COMPARE_AND_WAIT, (void *)word, value, limit_ns / 1000);
 }
 
 void wake_all(_Atomic uint32_t *word) {
@@ -39,8 +47,13 @@ uint32_t usable_processors(void) { return (uint32_t)sysconf(_SC_NPROCESSORS_ONLN
 #include <sched.h>
 #include <sys/syscall.h>
 
-void sleep_on(_Atomic uint32_t *word, uint32_t value) {
-  syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, NULL, NULL, 0);
+uint64_t rough_nanoseconds(void) { return read_clock(CLOCK_MONOTONIC_COARSE); }
+
+bool is_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
+
+void sleep_on(_Atomic uint32_t *word, uint32_t value, uint32_t limit_ns) {
+  struct timespec limit = {0, limit_ns};
+  syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, limit_ns ? &limit : NULL, NULL, 0);
 }
 
 void wake_all(_Atomic uint32_t *word) {

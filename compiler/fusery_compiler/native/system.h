@@ -7,8 +7,15 @@
 
 uint64_t nanoseconds(void);
 
-/* Sleep while the word holds that value. It may return early. */
-void sleep_on(_Atomic uint32_t *word, uint32_t value);
+/* Some milliseconds behind, and several times as quick to read. */
+uint64_t rough_nanoseconds(void);
+
+/* Whether this is the thread that the process started with. */
+bool is_main_thread(void);
+
+/* Sleep while the word holds that value, for a limit of under a second unless that is 0. It may
+ * return early. */
+void sleep_on(_Atomic uint32_t *word, uint32_t value, uint32_t limit_ns);
 void wake_all(_Atomic uint32_t *word);
 
 /* The processors that this process may keep busy, by its affinity and its cgroups' quotas. */

@@ -93,9 +93,7 @@ def _loop(
     if not same and len(state) == len(steps) and len(state) + len(fixed) == len(rest):
         return None
     carried = [parameters[i] for i in state]
-    body = _rebuilt(
-        body, [index, *carried, *fixed], [again, *map(changing.__getitem__, carried)], same
-    )
+    body = body.substituted(same, [index, *carried, *fixed], [again, *(steps[i] for i in state)])
     new = Loop((body,)).every_result(count, go, *(rest[i] for i in state), *fixed.values())
     return results | dict(zip(state, new))
 
@@ -122,7 +120,7 @@ def _cond(
         fixed, same = _fewest({body.inputs[i]: rest[i] for i in read})
         if len(fixed) == len(rest) and len(kept) == len(pairs):
             return None
-        rebuilt.append(_rebuilt(body, list(fixed), [body.outputs[i] for i in kept], same))
+        rebuilt.append(body.substituted(same, list(fixed), [body.outputs[i] for i in kept]))
     return results | dict(zip(kept, Cond(tuple(rebuilt)).every_result(condition, *fixed.values())))
 
 
@@ -153,35 +151,18 @@ def _fewest(given: Mapping[Node, Node]) -> tuple[dict[Node, Node], dict[Node, No
     return {node: value for value, node in inputs.items()}, same
 
 
-def _rebuilt(
-    body: Body, inputs: Sequence[Node], outputs: Sequence[Node], same: Mapping[Node, Node]
-) -> Body:
-    new = dict(same)
-    for node in topological([*body.definitions, *outputs], lambda x: x not in same):
-        if node not in new:
-            new[node] = node.with_operands(new[x] for x in node.operands)
-    return body.replace(
-        inputs=inputs,
-        outputs=[new[node] for node in outputs],
-        definitions=[new[node] for node in body.definitions],
-        output_names=None,
-    )
-
-
 def _hoisted(body: Body, given: Mapping[Node, Node], needed: set[Node]) -> dict[Node, Node]:
     """For the costly nodes that are the same in every step, their values outside the loop.
 
     Those run even if no step does, so none may fail, or rely on a check that a step makes. Cheap
     work stays, since it costs less than reading its result would.
     """
-    sides = (side for each in body.conditions for side in (each.left, each.right))
-    guarded = {*body.defined_dims, *dims_in(sides)}
     outside, hoisted = dict(given), {}
     for node in filter(needed.__contains__, body.nodes):
         if (
             isinstance(node.op, (*_CANNOT_FAIL, p.SizeValue))
             and all(x in outside for x in node.operands)
-            and guarded.isdisjoint(dims_in([*node.shape, *node.op.open_sizes()]))
+            and body.checked_dims.isdisjoint(dims_in([*node.shape, *node.op.open_sizes()]))
         ):
             outside[node] = node.with_operands(outside[x] for x in node.operands)
             follows = isinstance(node.op, p.Elementwise | p.Reshape) and any(

@@ -15,6 +15,7 @@ class Bounds:
     buffers: tuple[Buffer, ...]  # the lowest, the highest, and the size if that is open
     size: int
     indices: Node
+    origin: str = ""
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Requirement:
 
     value: Access
     reason: Dim | Condition | Assertion
+    origin: str = ""
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -12,6 +12,7 @@ from fusery_compiler.ir.estimates import (
 from fusery_compiler.ir.grids import Digit, Member
 from fusery_compiler.ir.kernel import SMALL_WORK, TAKE_OVER, Access, Buffer, Kernel, Stage
 from fusery_compiler.ir.memory import with_fitting_locals
+from fusery_compiler.planner.blocks import Block, crossing
 from fusery_compiler.planner.program import Program
 
 MOST_STAGES, MOST_COST = 24, 1200  # in one kernel, to bound its compile time
@@ -34,23 +35,30 @@ class _Group:
     followers: dict["_Group", None] = field(default_factory=dict)  # an ordered set
 
 
-def fuse(program: Program, stages: Sequence[Stage]) -> tuple[list[Kernel], list[Refusal]]:
-    """The kernels of some of a program's stages, in an order in which they can run."""
-    fuser = _Fuser(program)
-    for position, stage in enumerate(stages):
-        fuser.place(stage, position)
-    return fuser.kernels(), fuser.refusals
+def fuse(
+    program: Program, blocks: Sequence[Block]
+) -> tuple[dict[Block, list[Kernel]], list[Refusal]]:
+    """The kernels of each block, in an order in which they can run."""
+    checked, required = program.checked, program.required
+    lasting = checked | program.overwritten | crossing(blocks)
+    kernels, refusals = {}, []
+    for block in blocks:
+        fuser = _Fuser(program, checked, required)
+        for position, stage in enumerate(block.stages):
+            fuser.place(stage, position)
+        kernels[block] = fuser.kernels(lasting)
+        refusals += fuser.refusals
+    return kernels, refusals
 
 
 class _Fuser:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, checked: set[Buffer], required: set[Buffer]) -> None:
         self.program = program
         self.groups: list[_Group] = []
         self.refusals: list[Refusal] = []
         self.writers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
         self.readers: dict[Buffer, dict[_Group, None]] = defaultdict(dict)
-        self.checked = program.checked
-        self.required = program.required
+        self.checked, self.required = checked, required
         self.barrier: _Group | None = (
             None  # the latest check of sizes, which all that follows needs
         )
@@ -78,9 +86,11 @@ class _Fuser:
     def _predecessors(self, stage: Stage) -> set[_Group]:
         target = stage.target.buffer
         before = {group for access in stage.reads for group in self.writers[access.buffer]}
-        before.update(self.writers[target], [self.barrier] if self.barrier else [])
+        before.update(
+            self.writers[target], self.readers[target], [self.barrier] if self.barrier else []
+        )
         if donor := self.program.donated.get(target):
-            before.update(self.readers[donor], self.readers[target])
+            before.update(self.readers[donor])
             # A call that fails on a bad index must leave the donated arrays as they were.
             before.update(group for buffer in self.checked for group in self.writers[buffer])
         return before
@@ -170,7 +180,8 @@ class _Fuser:
             return "a product starts a kernel of its own"
         return None
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self, lasting: set[Buffer]) -> list[Kernel]:
+        """`lasting` are the buffers that are needed between kernels, or in other blocks."""
         waiting = dict.fromkeys(self.groups, 0)
         for group in self.groups:
             for follower in group.followers:
@@ -180,7 +191,8 @@ class _Fuser:
         kernels = []
         while ready:
             _, group = heapq.heappop(ready)
-            kernel = grids.make_kernel(group.members, self._private(group), self.program.dims)
+            private = self._private(group) - lasting
+            kernel = grids.make_kernel(group.members, private, self.program.dims)
             room = self.backends[kernel.device].traits.local_bytes
             kernels.append(kernel if room is None else with_fitting_locals(kernel, room))
             for follower in group.followers:
@@ -193,9 +205,7 @@ class _Fuser:
         return {
             buffer
             for buffer in (member.stage.target.buffer for member in group.members)
-            if buffer.space == "arena"
-            and buffer not in self.checked
-            and {*self.writers[buffer], *self.readers[buffer]} == {group}
+            if buffer.space == "arena" and {*self.writers[buffer], *self.readers[buffer]} == {group}
         }
 
 

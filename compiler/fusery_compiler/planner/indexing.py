@@ -34,16 +34,17 @@ def check_bounds(program: Program, node: Node, index: Formula, size: int) -> Non
         return
     flat = index.reshaped((index.size,))
     extremes = []
-    for fn in ("min", "max"):
+    for fn in ("min", "max")[: 1 if flat.size == 1 and program.may_not_run else 2]:
         extreme = reductions.reduce(program, fn, flat, (0,))
-        if is_open(size):  # even weights can be checked only in a call
+        if is_open(size) or program.may_not_run:  # even weights can be checked only in a call
             extreme = Formula((), (), load(program.scalar(extreme)))
         elif flat.size == 1:
             extreme = Formula.stored(program.buffer(1, INT64, flat), (1,))
             program.write(flat, extreme)
         extremes.append(extreme.reads[0].buffer)
     length = [program.size(size)] if is_open(size) else []
-    program.checks.append(Bounds((*extremes, *length), size, node))
+    origin = program.source.origin if program.source and program.names_origins else ""
+    program.checks.append(Bounds((extremes[0], extremes[-1], *length), size, node, origin))
 
 
 def _address(

@@ -35,11 +35,11 @@ class NarrowProduct(Primitive):
 
 
 def fixed_nodes(graph: Graph) -> set[Node]:
-    """Those that depend on weights and constants alone."""
+    """Those that depend on weights and constants alone. A loop or a branch runs in each call."""
     fixed: set[Node] = set()
     for node in graph.nodes:
         is_argument = isinstance(node.op, Input) and not node.op.weight
-        if not is_argument and fixed.issuperset(node.operands):
+        if not (is_argument or node.op.bodies) and fixed.issuperset(node.operands):
             fixed.add(node)
     return fixed
 

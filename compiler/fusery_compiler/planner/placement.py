@@ -67,7 +67,7 @@ class Placement:
 
 def verify(graph: Graph, blame: str) -> None:
     """Inputs are the caller's, and lie wherever the caller has them. All else needs a device."""
-    for node in graph.nodes:
+    for node in graph.every_node:
         if not node.device and not isinstance(node.op, p.Input):
             raise CompileError(
                 f"after {blame}, a {node.op.tag} node has no device", where=node.origin

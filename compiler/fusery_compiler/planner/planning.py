@@ -2,8 +2,10 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 
 from fusery.graph import Graph, Node, origin, topological
 from fusery.graph.graph import input_of
@@ -13,9 +15,21 @@ from fusery_compiler.ir import dialect, memory
 from fusery_compiler.ir.kernel import Buffer, Kernel
 from fusery_compiler.ir.label import label
 from fusery_compiler.ir.pass_events import Observer
-from fusery_compiler.ir.plan import Check, Connect, Launch, Location, Plan, Require, Step, Transfer
-from fusery_compiler.passes import Pass, run_passes
+from fusery_compiler.ir.plan import (
+    Check,
+    Connect,
+    Jump,
+    Launch,
+    Location,
+    Plan,
+    Require,
+    Step,
+    Transfer,
+)
+from fusery_compiler.passes import Pass, everywhere, run_passes
 from fusery_compiler.planner import placement, room
+from fusery_compiler.planner.blocks import Block, Exit
+from fusery_compiler.planner.bodies import adapt_bodies
 from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.cropping import cropped
@@ -47,36 +61,35 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
     passes = [absorb_scales, Pass("place", policy.placement.place)]
     if policy.fuse and all(each.traits.attention for each in policy.placement.backends.values()):
         passes.insert(0, find_attention)
-    graph = run_passes(skip_unused_rows(graph), passes, observe)
-    graph = fold_scales(keep_narrow(expand_windows(graph, policy), policy))
-    graph = _rewritten_by_backends(graph, policy)
+    graph = everywhere(skip_unused_rows)(adapt_bodies(graph))
+    graph = run_passes(graph, [Pass(x.name, everywhere(x)) for x in passes], observe)
+    graph = everywhere(partial(_expanded, policy=policy))(graph)
     placement.verify(graph, blame="expand_windows")
     program = stage_graph(graph, source, policy)
     measure_crossings(program)
-    at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
-    per_call = [stage for stage in program.stages if stage.target.buffer.space != "prepared"]
-    kept = {access.buffer for stage in per_call for access in stage.reads}
-    for stage in at_load:  # what only other hoisted work reads need not outlive the load
-        if stage.target.buffer not in kept:
-            stage.target.buffer.space = "arena"
-    (prepare, early_refusals), (run, refusals) = fuse(program, at_load), fuse(program, per_call)
+    at_load = _set_apart_for_load(program)
+    (early, early_refusals), (blocks, refusals) = (
+        fuse(program, [at_load]),
+        fuse(program, program.blocks),
+    )
+    prepare, run = early[at_load], [kernel for kernels in blocks.values() for kernel in kernels]
     if observe:
         observe("expand_windows", graph)
         observe("fuse", Fusion(graph, prepare, run, early_refusals + refusals))
 
     allocator = _Allocator(program, slots)
     connect = allocator.connect() if any(map(program.is_on_gpu, (*prepare, *run))) else ()
-    at_load_work, per_call_work = with_transfers(program, prepare, run)
-    prepare_steps, prepare_arena = allocator.steps(at_load_work)
-    run_steps, arena = allocator.steps(per_call_work)
+    at_load_work, per_call_work = with_transfers(program, prepare, blocks)
+    prepare_steps, prepare_arena = allocator.steps(connect, {at_load: at_load_work})
+    run_steps, arena = allocator.steps(allocator.checks_of_given_dims(), per_call_work)
     plan = Plan(
         inputs=tuple(node.spec for node in slots),
         weights=tuple(i for i, node in enumerate(slots) if input_of(node).weight),
         outputs=tuple(node.spec for node in graph.outputs),
         donated=tuple((index, slots.index(node)) for index, node in graph.donated.items()),
         kernels=allocator.sources,
-        prepare=(*connect, *prepare_steps),
-        run=(*allocator.checks_of_given_dims(), *run_steps),
+        prepare=prepare_steps,
+        run=run_steps,
         arena_bytes=arena,
         prepare_arena_bytes=prepare_arena,
         prepared_bytes=allocator.prepared["prepared"].size,
@@ -89,12 +102,24 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
     return plan
 
 
-def _rewritten_by_backends(graph: Graph, policy: Policy) -> Graph:
+def _set_apart_for_load(program: Program) -> Block:
+    """Takes from a program the stages that need only weights."""
+    at_load = [stage for stage in program.stages if stage.target.buffer.space == "prepared"]
+    for block in program.blocks:
+        block.stages = [stage for stage in block.stages if stage.target.buffer.space != "prepared"]
+    kept = {access.buffer for stage in program.stages for access in stage.reads}
+    for stage in at_load:  # what only other hoisted work reads need not outlive the load
+        if stage.target.buffer not in kept:
+            stage.target.buffer.space = "arena"
+    return Block(at_load)
+
+
+def _expanded(graph: Graph, policy: Policy) -> Graph:
     def rule(node: Node) -> Node:
         with origin(node.origin), on_device(node.device):
             return policy.on(node.device).backend.rewrite(node)
 
-    return graph.rewrite(rule)
+    return fold_scales(keep_narrow(expand_windows(graph, policy), policy)).rewrite(rule)
 
 
 class _Allocator:
@@ -114,12 +139,25 @@ class _Allocator:
     def checks_of_given_dims(self) -> list[Step]:
         return [self._check(each) for each in self.checks if each.buffers[0].space == "input"]
 
-    def steps(self, kernels: Sequence[Work]) -> tuple[tuple[Step, ...], int]:
-        """The steps that run these kernels and moves, and the size of the host's arena."""
+    def steps(
+        self, first: Sequence[Step], blocks: Mapping[Block, Sequence[Work]]
+    ) -> tuple[tuple[Step, ...], int]:
+        """These steps, then those that run the blocks, and the size of the host's arena."""
+        kernels: list[Work | Exit] = []
+        starts = {}
+        for block, work in blocks.items():
+            starts[block] = len(kernels)
+            kernels += [*work, *filter(None, [block.exit])]
         touched = [list(kernel.operands) for kernel in kernels]
         checks = self._checks(kernels)
         for buffers, due in zip(touched, checks):
             buffers += [buffer for check in due for buffer in check.buffers]
+        for end, exit in enumerate(kernels):
+            if isinstance(exit, Exit) and (start := starts[exit.target]) <= end:
+                # What a loop takes from before it must last for the next step too.
+                earlier = {buffer for buffers in touched[:start] for buffer in buffers}
+                inside = (buffer for buffers in touched[start:end] for buffer in buffers)
+                touched[end] += dict.fromkeys(filter(earlier.__contains__, inside))
 
         def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
             kernel = kernels[step]
@@ -129,12 +167,19 @@ class _Allocator:
             sizes = {b: b.nbytes for buffers in touched for b in buffers if b.space == space}
             offsets, size = memory.lay_out(touched, sizes, can_replace)
             self.offsets |= offsets
-        steps: list[Step] = []
+        steps, numbers = (
+            list(first),
+            list(accumulate((1 + len(x) for x in checks), initial=len(first))),
+        )
         for kernel, due in zip(kernels, checks):
-            steps += [self._launch(kernel), *map(self._check, due)]
+            if isinstance(kernel, Exit):
+                operands = tuple(map(self._locate, kernel.operands))
+                steps.append(Jump(kernel.kind, operands, numbers[starts[kernel.target]]))
+            else:
+                steps += [self._launch(kernel), *map(self._check, due)]
         return tuple(steps), size
 
-    def _checks(self, kernels: Sequence[Work]) -> list[list[Bounds | Requirement]]:
+    def _checks(self, kernels: Sequence[Work | Exit]) -> list[list[Bounds | Requirement]]:
         """For each kernel, the checks that have all that they read once it has run."""
         written = {buffer: i for i, kernel in enumerate(kernels) for buffer in kernel.written}
         due: list[list[Bounds | Requirement]] = [[] for _ in kernels]
@@ -159,10 +204,11 @@ class _Allocator:
     def _check(self, check: Bounds | Requirement) -> Step:
         operands = tuple(map(self._locate, check.buffers))
         if isinstance(check, Bounds):
-            return Check(operands, check.size, tuple(sorted(self.slots_behind[check.indices])))
+            sources = tuple(sorted(self.slots_behind[check.indices]))
+            return Check(operands, check.size, sources, check.origin)
         value = replace(operands[0], skipped=check.value.offset * INT64.itemsize)
         ends = Buffer(2, INT64, "constant", data=struct.pack("<qq", *check.range))
-        return Require((value, self._locate(ends)), check.reason)
+        return Require((value, self._locate(ends)), check.reason, check.origin)
 
     def _locate(self, buffer: Buffer) -> Location:
         if buffer.space in ("input", "output", "gpu_input", "gpu_output"):

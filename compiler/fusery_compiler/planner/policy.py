@@ -12,7 +12,7 @@ class Policy:
     placement: Placement
     fuse: bool = True
     plain: bool = False  # for a user's schedule to see: no packing, reordering or splitting
-    plain_nodes: frozenset[int] = frozenset()  # positions in the planned graph's nodes
+    plain_nodes: frozenset[int] = frozenset()  # positions in the planned graph's `every_node`
     device: str = CPU  # of the stages that are being made
 
     def on(self, device: str) -> "Policy":

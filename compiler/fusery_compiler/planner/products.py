@@ -37,7 +37,7 @@ def product_of(program: Program, a: Formula, b: Formula, read_transposed: bool =
     b = formulas.broadcast(b.reshaped((*batch, 1, n, k)), (*batch, m, n, k))
     a, b = formulas.aligned([a.by_dimension()[0], b.by_dimension()[0]])
     batches, rows, columns, depth = a.axes_within((math.prod(batch), m, n, k))
-    product = Product(a, b, batches, rows, columns, depth, program.is_fixed, read_transposed)
+    product = Product(a, b, batches, rows, columns, depth, program.is_steady, read_transposed)
     return _with_batches_as_rows(product)
 
 

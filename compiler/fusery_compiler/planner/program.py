@@ -1,6 +1,7 @@
-"""The list of stages that a graph becomes, and the ways to add to it."""
+"""The stages that a graph becomes, and the ways to add to them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from fusery_compiler.ir.estimates import (
 )
 from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Stage, load, strides_in_order
+from fusery_compiler.planner.blocks import Block, Exit
 from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.policy import Policy
 
@@ -25,7 +27,7 @@ T = TypeVar("T")
 @dataclass
 class Program:
     policy: Policy
-    stages: list[Stage] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=lambda: [Block()])  # stages go to the last
     checks: list[Bounds | Requirement] = field(default_factory=list)
     dims: dict[Dim, Access] = field(default_factory=dict)  # where the value of each is
     sizes: dict[int, Buffer] = field(default_factory=dict)  # those that the host has worked out
@@ -33,6 +35,18 @@ class Program:
     donated: dict[Buffer, Buffer] = field(default_factory=dict)  # each output's input
     source: Node | None = None  # the node being turned into stages
     packed: dict[Hashable, Buffer] = field(default_factory=dict)  # panels, by what they hold
+    overwritten: set[Buffer] = field(default_factory=set)  # a loop's state, and the like
+    steady: set[Buffer] = field(default_factory=set)  # what the loop being staged only reads
+    names_origins: bool = False  # whether a check of indices says which node it is for
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for block in self.blocks for stage in block.stages]
+
+    @property
+    def may_not_run(self) -> bool:
+        """Whether stages now go into a loop or a branch."""
+        return self.blocks[-1].depth > 0
 
     @property
     def checked(self) -> set[Buffer]:
@@ -48,6 +62,28 @@ class Program:
         """Whether these depend on weights and constants alone, so can be computed at load."""
         fixed = all(self.holds_fixed(access.buffer) for x in values for access in x.reads)
         return fixed and not (self.dims and any(x.is_open for x in values))
+
+    def is_steady(self, x: Formula) -> bool:
+        """Whether a copy of it would be made only once: at load, or before a loop."""
+        buffers = {access.buffer for access in x.reads}
+        in_loop = buffers and buffers <= self.steady and not x.is_open
+        return bool(in_loop) or self.is_fixed(x)
+
+    @contextmanager
+    def repeating(self, fixed: Iterable[Formula | None]) -> Iterator[None]:
+        """While a body is staged, whose every run gets these same values."""
+        outer, self.steady = self.steady, {a.buffer for x in fixed if x for a in x.reads}
+        yield
+        self.steady = outer
+
+    def leave(self, exit: Exit, following: Block) -> None:
+        self.blocks[-1].exit = exit
+        self.blocks.append(following)
+        self.forget_panels()
+
+    def forget_panels(self) -> None:
+        """What they were packed from may change, or their packing may not run."""
+        self.packed = {key: b for key, b in self.packed.items() if self.holds_fixed(b)}
 
     def holds_fixed(self, buffer: Buffer) -> bool:
         return buffer.space in ("prepared", "constant") or buffer in self.weights
@@ -67,7 +103,7 @@ class Program:
         for axis in stage.parallel_axes:
             if is_backward(stage.target.strides[axis]):
                 stage = _reversed(stage, axis)
-        self.stages.append(
+        self.blocks[-1].stages.append(
             replace(stage.coalesced(), source=self.source, device=self.policy.device)
         )
 
@@ -81,23 +117,29 @@ class Program:
         self.add(Stage("map", x.axes, x.body, place.access))
 
     def scalar(self, x: Formula, place: Access | None = None) -> Access:
-        """Store one int64 in every call, by default in a buffer of its own.
+        """Store one number in every call, by default in a buffer of its own.
 
         The host does it, unless it would have to read an array, which may be on a GPU.
         """
-        place = place or Access(Buffer(1, INT64), 0, ())
+        place = place or Access(Buffer(1, x.dtype), 0, ())
         stage = Stage("map", (), x.coalesced().body, place, source=self.source)
-        self.stages.append(replace(stage, device=self.policy.device if x.reads else CPU))
+        self.blocks[-1].stages.append(replace(stage, device=self.policy.device if x.reads else CPU))
         return place
 
     def size(self, size: int) -> Buffer:
         """An open size on the host, stored as soon as its dims are, so that no GPU waits for it."""
         if size not in self.sizes:
             places = {self.dims[dim].buffer for dim in dims_in([size])}
-            after = [i + 1 for i, stage in enumerate(self.stages) if stage.target.buffer in places]
+            after = [
+                (number, position + 1)
+                for number, block in enumerate(self.blocks)
+                for position, stage in enumerate(block.stages)
+                if stage.target.buffer in places
+            ]
             self.sizes[size] = buffer = Buffer(1, INT64)
             stage = Stage("map", (), load(Access(IOTA, size, ())), Access(buffer, 0, ()))
-            self.stages.insert(max(after, default=0), stage)
+            number, position = max(after, default=(0, 0))
+            self.blocks[number].stages.insert(position, stage)
         return self.sizes[size]
 
     def stored(self, x: Formula, row_major: bool = False) -> Formula:

@@ -1,20 +1,23 @@
 """Turn a graph into stages, writing elementwise work and views into whatever reads them."""
 
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fusery.errors import CompileError
 from fusery.formats.artifact import Assertion
 from fusery.graph import Graph, Node, origin
 from fusery.graph import primitives as p
+from fusery.graph.bodies import Body
 from fusery.graph.graph import input_of
 from fusery.graph.spec import INT64
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
-from fusery_compiler.planner import assembly, attention, indexing, products, reductions
+from fusery_compiler.planner import assembly, attention, control, indexing, products, reductions
+from fusery_compiler.planner.blocks import read_by_exits
 from fusery_compiler.planner.checks import Requirement
-from fusery_compiler.planner.dims import Dims, size_value
+from fusery_compiler.planner.dims import CallDims, Dims, size_value
 from fusery_compiler.planner.internal import Attention, NarrowProduct, RowMajor, Scores
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
@@ -24,47 +27,80 @@ from fusery_compiler.planner.updates import InPlace
 
 def stage_graph(graph: Graph, source: Graph, policy: Policy) -> Program:
     """Scores that turn out to be needed as an array are a plain product in the next attempt."""
-    plain = {node for i, node in enumerate(graph.nodes) if policy.plain or i in policy.plain_nodes}
-    paths = [path for path in attention.paths(graph) if plain.isdisjoint(path)]
+    nodes = graph.every_node
+    plain = {node for i, node in enumerate(nodes) if policy.plain or i in policy.plain_nodes}
+    graphs = [graph, *(body for node in nodes for body in node.op.bodies)]
+    paths = [path for each in graphs for path in attention.paths(each) if plain.isdisjoint(path)]
     while True:
+        program = Program(policy, names_origins=graph.has_bodies)
         with origin(""):
-            program = _Stager(graph, source, policy, {x for path in paths for x in path}).run()
+            choices = _Choices(policy, plain, {x for path in paths for x in path})
+            _CallStager(graph, source, program, choices).run()
         stored = attention.sources(x for stage in program.stages if paths for x in stage.bodies)
         if not stored:
             return program
         paths = [path for path in paths if path[0] not in stored]
 
 
+@dataclass(frozen=True)
+class _Choices:
+    policy: Policy
+    plain: set[Node]
+    attending: set[Node]
+
+
 class _Stager:
-    def __init__(self, graph: Graph, source: Graph, policy: Policy, attending: set[Node]) -> None:
-        self.graph = graph
-        self.attending, self.feeders = attending, attention.feeders(graph, attending)
-        self.program = Program(policy)
+    """Of a graph or a body, given the values of its inputs. It may overwrite those it `owns`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        program: Program,
+        choices: _Choices,
+        dims: Dims,
+        given: Mapping[Node, Formula],
+        owns: Collection[Node] = (),
+    ) -> None:
+        self.graph, self.program, self.choices, self.dims = graph, program, choices, dims
+        self.attending = choices.attending
+        self.feeders = attention.feeders(graph, choices.attending)
         self.shared = shared_nodes(graph)
+        self.given = dict(given)  # and then the results of loops and branches
         self.values: dict[Node, Formula] = {}
         self.products: set[Buffer] = set()
         self.checked: set[tuple[Node, int]] = set()
-        self.inputs = {
-            x: Buffer(x.spec.size, x.dtype, "input", i) for i, x in enumerate(source.slots)
-        }
-        self.program.weights = {b for x, b in self.inputs.items() if input_of(x).weight}
-        self.dims = Dims(self.program, source)
-        self.in_place = InPlace(graph, self.program, self.values)
+        self.in_place = InPlace(graph, program, self.values, owns)
 
-    def run(self) -> Program:
-        policy = self.program.policy
-        for position, node in self.in_place.ordered():
-            chosen = replace(policy, plain=True) if position in policy.plain_nodes else policy
+    def run(self) -> None:
+        policy, plain = self.choices.policy, self.choices.plain
+        for node in self.in_place.ordered():
+            chosen = replace(policy, plain=True) if node in plain else policy
             self.program.policy = chosen.on(node.device)
             if node.spec.size:  # an empty array has no formula, and no rule asks for one
                 self.program.source = node
-                value = self._formula(node)
-                keep = self._is_worth_storing(node, value)
-                self.values[node] = self.program.stored(value) if keep else value
+                if node.op.bodies:
+                    self._control(node)
+                else:
+                    value = self._formula(node)
+                    keep = self._is_worth_storing(node, value)
+                    self.values[node] = self.program.stored(value) if keep else value
             self.in_place.note(node)
-        self._write_outputs(policy)
-        self.program.policy = policy
-        return self.program
+
+    def _control(self, node: Node) -> None:
+        taken = self.in_place.hand_over(node)
+        operands = [self.values.get(x) for x in node.operands]
+        homes = control.stage_control(self.program, node, operands, taken, self._body)
+        for result in self.graph.users[node]:
+            if isinstance(result.op, p.Result) and result.spec.size:
+                self.given[result] = Formula.stored(homes[result.op.index], result.shape)
+
+    def _body(self, body: Body, values: control.Values, owns: Collection[int]) -> control.Values:
+        given = {node: value for node, value in zip(body.inputs, values, strict=True) if value}
+        dims = Dims(self.program, body, self.dims.known)
+        owned = [body.inputs[position] for position in owns]
+        stager = _Stager(body, self.program, self.choices, dims, given, owned)
+        stager.run()
+        return [stager.values.get(node) for node in body.outputs]
 
     def _is_worth_storing(self, node: Node, value: Formula) -> bool:
         if node.device and any(user.device != node.device for user in self.graph.users[node]):
@@ -98,6 +134,8 @@ class _Stager:
 
     def _formula(self, node: Node) -> Formula:
         program, op = self.program, node.op
+        if isinstance(op, p.Result):
+            return self.given[node]
         operands = [self.values[x] for x in node.operands if x.spec.size]
         if len(operands) < len(node.operands) and not isinstance(op, p.Concat):
             return self._from_nothing(node, operands)
@@ -109,9 +147,9 @@ class _Stager:
             operands = [self.values[x] for x in node.operands]
         match op:
             case p.Input() if node in self.in_place.buffers:
-                return self.in_place.take_over(node, self.inputs[node])
+                return self.in_place.take_over(node, self.given[node].reads[0].buffer)
             case p.Input():
-                return Formula.stored(self.inputs[node], node.shape)
+                return self.given[node]
             case p.Constant() if node.spec.size == 1:
                 return Formula.splat(op, node.shape)
             case p.Constant():
@@ -229,6 +267,23 @@ class _Stager:
                 self.checked.add((index, size))
                 indexing.check_bounds(self.program, index, self.values[index], size)
 
+
+class _CallStager(_Stager):
+    """Of the whole graph, whose inputs and outputs are the caller's."""
+
+    def __init__(self, graph: Graph, source: Graph, program: Program, choices: _Choices) -> None:
+        self.inputs = {
+            x: Buffer(x.spec.size, x.dtype, "input", i) for i, x in enumerate(source.slots)
+        }
+        program.weights = {b for x, b in self.inputs.items() if input_of(x).weight}
+        given = {x: Formula.stored(b, x.shape) for x, b in self.inputs.items() if x.spec.size}
+        super().__init__(graph, program, choices, CallDims(program, source), given)
+
+    def run(self) -> None:
+        super().run()
+        self._write_outputs(self.choices.policy)
+        self.program.policy = self.choices.policy
+
     def _write_outputs(self, policy: Policy) -> None:
         graph, program = self.graph, self.program
         memory = self.inputs | self.in_place.buffers
@@ -252,8 +307,7 @@ class _Stager:
                 if formulas.are_equal(value, Formula.stored(output, node.shape)):
                     continue
                 value = self._safe_to_write(value, memory[donor], donors)
-            elif self._is_whole_temporary(value):
-                buffer = value.reads[0].buffer
+            elif (buffer := value.whole_buffer) and buffer.space == "arena":
                 buffer.space, buffer.index = "output", index
                 continue
             pending.append((node, value, output))
@@ -262,12 +316,6 @@ class _Stager:
             turn_to(node)
             program.write(value, Formula.stored(output, node.shape))
         self._drop_unread()
-
-    def _is_whole_temporary(self, value: Formula) -> bool:
-        if not value.is_row_major:
-            return False
-        buffer = value.reads[0].buffer
-        return buffer.space == "arena" and buffer.size == value.size
 
     def _safe_to_write(self, value: Formula, donor: Buffer, donors: set[Buffer]) -> Formula:
         """The value, in a form that reads no donated memory but the element that it replaces."""
@@ -282,10 +330,11 @@ class _Stager:
 
     def _drop_unread(self) -> None:
         program = self.program
-        needed = program.checked
-        kept = []
-        for stage in reversed(program.stages):
-            if stage.target.buffer.space == "output" or stage.target.buffer in needed:
-                needed.update(access.buffer for access in stage.reads)
-                kept.append(stage)
-        program.stages = kept[::-1]
+        needed = program.checked | program.overwritten | read_by_exits(program.blocks)
+        for block in reversed(program.blocks):
+            kept = []
+            for stage in reversed(block.stages):
+                if stage.target.buffer.space == "output" or stage.target.buffer in needed:
+                    needed.update(access.buffer for access in stage.reads)
+                    kept.append(stage)
+            block.stages = kept[::-1]

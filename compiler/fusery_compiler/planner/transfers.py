@@ -1,11 +1,11 @@
 """Give GPU kernels buffers of their own, and copy between those and the host's where needed.
 
-A buffer crosses at most once in each direction, and what is fixed crosses only at load. Of one
-whose size is open, only the bytes in use cross, since a caller's array has no more.
+Within a block, a buffer crosses at most once in each direction. What is fixed crosses only at
+load. Of one whose size is open, only the bytes in use cross, since a caller's array has no more.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TypeAlias
@@ -13,6 +13,7 @@ from typing import TypeAlias
 from fusery.sizes import is_open
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel
 from fusery_compiler.ir.plan import Space
+from fusery_compiler.planner.blocks import Block
 from fusery_compiler.planner.program import Program
 
 
@@ -51,22 +52,24 @@ def _length(buffer: Buffer) -> int:
 
 
 def with_transfers(
-    program: Program, prepare: Sequence[Kernel], run: Sequence[Kernel]
-) -> tuple[Sequence[Work], Sequence[Work]]:
+    program: Program, prepare: Sequence[Kernel], blocks: Mapping[Block, Sequence[Kernel]]
+) -> tuple[Sequence[Work], Mapping[Block, Sequence[Work]]]:
+    run = [kernel for kernels in blocks.values() for kernel in kernels]
     if not any(map(program.is_on_gpu, (*prepare, *run))):
-        return prepare, run
+        return prepare, blocks
     fixed = [(b, program.is_on_gpu(k)) for k in run for b in k.operands if program.holds_fixed(b)]
     copies = _Copies(program, resident={buffer for buffer, on_gpu in fixed if on_gpu})
     at_load = copies.schedule(prepare, fixed)
-    results = [b for k in run for b in k.operands if b.space == "output"]
     # Inputs go as soon as their sizes are checked, so that the launches are one CUDA graph.
-    sizes = list(takewhile(lambda k: _only_sizes(k) and not program.is_on_gpu(k), run))
+    first, last = next(iter(blocks)), [*blocks][-1]
+    sizes = list(takewhile(lambda k: _only_sizes(k) and not program.is_on_gpu(k), blocks[first]))
     inputs = [b for k in run if program.is_on_gpu(k) for b in k.operands if b.space == "input"]
-    per_call = [
-        *copies.schedule(sizes, []),
-        *copies.moves((buffer, True) for buffer in inputs),
-        *copies.schedule(run[len(sizes) :], [(buffer, False) for buffer in results]),
-    ]
+    start = [*copies.schedule(sizes, []), *copies.moves((buffer, True) for buffer in inputs)]
+    per_call = copies.schedule_blocks({**blocks, first: blocks[first][len(sizes) :]})
+    per_call[first][:0] = start
+    per_call[last] += copies.moves(
+        (b, False) for k in run for b in k.operands if b.space == "output"
+    )
     kept = {buffer for buffer, on_gpu in fixed if not on_gpu}
     for buffer, _ in fixed:
         if buffer.space == "prepared" and buffer not in kept:
@@ -104,6 +107,48 @@ class _Copies:
             self._current.update({buffer: {on_gpu} for buffer in kernel.written})
             work += self.moves((buffer, False) for buffer in kernel.operands if buffer in required)
         return work + self.moves([*bounds, *results])
+
+    def schedule_blocks(self, blocks: Mapping[Block, Sequence[Kernel]]) -> dict[Block, list[Work]]:
+        """Between blocks, what several of them write lies on one side alone, so that it does not
+        matter how often a loop has run. Anything else is current where it is on every way there."""
+        sides = self._sides(blocks)
+        order, work = list(blocks), {}
+        arrivals: dict[Block, list[dict[Buffer, set[bool]]]] = defaultdict(list)
+        for number, (block, kernels) in enumerate(blocks.items()):
+            if ways := arrivals.pop(block, None):
+                common = {b: set.intersection(*(x.get(b, set()) for x in ways)) for b in ways[0]}
+                self._current = defaultdict(set, common)
+            work[block] = self.schedule(kernels, [])
+            if (exit := block.exit) is None:
+                continue
+            wanted = [(buffer, False) for buffer in exit.operands if buffer not in exit.written]
+            if exit.kind == "enter":  # what a loop only reads crosses once
+                inside = (
+                    k for x in order[number + 1 : order.index(exit.target)] for k in blocks[x]
+                )
+                wanted += [
+                    (buffer, self._program.is_on_gpu(kernel))
+                    for kernel in inside
+                    for buffer in kernel.operands
+                    if buffer not in sides
+                ]
+            work[block] += self.moves([*wanted, *sides.items()])
+            self._current |= {b: {side} for b, side in sides.items() if self._current[b]}
+            self._current |= {buffer: {False} for buffer in exit.written}
+            for following in (exit.target, *([] if exit.kind == "always" else [order[number + 1]])):
+                arrivals[following].append({b: set(x) for b, x in self._current.items() if x})
+        return work
+
+    def _sides(self, blocks: Mapping[Block, Sequence[Kernel]]) -> dict[Buffer, bool]:
+        """For each buffer that several blocks write, whether a GPU uses it."""
+        writers: dict[Buffer, set[Block]] = defaultdict(set)
+        on_gpu: set[Buffer] = set()
+        for block, kernels in blocks.items():
+            for kernel in kernels:
+                on_gpu.update(kernel.operands if self._program.is_on_gpu(kernel) else ())
+                for buffer in filter(kernel.written.__contains__, kernel.operands):
+                    writers[buffer].add(block)
+        return {buffer: buffer in on_gpu for buffer, each in writers.items() if len(each) > 1}
 
     def moves(self, wanted: Iterable[tuple[Buffer, bool]]) -> list[Move]:
         moves = []

@@ -7,6 +7,7 @@
 #include "execute.c"
 #include "pool.c"
 #include "system.c"
+#include "watch.c"
 
 #define REQUIRE(condition) \
   if (!(condition)) exit(fprintf(stderr, "line %d: %s\n", __LINE__, #condition) > 0)
@@ -26,7 +27,8 @@ static void count(void *const *operands, void *own, int64_t begin, int64_t end) 
 static void run_counted(uint32_t tasks) {
   int counts[MOST_TASKS + 1] = {0};
   void *operands[] = {counts};
-  pool_run(&(job){count, operands, scratch[0], sizeof scratch[0]}, tasks);
+  watch watch = new_watch();
+  pool_run(&(job){count, operands, scratch[0], sizeof scratch[0], &watch}, tasks);
   for (uint32_t task = 0; task <= MOST_TASKS; task++) REQUIRE(counts[task] == (task < tasks));
 }
 
@@ -53,9 +55,30 @@ static void sleepers_are_woken(void) {
   for (int round = 0; round < 5; round++) {
     atomic_int arrived = 0;
     void *operands[] = {&arrived};
-    pool_run(&(job){meet, operands, scratch[0], sizeof scratch[0]}, THREADS);
+    watch watch = new_watch();
+    pool_run(&(job){meet, operands, scratch[0], sizeof scratch[0], &watch}, THREADS);
     usleep(10 * SLEEP_AFTER_NS / 1000);
   }
+}
+
+static int always(void) { return 1; }
+
+/* A worker's task ends only when the watch stops. The caller's ends once a worker has begun. */
+static void endless(void *const *operands, void *own, int64_t begin, int64_t end) {
+  atomic_int *begun = operands[1];
+  if (own != scratch) *begun += (int)(end - begin);
+  while (own == scratch ? !*begun : !watch_stops(operands[0])) usleep(100);
+}
+
+static void a_waiting_caller_stops_its_workers(void) {
+  fusery_set_interrupt(always);
+  watch watch = new_watch();
+  atomic_int begun = 0;
+  void *operands[] = {&watch, &begun};
+  pool_run(&(job){endless, operands, scratch[0], sizeof scratch[0], &watch}, THREADS);
+  REQUIRE(watch.stopped);
+  fusery_set_interrupt(NULL);
+  run_counted(MOST_TASKS);
 }
 
 static void note_mode(void *const *operands, void *own, int64_t begin, int64_t end) {
@@ -106,6 +129,7 @@ int main(int count, char **arguments) {
   OFFER(each_task_runs_once);
   OFFER(absent_workers_hold_up_nothing);
   OFFER(sleepers_are_woken);
+  OFFER(a_waiting_caller_stops_its_workers);
   OFFER(kernels_keep_subnormals);
   OFFER(unsound_calls_are_refused);
   return 2;

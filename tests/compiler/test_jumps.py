@@ -1,0 +1,136 @@
+"""Loops and branches as jumps in the table of steps."""
+
+import math
+
+import numpy as np
+import pytest
+
+from fusery.errors import OutOfRangeError, SizeError
+from fusery.graph import Graph, Spec, control, ops, origin
+from fusery.graph import primitives as p
+from fusery.graph.interpreter import interpret
+from fusery.sizes import Dim, largest
+from fusery_compiler.ir import dialect
+from fusery_compiler.ir.plan import Jump, Launch
+from fusery_compiler.ir.plan_format import decode_plan, encode_plan
+from tests.compiler import loops
+from tests.compiler.loops import CASES, WIDE, build
+from tests.compiling import check_results, plan_of, program_of
+
+
+def check_counts(graph, arguments, counts=range(5)):
+    program = program_of(graph)
+    for count in counts:
+        given = [np.array(count), *(x.copy() for x in arguments)]
+        expected = [np.array(x) for x in interpret(graph, *given)]
+        results = program.flat(*given)
+        check_results(results if type(results) is tuple else [results], expected)
+
+
+def stages_in_loop(plan):
+    """Those between the start of the first loop and its last jump back."""
+    repeats = [i for i, x in enumerate(plan.run) if isinstance(x, Jump) and x.target <= i]
+    steps = plan.run[plan.run[repeats[-1]].target : repeats[-1]]
+    kernels = [dialect.read(plan.kernels[x.kernel]) for x in steps if isinstance(x, Launch)]
+    return [stage for kernel in kernels for stage in kernel.stages]
+
+
+def elements(stage):
+    return largest(math.prod(stage.sizes))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference_however_often_it_runs(name):
+    check_counts(*build(*CASES[name]), counts=range(-1, 5))
+
+
+@pytest.mark.parametrize("name", ["diffusion", "swapping", "wave"])
+def test_a_stencil_is_not_copied(name):
+    stages = stages_in_loop(plan_of(build(*CASES[name])[0]))
+    large = [stage for stage in stages if elements(stage) > WIDE]
+    assert large
+    assert all(stage.body.operands for stage in large)
+
+
+def test_an_update_writes_only_its_part_through_loops_and_branches():
+    def outer(n, x):
+        def bump(i, x):
+            row = ops.gather(x, i)
+            taken = ops.compare("gt", ops.reduce("add", ops.matmul(row, x)), 0)
+            return True, *control.cond(taken, lambda: [ops.scatter("add", x, row, i)], lambda: [x])
+
+        return control.loop(lambda _, x: (True, *control.loop(bump, [x], n)), [x], n)
+
+    graph, arguments = build(outer, (WIDE, WIDE), donated={0: 0})
+    plan = plan_of(graph)
+    assert all(elements(x) <= WIDE for x in stages_in_loop(plan) if x.kind != "reduce")
+    assert plan.arena_bytes < 4 * WIDE * WIDE
+    check_counts(graph, arguments, [0, 3])
+
+
+def test_an_operand_is_packed_before_the_loop_or_at_load():
+    each_call, at_load = (plan_of(build(*CASES["recurrence"], weights=x)[0]) for x in ((), [1]))
+    assert (len(each_call.prepare), len(at_load.prepare)) == (0, 1)
+    for plan in each_call, at_load:
+        assert all(elements(x) < 24 * 24 for x in stages_in_loop(plan) if x.kind != "matmul")
+    check_counts(*build(*CASES["recurrence"], weights=[1]), [7])
+
+
+def test_the_count_changes_nothing_but_a_constant():
+    short, long = (
+        plan_of(build(lambda _, u, count=count: loops.diffusion(count, u), (WIDE, WIDE))[0])
+        for count in (10, 1_000_000)
+    )
+    assert (short.kernels, short.run) == (long.kernels, long.run)
+    assert decode_plan(encode_plan(short)) == short
+
+
+def test_values_from_before_a_loop_survive_it():
+    def reusing(n, x):
+        doubled = ops.matmul(x, x)
+        corner = ops.slice_axis(doubled, 0, 0, 1)
+        a, b = control.loop(lambda _, a, b: (True, ops.matmul(b, doubled), a), [doubled] * 2, n)
+        return [a + corner, b + doubled]
+
+    check_counts(*build(reusing, (6, 6)))
+
+
+def test_a_check_fails_only_where_it_runs_and_names_its_line():
+    def looking_up(n, x, table):
+        def step(i, x):
+            with origin("solver.py:7"):
+                return True, ops.matmul(x, x) + ops.gather(table, i)
+
+        def never():
+            return [ops.gather(table, ops.constant(9))]
+
+        [first] = control.cond(ops.compare("lt", n, 0), never, lambda: [ops.reduce("add", table)])
+        return [*control.loop(step, [x], n), first]
+
+    graph, (x,) = build(looking_up, (4, 4), (3,), weights=[1])
+    program = program_of(graph)
+    with pytest.raises(IndexError, match=r"(?s)solver\.py:7.*index 3 is out of range"):
+        program(np.array(4), x)
+    with pytest.raises(OutOfRangeError, match="index 9"):
+        program(np.array(-1), x)
+    check_results(program(np.array(3), x), interpret(graph, np.array(3), x))
+
+
+def test_sizes_are_checked_in_the_steps_that_run():
+    x, n = p.Input("x", Spec((Dim("m", 9),)))(), p.Input("n", control.COUNT)()
+
+    def step(i, total):
+        with origin("solver.py:9"):
+            head = p.Slice((0,), (ops.define_size(i, 6),), (1,))(x)
+        return True, total + ops.reduce("add", head)
+
+    def twice(_, total):  # so that one body defines its dim in two places
+        [total] = control.loop(step, [total], n)
+        return True, *total.operands[0].op.every_result(n, ops.constant(True), total, x)
+
+    graph = Graph(control.loop(twice, [ops.constant(0, "float32")], 2), [n, x])
+    program, ones = program_of(graph), np.ones(9, "float32")
+    assert program(np.array(4), ones[:3]) == 4 * (0 + 1 + 2 + 3)
+    for count, length in (5, 3), (8, 9):
+        with pytest.raises(SizeError, match=r"solver\.py:9"):
+            program(np.array(count), ones[:length])
