@@ -22,13 +22,17 @@ if TYPE_CHECKING:
     from fusery.tracing import (
         Purity as Purity,
         grad as grad,
+        hessian as hessian,
+        jacobian as jacobian,
         jit as jit,
+        jvp as jvp,
         parameter as parameter,
         purity as purity,
         stop_gradient as stop_gradient,
         trace as trace,
         value_and_grad as value_and_grad,
         vjp as vjp,
+        vmap as vmap,
     )
 
 sys.meta_path.append(moved.Importer())
@@ -49,6 +53,7 @@ _HOMES = {
     "tracing": (
         *("Purity", "purity", "jit", "trace", "parameter"),
         *("grad", "value_and_grad", "vjp", "stop_gradient"),
+        *("vmap", "jvp", "jacobian", "hessian"),
     ),
 }
 

@@ -18,9 +18,9 @@ def value_of(op, *operands):
 
 
 def test_every_primitive_evaluates_to_the_type_that_it_infers():
-    met = {p.Watch, p.StopGradient, p.StraightThrough, p.Gradient}  # these have their own tests
+    met = {p.Watch, p.StopGradient, p.StraightThrough, p.Gradient, p.Tangent}  # tested apart
     met |= {p.SizeValue, p.DefineSize, p.Require}  # and so have open sizes
-    met |= {control.Loop, control.Cond, p.Result}  # and loops
+    met |= {control.Loop, control.Cond, control.Map, p.Result}  # and loops
     met |= {p.Pairs}  # and complex numbers
     met |= {p.Assert}  # and assertions
     met |= {p.Suppress}  # which ONNX Runtime judges

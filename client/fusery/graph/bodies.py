@@ -7,10 +7,20 @@ from typing import Any, Self
 from fusery.errors import GraphError
 from fusery.graph import ops
 from fusery.graph.graph import Graph, dims_of, requiring, with_conditions_of
-from fusery.graph.node import Node, collecting, on_device, origin, topological
-from fusery.graph.primitives import Broadcast, Constant, DefineSize, Input, Reshape, SizeValue
+from fusery.graph.node import Node, Primitive, collecting, on_device, origin, topological
+from fusery.graph.primitives import (
+    Broadcast,
+    Constant,
+    DefineSize,
+    Derivative,
+    Input,
+    Reshape,
+    SizeValue,
+)
 from fusery.graph.spec import Spec
 from fusery.sizes import Condition, Dim, dims_in
+
+Make = Callable[[Node, Primitive, Sequence[Node]], Node]
 
 
 class Body(Graph):
@@ -88,8 +98,9 @@ class Body(Graph):
             outputs, inputs, definitions=definitions, conditions=kept if self._is_copy else None
         )
 
-    def applied(self, operands: Sequence[Node]) -> list[Node]:
-        """Its outputs as nodes of another graph, in which it then defines fresh dims."""
+    def applied(self, operands: Sequence[Node], make: Make | None = None) -> list[Node]:
+        """Its outputs as nodes of another graph, in which it then defines fresh dims.
+        `make` gives what stands for a node, from it, its primitive and its new operands."""
         new, dims = dict(zip(self.inputs, operands, strict=True)), dict[Dim, int]()
         for node in (node for node in self.nodes if node not in new):
             with origin(node.origin):
@@ -99,7 +110,8 @@ class Body(Graph):
                     dims[old] = fresh = ops.define_size(given[0], old.max, old.min)
                     new[node] = fresh.source
                 else:
-                    new[node] = node.op.at(dims)(*given)
+                    op = node.op.at(dims)
+                    new[node] = make(node, op, given) if make else op(*given)
         first, *others = (new[node] for node in self.outputs)
         for condition, node in self._inherited.items():
             with origin(node.origin):
@@ -120,11 +132,22 @@ class Region:
             self.outputs = with_conditions_of(made, outputs)
         # Only what is made here runs here. An input that is first met here is still the caller's.
         self._inside = {x for x in (*made, *checks) if not isinstance(x.op, Input)}
+        self._take_in_watched()
         self.definitions: list[Node] = []
         while len(own := self._dims_defined_here()) > len(self.definitions):
             self.definitions = [dim.source for dim in sorted(own, key=lambda dim: dim.serial)]
         outside = (x for x in self._nodes() if x not in self._inside and x not in self.parameters)
         self.captured = [x for x in outside if not is_literal(x)]
+
+    def _take_in_watched(self) -> None:
+        """A derivative needs the nodes from its Watch to its results, even if those lie outside."""
+        requests = [node for node in self._inside if isinstance(node.op, Derivative)]
+        while watched := _watched_by(requests) - self._inside:
+            for node in topological(requests):
+                if not watched.isdisjoint([node, *node.operands]):
+                    watched.add(node)
+            self._inside |= watched
+            requests = [node for node in self._inside if isinstance(node.op, Derivative)]
 
     def _nodes(self) -> list[Node]:
         """Those inside, and those outside that they read."""
@@ -143,6 +166,10 @@ class Region:
                 new[node] = node.with_operands(new.get(x, x) for x in node.operands)
         definitions = [new[node] for node in self.definitions]
         return Body([new[node] for node in self.outputs], inputs, definitions=definitions)
+
+
+def _watched_by(nodes: Sequence[Node]) -> set[Node]:
+    return {x for n in nodes if isinstance(n.op, Derivative) for x in n.op.watched(n.operands)}
 
 
 def is_literal(node: Node) -> bool:

@@ -110,6 +110,47 @@ class Cond(Control):
         return _run(self.bodies[0 if condition else 1], rest)
 
 
+@primitive
+class Map(Control):
+    """Runs its body for each example of a batch, and stacks the results.
+
+    The first operand has an element for each example. Of an operand that has one axis more than
+    its input, the body is given the example's row, and of any other, all.
+    """
+
+    bodies: tuple[Body, ...]
+
+    @property
+    def size(self) -> int:
+        return self.bodies[0].inputs[0].spec.size
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        return tuple(self._stacked(x.spec) for x in self.bodies[0].outputs)
+
+    def _stacked(self, spec: Spec) -> Spec:
+        return Spec((self.size, *spec.shape), spec.dtype)
+
+    def infer(self, examples: Spec, *rest: Spec) -> Spec:
+        self._check_bodies(1)
+        inputs = _specs(self.bodies[0].inputs)
+        _expect("a map's examples", [Spec(examples.size, INT64)] * 2, [examples, *inputs[:1]])
+        rows = [own if x == self._stacked(own) else x for x, own in zip(rest, inputs[1:])]
+        _expect("a map's operands", inputs[1:], [*rows, *rest[len(rows) :]])
+        return FLAG
+
+    def evaluate(self, *operands: Array) -> Any:
+        (body,) = self.bodies
+        results = [np.zeros(spec.shape, spec.dtype) for spec in self.results]
+        for index in range(self.size):
+            rows = [
+                x[index, ...] if x.ndim > own.ndim else x for x, own in zip(operands, body.inputs)
+            ]
+            for result, value in zip(results, _run(body, rows)):
+                result[index] = value
+        return results
+
+
 def loop(
     step: Callable[..., Sequence[Operand]],
     state: Sequence[Node],

@@ -47,8 +47,8 @@ def substitute(
                 new[node] = fresh.source
             elif dims and not isinstance(node.op, Input):
                 new[node] = node.op.at(dims)(*_agreeing(node, operands, dims))
-            else:
-                new[node] = node.with_operands(operands)
+            else:  # by a call, which a loop or a branch that is being made takes note of
+                new[node] = node if tuple(operands) == node.operands else node.op(*operands)
     return [new[node] for node in graph.outputs]
 
 

@@ -12,7 +12,7 @@ from fusery.documents import expect, parse_json, since, version_for
 from fusery.errors import FormatError, GraphError
 from fusery.graph import dump, ops, serialize
 from fusery.graph.node import Node, origin, topological
-from fusery.graph.primitives import DefineSize, Gradient, Input, Result, Watch
+from fusery.graph.primitives import DefineSize, Derivative, Input, Result, Watch
 from fusery.graph.spec import Array, Spec
 from fusery.sizes import Condition, Dim, dims_in, is_open, text
 from fusery.sizes.solving import Solver
@@ -167,7 +167,8 @@ class Graph:
             if input_of(node).weight:
                 raise GraphError(f"weight '{input_of(node).name}' is fixed and cannot be donated")
         for node in self.nodes:
-            if isinstance(node.op, Gradient) and not isinstance(node.operands[0].op, Watch):
+            watched = node.op.watched(node.operands) if isinstance(node.op, Derivative) else ()
+            if not all(isinstance(x.op, Watch) for x in watched):
                 raise GraphError("a gradient must be taken by a watch node", where=node.origin)
         self._check_results()
         self._check_dims()

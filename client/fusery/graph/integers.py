@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -28,10 +28,10 @@ _DIVISIONS = {"floordiv": operator.floordiv, "mod": operator.mod}
 _defined: WeakValueDictionary[Hashable, Dim] = WeakValueDictionary()
 
 
-def range_of(node: Node) -> Range:
+def range_of(node: Node, known: Mapping[Node, Range] | None = None) -> Range:
     """Between which numbers its elements lie, unless an integer of 32 bits or more wraps around."""
-    ranges: dict[Node, Range] = {}
-    for x in topological([node]):
+    ranges = dict(known or {})
+    for x in (x for x in topological([node]) if x not in ranges):
         ranges[x] = -math.inf, math.inf
         if x.spec.kind == "b":
             ranges[x] = 0, 1

@@ -100,7 +100,7 @@ def _varies(node: Node) -> bool:
     """From call to call, or under differentiation."""
     if isinstance(node.op, p.Input):
         return not node.op.weight
-    return isinstance(node.op, p.Watch | p.Gradient) or bool(node.op.open_sizes())
+    return isinstance(node.op, p.Watch | p.Derivative) or bool(node.op.open_sizes())
 
 
 def _is_view(node: Node, views: set[Node]) -> bool:

@@ -3,16 +3,22 @@
 from fusery.tracing.effects import Purity
 from fusery.tracing.gradients import grad, stop_gradient, value_and_grad, vjp
 from fusery.tracing.graphs import parameter, purity, trace
+from fusery.tracing.jacobians import hessian, jacobian, jvp
 from fusery.tracing.jitting import jit
+from fusery.tracing.vectorizing import vmap
 
 __all__ = [
     "Purity",
     "grad",
+    "hessian",
+    "jacobian",
     "jit",
+    "jvp",
     "parameter",
     "purity",
     "stop_gradient",
     "trace",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,9 @@ from fusery.graph.node import current_origin
 from fusery.graph.primitives import Gradient, StopGradient, Watch
 from fusery.tracing import calls, effects, session
 from fusery.tracing.calls import Traceable
-from fusery.tracing.jitting import Jitted, traceable_of
+from fusery.tracing.jitting import Jitted, traceable_of, transformed
+
+_OTHER_ARGUMENT = "choose another argument with argnums"
 
 
 def stop_gradient(x: Any) -> Any:
@@ -31,10 +32,10 @@ def stop_gradient(x: Any) -> Any:
     return trees.map_leaves(stop, x)
 
 
-class _Watched:
+class Watched:
     """An argument to differentiate by, marked as such."""
 
-    def __init__(self, argument: Any, name: str) -> None:
+    def __init__(self, argument: Any, name: str, way_out: str = _OTHER_ARGUMENT) -> None:
         leaves, self.tree = trees.flatten(argument)
         tensors = [x if isinstance(x, Tensor) else _as_input(x) for x in leaves]
         in_record = self.tree.kind is not None and trees.is_record(self.tree.kind)
@@ -43,13 +44,14 @@ class _Watched:
             if x.node.spec.kind not in "fc" and not (in_record or is_buffer):
                 raise DTypeError(
                     f"cannot differentiate by '{name}', which holds {x.node.spec}",
-                    hint="cast it to a float type, or choose another argument with argnums",
+                    hint=f"cast it to a float type, or {way_out}",
                     where=current_origin(),
                 )
             if x.node.spec.kind in "fc" and not is_buffer:
                 tensors[index] = Tensor.over(_watched(x, name), x.scalar, x.weak)
             self.nodes.append(tensors[index].node)
-        self._is_watched = [new is not old for new, old in zip(tensors, leaves)]
+        new = (x.node for x, old in zip(tensors, leaves) if x is not old)
+        self.marked = dict.fromkeys(node for node in new if isinstance(node.op, Watch))
         self.name, self.argument = name, self.tree.unflatten(tensors)
         self._given = _by_path(self.argument, name)
 
@@ -67,10 +69,10 @@ class _Watched:
         return self.tree.unflatten(
             dispatch.fresh(
                 Gradient()(node, *results, *cotangents)
-                if results and is_watched and isinstance(node.op, Watch)
+                if results and node in self.marked
                 else ops.full_like(node, 0)
             )
-            for node, is_watched in zip(self.nodes, self._is_watched)
+            for node in self.nodes
         )
 
 
@@ -85,15 +87,13 @@ def _as_input(leaf: Any) -> Tensor:
 
 
 def _watched(x: Tensor, name: str) -> ArrayMemory:
-    memory, trace = ArrayMemory.strided(Watch()(x.node), x.storage.strides), session.current()
-    if trace is not None:
-        effect = effects.write(name, is_argument=True)._replace(advice="work on a .copy() of it")
-        memory.before_write = lambda: trace.report(effect)
+    memory = ArrayMemory.strided(Watch()(x.node), x.storage.strides)
+    memory.before_write = session.refusing_writes(name)
     return memory
 
 
-def _call_watched(
-    traceable: Traceable, args: Sequence[Any], kwargs: dict[str, Any], watched: Iterable[_Watched]
+def call_watched(
+    traceable: Traceable, args: Sequence[Any], kwargs: dict[str, Any], watched: Iterable[Watched]
 ) -> Any:
     result = calls.inline(traceable, args, kwargs)
     for argument in () if traceable.assume_pure else watched:
@@ -101,7 +101,42 @@ def _call_watched(
     return result
 
 
-def _with_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def watching(
+    traceable: Traceable, chosen: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Watched], Any]:
+    """The chosen arguments, and the result of a call in which they are watched."""
+    if outside := [i for i in chosen if not -len(args) <= i < len(args)]:
+        raise ArgumentError(
+            f"argnums has {outside[0]}, but {len(args)} arguments are passed by position",
+            where=current_origin(),
+        )
+    names = calls.parameter_names(traceable.function, len(args))
+    places = [i % len(args) for i in chosen]
+    watched = {i: Watched(args[i], names[i]) for i in places}
+    inside = [watched[i].argument if i in watched else x for i, x in enumerate(args)]
+    return [watched[i] for i in places], call_watched(traceable, inside, kwargs, watched.values())
+
+
+def seeds_for(values: Any, seeds: Any, seed: str, value: str) -> list[tuple[Node, Node]]:
+    """Each float among nested values, with its tangent or cotangent. The words are for errors."""
+    (leaves, tree), (parts, nesting) = trees.flatten(values), trees.flatten(seeds)
+    nodes = dict(zip(tree.routes(), (asarray(leaf).node for leaf in leaves)))
+    given = dict(zip(nesting.routes(), map(operand, parts)))
+    if given.keys() != nodes.keys():
+        raise ShapeError(f"the {seed} must nest as the {value} does", where=current_origin())
+    pairs = [
+        (node, ops.conform(node_as(given[path], node.dtype), node.shape))
+        for path, node in nodes.items()
+        if node.spec.kind in "fc"
+    ]
+    for node, part in pairs:
+        if part.shape != node.shape:
+            message = f"the {value} {node.spec} cannot have a {seed} of shape {part.shape}"
+            raise ShapeError(message, where=current_origin())
+    return pairs
+
+
+def with_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:
@@ -134,27 +169,17 @@ def _differentiated(
 
     @functools.wraps(fn, updated=())
     def differentiate(*args: Any, **kwargs: Any) -> Any:
-        if outside := [i for i in chosen if not -len(args) <= i < len(args)]:
-            raise ArgumentError(
-                f"argnums has {outside[0]}, but {len(args)} arguments are passed by position",
-                where=current_origin(),
-            )
-        names, places = calls.parameter_names(fn, len(args)), [i % len(args) for i in chosen]
-        watched = {i: _Watched(args[i], names[i]) for i in places}
-        inside = [watched[i].argument if i in watched else x for i, x in enumerate(args)]
-        result = _call_watched(traceable, inside, kwargs, watched.values())
-        value, aux = _with_aux(result, has_aux)
+        watched, result = watching(traceable, chosen, args, kwargs)
+        value, aux = with_aux(result, has_aux)
         loss = _scalar(value)
         seed = ops.full_like(loss, 1)
-        gradients = tuple(watched[i].gradient([loss], [seed]) for i in places)
+        gradients = tuple(each.gradient([loss], [seed]) for each in watched)
         gradient = gradients[0] if isinstance(argnums, int) else gradients
         if with_value:
             return result, gradient
         return (gradient, aux) if has_aux else gradient
 
-    outer = replace(traceable, function=differentiate, donated=())
-    options, client = (fn.options, fn.client) if isinstance(fn, Jitted) else (None, None)
-    return Jitted(outer, options, client, integers_may_be_static=True)
+    return transformed(fn, differentiate)
 
 
 def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Jitted:
@@ -176,7 +201,7 @@ def vjp(fn: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any,
     else:
         # The backward program repeats the forward one, on the arguments as they are now.
         saved = trees.map_leaves(lambda x: x.copy() if hasattr(x, "copy") else x, args)
-        value, aux = _with_aux(_forward(fn, *args), has_aux)
+        value, aux = with_aux(_forward(fn, *args), has_aux)
         pullback = functools.partial(_backward, fn, saved, has_aux)
     return (value, pullback, aux) if has_aux else (value, pullback)
 
@@ -185,27 +210,14 @@ def _traced_vjp(
     fn: Callable[..., Any], args: Sequence[Any], has_aux: bool
 ) -> tuple[Any, Callable[[Any], Any], Any]:
     names = calls.parameter_names(fn, len(args))
-    watched = [_Watched(argument, name) for argument, name in zip(args, names)]
-    result = _call_watched(traceable_of(fn), [x.argument for x in watched], {}, watched)
-    value, aux = _with_aux(result, has_aux)
-    leaves, tree = trees.flatten(value)
-    results = dict(zip(tree.routes(), (asarray(leaf).node for leaf in leaves)))
+    watched = [Watched(argument, name) for argument, name in zip(args, names)]
+    result = call_watched(traceable_of(fn), [x.argument for x in watched], {}, watched)
+    value, aux = with_aux(result, has_aux)
+    results = trees.map_leaves(lambda leaf: Tensor(asarray(leaf).node), value)  # as they are now
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        parts, nesting = trees.flatten(cotangent)
-        given = dict(zip(nesting.routes(), map(operand, parts)))
-        if given.keys() != results.keys():
-            raise ShapeError("the cotangent must nest as the result does", where=current_origin())
-        floats = {path: node for path, node in results.items() if node.spec.kind in "fc"}
-        seeds = [
-            ops.conform(node_as(given[path], node.dtype), node.shape)
-            for path, node in floats.items()
-        ]
-        for seed, node in zip(seeds, floats.values()):
-            if seed.shape != node.shape:
-                message = f"a result of {node.spec} cannot have a cotangent of shape {seed.shape}"
-                raise ShapeError(message, where=current_origin())
-        return tuple(x.gradient(list(floats.values()), seeds) for x in watched)
+        pairs = seeds_for(results, cotangent, "cotangent", "result")
+        return tuple(x.gradient([y for y, _ in pairs], [dy for _, dy in pairs]) for x in watched)
 
     return value, pullback, aux
 

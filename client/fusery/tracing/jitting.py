@@ -209,6 +209,13 @@ def traceable_of(fn: Callable[..., Any]) -> Traceable:
     return fn.traceable if isinstance(fn, Jitted) else Traceable(fn)
 
 
+def transformed(fn: Callable[..., Any], function: Callable[..., Any]) -> Jitted:
+    """`function`, which is made from `fn` as a gradient is, compiled with the settings of `fn`."""
+    outer = replace(traceable_of(fn), function=function, donated=())
+    options, client = (fn.options, fn.client) if isinstance(fn, Jitted) else (None, None)
+    return Jitted(outer, options, client, integers_may_be_static=True)
+
+
 @overload
 def jit(fn: None = None, **settings: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 @overload

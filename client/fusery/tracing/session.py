@@ -1,6 +1,6 @@
 """The state of one trace: its inputs, what it has read, and what it has done."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -230,3 +230,11 @@ class Session:
 def current() -> Session | None:
     session = recording.active.get()
     return session if isinstance(session, Session) else None
+
+
+def refusing_writes(name: str) -> Callable[[], None] | None:
+    """For the memory of an argument of which a function is handed only a stand-in."""
+    if (trace := current()) is None:
+        return None
+    effect = effects.write(name, is_argument=True)._replace(advice="work on a .copy() of it")
+    return lambda: trace.report(effect)

@@ -1,17 +1,21 @@
-"""Reverse-mode differentiation: Gradient nodes become ordinary nodes of the same graph."""
+"""Differentiation: requests for derivatives become ordinary nodes of the same graph."""
 
 from fusery_compiler.autodiff import contractions, elementwise, indexing, movement, reductions
-from fusery_compiler.autodiff.backward import MARKS, differentiate
-from fusery_compiler.autodiff.rules import RULES
+from fusery_compiler.autodiff.control import branches, loops
+from fusery_compiler.autodiff.expansion import differentiate, needs_differentiating
+from fusery_compiler.autodiff.rules import REVERSALS, RULES
 
-# The modules of rules enter themselves in RULES.
+# The modules of rules enter themselves in RULES and REVERSALS.
 __all__ = [
-    "MARKS",
+    "REVERSALS",
     "RULES",
+    "branches",
     "contractions",
     "differentiate",
     "elementwise",
     "indexing",
+    "loops",
     "movement",
+    "needs_differentiating",
     "reductions",
 ]

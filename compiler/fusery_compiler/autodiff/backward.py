@@ -1,135 +1,139 @@
-"""The backward pass, and the pass that runs one for each group of Gradient nodes."""
+"""The backward pass."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from fusery.graph import Graph, Node, ops, origin
-from fusery.graph.primitives import (
-    Broadcast,
-    Gradient,
-    SetSlice,
-    Slice,
-    StopGradient,
-    StraightThrough,
-    Watch,
+from fusery.graph import Node, ops, origin
+from fusery.graph.dependence import dependents
+from fusery.graph.primitives import Broadcast, Gather, Result, Slice
+from fusery.sizes import largest
+from fusery_compiler.autodiff import masks, sums, views
+from fusery_compiler.autodiff.rules import (
+    REVERSALS,
+    RULES,
+    Request,
+    Reversal,
+    Setting,
+    has_derivative,
 )
-from fusery_compiler.autodiff import masks
-from fusery_compiler.autodiff.rules import RULES
-
-MARKS = (Watch, StopGradient, StraightThrough)  # each has the value of its last operand
+from fusery_compiler.autodiff.sums import Part, Patch
 
 
-def differentiate(graph: Graph) -> Graph:
-    """Spell out every Gradient, inner ones first, and then drop the marks that guided them."""
-    groups: dict[tuple[Node, ...], list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if isinstance(node.op, Gradient):
-            groups[node.operands[1:]].append(node)
+class Backward:
+    """One pass through some nodes, which come operands first, back to the watched ones."""
 
-    new: dict[Node, Node] = {}
-    depths: dict[Node, int] = {}
-    for node in graph.nodes:
-        if not isinstance(node.op, Gradient):
-            new[node] = node.with_operands(new[x] for x in node.operands)
-        elif node not in new:
-            # A watched value that has not been met yet is not one that the results depend on.
-            group = groups[node.operands[1:]]
-            watched = {request: new.get(request.operands[0]) for request in group}
-            seeds = [new[x] for x in node.operands[1:]]
-            found = _backward([x for x in watched.values() if x], seeds, depths)
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        watched: Collection[Node],
+        setting: Setting,
+        restore: Mapping[Node, Collection[int]] | None = None,
+    ) -> None:
+        self._watched, self._setting, self._restore = set(watched), setting, restore or {}
+        self._active = dependents(nodes, self._watched, has_derivative)
+        self._results = {(x.operands[0], x.op.index): x for x in nodes if isinstance(x.op, Result)}
+        loops = {x.operands[0] for x in self._active if isinstance(x.op, Result)}
+        self._nodes = [x for x in nodes if x in self._active or x in loops or x in self._restore]
+        self._parts: dict[Node, list[tuple[Part, masks.Mask]]] = defaultdict(list)
+        self._cotangents: dict[Node, dict[int, Node]] = defaultdict(dict)  # of results
+        self.reversals: dict[Node, Reversal] = {}
+
+    def run(self, seeds: Iterable[tuple[Node, Node]]) -> dict[Node, Node]:
+        """From the cotangents of some nodes, those of the watched ones that they lead to."""
+        for node, cotangent in seeds:
+            self._parts[node].append((cotangent, None))
+        found = {}
+        for node in self._in_order():
             with origin(node.origin):
-                for request, x in watched.items():
-                    new[request] = found[x] if x in found else ops.full_like(request, 0)
-    return graph.with_roots(new[node] for node in graph.roots).rewrite(_unmarked)
+                if node.op.bodies:
+                    self._reverse(node)
+                elif node in self._parts and not self._passed_on(node):
+                    parts, their_masks = zip(*self._parts.pop(node))
+                    found[node] = grad = sums.total(node, parts)
+                    if isinstance(node.op, Result):
+                        self._add_to_result(node.operands[0], node.op.index, grad)
+                    elif any(x in self._active for x in node.operands):
+                        self._apply_rule(node, grad, masks.union(their_masks))
+        return {node: grad for node, grad in found.items() if node in self._watched}
 
+    @property
+    def superseded(self) -> dict[Node, Node]:
+        """The loops and branches that must also record what their backward passes read."""
+        return {node: each.forward for node, each in self.reversals.items() if each.forward}
 
-def _unmarked(node: Node) -> Node:
-    return node.operands[-1] if isinstance(node.op, MARKS) else node
-
-
-def _backward(
-    watched: Sequence[Node], seeds: Sequence[Node], depths: dict[Node, int]
-) -> dict[Node, Node]:
-    """The cotangent of each node on the way from the results, the first half of `seeds`."""
-    half = len(seeds) // 2
-    results, cotangents = seeds[:half], seeds[half:]
-    active = _between(watched, results, depths)
-    parts: dict[Node, list[tuple[Node, masks.Mask]]] = defaultdict(list)
-    for result, cotangent in zip(results, cotangents):
-        parts[result].append((cotangent, None))
-
-    found = {}
-    for node in reversed(active):
-        if node not in parts:
-            continue
-        with origin(node.origin):
-            terms, term_masks = zip(*parts.pop(node))
-            found[node] = grad = _total(terms)
-            if not any(x in active for x in node.operands):
-                continue
-            mask = masks.union(term_masks)
-            shares = RULES[type(node.op)](node.op, grad, node, *node.operands)
-            for x, share, kept in zip(node.operands, shares, masks.of_operands(node, mask)):
-                if share is not None and x in active:
-                    # A rule may answer for the source of a broadcast operand, already summed.
-                    summed = any(a == 1 != b for a, b in zip(share.shape, x.shape))
-                    source = x.operands[0] if summed and isinstance(x.op, Broadcast) else x
-                    share = masks.cleared(node, mask, ops.conform(share, source.shape))
-                    parts[source].append((share, kept))
-    return found
-
-
-def _between(
-    watched: Sequence[Node], results: Sequence[Node], depths: dict[Node, int]
-) -> dict[Node, None]:
-    """The floats that vary with the watched values and lead to the results, operands first.
-
-    Nothing shallower than the watched values can depend on them. Stopping there keeps a graph
-    with many gradients, such as an unrolled training loop, linear.
-    """
-    for node in _walk([*results, *watched], lambda x: x not in depths):
-        depths[node] = 1 + max((depths[x] for x in node.operands), default=0)
-    floor = min(depths[x] for x in watched)
-    sources = set(watched)
-    active: dict[Node, None] = {}
-    for node in _walk(results, lambda x: depths[x] >= floor):
-        passes = node.spec.kind == "f" and node.spec.size and not isinstance(node.op, StopGradient)
-        if passes and (node in sources or any(x in active for x in node.operands)):
-            active[node] = None
-    return active
-
-
-def _walk(roots: Sequence[Node], wanted: Callable[[Node], bool]) -> Iterator[Node]:
-    """The wanted nodes that the roots reach through wanted nodes, operands first."""
-    seen: set[Node] = set()
-    stack = [(node, False) for node in roots]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
+    def _in_order(self) -> Iterator[Node]:
+        """Users first. A loop or a branch waits as long as it can, since it adds to the cotangents
+        that its operands have by then, and else must start from arrays of zeros."""
+        places = {node: -place for place, node in enumerate(self._nodes)}
+        users = Counter(x for node in places for x in node.operands)
+        plain: list[tuple[int, Node]] = []
+        controls: list[Node] = []
+        ready = [node for node in places if not users[node]]
+        while ready or plain or controls:
+            controls += [node for node in ready if node.op.bodies]
+            for node in (node for node in ready if not node.op.bodies):
+                heapq.heappush(plain, (places[node], node))
+            if plain:
+                node = heapq.heappop(plain)[1]
+            else:
+                controls.remove(node := min(controls, key=self._zeros_for))
             yield node
-        elif node not in seen and wanted(node):
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(x, False) for x in node.operands]
+            users.subtract(node.operands)
+            ready = [x for x in dict.fromkeys(node.operands) if x in places and not users[x]]
 
+    def _zeros_for(self, control: Node) -> int:
+        given = Counter(control.op.results)  # an operand of such a type is likely to be updated
+        without = Counter(
+            x.spec for x in control.operands if x in self._active and not self._has(x)
+        )
+        return sum(largest(spec.size) for spec in (without - given).elements())
 
-def _total(parts: Sequence[Node]) -> Node:
-    """The sum. A slice's cotangent is added where it lies, so that n slices cost O(n)."""
-    total, *rest = sorted(parts, key=_is_padded)
-    for part in rest:
-        if isinstance(part.op, SetSlice) and _is_padded(part):
-            patch = part.operands[1]
-            total = part.op(total, Slice(part.op.starts, patch.shape, part.op.steps)(total) + patch)
-        else:
-            total = total + part
-    return total
+    def _has(self, node: Node) -> bool:
+        return any(isinstance(part, Node) for part, _ in self._parts.get(node, ()))
 
+    def _passed_on(self, node: Node) -> bool:
+        """In a body, a view hands its cotangent to the array as it is, and pads it to no size."""
+        is_part = isinstance(node.op, Slice | Gather)
+        if not (
+            self._setting.in_body and (is_part or (views.is_view(node) and not self._has(node)))
+        ):
+            return False
+        patch = Patch(node, [part for part, _ in self._parts.pop(node)])
+        self._parts[node.operands[0]].append((patch, None))
+        return True
 
-def _is_padded(node: Node) -> bool:
-    """Whether `node` is a patch on a background of zeros."""
-    if not isinstance(node.op, SetSlice):
-        return False
-    background = node.operands[0]
-    while background.op.tag in ("broadcast", "reshape"):
-        background = background.operands[0]
-    return background.op == ops.constant(0, node.dtype).op
+    def _apply_rule(self, node: Node, grad: Node, mask: masks.Mask) -> None:
+        shares = RULES[type(node.op)](node.op, grad, node, *node.operands)
+        for x, share, kept in zip(node.operands, shares, masks.of_operands(node, mask)):
+            if share is not None and x in self._active:
+                # A rule may answer for the source of a broadcast operand, already summed.
+                summed = any(a == 1 != b for a, b in zip(share.shape, x.shape))
+                source = x.operands[0] if summed and isinstance(x.op, Broadcast) else x
+                share = masks.cleared(node, mask, ops.conform(share, source.shape))
+                self._parts[source].append((share, kept))
+
+    def _add_to_result(self, control: Node, index: int, grad: Node) -> None:
+        known = self._cotangents[control]
+        known[index] = known[index] + grad if index in known else grad
+
+    def _reverse(self, node: Node) -> None:
+        cotangents, restore = self._cotangents.pop(node, {}), self._restore.get(node, ())
+        if not (cotangents or restore):
+            return
+
+        def total(position: int) -> Node | None:
+            if not self._has(x := node.operands[position]):
+                return None
+            return sums.total(x, [part for part, _ in self._parts.pop(x)])
+
+        results = [
+            self._results.get((node, index)) or Result(index, spec)(node)
+            for index, spec in enumerate(node.op.results)
+        ]
+        active = {i for i, x in enumerate(node.operands) if x in self._active}
+        request = Request(node, results, cotangents, active, total, restore, self._setting)
+        self.reversals[node] = reversal = REVERSALS[type(node.op)](request)
+        for position, share in reversal.shares.items():
+            if position in active:
+                self._parts[node.operands[position]].append((share, None))

@@ -22,7 +22,10 @@ def scatter(
             return grad, Gather()(grad, *indices)
         case "set":
             overwritten = op(grad, ops.full_like(updates, 0), *indices)
-            return overwritten, ops.select(_is_last(x, indices), Gather()(grad, *indices), 0)
+            share = Gather()(grad, *indices)
+            if indices[0].spec.size != 1:
+                share = ops.select(_is_last(x, indices), share, 0)
+            return overwritten, share
         case "mul":
             others = _product_of_others(x, updates, indices)
             return op(grad, updates, *indices), Gather()(grad * x, *indices) * others

@@ -5,6 +5,7 @@ from fusery.graph.primitives import (
     Broadcast,
     Concat,
     Iota,
+    Require,
     Reshape,
     SetSlice,
     Slice,
@@ -18,8 +19,9 @@ from fusery_compiler.autodiff.rules import Cotangents, gradient_of
 _MOST_SHIFTS = 16  # overlapping windows add up as this many shifted copies; more need a scatter
 
 
+@gradient_of(Require)
 @gradient_of(Reshape)
-def reshape(op: Reshape, grad: Node, out: Node, x: Node) -> Cotangents:
+def reshape(op: Reshape | Require, grad: Node, out: Node, x: Node) -> Cotangents:
     return (ops.reshape(grad, x.shape),)
 
 

@@ -17,7 +17,7 @@ from fusery.graph.primitives import (
     Concat,
     Constant,
     Conv,
-    Gradient,
+    Derivative,
     Iota,
     MatMul,
     Pool,
@@ -66,7 +66,7 @@ def known_value(node: Node, most_nodes: int = 24, most_elements: int = 1 << 20) 
             x.op.distinct
             or x.op.raises
             or x.op.bodies
-            or isinstance(x.op, Gradient)
+            or isinstance(x.op, Derivative)
             or _is_open(x)
             or x.spec.size > most_elements
         ):
@@ -83,7 +83,11 @@ def _is_open(node: Node) -> bool:
 
 @on(Primitive)
 def fold_constants(node: Node) -> Node | None:
-    if not node.operands or node.op.distinct or isinstance(node.op, Broadcast | Gradient | Control):
+    if (
+        not node.operands
+        or node.op.distinct
+        or isinstance(node.op, Broadcast | Derivative | Control)
+    ):
         return None
     stored = 0
     for x in node.operands:

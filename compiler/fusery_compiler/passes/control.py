@@ -66,8 +66,8 @@ def _tidied(graph: Graph, simplify: Simplify) -> Graph:
 def _results(node: Node, used: Collection[int], simplify: Simplify) -> Results | None:
     assert isinstance(node.op, Control)
     bodies = [simplify(body) for body in node.op.bodies]
-    rule = _loop if isinstance(node.op, Loop) else _cond
-    if results := rule(bodies, node.operands, used):
+    rule = {Loop: _loop, Cond: _cond}.get(type(node.op))
+    if rule and (results := rule(bodies, node.operands, used)):
         return results
     if all(new is old for new, old in zip(bodies, node.op.bodies)):
         return None

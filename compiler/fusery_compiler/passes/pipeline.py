@@ -1,9 +1,8 @@
 """The passes that every graph goes through, in order."""
 
 from fusery.graph import Graph
-from fusery.graph.primitives import Gradient
 from fusery.options import Options
-from fusery_compiler.autodiff import MARKS, differentiate
+from fusery_compiler.autodiff import differentiate, needs_differentiating
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement
 from fusery_compiler.passes.control import with_control
@@ -53,7 +52,7 @@ def optimize(
     if has_complex(graph):
         graph = run_passes(graph, [Pass("split_complex", split_complex)], observe)
     passes = [simplify]
-    if any(isinstance(node.op, (*MARKS, Gradient)) for node in graph.every_node):
+    if needs_differentiating(graph):
         passes += [Pass("differentiate", differentiate), simplify]
     if options and options.float_type:
         passes += [compute_in(options.float_type), simplify]

@@ -145,6 +145,11 @@ def _value(node: Node, operands: list[Any]) -> Value:
             return _running_product(operands[0], axis)
         case p.Gradient():
             return _gradient(operands)
+        case p.Tangent():
+            result, seeds = operands[0], _flat(operands[1:])
+            if isinstance(result, Node):
+                return op(result, *seeds)
+            return Parts(op(result.re, *seeds), op(result.im, *seeds))
     if not isinstance(op, _PART_BY_PART) and getattr(op, "fn", "") not in ("add", "set"):
         raise UnsupportedError(f"{op.tag} takes no complex numbers", where=node.origin)
     re, im = (op(*(getattr(x, part, x) for x in operands)) for part in ("re", "im"))

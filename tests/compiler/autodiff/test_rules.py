@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from fusery.graph import Graph, Spec, ops
+from fusery.graph import Graph, Spec, control, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.node import PRIMITIVES
-from fusery_compiler.autodiff import RULES
+from fusery_compiler.autodiff import REVERSALS, RULES
 from fusery_compiler.passes import optimize
-from tests.compiler.properties.checks import gradient_error, gradients, run_optimized
+from tests.compiler.properties.checks import gradient_error, gradients, run_optimized, tangent_error
 from tests.compiler.properties.random_graphs import case_of
 
 
@@ -27,6 +27,7 @@ def check_two_orders(function, *arrays):
     case = case_of([function(*values)], values)
     assert gradient_error(case, run_optimized) < 1e-6
     assert gradient_error(gradients(case, seed=1)[2], run_optimized) < 1e-6
+    assert tangent_error(case) < 1e-12
 
 
 def grad(function, x):
@@ -37,12 +38,9 @@ def grad(function, x):
 
 def test_every_primitive_with_a_float_result_has_a_rule():
     leaves, integers = {p.Input, p.Constant, p.Iota}, {p.Compare, p.ArgSort, p.Suppress, p.Assert}
-    sizes = {p.SizeValue, p.DefineSize, p.Require}
-    assert set(PRIMITIVES.values()) - set(RULES) == leaves | integers | sizes | {
-        p.StopGradient,
-        p.Gradient,
-        p.Pairs,  # which is gone by then
-    }
+    sizes, gone_by_then = {p.SizeValue, p.DefineSize}, {p.Gradient, p.Tangent, control.Map, p.Pairs}
+    without = set(PRIMITIVES.values()) - {*RULES, *REVERSALS, p.Result}
+    assert without == leaves | integers | sizes | gone_by_then | {p.StopGradient}
 
 
 @pytest.mark.parametrize("fn", [fn for fn in p.UNARY if "f" in p.UNARY[fn].kinds])

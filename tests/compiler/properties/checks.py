@@ -116,5 +116,17 @@ def gradient_error(case, run, seed=0):
     return abs(claimed - slope) / scale
 
 
+def tangent_error(case, seed=0):
+    """How far the derivative in a random direction is from what the gradient says, relatively."""
+    loss, inputs, derived = gradients(case, seed)
+    numbers = np.random.default_rng(seed + 1)
+    directions = [numbers.normal(size=x.shape) for x in inputs]
+    watched = [request.operands[0] for request in derived.graph.outputs]
+    forward = case_of([p.Tangent()(loss, *watched, *map(ops.constant, directions))], case.values)
+    slopes = run_optimized(derived.graph, *derived.arguments)
+    wanted = sum(map(np.vdot, slopes, directions))
+    return abs(run_optimized(forward.graph, *forward.arguments)[0] - wanted) / (1 + abs(wanted))
+
+
 def _has_gradients(graph):
     return any(isinstance(node.op, p.Gradient) for node in graph.nodes)

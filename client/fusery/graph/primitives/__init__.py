@@ -2,7 +2,14 @@
 
 from fusery.graph.primitives.assertions import Assert
 from fusery.graph.primitives.boxes import Suppress
-from fusery.graph.primitives.derivatives import Gradient, StopGradient, StraightThrough, Watch
+from fusery.graph.primitives.derivatives import (
+    Derivative,
+    Gradient,
+    StopGradient,
+    StraightThrough,
+    Tangent,
+    Watch,
+)
 from fusery.graph.primitives.elementwise import (
     BINARY,
     COMPARE,
@@ -46,6 +53,7 @@ __all__ = [
     "Constant",
     "Conv",
     "DefineSize",
+    "Derivative",
     "Elementwise",
     "Gather",
     "Gradient",
@@ -67,6 +75,7 @@ __all__ = [
     "StopGradient",
     "StraightThrough",
     "Suppress",
+    "Tangent",
     "Transpose",
     "Unary",
     "Watch",

@@ -1,7 +1,9 @@
-"""Requests for gradients, which the compiler expands into ordinary nodes."""
+"""Requests for derivatives, which the compiler expands into ordinary nodes."""
+
+from collections.abc import Sequence
 
 from fusery.errors import GraphError, UnsupportedError
-from fusery.graph.node import Primitive, primitive
+from fusery.graph.node import Node, Primitive, primitive
 from fusery.graph.primitives import checks
 from fusery.graph.spec import Array, Spec
 
@@ -44,8 +46,21 @@ class StraightThrough(Primitive):
         return rounded
 
 
+class Derivative(Primitive):
+    """A request for a derivative."""
+
+    def watched(self, operands: Sequence[Node]) -> Sequence[Node]:
+        """The operands by which it differentiates."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Array) -> Array:
+        raise UnsupportedError(
+            "the reference interpreter cannot differentiate", hint="compile the graph instead"
+        )
+
+
 @primitive
-class Gradient(Primitive):
+class Gradient(Derivative):
     """A vector-Jacobian product. The operands are a Watch node, n results and their n cotangents.
 
     Gradient nodes with the same results and cotangents share one backward pass.
@@ -59,7 +74,26 @@ class Gradient(Primitive):
             checks.kinds("differentiation", x, "fc")
         return watched
 
-    def evaluate(self, *operands: Array) -> Array:
-        raise UnsupportedError(
-            "the reference interpreter cannot differentiate", hint="compile the graph instead"
-        )
+    def watched(self, operands: Sequence[Node]) -> Sequence[Node]:
+        return operands[:1]
+
+
+@primitive
+class Tangent(Derivative):
+    """A Jacobian-vector product. The operands are a result, n Watch nodes and their n tangents.
+
+    Tangent nodes with the same Watch nodes and tangents share one forward pass.
+    """
+
+    version = 4
+
+    def infer(self, result: Spec, *rest: Spec) -> Spec:
+        half = len(rest) // 2
+        if not rest or rest[:half] != rest[half:]:
+            raise GraphError(f"each watched value needs a tangent of its own type, but got {rest}")
+        for x in (result, *rest):
+            checks.kinds("differentiation", x, "fc")
+        return result
+
+    def watched(self, operands: Sequence[Node]) -> Sequence[Node]:
+        return operands[1 : 1 + len(operands) // 2]

@@ -1,0 +1,46 @@
+"""What computing a node again costs, as the number of bytes that could be recorded in that time."""
+
+from fusery.graph import Node
+from fusery.graph import primitives as p
+from fusery.graph.control import Loop
+from fusery.sizes import largest
+from fusery_compiler.autodiff import views
+from fusery_compiler.autodiff.control import trips
+from fusery_compiler.autodiff.control.undoing import bytes_of
+
+_USUAL_STEPS = 100  # of a loop without a bound
+_QUICK = {"neg", "abs", "not", "add", "sub", "mul", "max", "min", "and", "or", "xor"}
+_SLOWER = {"div": 2, "sqrt": 3}
+_FREE = (p.Input, p.Constant, p.SizeValue, p.DefineSize, p.Iota, p.Result, p.Broadcast, p.Windows)
+
+
+def work(node: Node, ranges: trips.Ranges) -> int:
+    size = largest(node.spec.size)
+    if isinstance(node.op, _FREE) or views.is_view(node):
+        return 0
+    read = sum(largest(x.spec.size) for x in node.operands)
+    match node.op:
+        case p.Unary(fn) | p.Binary(fn) if fn not in _QUICK:
+            return size * _SLOWER.get(fn, 10)
+        case p.Elementwise():
+            return size // 4
+        case p.MatMul():
+            return read + size * largest(node.operands[0].shape[-1]) // 8
+        case p.Conv():
+            return read + size * largest(node.operands[1].spec.size // node.shape[1]) // 8
+        case p.ArgSort():
+            return 100 * size
+        case p.SetSlice() | p.Scatter():
+            return 2 * largest(node.operands[1].spec.size)
+    return _work_inside(node, ranges) if node.op.bodies else read
+
+
+def _work_inside(control: Node, ranges: trips.Ranges) -> int:
+    known = trips.ranges_inside(control, ranges)
+    once = 0
+    for body in control.op.bodies:
+        inside = trips.ranges_of(body.inputs, known)
+        once += sum(1 + work(node, inside) for node in body.nodes if node.operands)
+    steps = trips.most_steps(control, ranges) if isinstance(control.op, Loop) else 1
+    copies = sum(map(bytes_of, control.op.results))
+    return copies + once * int(_USUAL_STEPS if steps == float("inf") else steps)
