@@ -31,7 +31,8 @@ class Dims:
     def define(self, dim: Dim, value: Formula) -> Formula:
         program = self._program
         program.dims[dim] = program.scalar(value)
-        self._require(program.dims[dim], dim, self._graph.defined_dims[dim])
+        if dim in self._graph.defined_dims:  # a pass's own, such as a tape's length, is in range
+            self._require(program.dims[dim], dim, self._graph.defined_dims[dim])
         self._check_conditions()
         return size_value(dim)
 
@@ -61,5 +62,6 @@ class CallDims(Dims):
 
     def define(self, dim: Dim, value: Formula) -> Formula:
         size = super().define(dim, value)
-        self._program.scalar(size, Access(self._output, self._defined.index(dim), ()))
+        if dim in self._defined:
+            self._program.scalar(size, Access(self._output, self._defined.index(dim), ()))
         return size

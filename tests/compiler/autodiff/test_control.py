@@ -9,6 +9,7 @@ from fusery.graph.interpreter import interpret
 from fusery.sizes import Dim, largest
 from fusery_compiler.autodiff import differentiate
 from fusery_compiler.passes import simplify
+from tests.compiling import program_of
 
 N = 5
 
@@ -311,3 +312,12 @@ def test_open_sizes():
     for room in (1, 2**20):
         graph = expanded(graph_of(gradient(program), Spec((Dim("n", 64), N), "float64")), room=room)
         close(*interpret(graph, POINT), value(gradient(program)))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [x if x is fixed_point else pytest.param(x, marks=pytest.mark.slow) for x in PROGRAMS],
+)
+def test_compiled(program):
+    found = program_of(graph_of(gradient(program))).flat(POINT)
+    np.testing.assert_allclose(found, value(gradient(program)), rtol=1e-10, atol=1e-13)
