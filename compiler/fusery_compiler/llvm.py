@@ -16,11 +16,13 @@ _ATTRIBUTES = 'nounwind "no-builtins" "no-stack-arg-probe"'
 _DEFINITION = re.compile(r"^(define [^!\n]*?)((?: !.*)? \{)$", re.MULTILINE)
 
 
-def emit_object(llvm_ir: str, machine: Machine, observe: Observer | None = None) -> bytes:
+def emit_object(
+    llvm_ir: str, machine: Machine, observe: Observer | None = None, is_scheduled: bool = True
+) -> bytes:
     """Optimise a module and compile it to a position-independent object file."""
     text = _DEFINITION.sub(rf"\1 {_ATTRIBUTES}\2", llvm_ir)
     with binding.create_context() as context, _parse(text, machine, context) as module:
-        _optimize(module, machine)
+        _optimize(module, machine, is_scheduled)
         if observe:
             observe("llvm", str(module))
             with module.clone() as copy:  # generating code changes the module
@@ -46,9 +48,10 @@ def _parse(text: str, machine: Machine, context: Any) -> Any:
     return module
 
 
-def _optimize(module: Any, machine: Machine) -> None:
-    # Level 1 has the inliner, SROA, CSE, LICM and instcombine; code generation adds LSR.
-    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+def _optimize(module: Any, machine: Machine, is_scheduled: bool) -> None:
+    # Level 1 has the inliner, SROA, CSE, LICM and instcombine; code generation adds LSR. Level 2
+    # also hands what one iteration stores to the next in a register, which scalar loops need.
+    tuning = binding.create_pipeline_tuning_options(speed_level=1 if is_scheduled else 2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     tuning.loop_interleaving = tuning.loop_unrolling = False
     builder = binding.create_pass_builder(_target_machine(machine), tuning)

@@ -83,7 +83,7 @@ def check(source: str, target: str, compiled: CompiledKernel) -> CompiledKernel:
     """Run a kernel against the reference, and note that we did, or that we could not."""
     target = host_machine(target).target
     checked = False
-    if target in targets.runnable() and compiled.device == CPU:
+    if target in targets.runnable() and compiled.device == CPU and not compiled.is_procedure:
         kernel = dialect.read(source)
         code = driver.link_in_process(jit.plan_of(kernel, source), compiled, target)
         for dims in instances.for_checks(kernel):
@@ -174,6 +174,8 @@ class _Planner:
         positions = {node: position for position, node in enumerate(fusion.graph.every_node)}
         marks: dict[str, _Marks] = {}
         for launch, kernel in zip(_launches(plan), fusion.prepare + fusion.run, strict=True):
+            if kernel.call:  # no script sees a procedure
+                continue
             main = [stage for stage in kernel.stages if stage.kind != "map"] or kernel.stages
             kinds = [
                 stage.kind.replace("attention", "matmul") for stage in main

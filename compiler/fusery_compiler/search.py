@@ -60,10 +60,11 @@ def subjects(
     steps = [step for step in plan.run if isinstance(step, Launch)]
     first: dict[str, tuple[str, Kernel]] = {}
     for step, kernel in zip(steps, fusion.run, strict=True):
-        first.setdefault(step.kernel, (step.label, kernel))
+        if not kernel.call:  # a procedure has no knobs
+            first.setdefault(step.kernel, (step.label, kernel))
     given = {dim: sizes[dim.name] for dim in graph.dims if sizes and dim.name in sizes}
     found = []
-    for name, launches in Counter(step.kernel for step in steps).items():
+    for name, launches in Counter(step.kernel for step in steps if step.kernel in first).items():
         recipe, source, (label, kernel) = (
             recipes.get(name, Recipe()),
             plan.kernels[name],

@@ -13,9 +13,15 @@ from fusery.sizes import Dim, largest
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.plan import Jump, Launch
 from fusery_compiler.ir.plan_format import decode_plan, encode_plan
+from fusery_compiler.planner import procedures
 from tests.compiler import loops
 from tests.compiler.loops import CASES, WIDE, build
 from tests.compiling import check_results, plan_of, program_of
+
+
+@pytest.fixture(autouse=True)
+def every_loop_is_heavy(monkeypatch):
+    monkeypatch.setattr(procedures, "lowered", lambda node: None)
 
 
 def check_counts(graph, arguments, counts=range(5)):

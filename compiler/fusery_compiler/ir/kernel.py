@@ -141,16 +141,14 @@ def is_slow(op: Primitive) -> bool:
 
 def cost(bodies: Iterable[Node]) -> int:
     """Roughly, the vector instructions that computing these takes, plain loads aside."""
-    total = 0
-    for node in topological(bodies):
-        match node.op:
-            case Unary(fn) | Binary(fn) if is_slow(node.op):
-                total += 4 if fn in ("div", "sqrt") else 12
-            case Elementwise():
-                total += 1
-            case Load() if node.operands:
-                total += 8
-    return total
+    nodes = topological(bodies)
+    return sum(8 if isinstance(x.op, Load) and x.operands else cost_of(x.op) for x in nodes)
+
+
+def cost_of(op: Primitive) -> int:
+    if isinstance(op, Unary | Binary) and is_slow(op):
+        return 4 if op.fn in ("div", "sqrt") else 12
+    return int(isinstance(op, Elementwise))
 
 
 def row_major(sizes: Sequence[int]) -> Shape:
@@ -190,6 +188,16 @@ Kind: TypeAlias = Literal[
 
 
 @dataclass(frozen=True)
+class Call(Primitive):
+    """Of a procedure (ir/procedures.py). Its operands are loads of where those of that start."""
+
+    text: str
+    written: int  # how many of the operands it may write, which come first
+
+    tag = "call"
+
+
+@dataclass(frozen=True)
 class Stage:
     """One loop nest. Its last `serial` axes depend on each other; the rest are parallel.
 
@@ -201,13 +209,14 @@ class Stage:
     scatter  target[shift] = `fn` of itself and body, in order of the serial axes
     suppress target = 1 for the rows that `Suppress` keeps of body, which lie along the serial axis
     attention  a softmax between two products, which `attention.py` describes
+    procedure  a whole light loop, whose body is a `Call`
 
     A matmul with a `panel` reads b that many adjacent columns at a time. With a `layout`, b has
     been packed into such panels. One that `packs` makes them itself, from a strided b. One with
     `bits` is the product of ir/narrow.py, whose b has that many for each element.
     """
 
-    kind: Kind
+    kind: Kind | Literal["procedure"]
     sizes: Shape
     body: Node
     target: Access
@@ -224,6 +233,13 @@ class Stage:
     @property
     def bodies(self) -> list[Node]:
         return [self.body] if self.shift is None else [self.body, self.shift]
+
+    @property
+    def written(self) -> list[Buffer]:
+        """Only a procedure writes more than its target."""
+        if isinstance(self.body.op, Call):
+            return [access.buffer for access in loads(self.body.operands[: self.body.op.written])]
+        return [self.target.buffer]
 
     @property
     def parallel_axes(self) -> range:
@@ -336,6 +352,11 @@ class Stage:
         return self.reindexed(sizes, lambda access: access.moved(start * access.strides[axis]))
 
 
+def procedure_stage(text: str, operands: list[Access], written: int, source: Node | None) -> Stage:
+    call = Node(Call(text, written), tuple(map(load, operands)), Spec((), INT64))
+    return Stage("procedure", (), call, operands[0], source=source)
+
+
 @dataclass(frozen=True)
 class Kernel:
     """Stages whose leading axes are all the `grid`. Only these stages touch the `locals`.
@@ -357,17 +378,27 @@ class Kernel:
         return self.stages[0].fn == TAKE_OVER
 
     @cached_property
+    def call(self) -> tuple[str, list[Access]] | None:
+        """If it is a procedure: that one's text, and where each operand starts."""
+        body = self.stages[0].body
+        if not isinstance(body.op, Call):
+            return None
+        return body.op.text, [access for x in body.operands for access in loads([x])]
+
+    @cached_property
     def buffers(self) -> list[Buffer]:
         accesses = [access for stage in self.stages for access in (*stage.reads, stage.target)]
         return list(dict.fromkeys(access.buffer for access in (*accesses, *self.dims.values())))
 
     @cached_property
     def operands(self) -> list[Buffer]:
+        if self.call:
+            return [access.buffer for access in self.call[1]]
         return [buffer for buffer in self.buffers if buffer not in self.locals]
 
     @cached_property
     def written(self) -> set[Buffer]:
-        return {stage.target.buffer for stage in self.stages}
+        return {buffer for stage in self.stages for buffer in stage.written}
 
     @property
     def work(self) -> int:

@@ -8,6 +8,8 @@ _COMBINING = ("reduce", "scan", "scatter")
 
 
 def label(kernel: Kernel) -> str:
+    if kernel.call and (loop := kernel.stages[0].source):
+        return f"loop -> {', '.join(map(str, loop.op.results))}"
     words = []
     for stage in kernel.stages:
         for node in [] if stage.kind in ("matmul", "attention") else topological([stage.body]):

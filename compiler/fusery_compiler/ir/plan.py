@@ -146,6 +146,7 @@ class CompiledKernel:
     which runs tasks [begin, end) of `tasks`. Tasks may run in any order and on any threads, each
     thread with its own aligned scratch. One that `counts_tasks` has as many as its sizes are worth,
     and writes that number to the start of the scratch when it is given an empty range.
+    A procedure is one task, and finds there a pointer to the `host` of native/pool.h.
 
     On a GPU, a task is a block of threads, and `code` is a CUBIN or the kernel in OpenCL C.
     """
@@ -158,3 +159,4 @@ class CompiledKernel:
     device: str = CPU
     ptx: str = ""  # for GPUs later than the CUBIN's
     counts_tasks: bool = False
+    is_procedure: bool = False

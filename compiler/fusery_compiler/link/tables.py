@@ -33,6 +33,7 @@ from fusery_compiler.ir.plan import (
 _SPACES = {name: i for i, name in enumerate((*get_args(HostSpace), *get_args(GpuSpace)))}
 _LAUNCH, _CHECK, _CONNECT, _GPU_LAUNCH, _TRANSFER, _REQUIRE, _COUNTED_LAUNCH = range(7)
 _JUMPS = {kind: number for number, kind in enumerate(get_args(JumpKind), 7)}
+_PROCEDURE = 11
 _LOCATION, _STEP = struct.Struct("<IIQQQ"), struct.Struct("<IIQq")
 _CPU_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 # With the bits of system.h for what lies beyond the levels.
@@ -103,6 +104,8 @@ def _step_tables(
         match step:
             case Launch() if kernels[step.kernel].counts_tasks:
                 kind, argument = _COUNTED_LAUNCH, numbers[step.kernel]
+            case Launch() if kernels[step.kernel].is_procedure:
+                kind, argument = _PROCEDURE, numbers[step.kernel]
             case Launch():
                 kind = _LAUNCH if step.device == CPU else _GPU_LAUNCH
                 argument = numbers[step.kernel]

@@ -48,10 +48,15 @@ static bool jumps(const step *step, void *const *operands) {
   return runs == (step->kind == STEP_REPEAT);
 }
 
-static fusery_status launch(const kernel *kernel, bool counted, const phase *phase,
+static fusery_status launch(const kernel *kernel, uint32_t kind, const phase *phase,
                             void *const *operands, const gpu_call *gpu) {
   char *scratch = (char *)gpu->call->arena + phase->scratch_offset;
   job job = {kernel->function, operands, scratch, phase->scratch_bytes, gpu->watch};
+  if (kind == STEP_PROCEDURE) {
+    pool_run_procedure(&job);
+    return FUSERY_OK;
+  }
+  bool counted = kind == STEP_COUNTED_LAUNCH;
   if (counted) kernel->function(operands, scratch, 0, 0);
   uint64_t tasks = counted ? *(uint64_t *)scratch : kernel->tasks;
   if (tasks) pool_run(&job, (uint32_t)tasks);
@@ -72,9 +77,9 @@ static fusery_status run_on_host(const gpu_call *gpu, const phase *phase, const 
   }
   if (step->kind == STEP_CHECK) return check(step, (const int64_t **)operands, call);
   if (step->kind == STEP_REQUIRE) return require(step, (const int64_t **)operands, call);
-  bool counted = step->kind == STEP_COUNTED_LAUNCH;
-  if (counted || step->kind == STEP_LAUNCH)
-    return launch(&program->kernels[step->argument], counted, phase, operands, gpu);
+  uint32_t kind = step->kind;
+  if (kind == STEP_LAUNCH || kind == STEP_COUNTED_LAUNCH || kind == STEP_PROCEDURE)
+    return launch(&program->kernels[step->argument], kind, phase, operands, gpu);
   if (jumps(step, operands)) *next = (uint32_t)step->argument;
   return FUSERY_OK;
 }
@@ -107,6 +112,7 @@ static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number
   switch ((enum step_kind)step->kind) {
     case STEP_LAUNCH:
     case STEP_COUNTED_LAUNCH:
+    case STEP_PROCEDURE:
     case STEP_REQUIRE:
     case STEP_CHECK:
     case STEP_JUMP_UNLESS:

@@ -186,6 +186,22 @@ void pool_run(const job *job, uint32_t tasks) {
   atomic_store_explicit(&pool.busy, false, memory_order_release);
 }
 
+static bool host_stops(host *host) { return watch_stops(host->job->watch); }
+
+static void host_share(host *host, kernel_function *function, void *const *operands,
+                       int64_t tasks) {
+  job part = *host->job;
+  part.function = function;
+  part.operands = operands;
+  if (tasks) pool_run(&part, (uint32_t)tasks);
+}
+
+void pool_run_procedure(const job *job) {
+  host host = {host_stops, host_share, job};
+  *(struct host **)job->scratch = &host;
+  job->function(job->operands, job->scratch, 0, 1);
+}
+
 /* A forked child has no workers, and perhaps a job that nobody will finish. */
 static void forget_workers(void) { memset(&pool, 0, sizeof pool); }
 

@@ -19,4 +19,14 @@ uint32_t pool_threads(void);
 /* Runs tasks [0, tasks) of a job, and returns when all are done. tasks < 2^31. */
 void pool_run(const job *job, uint32_t tasks);
 
+/* What a procedure, which can import nothing, may ask of the runtime. */
+typedef struct host {
+  bool (*stops)(struct host *); /* as watch_stops */
+  void (*share)(struct host *, kernel_function *, void *const *operands, int64_t tasks);
+  const job *job; /* the procedure's own */
+} host;
+
+/* Runs a job of one task on this thread, which may hand further jobs to the pool. */
+void pool_run_procedure(const job *job);
+
 #endif

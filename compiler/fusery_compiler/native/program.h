@@ -43,6 +43,7 @@ enum step_kind {
   STEP_JUMP_UNLESS,
   STEP_ENTER,
   STEP_REPEAT,
+  STEP_PROCEDURE, /* a launch of one task, whose scratch starts with a pointer to a host */
 };
 
 typedef struct {

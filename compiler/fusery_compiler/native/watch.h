@@ -11,7 +11,6 @@ enum { WATCH_PERIOD_NS = 50000000 };
 
 /* One for each call. */
 typedef struct watch {
-  bool (*stops)(struct watch *); /* watch_stops, for a kernel, which can import nothing */
   atomic_bool stopped;
   pthread_t caller;
   uint64_t due; /* when the application is next asked; 0 until the first poll */
@@ -21,6 +20,6 @@ typedef struct watch {
  * the call asks the application. */
 bool watch_stops(watch *);
 
-static inline watch new_watch(void) { return (watch){watch_stops, false, pthread_self(), 0}; }
+static inline watch new_watch(void) { return (watch){false, pthread_self(), 0}; }
 
 #endif

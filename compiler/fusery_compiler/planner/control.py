@@ -16,7 +16,7 @@ from fusery.graph.spec import INT64
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import Buffer, Stage, cost
 from fusery_compiler.ir.memory import stage_can_replace
-from fusery_compiler.planner import blocks
+from fusery_compiler.planner import blocks, light_loops
 from fusery_compiler.planner.blocks import Block, Exit
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.updates import is_large, overwritten_by
@@ -31,14 +31,20 @@ MOST_NODES = 2000  # of a step that is laid out more than once
 
 
 def stage_control(
-    program: Program, node: Node, operands: Values, taken: Places, stage_body: StageBody
+    program: Program,
+    node: Node,
+    values: Mapping[Node, Formula],
+    taken: Places,
+    stage_body: StageBody,
 ) -> Places:
     """Gives the homes. Those that are `taken` hold their operands already."""
-    stager = _Control(program, node, stage_body, taken)
+    stager, operands = _Control(program, node, stage_body, taken), [*map(values.get, node.operands)]
     for index, position in overwritten_by(node.op).items():
         if (value := operands[position]) and index not in taken:
             program.write(value, stager.view(index, stager.homes[index]))
-    if isinstance(node.op, Loop):
+    if lowered := light_loops.procedure_for(program, node):
+        light_loops.stage(program, lowered, stager.homes, values)
+    elif isinstance(node.op, Loop):
         stager.loop(node.op, operands)
     else:
         assert isinstance(node.op, Cond)
@@ -140,7 +146,8 @@ class _Control:
 
     def _stored(self, nodes: Sequence[Node], values: Values, old: Places, start: int) -> Places:
         """Each value in a buffer of its own, which the next step may overwrite."""
-        written = {x.target.buffer for block in self.program.blocks[start:] for x in block.stages}
+        stages = (stage for block in self.program.blocks[start:] for stage in block.stages)
+        written = {buffer for stage in stages for buffer in stage.written}
         free = {*old.values(), *(buffer for buffer in written if buffer.space == "arena")}
         places, pending = {}, {}
         for index, value in enumerate(values):
@@ -173,7 +180,8 @@ class _Control:
             last_use |= dict.fromkeys(halts.get(block, {}).values(), time := time + 1)
             for stage in block.stages:
                 last_use |= dict.fromkeys(blocks.touched_by(stage), time := time + 1)
-                first_write.setdefault(stage.target.buffer, (time, stage))
+                for buffer in stage.written:
+                    first_write.setdefault(buffer, (time, stage))
         found = {}
         for index, place in places.items():
             home = self.homes[index]
@@ -215,14 +223,14 @@ def _hoist(program: Program, body: Body, start: int) -> None:
     kept = program.checked | program.overwritten
     varying = {buffer for block in inside if block.exit for buffer in block.exit.written}
     for block in inside:
-        targets = {stage.target.buffer for stage in block.stages}
+        targets = {buffer for stage in block.stages for buffer in stage.written}
         varying |= targets & kept if block.depth == before.depth + 1 else targets
     count = -1
     while count < (count := len(varying)):
         for stage in (stage for block in own for stage in block.stages):
             reads = (access.buffer for access in stage.reads)
             if not (varying.isdisjoint(reads) and body.checked_dims.isdisjoint(stage.dims)):
-                varying.add(stage.target.buffer)
+                varying.update(stage.written)
     for block in own:
         before.stages += [x for x in block.stages if x.target.buffer not in varying]
         block.stages = [x for x in block.stages if x.target.buffer in varying]

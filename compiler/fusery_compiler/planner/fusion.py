@@ -77,22 +77,22 @@ class _Fuser:
             self.groups.append(group)
         for other in before - {group}:
             other.followers[group] = None
-        self.writers[stage.target.buffer][group] = None
-        if stage.target.buffer in self.required:
+        for buffer in stage.written:
+            self.writers[buffer][group] = None
+        if not self.required.isdisjoint(stage.written):
             self.barrier = group
         for access in stage.reads:
             self.readers[access.buffer][group] = None
 
     def _predecessors(self, stage: Stage) -> set[_Group]:
-        target = stage.target.buffer
         before = {group for access in stage.reads for group in self.writers[access.buffer]}
-        before.update(
-            self.writers[target], self.readers[target], [self.barrier] if self.barrier else []
-        )
-        if donor := self.program.donated.get(target):
-            before.update(self.readers[donor])
-            # A call that fails on a bad index must leave the donated arrays as they were.
-            before.update(group for buffer in self.checked for group in self.writers[buffer])
+        before.update([self.barrier] if self.barrier else [])
+        for target in stage.written:
+            before.update(self.writers[target], self.readers[target])
+            if donor := self.program.donated.get(target):
+                before.update(self.readers[donor])
+                # A call that fails on a bad index must leave the donated arrays as they were.
+                before.update(group for buffer in self.checked for group in self.writers[buffer])
         return before
 
     def _candidates(self, stage: Stage) -> Iterator[tuple[_Group, int, Access, Access]]:
@@ -159,6 +159,8 @@ class _Fuser:
             return "sizes are checked between them"
         if TAKE_OVER in (stage.fn, stages[0].fn):
             return "a donated array is copied only if its output lies elsewhere"
+        if "procedure" in (stage.kind, stages[0].kind):
+            return "a loop is a kernel of its own"
         if "attention" in (stage.kind, stages[0].kind):
             return "attention is a kernel of its own"
         if not self.program.policy.fuse:
@@ -192,7 +194,9 @@ class _Fuser:
         while ready:
             _, group = heapq.heappop(ready)
             private = self._private(group) - lasting
-            kernel = grids.make_kernel(group.members, private, self.program.dims)
+            kernel = Kernel((), (group.members[0].stage,))
+            if not kernel.call:
+                kernel = grids.make_kernel(group.members, private, self.program.dims)
             room = self.backends[kernel.device].traits.local_bytes
             kernels.append(kernel if room is None else with_fitting_locals(kernel, room))
             for follower in group.followers:

@@ -191,9 +191,13 @@ class _Allocator:
     def _launch(self, kernel: Work) -> Launch | Transfer:
         if isinstance(kernel, Move):
             return Transfer(*map(self._locate, kernel.operands))
-        crops = self.backends[kernel.device].traits.offset_operands
-        general, skipped = cropped(kernel) if crops else (kernel, [0] * len(kernel.operands))
-        source = dialect.write(general)
+        if kernel.call:
+            source, starts = kernel.call
+            skipped = [start.offset * start.buffer.dtype.itemsize for start in starts]
+        else:
+            crops = self.backends[kernel.device].traits.offset_operands
+            general, skipped = cropped(kernel) if crops else (kernel, [0] * len(kernel.operands))
+            source = dialect.write(general)
         digest = hashlib.sha256(source.encode()).hexdigest()
         self.sources[digest] = source
         written = tuple(buffer in kernel.written for buffer in kernel.operands)

@@ -88,8 +88,7 @@ class _Stager:
 
     def _control(self, node: Node) -> None:
         taken = self.in_place.hand_over(node)
-        operands = [self.values.get(x) for x in node.operands]
-        homes = control.stage_control(self.program, node, operands, taken, self._body)
+        homes = control.stage_control(self.program, node, self.values, taken, self._body)
         for result in self.graph.users[node]:
             if isinstance(result.op, p.Result) and result.spec.size:
                 self.given[result] = Formula.stored(homes[result.op.index], result.shape)
@@ -334,7 +333,7 @@ class _CallStager(_Stager):
         for block in reversed(program.blocks):
             kept = []
             for stage in reversed(block.stages):
-                if stage.target.buffer.space == "output" or stage.target.buffer in needed:
+                if any(buffer.space == "output" or buffer in needed for buffer in stage.written):
                     needed.update(access.buffer for access in stage.reads)
                     kept.append(stage)
             block.stages = kept[::-1]

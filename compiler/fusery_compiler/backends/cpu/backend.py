@@ -10,11 +10,13 @@ from fusery.options import Options
 from fusery_compiler.backends.cpu import fusion, narrow, products
 from fusery_compiler.backends.cpu.attention.tasks import AttentionModule
 from fusery_compiler.backends.cpu.blocks import blocking
-from fusery_compiler.backends.cpu.lowering import lower
+from fusery_compiler.backends.cpu.lowering import lower, object_code
+from fusery_compiler.backends.cpu.procedures.module import ProcedureModule
+from fusery_compiler.backends.cpu.procedures.strategy import Strategy
 from fusery_compiler.backends.cpu.schedule import space_of
 from fusery_compiler.backends.cpu.tasks import BlockedModule
 from fusery_compiler.backends.cpu.whole import WholeModule, payload_of
-from fusery_compiler.ir import dialect
+from fusery_compiler.ir import dialect, procedure_text
 from fusery_compiler.ir.backend import Backend, Traits
 from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.kernel import Kernel
@@ -51,6 +53,8 @@ class CpuBackend(Backend):
     ) -> CompiledKernel:
         show = observe or (lambda name, thing: None)
         show("fusery", source)
+        if procedure_text.is_procedure(source):
+            return self._compile_procedure(source, options, observe)
         with mlir_context(["arith", "func", "llvm", "memref", "ub", "vector"]):
             kernel = dialect.read(source)
             space = space_of(kernel, self.machine, options.vectorize)
@@ -71,6 +75,19 @@ class CpuBackend(Backend):
                 observe("schedule", schedule.text)
                 observe("scheduled", str(module))
             return replace(lower(module, written, self.machine, observe), notes={"choices": chosen})
+
+    def _compile_procedure(
+        self, source: str, options: Options, observe: Observer | None
+    ) -> CompiledKernel:
+        procedure, symbol = procedure_text.read(source), symbol_of(source)
+        strategy = Strategy(procedure, self.machine, options.vectorize)
+        written = ProcedureModule(procedure, strategy, symbol)
+        if observe:
+            observe("scheduled", written.text)
+        with mlir_context(["arith", "func", "llvm", "ub", "vector"]):
+            module = ir.Module.parse(written.text)
+            code = object_code(module, self.machine, observe, is_scheduled=False)
+        return CompiledKernel(symbol, code, 1, written.scratch_bytes, is_procedure=True)
 
     def compile_whole(
         self, source: str, script: Script | None, shared: Sequence[int], observe: Observer | None

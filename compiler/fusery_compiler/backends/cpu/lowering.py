@@ -52,16 +52,26 @@ def lower(
     prefetching.insert(module)
     rewrites.unroll_products(module)
     rewrites.split_accumulators(module)
-    elementwise.expand(module, fma=machine.fma, features=machine.features)
-    show("vector math")
-    run_passes(TO_LLVM, module)
-    module.operation.verify()
-    show("llvm dialect")
-    _check_lowered(module)
-    code = llvm.emit_object(translate_module_to_llvmir(module.operation), machine, observe)
+    code = object_code(module, machine, observe)
     return CompiledKernel(
         written.symbol, code, tasks, scratch_bytes, counts_tasks=written.counts_tasks
     )
+
+
+def object_code(
+    module: Any, machine: Machine, observe: Observer | None, is_scheduled: bool = True
+) -> bytes:
+    """Of a module of loops, scalars and vectors."""
+    elementwise.expand(module, fma=machine.fma, features=machine.features)
+    if observe:
+        observe("vector math", str(module))
+    run_passes(TO_LLVM, module)
+    module.operation.verify()
+    if observe:
+        observe("llvm dialect", str(module))
+    _check_lowered(module)
+    text = translate_module_to_llvmir(module.operation)
+    return llvm.emit_object(text, machine, observe, is_scheduled)
 
 
 def _check_lowered(module: Any) -> None:

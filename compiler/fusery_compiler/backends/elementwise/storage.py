@@ -32,9 +32,9 @@ def from_storage(emit: Emitter, raw: Value, dtype: DType, lanes: int | None = No
     return stored.view(dtype).astype(accumulator(dtype)).value
 
 
-def to_storage(emit: Emitter, value: Value, dtype: DType) -> Value:
+def to_storage(emit: Emitter, value: Value, dtype: DType, lanes: int | None = None) -> Value:
     """Also rounds, so `value` may be the float32 accumulator of a half-precision result."""
-    x = Number(Scope(emit), value, accumulator(dtype))
+    x = Number(Scope(emit, lanes), value, accumulator(dtype))
     if dtype == BOOL:
         return x.astype(_stored_as(dtype)).value
     return x.astype(dtype).view(_stored_as(dtype)).value
