@@ -22,7 +22,7 @@ def test_every_primitive_evaluates_to_the_type_that_it_infers():
     met |= {p.SizeValue, p.DefineSize, p.Require}  # and so have open sizes
     met |= {control.Loop, control.Cond, control.Map, p.Result}  # and loops
     met |= {p.Pairs}  # and complex numbers
-    met |= {p.Assert}  # and assertions
+    met |= {p.Assert, p.Factor, p.Solve, p.PseudoInverse}  # and np.linalg
     met |= {p.Suppress}  # which ONNX Runtime judges
     for seed in range(150):
         case = random_case(seed)

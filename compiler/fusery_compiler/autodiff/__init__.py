@@ -1,6 +1,13 @@
 """Differentiation: requests for derivatives become ordinary nodes of the same graph."""
 
-from fusery_compiler.autodiff import contractions, elementwise, indexing, movement, reductions
+from fusery_compiler.autodiff import (
+    contractions,
+    elementwise,
+    indexing,
+    linalg,
+    movement,
+    reductions,
+)
 from fusery_compiler.autodiff.control import branches, loops
 from fusery_compiler.autodiff.expansion import differentiate, needs_differentiating
 from fusery_compiler.autodiff.rules import REVERSALS, RULES
@@ -14,6 +21,7 @@ __all__ = [
     "differentiate",
     "elementwise",
     "indexing",
+    "linalg",
     "loops",
     "movement",
     "needs_differentiating",

@@ -7,6 +7,7 @@ from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement
 from fusery_compiler.passes.control import with_control
 from fusery_compiler.passes.float_type import compute_in
+from fusery_compiler.passes.linalg import expand_linalg, has_linalg
 from fusery_compiler.passes.rewriting import Pass, rewrites, run_passes
 from fusery_compiler.passes.splitting import has_complex, split_complex
 
@@ -56,4 +57,6 @@ def optimize(
         passes += [Pass("differentiate", differentiate), simplify]
     if options and options.float_type:
         passes += [compute_in(options.float_type), simplify]
+    if has_linalg(graph):
+        passes += [expand_linalg, simplify]
     return run_passes(graph, passes, observe)

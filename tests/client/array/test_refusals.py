@@ -33,7 +33,7 @@ CASES = {
     "Python float": lambda x, n: float(x.sum()),
     "item.*return it": lambda x, n: x.sum().item(),
     "tolist": lambda x, n: x.tolist(),
-    "np.linalg.svd is not supported.*outside": lambda x, n: np.linalg.svd(x),
+    "np.linalg.eig is not supported.*outside": lambda x, n: np.linalg.eig(x),
     "np.fft.fft is not supported": lambda x, n: np.fft.fft(x),
     "np.spacing is not supported": lambda x, n: np.spacing(x),
     "np.pad takes no function.*outside": lambda x, n: np.pad(x, 1, lambda *_: None),
@@ -69,7 +69,7 @@ def test_a_loop_on_a_traced_value_is_refused_at_its_line():
         fy.jit(loop)(X, 2)
 
 
-@pytest.mark.parametrize("attempt", [lambda x: float(x[0, 0]), lambda x: np.linalg.svd(x)])
+@pytest.mark.parametrize("attempt", [lambda x: float(x[0, 0]), lambda x: np.linalg.eig(x)])
 def test_a_refusal_stands_when_the_function_catches_it(attempt):
     def guarded(x):
         try:

@@ -8,6 +8,7 @@ from fusery.array.rules import (  # noqa: F401
     elementwise,
     indexing,
     joining,
+    linalg,
     ordering,
     padding,
     parts,

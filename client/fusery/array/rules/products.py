@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusery.array import dispatch, table
+from fusery.array import dispatch
 from fusery.array.convert import Axes, asarray, axes_of, floating, integers, promoted
 from fusery.array.layout import Layout
 from fusery.array.rules import ufuncs
@@ -14,7 +14,7 @@ from fusery.array.rules.shapes import moveaxis
 from fusery.array.sizing import conformed
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
-from fusery.errors import ShapeError, UnsupportedError
+from fusery.errors import ShapeError
 from fusery.graph import complexes, ops
 from fusery.graph.node import Node
 from fusery.graph.spec import BOOL, FLOAT_OF, INT64
@@ -144,9 +144,7 @@ def matrix_power(a: Any, n: Any) -> Any:
     if square.ndim < 2 or square.shape[-1] != square.shape[-2]:
         raise ShapeError(f"{square.node.spec} is not a square matrix")
     if exponent < 0:
-        raise UnsupportedError(
-            "a negative matrix power needs np.linalg.inv, which is not supported"
-        )
+        square, exponent = asarray(np.linalg.inv(square)), -exponent
     if exponent == 3:  # NumPy's order, which shows in where infinities become NaN
         return square @ square @ square
     result = None
@@ -238,11 +236,12 @@ def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> 
         return vector_norm(tensor, axis=axes, keepdims=keepdims)
     if len(axes) == 1 and not isinstance(ord, str):
         return vector_norm(tensor, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) == 2 and ord in (2, -2, "nuc"):
+        values = np.linalg.svdvals(moveaxis(tensor, axes, (-2, -1)))
+        result = vector_norm(values, axis=-1, ord=1 if ord == "nuc" else ord * math.inf)
+        return np.expand_dims(result, axes) if keepdims else result
     if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
-        raise UnsupportedError(
-            f"the norm of order {ord!r} over {len(axes)} axes is not supported",
-            hint=table.CALL_OUTSIDE,
-        )
+        raise ValueError(f"there is no norm of order {ord!r} over {len(axes)} axes")
     summed, compared = axes if abs(ord) == 1 else reversed(axes)
     sums = vector_norm(tensor, axis=summed, keepdims=True, ord=1)
     result = vector_norm(sums, axis=compared, keepdims=True, ord=math.copysign(math.inf, ord))

@@ -71,9 +71,10 @@ def _each_alone(op: Primitive, *operands: Value) -> Node:
 
 
 _ON_TRAILING_AXES = (p.Elementwise, p.Windows, p.Pool, p.Require, p.Assert, p.Pairs)
+_ON_MATRICES = (p.Factor, p.Solve, p.PseudoInverse)
 
 
-@batching_of(*_ON_TRAILING_AXES, p.Watch, p.StopGradient, p.StraightThrough)
+@batching_of(*_ON_TRAILING_AXES, *_ON_MATRICES, p.Watch, p.StopGradient, p.StraightThrough)
 def _unchanged(op: Primitive, *operands: Value) -> Node:
     return op(*(x.each for x in operands))
 

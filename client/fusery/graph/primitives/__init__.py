@@ -24,6 +24,7 @@ from fusery.graph.primitives.elementwise import (
 )
 from fusery.graph.primitives.indexing import Gather, Scatter
 from fusery.graph.primitives.leaves import Constant, Input, Iota
+from fusery.graph.primitives.linalg import Factor, PseudoInverse, Solve
 from fusery.graph.primitives.movement import (
     Broadcast,
     Concat,
@@ -55,6 +56,7 @@ __all__ = [
     "DefineSize",
     "Derivative",
     "Elementwise",
+    "Factor",
     "Gather",
     "Gradient",
     "Input",
@@ -62,6 +64,7 @@ __all__ = [
     "MatMul",
     "Pairs",
     "Pool",
+    "PseudoInverse",
     "Reduce",
     "Require",
     "Reshape",
@@ -72,6 +75,7 @@ __all__ = [
     "SetSlice",
     "SizeValue",
     "Slice",
+    "Solve",
     "StopGradient",
     "StraightThrough",
     "Suppress",

@@ -82,6 +82,37 @@ def square(c):
     return c.array(c.pick((size, size), (size, size), (size,) * 3, (5, size), c.shape))
 
 
+def matrices(c, square=True, lean=0):
+    """Mostly a stack of them. With a `lean` towards the diagonal, they are regular."""
+    size = c.size()
+    shape = (*c.shape(0, 0, 1, 2), size, size if square else c.size())
+    if c.rarely():
+        return c.array(c.shape(0, 1))
+    values = c.among(np.array([0, 1, 2, 3, 0.5, 1.25, -1, -2.5]), shape) + lean * np.eye(
+        *shape[-2:]
+    )
+    if np.dtype(dtype := c.dtype()).kind == "c":
+        return (values + 1j * c.among(np.array([0, 1, -0.5]), shape)).astype(dtype)
+    return abs(values).astype("uint8") if c.rarely() else values.astype(c.pick(*_LINALG))
+
+
+_LINALG = "float64", "float32", "float64", "int32", "float32", "float64", "float16"
+
+
+def regular(c):
+    return matrices(c, lean=20)
+
+
+def full_rank(c):
+    return matrices(c, square=False, lean=20)
+
+
+def right_side(c):
+    rows = c.x.shape[-2:-1] or (2,)
+    shape = c.pick(rows, (*rows, c.size()), (*c.narrowed(c.x.shape[:-2]), *rows, 2))
+    return c.among(np.arange(-2, 4), shape).astype(c.pick(c.x.dtype, *_LINALG))
+
+
 def conditions(c):
     shape = c.shape()
     return [c.array(shape, None if c.rarely() else "bool") for _ in range(c.between(1, 3))]

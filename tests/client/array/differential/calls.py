@@ -35,6 +35,8 @@ class Subject:
     strategies: dict[str, Callable]
     rounds: bool = False  # its floats may differ from NumPy's by rounding
     sums: bool = False  # it has intermediate results, so the extreme floats are not for it
+    normwise: bool = False  # each element may be off by a share of the largest
+    any_signs: bool = False  # its vectors may point either way
     signed_zeros: bool = True
     always: tuple[str, ...] = ()  # optional parameters that every call has
     form: str = "{call}"  # the expression to compare, over the call and its arguments

@@ -10,6 +10,8 @@ EXACT = {}
 ANY_ZERO = {"signed_zeros": False}  # it chooses among equal elements
 ROUNDS = {"rounds": True}
 SUMS = {"rounds": True, "sums": True, **ANY_ZERO}
+FACTORS = {"rounds": True, "normwise": True, **ANY_ZERO}
+VECTORS = {"any_signs": True, **FACTORS}
 
 
 def add(names, traits=EXACT, /, **strategies):

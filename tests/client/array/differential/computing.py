@@ -9,8 +9,10 @@ from tests.client.array.differential.catalogue import (
     ANY_ZERO,
     COMMON,
     EXACT,
+    FACTORS,
     ROUNDS,
     SUMS,
+    VECTORS,
     add,
     any_out,
     axis_or_none,
@@ -175,6 +177,48 @@ add("matvec", SUMS, **make.for_product(lambda c: c.like(c.x.shape[-1:])), out=an
 add("tensordot linalg.tensordot", SUMS, axes=make.contraction, **each("b x2", make.contracted))
 add("linalg.multi_dot", SUMS, arrays=make.chain)
 add("linalg.matrix_power", SUMS, a=make.square, n=one_of(2, 0, 1, 3, 5, -1))
+_SHARES = one_of(None, 1e-6, 0.9, 0)
+add("linalg.inv linalg.det linalg.slogdet", FACTORS, a=make.regular)
+add("linalg.solve", FACTORS, a=make.regular, b=make.right_side)
+add(
+    "linalg.tensorinv",
+    FACTORS,
+    a=lambda c: (np.eye(4) + c.size()).reshape(2, 2, 4),
+    ind=one_of(2, 2, 0),
+)
+add(
+    "linalg.tensorsolve",
+    FACTORS,
+    a=lambda c: (np.eye(4) + c.size()).reshape(4, 2, 2),
+    b=lambda c: c.like((4,)),
+    axes=one_of(None, (2, 1), (0,)),
+)
+add(
+    "linalg.cholesky",
+    FACTORS,
+    a=lambda c: c.pick(make.regular(c), make.matrices(c)),
+    upper=Draws.flag,
+)
+add("linalg.qr", FACTORS, a=make.full_rank, mode=one_of("reduced", "complete", "r", "raw"))
+add("linalg.eigvalsh", FACTORS, a=make.matrices, UPLO=one_of("L", "U", "u"))
+add("linalg.eigh", VECTORS, a=make.matrices, UPLO=one_of("L", "U", "u"))
+add(
+    "linalg.svd",
+    VECTORS,
+    a=make.full_rank,
+    **each("full_matrices compute_uv", Draws.flag),
+    hermitian=one_of(False),
+)
+add("linalg.svdvals", FACTORS, x=make.full_rank)
+add("linalg.pinv", FACTORS, a=make.full_rank, hermitian=Draws.flag, **each("rcond rtol", _SHARES))
+add("linalg.lstsq", FACTORS, a=make.full_rank, b=make.right_side, rcond=_SHARES)
+add(
+    "linalg.matrix_rank",
+    A=lambda c: make.matrices(c, square=False),
+    hermitian=Draws.flag,
+    **each("tol rtol", one_of(None, 1e-6, 0.93)),
+)
+add("linalg.cond", FACTORS, x=make.regular, p=one_of(None, 1, 2, -2, "fro", "nuc", np.inf))
 add(
     "cross linalg.cross",
     SUMS,
@@ -185,7 +229,12 @@ add(
 add("trace linalg.trace", SUMS, **each("a x", ranked(2, 3)))
 add("linalg.vector_norm", SUMS, ord=one_of(2, 1, 0, 3, -1, 0.5, np.inf, -np.inf))
 add("linalg.norm", SUMS, ord=one_of(None, 1, 2, "fro", -1, 0, 3, np.inf, -np.inf))
-add("linalg.matrix_norm", SUMS, x=ranked(2, 3), ord=one_of("fro", 1, -1, np.inf, -np.inf, 2))
+add(
+    "linalg.matrix_norm",
+    SUMS,
+    x=ranked(2, 3),
+    ord=one_of("fro", 1, -1, np.inf, -np.inf, 2, -2, "nuc"),
+)
 add(
     "einsum",
     SUMS,

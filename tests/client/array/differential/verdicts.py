@@ -90,6 +90,9 @@ def _agreement(call, at, got, want):
         return same & ~flipped
     limits = _precision(call, want.dtype)
     tolerance = ULPS * (float(limits.eps) * abs(_wide(want)) + float(limits.smallest_subnormal))
+    if call.subject.normwise:
+        tolerance = 8 * ULPS * float(limits.eps) * abs(_wide(want)).max(initial=1)
+        same |= call.subject.any_signs & _within(-got, want, tolerance)
     if call.subject.sums:
         tolerance = tolerance + _sensitivity(call, at, want, ULPS * float(limits.eps))
         same |= _within(got, _in_float64(call, at, want), tolerance)

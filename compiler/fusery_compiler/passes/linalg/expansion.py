@@ -1,0 +1,159 @@
+"""The pass, which picks the algorithm for each node. Equal loops are merged after it."""
+
+import math
+from collections import defaultdict
+from functools import partial
+from typing import TypeVar
+
+from fusery.errors import LinAlgError
+from fusery.graph import Graph, Node, matrices, ops, origin
+from fusery.graph.matrices import diagonal, swapped
+from fusery.graph.primitives import Broadcast, Factor, PseudoInverse, Solve, Transpose
+from fusery.graph.primitives.linalg import INDEFINITE, SINGULAR
+from fusery.graph.spec import FLOAT64, INT64
+from fusery_compiler.passes.linalg import elimination, lanes, reflections, spectra
+from fusery_compiler.passes.linalg.lanes import for_stack, magnitude
+from fusery_compiler.passes.rewriting import Pass
+
+G = TypeVar("G", bound=Graph)
+
+_BY_LU = {"det", "sign", "logdet", "cofactors"}
+
+
+def has_linalg(graph: Graph) -> bool:
+    return any(isinstance(node.op, Factor | Solve | PseudoInverse) for node in graph.every_node)
+
+
+def _expanded(graph: G) -> G:
+    wanted: dict[Node, set[str]] = defaultdict(set)  # of each matrix
+    for node in graph.nodes:
+        if isinstance(node.op, Factor | Solve):
+            part = node.op.part if isinstance(node.op, Factor) else "det"
+            wanted[_unrepeated(node.operands[0])].add(part)
+
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        operands = [new[x] for x in node.operands]
+        with origin(node.origin):
+            match node.op:
+                case Factor(part):
+                    a = _unrepeated(node.operands[0])
+                    result = _factor(part, ops.cast(new[a], FLOAT64), wanted[a])
+                    new[node] = ops.broadcast_to(ops.cast(result, node.dtype), node.shape)
+                case Solve():
+                    new[node] = ops.cast(_solution(node, new, wanted), node.dtype)
+                case PseudoInverse():
+                    new[node] = operands[1]
+                case op if any(map(has_linalg, op.bodies)):
+                    new[node] = op.with_bodies(_expanded)(*operands)  # type: ignore[attr-defined]
+                case _:
+                    new[node] = node.with_operands(operands)
+    return graph.with_roots(new[node] for node in graph.roots)
+
+
+expand_linalg = Pass("linalg", _expanded)
+
+
+def _unrepeated(a: Node) -> Node:
+    """The matrices that a stack repeats."""
+    repeats = isinstance(a.op, Broadcast) and a.operands[0].shape[-2:] == a.shape[-2:]
+    return a.operands[0] if repeats else a
+
+
+def _factor(part: str, a: Node, wanted: set[str]) -> Node:
+    rank, (m, n) = a.ndim - 2, a.shape[-2:]
+    if part in _BY_LU:
+        return _by_lu(part, a)
+    if part == "cholesky":
+        (lower,) = for_stack(elimination.cholesky, rank, a)
+        return _if_regular(lower, INDEFINITE)
+    if part in ("eigenvalues", "eigenvectors"):
+        eigh = partial(spectra.eigh, vectors="eigenvectors" in wanted)
+        return for_stack(eigh, rank, matrices.symmetric(a))[part == "eigenvectors"]
+    if part in ("s", "u", "full_u", "v"):
+        width = m if "full_u" in wanted else n if wanted & {"u", "v"} else 0
+        found = for_stack(partial(spectra.svd, width=width), rank, a)
+        if part == "u":
+            return ops.slice_axis(found[1], -1, 0, n)
+        return found[("s", "full_u", "v").index(part)]
+    columns, tau = for_stack(reflections.qr, rank, a)
+    if part in ("q", "full_q"):
+        q = partial(_q, width=m if "full_q" in wanted else n)
+        return ops.slice_axis(for_stack(q, rank, columns, tau)[0], -1, 0, n if part == "q" else m)
+    r = swapped(matrices.lower(ops.slice_axis(columns, -1, 0, n)))
+    return {"r": r, "reflectors": columns, "tau": tau}[part]
+
+
+def _q(columns: Node, tau: Node, width: int) -> list[Node]:
+    way = reflections.Reflections(reflections.vectors_in(columns), tau)
+    return [lanes.transposed(way.undone(lanes.identity(width, *columns.shape[1:])))]
+
+
+def _by_lu(part: str, a: Node) -> Node:
+    packed, order, _ = for_stack(elimination.lu, a.ndim - 2, a)
+    pivots = diagonal(packed)
+    if part == "cofactors":
+        # det(a) inv(a) is accurate however near to singular a is, if both share their pivots.
+        size = ops.reduce("max", magnitude(a), (-2, -1))
+        least = matrices.as_column(ops.binary("max", size * 2.0**-53, 1e-150))
+        pivots = ops.select(ops.compare("eq", pivots, 0), least, pivots)
+    earlier, later = matrices.as_column(order), matrices.as_row(order)
+    inversions = ops.compare("gt", earlier, later) & matrices.where("lt", a.shape)
+    flips = ops.reduce("add", ops.cast(inversions, INT64), (-2, -1))
+    flips += ops.reduce("add", ops.cast(ops.compare("lt", pivots, 0), INT64), [-1])
+    is_singular = ops.reduce("max", ops.compare("eq", pivots, 0), [-1])
+    sign = ops.select(is_singular, 0, ops.cast(1 - 2 * (flips & 1), FLOAT64))
+    logdet = ops.reduce("add", ops.unary("log", magnitude(pivots)), [-1])
+    det = sign * ops.unary("exp", logdet)
+    if part != "cofactors":
+        return {"sign": sign, "logdet": logdet, "det": det}[part]
+    unit = matrices.eye(a.shape, FLOAT64)
+    (inverse,) = for_stack(_with_lu, a.ndim - 2, packed, pivots, order, unit)
+    return swapped(inverse) * matrices.as_scale(det)
+
+
+def _if_regular(triangle: Node, message: str) -> Node:
+    holds = ops.reduce("min", ops.compare("ne", diagonal(triangle), 0))
+    return ops.ensure(triangle, holds, LinAlgError, message)
+
+
+def _solution(node: Node, new: dict[Node, Node], wanted: dict[Node, set[str]]) -> Node:
+    """A matrix that is known to be a triangle is not factorised, nor one whose transpose is."""
+    a, b = _unrepeated(node.operands[0]), ops.cast(new[node.operands[1]], FLOAT64)
+    rank = a.ndim - 2
+    source = a.operands[0] if a.op == Transpose((*range(rank), rank + 1, rank)) else a
+    if source.op in (Factor("cholesky"), Factor("r")):
+        triangle = _if_regular(ops.cast(new[a], FLOAT64), SINGULAR)
+        is_lower = (source.op == Factor("cholesky")) == (source is a)
+        solve = elimination.forward if is_lower else elimination.backward
+        return _for_sides(lambda *given: [solve(*given)], [triangle, diagonal(triangle)], b)
+    is_reused = source is not a and bool(wanted[source] & _BY_LU)
+    matrix = ops.cast(new[source if is_reused else a], FLOAT64)
+    packed, order, places = for_stack(elimination.lu, rank, matrix)
+    pivots = diagonal(packed)
+    pivots = ops.ensure(pivots, ops.compare("ne", pivots, 0), LinAlgError, SINGULAR)
+    if is_reused:
+        return _for_sides(_with_transposed_lu, [packed, pivots, places], b)
+    return _for_sides(_with_lu, [packed, pivots, order], b)
+
+
+def _for_sides(solve: lanes.Algorithm, factors: list[Node], b: Node) -> Node:
+    """Where one matrix serves a stack of right-hand sides, those become further columns."""
+    rank, stack = b.ndim - 2, factors[0].shape[:-2]
+    shared = [axis for axis in range(rank) if stack[axis] != b.shape[axis]]
+    perm = [*(axis for axis in range(rank) if axis not in shared), rank, *shared, rank + 1]
+    moved = ops.transpose(b, perm)
+    columns = math.prod(moved.shape[-1 - len(shared) :])
+    (x,) = for_stack(solve, rank, *factors, ops.reshape(moved, (*stack, b.shape[-2], columns)))
+    return ops.transpose(ops.reshape(x, moved.shape), [perm.index(i) for i in range(b.ndim)])
+
+
+def _with_lu(packed: Node, pivots: Node, order: Node, b: Node) -> list[Node]:
+    y = elimination.forward(packed, ops.full_like(pivots, 1), lanes.rows_at(b, order))
+    return [elimination.backward(packed, pivots, y)]
+
+
+def _with_transposed_lu(packed: Node, pivots: Node, places: Node, b: Node) -> list[Node]:
+    packed = lanes.transposed(packed)
+    y = elimination.forward(packed, pivots, b)
+    return [lanes.rows_at(elimination.backward(packed, ops.full_like(pivots, 1), y), places)]
