@@ -43,6 +43,30 @@ def open_minilm() -> Example:
     return replace(minilm(), dims=dims)
 
 
+def open_lstm() -> Example:
+    """One layer from 128 to 256 features, over 1 to 500 steps, with PyTorch's initial weights."""
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    path = _folder() / "lstm-128-256.onnx"
+    if not path.exists():
+        shapes, random = {"w": (1, 1024, 128), "r": (1, 1024, 256), "b": (1, 2048)}, _random()
+        graph = helper.make_graph(
+            [helper.make_node("LSTM", ["x", *shapes], ["y"], hidden_size=256)],
+            "lstm",
+            [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["steps", 1, 128])],
+            [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["steps", 1, 1, 256])],
+            [
+                numpy_helper.from_array(random.uniform(-1 / 16, 1 / 16, shape).astype("f"), name)
+                for name, shape in shapes.items()
+            ],
+        )
+        opsets = [helper.make_opsetid("", 18)]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
+    inputs = {"x": _random().standard_normal((100, 1, 128), np.float32)}
+    return Example(path, inputs, {"steps": fy.Dim("steps", max=500)})
+
+
 def resnet50(batch: int = 1) -> Example:
     inputs = _images(batch, 224, 224)
     return Example(_exported(f"resnet-50-{batch}", _resnet50, inputs, "logits"), inputs)
@@ -113,6 +137,10 @@ def _resnet50() -> Any:
     return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
 
 
+def _folder() -> Path:
+    return Path(os.environ.get("FUSERY_MODELS", Path.home() / ".cache" / "fusery-models"))
+
+
 def _exported(
     name: str,
     build: Callable[[], Any],
@@ -121,7 +149,7 @@ def _exported(
     open_axes: dict[int, str] | None = None,
 ) -> Path:
     """A model with `open_axes` goes through TorchScript, as most published files did."""
-    cache = Path(os.environ.get("FUSERY_MODELS", Path.home() / ".cache" / "fusery-models"))
+    cache = _folder()
     folder = cache / name
     if not folder.exists():
         import torch

@@ -50,6 +50,12 @@ def images(*shapes: tuple[int, int, int]) -> Callable[[np.random.Generator], lis
     return requests
 
 
+def sequences(random: np.random.Generator) -> list[Request]:
+    """Lengths go from 1 to 500, evenly in their logarithm."""
+    lengths = random.permutation(np.geomspace(1, 500, 40).round().astype(int))
+    return [{"x": random.standard_normal((n, 1, 128), np.float32)} for n in lengths]
+
+
 STREAMS = {
     "minilm": Stream(models.open_minilm, sentences),
     "minilm_1x128": Stream(
@@ -62,6 +68,7 @@ STREAMS = {
         models.open_segformer,
         images((1, 224, 224), (1, 288, 384), (1, 480, 320), (1, 192, 256), (1, 512, 512)),
     ),
+    "lstm": Stream(models.open_lstm, sequences),
     "minilm_int8": Stream(quantized_models.minilm, sentences, is_quantized=True),
     "resnet50_qdq": Stream(
         quantized_models.resnet50, images(*[(1, 224, 224)] * 10), is_quantized=True

@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from onnx import GraphProto, ValueInfoProto
@@ -121,6 +121,29 @@ class Dims:
             self._defined[value] = ops.define_size(value, high, 0, self._alias(name))
             self._chosen += [self._defined[value]] * is_ours
         return self._defined[value]
+
+    def bound_of(self, name: str, default: int) -> int:
+        """For a size that has to have room before it is defined."""
+        self._asked |= {name, identifier(name)}
+        return largest(self._given.get(name, self._given.get(identifier(name), default)))
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets the sizes defined from now on, whose names are then free."""
+        kept = dict(self._defined), dict(self._aliases), list(self._chosen)
+
+        def discard() -> None:
+            self._defined, self._aliases, self._chosen = kept
+
+        return discard
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For a body, whose sizes nothing outside it may use."""
+        defined = dict(self._defined)
+        try:
+            yield
+        finally:
+            self._defined = defined
 
     def _lookup(self, name: str) -> int | None:
         alias = self._alias(name)

@@ -6,6 +6,7 @@ What depends on open sizes is worked out by `symbolic`.
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -57,6 +58,17 @@ class StaticValues:
         self._dims: dict[Node, frozenset[Dim]] = {}
         self._elements: dict[Node, Array] = {}
         self.arithmetic = symbolic.Arithmetic()
+        self.varying: dict[Node, str] = {}  # what the inputs of loops' bodies are called
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For nodes that may not run, so that what they imply of sizes holds only for them."""
+        kept = self._elements, self.arithmetic
+        self._elements, self.arithmetic = dict(self._elements), self.arithmetic.copy()
+        try:
+            yield
+        finally:
+            self._elements, self.arithmetic = kept
 
     def offer(self, node: Node, value: Array, dependence: Dependence) -> None:
         """Make the value of an input available, should anything static depend on it."""
@@ -91,8 +103,8 @@ class StaticValues:
         if self.dependence(node) > limit:
             while node.operands:
                 node = max(node.operands, key=self.dependence)
-            name = input_of(node).name
-            raise UnsupportedError(f"{what} must be known at import, but depends on input '{name}'")
+            source = self.varying.get(node) or f"input '{input_of(node).name}'"
+            raise UnsupportedError(f"{what} must be known at import, but depends on {source}")
         if not self.dims(node):
             return self._compute(node, self._values)
         if symbolic.is_small(node) and all(map(symbolic.is_number, self.elements(node).flat)):

@@ -62,8 +62,11 @@ def unknown(node: Node) -> Array:
 
 
 class Arithmetic:
-    def __init__(self) -> None:
-        self._extents: set[int] = set()  # the sizes of tensors, which no valid call makes negative
+    def __init__(self, extents: Iterable[int] = ()) -> None:
+        self._extents = set(extents)  # the sizes of tensors, which no valid call makes negative
+
+    def copy(self) -> "Arithmetic":
+        return Arithmetic(self._extents)
 
     def at_least_0(self, size: int) -> bool:
         return always(size) or any(always(size - extent) for extent in self._extents)

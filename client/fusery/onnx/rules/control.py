@@ -1,24 +1,46 @@
-"""Branches and loops, which are unrolled."""
+"""Branches and loops. What is known at import is unrolled, and the rest stays a Loop or a Cond."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeAlias
 
 from onnx import ValueInfoProto
 
-from fusery.errors import ShapeError, UnsupportedError
-from fusery.graph import Node, ops
+from fusery.errors import OpenSizeError, ShapeError, UnsupportedError
+from fusery.graph import Node, control, ops
 from fusery.graph.spec import INT64
-from fusery.onnx.call import Call, Value, rule
-from fusery.onnx.dims import spec_of
-from fusery.onnx.rules.shapes import pick, stack
+from fusery.onnx.bodies import Packing, Sketch, differing_axes, leading, size_name, tensors
+from fusery.onnx.call import Call, Term, Value, rule
+from fusery.onnx.dims import DEFAULT_BOUND, spec_of
+from fusery.onnx.rules.shapes import as_node, pick, stack
+from fusery.sizes import common, is_open, largest, maximum
 
-MAX_ITERATIONS = 10_000
+MAX_UNROLLED = 10_000  # iterations
+# From an index, the condition and the state: the next two, and a row of each scan output.
+Step: TypeAlias = Callable[..., list[Value]]
 
 
-def check_unrolling(count: int) -> None:
-    if count > MAX_ITERATIONS:
-        raise UnsupportedError(f"it would unroll to more than {MAX_ITERATIONS:,} iterations")
+class _UnknownError(Exception):
+    """Only a call can tell which way it goes. Its argument is the refusal that says why."""
+
+
+def _known(op: Call, x: Node, what: str) -> Any:
+    try:
+        return op.scalar(x, what)
+    except (UnsupportedError, OpenSizeError) as error:
+        raise _UnknownError(error) from None
+
+
+@contextmanager
+def _because(unknown: _UnknownError) -> Iterator[None]:
+    """What a Loop or a Cond cannot hold would do if it were unrolled, so say why it is not."""
+    try:
+        yield
+    except UnsupportedError as error:
+        (reason,) = unknown.args
+        raise type(reason)(f"{error.message}, so {reason.message}") from None
 
 
 def _stacked(steps: Sequence[Node], declared: ValueInfoProto, axis: int = 0) -> Node:
@@ -38,29 +60,133 @@ def _as_declared(scalar: Node, declared: ValueInfoProto) -> Node:
 
 @rule("If")
 def branch(op: Call, condition: Node) -> tuple[Value, ...]:
-    return tuple(op.run("then_branch" if op.scalar(condition, "condition") else "else_branch", []))
+    try:
+        taken = _known(op, condition, "condition")
+    except _UnknownError as unknown:
+        with _because(unknown):
+            return tuple(_either(op, ops.reshape(condition, ())))
+    return tuple(op.run("then_branch" if taken else "else_branch", []))
+
+
+def _either(op: Call, condition: Node) -> list[Node]:
+    def run(name: str) -> list[Node]:
+        return tensors(op.run(name, []))
+
+    sides = yes, no = [Sketch(op, [], partial(run, f"{x}_branch")) for x in ("then", "else")]
+    packing = Packing(op)
+    for i, axis in differing_axes(yes.specs, no.specs):
+        sizes = ((side, side.specs[i].shape[axis]) for side in sides)
+        packing.rooms[i, axis] = maximum(*(largest(n) if x.decides(n) else n for x, n in sizes))
+    packed = control.cond(condition, lambda: packing.pack(yes()), lambda: packing.pack(no()))
+    return packing.unpack(packed, op.dims.define)
 
 
 @rule("Loop")
 def loop(
     op: Call, limit: Node | None = None, condition: Node | None = None, *initial: Value
 ) -> tuple[Value, ...]:
-    count = None if limit is None else op.scalar(limit, "trip count")
-    state: list[Any] = list(initial)
+    def step(index: Node, going: Node, *state: Value) -> list[Value]:
+        return op.run("body", [*map(_as_declared, [index, going], op["body"].input), *state])
+
+    # Only the start may be left out: the body's own condition counts, as it does in ONNX Runtime.
+    go = condition or ops.constant(True)
+    discard = op.dims.checkpoint()
+    try:
+        return _unrolled(op, step, list(initial), limit and _known(op, limit, "trip count"), go)
+    except _UnknownError as unknown:
+        discard()
+        (count,) = [control.ENDLESS] if limit is None else op.terms(limit, "trip count")
+        with _because(unknown):
+            return tuple(_rolled(op, step, tensors(initial), count, ops.reshape(go, ())))
+
+
+def _unrolled(
+    op: Call, step: Step, state: list[Any], count: int | None, going: Any
+) -> tuple[Value, ...]:
     declared = op["body"].output[1 + len(state) :]
     collected: list[list[Any]] = [[] for _ in declared]
-    # Only the start may be left out: the body's own condition counts, as it does in ONNX Runtime.
-    going: Any = condition or ops.constant(True)
-    for step in itertools.count():
-        if (count is not None and step >= count) or not op.scalar(going, "condition"):
+    for index in itertools.count():
+        if (count is not None and index >= count) or not _known(op, going, "condition"):
             break
-        check_unrolling(step + 1)
-        counters = map(_as_declared, [ops.constant(step, INT64), going], op["body"].input)
-        going, *results = op.run("body", [*counters, *state])
+        before = going
+        going, *results = step(ops.constant(index, INT64), going, *state)
+        never_stops = going is before or not going.operands
+        if index == MAX_UNROLLED or (
+            never_stops and (count or 0) > MAX_UNROLLED and _known(op, going, "condition")
+        ):
+            raise _UnknownError(UnsupportedError(f"it may run at most {MAX_UNROLLED:,} times"))
         state = results[: len(state)]
         for steps, value in zip(collected, results[len(state) :]):
             steps.append(value)
     return *state, *map(_stacked, collected, declared)
+
+
+def _rolled(op: Call, step: Step, state: list[Node], count: Term, go: Node) -> list[Node]:
+    """The last state and the scan outputs."""
+    packing, body, may_stop = _sketched(op, step, state)
+    start = packing.pack(state)
+    rows = body.specs[1 + len(start) :]
+    if any(body.decides(size) for row in rows for size in row.shape):
+        raise UnsupportedError("the shape of a scan output may change")
+
+    def run(extent: int | None) -> list[Node]:
+        """The number of trips, the state and, given room for them, the scan outputs."""
+
+        def advance(index: Node, _: Node, *carried: Node) -> list[Node]:
+            again, *new = body(index, *carried[: len(start)])
+            pairs = zip(carried[len(start) :], new[len(start) :])
+            written = (ops.scatter("set", whole, row, index) for whole, row in pairs)
+            return [again, index + 1, *new[: len(start)], *written]
+
+        blanks = [] if extent is None else [ops.full((extent, *x.shape), 0, x.dtype) for x in rows]
+        return control.loop(advance, [ops.constant(0, INT64), *start, *blanks], as_node(count), go)
+
+    name = size_name(op, len(state), 0)
+    may_stop |= not _is_true(op, go)
+    if not rows:
+        return packing.unpack(run(None)[1:], op.dims.define)
+    if not isinstance(count, Node) and (is_open(count) or count <= DEFAULT_BOUND or not may_stop):
+        trips, *results = run(extent := maximum(count, 0))
+        length = op.dims.define(trips, name, largest(extent)) if may_stop else extent
+    else:
+        # A first run counts the trips, which costs less than to clear room for the bound.
+        trips = run(None)[0] if may_stop else ops.binary("max", as_node(count), 0)
+        _, *results = run(length := op.dims.define(trips, name, None))
+    outputs = [leading(x, 0, length) for x in results[len(start) :]]
+    return packing.unpack(results[: len(start)], op.dims.define) + outputs
+
+
+def _is_true(op: Call, x: Node) -> bool:
+    with suppress(_UnknownError):
+        return bool(_known(op, x, "condition"))
+    return False
+
+
+def _sketched(op: Call, step: Step, state: list[Node]) -> tuple[Packing, Sketch, bool]:
+    """The step over a packed state, and whether it may stop the loop. It is imported again for as
+    long as more of the state's sizes turn out to change."""
+    packing, may_stop = Packing(op), True
+    changed: list[tuple[int, int]] = []
+
+    def build(index: Node, *packed: Node) -> list[Node]:
+        nonlocal may_stop
+        old = packing.unpack(packed, lambda value, _, bound: ops.define_size(value, bound))
+        again, *results = tensors(step(index, ops.constant(True), *old))
+        new, rows = results[: len(old)], results[len(old) :]
+        axes = differing_axes(*([x.spec for x in each] for each in (old, new)))
+        changed[:] = [axis for axis in axes if axis not in packing.rooms]
+        may_stop = not _is_true(op, again)
+        again = ops.reshape(again, ()) if may_stop else ops.constant(True)
+        return [again] if changed else [again, *packing.pack(new, packed), *rows]
+
+    while True:
+        body = Sketch(op, [control.COUNT, *(x.spec for x in packing.pack(state))], build)
+        if not changed:
+            return packing, body, may_stop
+        body.discard()
+        for i, axis in changed:
+            room = largest(state[i].shape[axis]) + DEFAULT_BOUND
+            packing.rooms[i, axis] = op.dims.bound_of(size_name(op, i, axis), room)
 
 
 def _scan(op: Call, operands: Sequence[Node], directions: Sequence[int]) -> list[Node]:
@@ -72,20 +198,33 @@ def _scan(op: Call, operands: Sequence[Node], directions: Sequence[int]) -> list
         ops.flip(ops.move_axis(x, axis, 0), [0] if backwards else [])
         for x, axis, backwards in zip(operands[-scanned:], axes, directions, strict=True)
     ]
-    lengths = {x.shape[0] for x in sequences}
-    if len(lengths) != 1:
-        raise ShapeError(f"the scanned inputs differ in length: {sorted(lengths)}")
-    check_unrolling(length := lengths.pop())
+    lengths = [x.shape[0] for x in sequences]
+    if (length := common(lengths)) is None:
+        raise ShapeError(f"the scanned inputs differ in length: {lengths}")
+    sequences = [ops.conform(x, (length,)) for x in sequences]
+    reversed_outputs = op.get("scan_output_directions", [0] * len(declared))
+    output_axes = op.get("scan_output_axes", [0] * len(declared))
+    if is_open(length) or length > MAX_UNROLLED:
+
+        def step(index: Node, going: Node, *state: Node) -> list[Value]:
+            items = (ops.gather(x, index) for x in sequences)
+            return [going, *op.run("body", [*state, *items])]
+
+        results = _rolled(op, step, state, length, ops.constant(True))
+        outputs = zip(results[len(state) :], reversed_outputs, output_axes)
+        return results[: len(state)] + [
+            ops.move_axis(ops.flip(x, [0] if backwards else []), 0, axis)
+            for x, backwards, axis in outputs
+        ]
     collected: list[list[Any]] = [[] for _ in declared]
-    for step in range(length):
-        results = op.run("body", [*state, *(pick(x, 0, step) for x in sequences)])
-        state = results[: len(state)]
-        for steps, value in zip(collected, results[len(state) :]):
+    for index in range(length):
+        made = op.run("body", [*state, *(pick(x, 0, index) for x in sequences)])
+        state = made[: len(state)]
+        for steps, value in zip(collected, made[len(state) :]):
             steps.append(value)
-    for steps, backwards in zip(collected, op.get("scan_output_directions", [])):
+    for steps, backwards in zip(collected, reversed_outputs):
         if backwards:
             steps.reverse()
-    output_axes = op.get("scan_output_axes", [0] * len(declared))
     return [*state, *map(_stacked, collected, declared, output_axes)]
 
 

@@ -13,6 +13,11 @@ def matmul(op: Call, a: Node, b: Node) -> Node:
     return ops.matmul(a, b)
 
 
+@rule("Det")
+def determinant(op: Call, x: Node) -> Node:
+    return ops.cast(asarray(np.linalg.det(Tensor(widen(x)))).node, x.dtype)
+
+
 @rule("Einsum")
 def einsum(op: Call, *operands: Node) -> Node:
     return asarray(np.einsum(op["equation"], *map(Tensor, operands))).node

@@ -1,18 +1,20 @@
-"""RNN, GRU and LSTM, unrolled over time."""
+"""RNN, GRU and LSTM. The input's share of the gates is one product, before the loop over time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from fusery.errors import GraphError
-from fusery.graph import Node, ops
+from fusery.graph import Node, control, ops
 from fusery.graph.composites import clip, elu, leaky_relu, relu, sigmoid, softplus
-from fusery.graph.spec import FLOAT32
+from fusery.graph.node import Operand
+from fusery.graph.spec import FLOAT32, INT32, INT64
 from fusery.onnx import microsoft
 from fusery.onnx.call import Call, rule, widen
-from fusery.onnx.rules.control import check_unrolling
+from fusery.onnx.rules.control import MAX_UNROLLED
 from fusery.onnx.rules.quantization import dequantized, quantize_dynamically
 from fusery.onnx.rules.shapes import along, cut, pick, stack
+from fusery.sizes import is_open
 
 Activation = Callable[[Node], Node]
 Multiply = Callable[[Node, Node], Node]
@@ -104,21 +106,34 @@ _CELLS: dict[str, tuple[Callable[..., list[Node]], int, list[str]]] = {
 }
 
 
-def _unroll(
+def _over_time(
     kind: str, cell: _Cell, inputs: Node, state: list[Node], lengths: Node | None, backwards: bool
 ) -> list[Node]:
     """The output at every step, and the last state. A row rests beyond its own length."""
-    step, times = _CELLS[kind][0], range(inputs.shape[0])
+
+    def step(time: Node | int, x: Node, state: Sequence[Node]) -> list[Node]:
+        new = _CELLS[kind][0](cell, x, *state)
+        if lengths is None:
+            return [new[0], *new]
+        active = ops.compare("gt", along(lengths, 0, 2), time)
+        return [ops.select(active, now, old) for now, old in zip([new[0], *new], [0, *state])]
+
+    count, batch, _ = inputs.shape
+    if is_open(count) or not 0 < count <= MAX_UNROLLED:
+        state = [ops.conform(x, (batch,)) for x in state]
+
+        def advance(index: Node, every: Node, *state: Node) -> list[Operand]:
+            time = ops.constant(count - 1, INT64) - index if backwards else index
+            output, *new = step(ops.cast(time, INT32), ops.gather(inputs, time), state)
+            shaped = (ops.conform(x, old.shape) for x, old in zip(new, state))
+            return [True, ops.scatter("set", every, output, time), *shaped]
+
+        blank = ops.full((count, *state[0].shape), 0, inputs.dtype)
+        return control.loop(advance, [blank, *state], count)
     outputs = {}
-    for time in reversed(times) if backwards else times:
-        new = step(cell, pick(inputs, 0, time), *state)
-        outputs[time] = new[0]
-        if lengths is not None:
-            active = ops.compare("gt", along(lengths, 0, 2), time)
-            outputs[time] = ops.select(active, new[0], 0)
-            new = [ops.select(active, now, before) for now, before in zip(new, state)]
-        state = new
-    return [stack([outputs[time] for time in times], 0), *state]
+    for time in reversed(range(count)) if backwards else range(count):
+        outputs[time], *state = step(time, pick(inputs, 0, time), state)
+    return [stack([outputs[time] for time in range(count)], 0), *state]
 
 
 @rule(*_CELLS)
@@ -174,7 +189,6 @@ def _run(
     activations = list(_activations(op, op.get("activations", defaults * len(backwards))))
     batch_first = int(bool(op.get("layout")))
     steps = ops.move_axis(widen(x), batch_first, 0)
-    check_unrolling(steps.shape[0])
     no_state = ops.full((steps.shape[1], r.shape[-1]), 0, steps.dtype)
     biases = bias or ops.full((len(backwards), 2 * w.shape[1]), 0, steps.dtype)
     runs = []
@@ -185,7 +199,7 @@ def _run(
         cell = _Cell(op, own, own_r, state_bias, peepholes and pick(peepholes, 0, index), multiply)
         state = [pick(y, batch_first, index) if y else no_state for y in initial[:states]]
         inputs = multiply(steps, own_w) + input_bias
-        runs.append(_unroll(kind, cell, inputs, state, lengths, reverse))
+        runs.append(_over_time(kind, cell, inputs, state, lengths, reverse))
     every, *last = zip(*runs)
     y = ops.transpose(stack(every, 1), (2, 0, 1, 3)) if batch_first else stack(every, 1)
     return tuple(ops.cast(z, x.dtype) for z in [y, *(stack(ends, batch_first) for ends in last)])
