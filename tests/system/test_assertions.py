@@ -27,3 +27,25 @@ def test_it_raises_from_a_build_a_tag_and_a_file(site, tmp_path):
         with pytest.raises(np.linalg.LinAlgError, match=r"^ours\.py:7: it is negative"):
             run(np.float32([1, -4, 9]))
         assert run(np.float32([1, 4, 9])).tolist() == [1, 2, 3]
+
+
+def invert(a):
+    return np.linalg.inv(a)
+
+
+@pytest.mark.slow
+def test_a_singular_matrix_raises_from_a_loop_and_under_grad(site, tmp_path):
+    def total(a):
+        return fy.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, invert(s[1] - 1)), (0, a))[
+            1
+        ].sum()
+
+    graph = fy.trace(fy.grad(total), np.eye(1))
+    site.client().compile(graph).save(tmp_path / "total.fsy")
+    run = fy.load(tmp_path / "total.fsy")
+    line = invert.__code__.co_firstlineno + 1
+    with pytest.raises(
+        np.linalg.LinAlgError, match=rf"^test_assertions\.py:{line}: Singular matrix"
+    ):
+        run(np.array([[2.0]]))
+    np.testing.assert_allclose(run(np.array([[3.0]])), [[1]])

@@ -10,7 +10,7 @@ import pytest
 import fusery as fy
 from fusery import runtime, targets
 from fusery.errors import LinAlgError
-from fusery.graph import ops
+from fusery.graph import matrices, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.node import PRIMITIVES
@@ -106,6 +106,11 @@ def sized(x):
     return [p.StraightThrough()(first, ops.unary("rint", first)) * count]
 
 
+def factors(a, b):
+    inverse = p.Solve()(a + matrices.eye(a.shape, a.dtype) * 9, b)
+    return [p.PseudoInverse()(b, matrices.swapped(inverse)), p.Factor("eigenvectors")(a)]
+
+
 def fused(x, gain, bias, w, image, filters):
     hidden = patterns.relu(ops.matmul(patterns.layer_norm(x, gain, bias), w) + 1)
     return [patterns.softmax(hidden), patterns.max_pool(patterns.conv(image, filters))]
@@ -124,6 +129,7 @@ PROGRAMS = {
     "movement": patterns.build(movement, (7, 37), (11,)),
     "waves": patterns.build(waves, (5, 19, 2), (19, 3, 2)),
     "sized": patterns.build(sized, (37,)),
+    "factors": patterns.build(factors, (5, 4, 4), (5, 4, 2)),
     "fused": patterns.build(
         fused, (21, 45), (45,), (45,), (45, 35), (1, 3, 13, 11), (18, 3, 3, 3), weights=[1, 2, 3, 5]
     ),
@@ -146,6 +152,7 @@ def test_the_programs_hold_every_primitive():
 def comparison(target, name):
     """Each target runs every program. Its variations run only the fused one by default."""
     is_quick = name == "fused" or (target in targets.KNOWN and target not in targets.EXTENDED)
+    is_quick &= name != "factors" or target == targets.host()
     return pytest.param(target, name, marks=[] if is_quick else pytest.mark.slow)
 
 
