@@ -154,25 +154,26 @@ def test_a_long_chain_needs_no_recursion():
 
 def test_one_error_lists_every_unsupported_operator():
     text = """g (float[n, 3] x) => (y, z) {
-        [first] a = Det(x)  [second] b = Det(a)  c = local.Wrapped(b)  [mine] d = local.Mystery(c)
+        [first] a = MaxRoiPool(x)  [second] b = MaxRoiPool(a)
+        c = local.Wrapped(b)  [mine] d = local.Mystery(c)
         y = If (d) <then_branch = t () => (r) { [inner] r = RandomNormalLike(x) },
-                    else_branch = e () => (r) { r = Det(x) }>
+                    else_branch = e () => (r) { r = MaxRoiPool(x) }>
         [where] z = Unsqueeze(x, x) }
         <domain: "local", opset_import: ["": 18]>
         Wrapped (x) => (y) { [draw] y = Multinomial(x) }"""
     error = refusal(parse(text), n=2)
     assert [(o["operator"], o["count"], o["example"]) for o in error.details["operators"]] == [
-        ("Det", 3, 'node "first"'),
+        ("MaxRoiPool", 3, 'node "first"'),
         ("Multinomial", 1, 'node "draw"'),
         ("RandomNormalLike", 1, 'node "inner"'),
         ("Unsqueeze", 1, 'node "where"'),
         ("local.Mystery", 1, 'node "mine"'),
     ]
-    assert 'Det (3 uses, such as node "first")' in str(error)
+    assert 'MaxRoiPool (3 uses, such as node "first")' in str(error)
 
 
 def test_an_unsupported_operator_that_no_output_needs_does_no_harm():
-    model = parse("g (float[2, 3] x) => (y) { unused = Det(x)  y = Neg(x) }")
+    model = parse("g (float[2, 3] x) => (y) { unused = MaxRoiPool(x)  y = Neg(x) }")
     np.testing.assert_array_equal(interpret(fy.from_onnx(model), X)[0], -X)
 
 

@@ -142,7 +142,7 @@ def test_the_graph_is_the_static_one_with_open_sizes_in_it():
         "y = Squeeze(x)",
         "y = SplitToSequence(x)",
         "c = Equal(n, one)  y = If (c) <then_branch = a () => (r) { r = Neg(x) }, "
-        "else_branch = b () => (r) { r = Abs(x) }>",
+        "else_branch = b () => (r) { r = Size(x) }>",
     ],
 )
 def test_what_needs_the_number_names_the_node_and_the_dim(body):

@@ -72,3 +72,13 @@ def test_a_singular_matrix_has_the_gradient_of_its_determinant():
 def test_raw_reflectors_have_no_gradient():
     with pytest.raises(UnsupportedError, match="no gradient in the mode 'raw'"):
         expanded(fy.grad(lambda a: la.qr(a, "raw")[1].sum()), normal(3, 3))
+
+
+def test_vmap_and_hessian_compose_with_it():
+    a, sides = normal(3, 3), normal(4, 3)
+    each = fy.vmap(fy.grad(lambda b, a: la.solve(a, b) @ b), in_axes=(0, None))
+    np.testing.assert_allclose(
+        expanded(each, sides, a)(sides, a), sides @ (la.inv(a) + la.inv(a).T)
+    )
+    hessian = expanded(fy.hessian(lambda a: la.slogdet(a).logabsdet), a)(a)
+    np.testing.assert_allclose(hessian, -np.einsum("jk,li->ijkl", la.inv(a), la.inv(a)))

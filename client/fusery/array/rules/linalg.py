@@ -15,6 +15,7 @@ import numpy as np
 from fusery import trees
 from fusery.array import dispatch, recording, sizing
 from fusery.array.convert import asarray
+from fusery.array.rules.shapes import moveaxis
 from fusery.array.table import CALL_OUTSIDE, F, implements
 from fusery.array.tensor import Tensor
 from fusery.errors import DTypeError, LinAlgError, UnsupportedError
@@ -28,8 +29,9 @@ from fusery.sizes import common
 
 _NOT_GIVEN: Any = object()
 # NumPy does not name the classes of its results.
-_Eigh, _QR = type(np.linalg.eigh([[1]])), type(np.linalg.qr([[1]]))
-_Slogdet, _SVD = type(np.linalg.slogdet([[1]])), type(np.linalg.svd([[1]]))
+_Eigh, _QR, _Slogdet, _SVD = (
+    type(getattr(np.linalg, name)([[1]])) for name in ("eigh", "qr", "slogdet", "svd")
+)
 
 
 def _rule(function: Callable[..., Any]) -> Callable[[F], F]:
@@ -153,7 +155,7 @@ def tensorinv(a: Any, ind: int = 2) -> Any:
 def tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
     x, sides = asarray(a), asarray(b)
     if axes is not None:
-        x = np.moveaxis(x, axes, range(-len(axes), 0))  # type: ignore[assignment]
+        x = asarray(moveaxis(x, axes, range(-len(axes), 0)))
     shape = x.shape[sides.ndim - x.ndim :]
     if x.size != (size := math.prod(shape)) ** 2:
         raise LinAlgError("a needs as many elements after the axes of b as along them")

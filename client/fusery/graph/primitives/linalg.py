@@ -43,7 +43,7 @@ def _if_finite(function: Callable[[Array], Any], lower: bool = False) -> Callabl
     """The function, with NaN for a matrix that is not finite."""
 
     def guarded(a: Array) -> Any:
-        finite = np.isfinite(np.tril(a) if lower else a).all((-2, -1), keepdims=True)
+        finite: Any = np.isfinite(np.tril(a) if lower else a).all((-2, -1), keepdims=True)
         result = function(np.where(finite, a, 0))
         return np.where(finite if result.ndim == a.ndim else finite[..., 0], result, np.nan)
 

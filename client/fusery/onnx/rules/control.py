@@ -92,7 +92,8 @@ def loop(
     go = condition or ops.constant(True)
     discard = op.dims.checkpoint()
     try:
-        return _unrolled(op, step, list(initial), limit and _known(op, limit, "trip count"), go)
+        known = None if limit is None else _known(op, limit, "trip count")
+        return _unrolled(op, step, list(initial), known, go)
     except _UnknownError as unknown:
         discard()
         (count,) = [control.ENDLESS] if limit is None else op.terms(limit, "trip count")

@@ -116,7 +116,7 @@ def _over_time(
         if lengths is None:
             return [new[0], *new]
         active = ops.compare("gt", along(lengths, 0, 2), time)
-        return [ops.select(active, now, old) for now, old in zip([new[0], *new], [0, *state])]
+        return [ops.select(active, new[0], 0), *map(partial(ops.select, active), new, state)]
 
     count, batch, _ = inputs.shape
     if is_open(count) or not 0 < count <= MAX_UNROLLED:

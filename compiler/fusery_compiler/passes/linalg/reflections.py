@@ -4,6 +4,7 @@ A reflection is `I - tau v v'`, with LAPACK's choice of signs. A matrix here is 
 vectors that are reflected, so a row holds a column of what the user gave.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusery.graph import Node, ops
@@ -32,7 +33,7 @@ class Reflections(NamedTuple):
     def undone(self, x: Node) -> Node:
         """The vectors x, reflected by the last and so on to the first."""
         vectors, tau = (ops.flip(y, [0]) for y in self)
-        one = _reflected
+        one: Callable[..., Node] = _reflected
         if tau.shape[0] > lanes.BLOCK:
             vectors, tau, one = in_blocks(vectors), in_blocks(tau), _reflected_by_block
         return repeat(tau.shape[0], lambda k, x: [one(x, at(vectors, k), at(tau, k))], x)[0]
