@@ -56,7 +56,9 @@ class Function:
         for statement in block.statements:
             self._statement(statement)
         values = self.values
-        return [values.of(x, values.lanes_of(to) if to else None) for x, to in zip(block.yields, like)]
+        return [
+            values.of(x, values.lanes_of(to) if to else None) for x, to in zip(block.yields, like)
+        ]
 
     def span(self, loop: Loop, begin: Number, end: Number, state: Sequence[Number]) -> list[Number]:
         """Some of a loop's iterations."""
