@@ -15,7 +15,7 @@ from fusery.schedule.choices import OTHERS, Selection
 from fusery_compiler import driver
 from fusery_compiler.ir import instances
 from fusery_compiler.ir.kernel import Kernel
-from fusery_compiler.ir.plan import Launch
+from fusery_compiler.ir.plan import Launch, loop_depths
 from fusery_compiler.planner.planning import Fusion
 from fusery_compiler.scheduling import Recipe, plan_scheduled
 from fusery_compiler.transform import Script, mlir_context, queries, scope
@@ -24,6 +24,7 @@ Choices = dict[str, Selection]
 
 _MOST_KERNELS = 32
 _LEAST_SHARE = 0.002  # of the estimated work
+_USUAL_STEPS = 32  # of a loop, for that estimate
 _MOST_VISITS = 20_000  # constraints may rule out nearly all of an enormous space
 
 
@@ -63,6 +64,9 @@ def subjects(
         if not kernel.call:  # a procedure has no knobs
             first.setdefault(step.kernel, (step.label, kernel))
     given = {dim: sizes[dim.name] for dim in graph.dims if sizes and dim.name in sizes}
+    runs: Counter[str] = Counter()
+    for step, depth in zip(steps, loop_depths(plan.run)):
+        runs[step.kernel] += _USUAL_STEPS**depth
     found = []
     for name, launches in Counter(step.kernel for step in steps if step.kernel in first).items():
         recipe, source, (label, kernel) = (
@@ -75,7 +79,7 @@ def subjects(
                 "a GPU's kernels cannot be tuned with open sizes", hint="tune at fixed sizes"
             )
         if (schedule is None or recipe.script) and (at := instances.for_timing(kernel, given)):
-            work = instances.instance(kernel, at[0]).work * launches
+            work = instances.instance(kernel, at[0]).work * runs[name]
             found.append(Subject(name, label, launches, work, source, vars(recipe), {}, at))
     if schedule is not None and not found:
         raise ScheduleError("the schedule matches no kernel, so there is nothing to tune")

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fusery.errors import ArgumentError
-from fusery.graph import Graph, Spec, ops
+from fusery.graph import Graph, Spec, control, ops
 from fusery.graph.primitives import Input
 from fusery_api.bodies import nesting
 from fusery_registry.access.limits import Limits
@@ -66,6 +66,16 @@ def test_nesting_is_measured_as_a_parser_would():
 
     for depth in [0, 1, 2, 3, 5, 8] * 50:
         assert nesting(json.dumps(grow(depth), ensure_ascii=depth < 3).encode()) == depth
+
+
+def test_nodes_count_inside_loops(start):
+    def looped(length):
+        x = Input("x", Spec((4,)))()
+        return Graph(control.loop(lambda _, y: (True, sum([y] * length, y)), [x], 3))
+
+    http = start(nodes=20)
+    assert submit(http, looped(5)).status_code == 202
+    check_refused(submit(http, looped(20)), 422, "nodes")
 
 
 def test_nodes(start):

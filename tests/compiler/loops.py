@@ -80,7 +80,7 @@ CASES = {
     "diffusion": (diffusion, (WIDE, WIDE)),
     "swapping": (swapping, (WIDE, WIDE), (WIDE, WIDE)),
     "wave": (wave, (WIDE, WIDE), (WIDE, WIDE)),
-    "recurrence": (recurrence, (7, 5, 24), (24, 24), (5, 24)),
+    "recurrence": (recurrence, (7, 8, 48), (48, 48), (8, 48)),
     "elimination": (elimination, (9, 9)),
     "converging": (converging, (7,)),
 }

@@ -1,6 +1,7 @@
 """Loops and branches as jumps in the table of steps."""
 
 import math
+import random
 
 import numpy as np
 import pytest
@@ -13,10 +14,12 @@ from fusery.sizes import Dim, largest
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.plan import Jump, Launch
 from fusery_compiler.ir.plan_format import decode_plan, encode_plan
-from fusery_compiler.planner import procedures
+from fusery_compiler.planner import procedures, updates
+from fusery_compiler.planner.procedures import lowering
 from tests.compiler import loops
 from tests.compiler.loops import CASES, WIDE, build
-from tests.compiling import check_results, plan_of, program_of
+from tests.compiler.properties.random_jumps import random_jumps
+from tests.compiling import check_results, plan_of, program_of, run_compiled
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +81,7 @@ def test_an_operand_is_packed_before_the_loop_or_at_load():
     each_call, at_load = (plan_of(build(*CASES["recurrence"], weights=x)[0]) for x in ((), [1]))
     assert (len(each_call.prepare), len(at_load.prepare)) == (0, 1)
     for plan in each_call, at_load:
-        assert all(elements(x) < 24 * 24 for x in stages_in_loop(plan) if x.kind != "matmul")
+        assert all(elements(x) < 48 * 48 for x in stages_in_loop(plan) if x.kind != "matmul")
     check_counts(*build(*CASES["recurrence"], weights=[1]), [7])
 
 
@@ -140,3 +143,19 @@ def test_sizes_are_checked_in_the_steps_that_run():
     for count, length in (5, 3), (8, 9):
         with pytest.raises(SizeError, match=r"solver\.py:9"):
             program(np.array(count), ones[:length])
+
+
+@pytest.mark.parametrize(
+    "seed", [n if n < 4 else pytest.param(n, marks=pytest.mark.slow) for n in range(60)]
+)
+def test_random_loops_match_the_reference(seed, monkeypatch):
+    """With an odd seed, some of the loops are one kernel."""
+    if seed % 2:
+        rng, lowered = random.Random(seed), lowering.lowered
+        monkeypatch.setattr(
+            procedures, "lowered", lambda x: lowered(x) if rng.random() < 0.5 else None
+        )
+    monkeypatch.setattr(updates, "LARGE_BYTES", 64 if seed % 4 else 2**20)
+    graph, arguments = random_jumps(seed)
+    expected = [np.array(x) for x in interpret(graph, *arguments)]
+    check_results(run_compiled(graph, *arguments), expected)

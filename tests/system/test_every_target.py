@@ -10,7 +10,7 @@ import pytest
 import fusery as fy
 from fusery import runtime, targets
 from fusery.errors import LinAlgError
-from fusery.graph import matrices, ops
+from fusery.graph import control, matrices, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.node import PRIMITIVES
@@ -111,6 +111,14 @@ def factors(a, b):
     return [p.PseudoInverse()(b, matrices.swapped(inverse)), p.Factor("eigenvectors")(a)]
 
 
+def looping(x, w):
+    def step(i, x):
+        even = ops.compare("eq", i & 1, 0)
+        return True, *control.cond(even, lambda: [ops.matmul(x, w)], lambda: [x / 9])
+
+    return control.loop(step, [x], 3)
+
+
 def fused(x, gain, bias, w, image, filters):
     hidden = patterns.relu(ops.matmul(patterns.layer_norm(x, gain, bias), w) + 1)
     return [patterns.softmax(hidden), patterns.max_pool(patterns.conv(image, filters))]
@@ -128,6 +136,7 @@ PROGRAMS = {
     "functions": patterns.build(functions, (67,), (67,)),
     "movement": patterns.build(movement, (7, 37), (11,)),
     "waves": patterns.build(waves, (5, 19, 2), (19, 3, 2)),
+    "looping": patterns.build(looping, (5, 19), (19, 19)),
     "sized": patterns.build(sized, (37,)),
     "factors": patterns.build(factors, (5, 4, 4), (5, 4, 2)),
     "fused": patterns.build(
@@ -144,7 +153,7 @@ def reference(graph, arguments):
 
 
 def test_the_programs_hold_every_primitive():
-    assert {node.op.tag for graph, _ in PROGRAMS.values() for node in graph.nodes} == set(
+    assert {node.op.tag for graph, _ in PROGRAMS.values() for node in graph.every_node} == set(
         PRIMITIVES
     )
 

@@ -45,7 +45,7 @@ def load(graph: Graph, options: Options | None = None, client: "Client | None" =
     from fusery.client import Client  # only here: building a graph needs no client
 
     service = client or tuple(map(os.environ.get, _SETTINGS))
-    lines = frozenset(node.origin for node in graph.nodes)  # which run-time errors name
+    lines = frozenset(node.origin for node in graph.every_node)  # which run-time errors name
     key = graph.hash, tuple(node.spec for node in graph.inputs), lines, Options.of(options), service
     with _lock:
         if key in _loaded:

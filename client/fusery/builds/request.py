@@ -74,7 +74,7 @@ class Request:
 
 def _multiplies_bytes(graph: Graph) -> bool:
     """Whether it has a product of integers, or any product and weights that are bytes."""
-    kinds = {node.spec.kind for node in graph.nodes if isinstance(node.op, MatMul | Conv)}
+    kinds = {node.spec.kind for node in graph.every_node if isinstance(node.op, MatMul | Conv)}
     weights = (port.spec for port in graph.binding.inputs if port.weight)
     has_bytes = any(spec.kind in "iu" and spec.dtype.itemsize == 1 for spec in weights)
     return bool(kinds - {"f"} or (kinds and has_bytes))

@@ -1,7 +1,7 @@
 """What a worker found out about a graph, with the user's names and lines put back."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,8 @@ class Value:
     origin: str
     device: str  # once it is placed
     slot: int | None  # of an input
+    depth: int = 0  # how many loops and branches it lies in
+    returns: list[list[int]] = field(default_factory=list)  # what each of its bodies gives
 
     @property
     def is_view(self) -> bool:
@@ -40,7 +42,8 @@ class Value:
 
     def __str__(self) -> str:
         device = [] if self.device in ("", CPU) else [f"on {self.device}"]
-        return self.line([*(f"%{each}" for each in self.operands), *device])
+        returns = [f"-> ({', '.join(f'%{x}' for x in each)})" for each in self.returns]
+        return self.line([*(f"%{each}" for each in self.operands), *returns, *device])
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class GraphStage:
 
     def __str__(self) -> str:
         returned = ", ".join(f"%{each}" for each in self.outputs)
-        return "\n".join([*map(str, self.values), f"return {returned}"])
+        return "\n".join([*("    " * x.depth + str(x) for x in self.values), f"return {returned}"])
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Kernel:
     grid: list[int | str]  # an open size is text
     computes: list[int]  # values of the last graph
     serves: list[int]  # values that others compute from what this lays out or checks
+    loops: int = 0  # how many it lies in
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from fusery.graph.primitives import Broadcast, Cast, Constant, Input, Reshape
 
 def promotion_notes(graph: Graph) -> list[str]:
     notes: dict[str, str] = {}  # by the user's line
-    for node in graph.nodes:
+    for node in graph.every_node:
         operands = [_behind_broadcast(x) for x in node.operands if x.dtype == "float64"]
         narrow = [x for x in operands if _widens(x)]
         others = [x for x in operands if not _widens(x)]

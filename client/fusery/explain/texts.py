@@ -12,7 +12,8 @@ def title(kernel: Kernel) -> str:
 
 def heading(kernel: Kernel) -> str:
     device = "" if kernel.device == CPU else f", on {kernel.device}"
-    return f"kernel {kernel.number} ({kernel.hash:.8}, {kernel.runs}{device})"
+    loops = {0: "", 1: ", in a loop"}.get(kernel.loops, f", in {kernel.loops} loops")
+    return f"kernel {kernel.number} ({kernel.hash:.8}, {kernel.runs}{loops}{device})"
 
 
 def overview(facts: Facts) -> str:

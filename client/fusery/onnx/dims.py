@@ -178,7 +178,7 @@ class Dims:
     def narrowed(self, graph: Graph) -> "Dims | None":
         """With lower default bounds, if the graph could not run at these or has no room."""
         bounds = {dim: _highest_valid(dim, graph) for dim in self._chosen}
-        arrays = {node.spec.nbytes for node in graph.nodes} if bounds else set()
+        arrays = {node.spec.nbytes for node in graph.every_node} if bounds else set()
         ours = [size for size in arrays if bounds.keys() & dims_in([size])]
         while (highest := max(bounds.values(), default=0)) > _LOWEST_BOUND:
             lower = {dim: Dim(dim.name, bound, dim.min) for dim, bound in bounds.items()}

@@ -96,6 +96,26 @@ def layers_of(graph: Graph) -> list[Layer]:
     return layers
 
 
+def multiplied_in_bodies(graph: Graph) -> set[str]:
+    """The names of the weights that reach a product or a convolution inside a loop or a branch."""
+    found: set[str] = set()
+
+    def visit(inner: Graph, behind: dict[Node, set[str]]) -> None:
+        for node in inner.nodes:
+            names = [behind.get(x, set()) for x in node.operands]
+            if isinstance(node.op, p.MatMul | p.Conv) and inner is not graph:
+                found.update(*names)
+            elif isinstance(node.op, (*_MOVES, *_UNCHANGED, p.Broadcast)) or all(names):
+                behind.setdefault(node, set()).update(*names)
+            for body in node.op.bodies:
+                visit(body, dict(zip(reversed(body.inputs), map(set, reversed(names)))))
+
+    weights = (x for x in graph.inputs if input_of(x).weight and x.spec.kind == "f" and x.ndim > 1)
+    if graph.has_bodies:
+        visit(graph, {x: {input_of(x).name} for x in weights})
+    return found
+
+
 def _varies(node: Node) -> bool:
     """From call to call, or under differentiation."""
     if isinstance(node.op, p.Input):

@@ -17,8 +17,9 @@ from fusery.graph.sets import GraphSet
 from fusery.graph.spec import Array
 from fusery.quantization import encoding, formats
 from fusery.quantization.formats import Block, Format
-from fusery.quantization.layers import Layer, layers_of
+from fusery.quantization.layers import Layer, layers_of, multiplied_in_bodies
 from fusery.quantization.narrowing import Narrow, Narrower
+from fusery.runtime.signature import listed
 from fusery.sizes.effort import remembering
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -70,7 +71,10 @@ def narrow_layers(
     formats.check(format, block, activations)
     layers = [layer for graph in graphs for layer in layers_of(graph)]
     chosen = formats.choose(layers, format, block, skip)
-    if not chosen:
+    if repeated := {name for graph in graphs for name in multiplied_in_bodies(graph)}:
+        message = f"what a loop or a branch multiplies by is not made {format}"
+        warnings.warn(f"{message}: {listed(sorted(map(repr, repeated)))}", stacklevel=3)
+    elif not chosen:
         warnings.warn(f"the graph has no large weight to make {format}{_why(graphs)}", stacklevel=3)
     # Tied layers read one matrix, which the first of them names.
     firsts: dict[Hashable, Layer] = {}

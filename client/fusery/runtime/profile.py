@@ -18,9 +18,9 @@ _FEWEST_CALLS, _MOST_CALLS = 3, 200
 @dataclass(frozen=True)
 class KernelTime:
     label: str  # what it computes
-    kernel: str | None  # its hash; None for checks of indices, and for transfers
-    launches: int  # in one call
-    seconds: float  # for all of them
+    kernel: str | None  # its hash; None for checks, jumps and transfers
+    launches: int  # in the table of steps, where one in a loop counts once
+    seconds: float  # for all their runs in one call
 
 
 @dataclass(frozen=True, repr=False)

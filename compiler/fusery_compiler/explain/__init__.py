@@ -53,7 +53,9 @@ def describe_plan(graph: Graph, plan: Plan, recorder: Recorder, target: str) -> 
 
 def _fallbacks(graph: Graph, target: str) -> list[str]:
     """Why nodes that the GPU was to run are on the CPU."""
-    gpus = {target, *(node.device for node in graph.nodes)} - {"", CPU, *CPU_TARGETS}
+    gpus = {target, *(node.device for node in graph.every_node)} - {"", CPU, *CPU_TARGETS}
     backends = [backend_of(target, gpu) for gpu in gpus]
-    reasons = [(node, backend.unsupported(node)) for backend in backends for node in graph.nodes]
+    reasons = [
+        (node, backend.unsupported(node)) for backend in backends for node in graph.every_node
+    ]
     return [f"{node.origin}: {node.op.tag} runs on the CPU: {why}" for node, why in reasons if why]

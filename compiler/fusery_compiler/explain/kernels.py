@@ -8,7 +8,7 @@ from fusery.graph import Node
 from fusery.sizes import is_open
 from fusery_compiler.explain.members import Members, of_nodes
 from fusery_compiler.ir.kernel import Buffer, Stage
-from fusery_compiler.ir.plan import Launch, Plan, Transfer
+from fusery_compiler.ir.plan import Launch, Plan, Transfer, loop_depths
 from fusery_compiler.planner.planning import Fusion
 
 
@@ -24,6 +24,7 @@ class PlanReader:
         self._members = Members(fusion.graph, slots, self._kernels)
 
     def kernels(self) -> list[Data]:
+        depths = loop_depths(self._plan.prepare) + loop_depths(self._plan.run)
         return [
             {
                 "number": number,
@@ -34,6 +35,7 @@ class PlanReader:
                 "grid": [str(size) if is_open(size) else size for size in kernel.grid],
                 "computes": [self._numbers[node] for node in self._members.computed_by(kernel)],
                 "serves": [self._numbers[node] for node in self._members.served_by(kernel)],
+                **({"loops": depths[number]} if depths[number] else {}),
             }
             for number, (kernel, launch) in enumerate(zip(self._kernels, self._launches))
         ]

@@ -12,13 +12,13 @@ from fusery.graph import primitives as p
 from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
 from fusery_compiler.planner.internal import Attention, Scores
 
-_NEVER_INLINED = (p.Input, p.MatMul, p.Scatter, Attention)
+_NEVER_INLINED = (p.Input, p.Result, p.MatMul, p.Scatter, Attention)
 
 
 class Members:
     def __init__(self, graph: Graph, slots: Sequence[Node], kernels: Sequence[Kernel]) -> None:
         self._slots = slots
-        self._position = {node: index for index, node in enumerate(graph.nodes)}
+        self._position = {node: index for index, node in enumerate(graph.every_node)}
         self._makers: dict[Buffer, set[Node]] = defaultdict(set)
         self._edges: dict[Node, set[Node]] = defaultdict(set)  # what all of a node's stages read
         self._home: dict[Node, Kernel] = {}  # where a node is finished

@@ -1,5 +1,6 @@
 """What the planner hands to the back ends and the linker: kernels, and the steps that run them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -113,6 +114,18 @@ def locations_of(step: Step) -> list[tuple[Location, bool]]:
         case Transfer():
             length = [(step.length, False)] if step.length else []
             return [(step.source, False), (step.target, True), *length]
+
+
+def loop_depths(steps: Sequence[Step]) -> list[int]:
+    """For each launch, how many loops it lies in."""
+    depths, ends = [], list[int]()
+    for number, step in enumerate(steps):
+        ends = [end for end in ends if end > number]
+        if isinstance(step, Launch):
+            depths.append(len(ends))
+        elif isinstance(step, Jump) and step.kind == "enter":
+            ends.append(step.target)
+    return depths
 
 
 @dataclass(frozen=True)

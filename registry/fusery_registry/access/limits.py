@@ -42,13 +42,12 @@ class Limits:
 
     def read_graph(self, data: Any) -> Graph:
         """Each limit is applied before the work that exceeding it would make slow."""
-        nodes = data.get("nodes") if isinstance(data, dict) else None
-        if isinstance(nodes, list):
-            if len(nodes) > self.nodes:
-                raise self.refusal("nodes", f"the graph has {len(nodes):,} nodes")
-            axes = max(map(_most_axes, nodes), default=0)
-            if axes > 2 * self.rank:  # a padding has two numbers for each axis
-                raise self.refusal("rank", f"a node of the graph names {axes:,} axes")
+        nodes = _every_node(data)
+        if len(nodes) > self.nodes:
+            raise self.refusal("nodes", f"the graph has {len(nodes):,} nodes")
+        axes = max(map(_most_axes, nodes), default=0)
+        if axes > 2 * self.rank:  # a padding has two numbers for each axis
+            raise self.refusal("rank", f"a node of the graph names {axes:,} axes")
         refusal = self.refusal("size_steps", "the graph's open sizes take too many steps to check")
         with effort.limited(self.size_steps, refusal):
             graph = Graph(**serialize.decode(data, self._admit))
@@ -99,6 +98,21 @@ class Backlog:
 
 def _setting(name: str) -> str:
     return f"FUSERY_MAX_{name.upper()}"
+
+
+def _every_node(data: Any) -> list[Any]:
+    """Of a graph that has not been checked yet, with those in its loops and branches."""
+
+    def listed(item: Any, name: str) -> list[Any]:
+        found = item.get(name) if isinstance(item, dict) else None
+        return found if isinstance(found, list) else []
+
+    nodes, graphs = [], [data]
+    while graphs:
+        own = listed(graphs.pop(), "nodes")
+        nodes += own
+        graphs += [body for node in own for body in listed(node, "bodies")]
+    return nodes
 
 
 def _most_axes(node: Any) -> int:

@@ -1,0 +1,82 @@
+"""Ctrl-C, and any other signal whose handler raises, stops a call."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from fusery.graph import Graph, Spec, control, ops
+from fusery.graph import primitives as p
+from fusery.sizes import Dim
+from tests.compiling import program_of
+from tests.guarded_calls import guarded_call
+
+N = p.Input("n", control.COUNT)()
+MANY = 10**12
+
+
+def products():
+    x = ops.full((8, 8), 1, "float32")
+    return Graph(control.loop(lambda _, y: (True, ops.matmul(y, y) / 8), [x], N))
+
+
+def counting():
+    return Graph(control.loop(lambda i, y: (True, y * 3 + i), [ops.constant(0)], N))
+
+
+@contextmanager
+def signalled(handler=signal.default_int_handler):
+    timer = threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT])
+    before, start = signal.signal(signal.SIGINT, handler), time.monotonic()
+    timer.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, before)
+    assert time.monotonic() - start < 5  # a tenth of a second, on a machine that is not busy
+
+
+@pytest.mark.parametrize(("make", "expected"), [(products, np.ones((8, 8))), (counting, 5)])
+def test_a_loop_stops_and_runs_again(make, expected):
+    program = program_of(make())
+    with signalled():
+        program(np.array(MANY))
+    np.testing.assert_array_equal(program(np.array(3)), expected)
+
+
+def test_one_long_kernel_stops_and_runs_again():
+    x = p.Input("x", Spec((Dim("n", 400_000),)))()
+    pairs = ops.reshape(x, (*x.shape, 1)) - x
+    nearest = ops.reduce("min", ops.unary("abs", pairs), [1])
+    program = program_of(Graph([nearest]))
+    with signalled():
+        program(np.ones(400_000, "float32"))
+    assert not program(np.ones(9, "float32")).any()
+
+
+def test_a_call_through_the_c_abi_says_that_it_was_stopped():
+    program = program_of(products())
+    with signalled():
+        status, _ = guarded_call(program, [], [np.array(MANY)])
+        program._callee.failure({})(status, 0, 0)
+
+
+def test_a_handler_that_does_not_raise_runs_during_the_call():
+    seen = []
+
+    def handler(*_):
+        seen.append(True)
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+    program = program_of(products())
+    with signalled(handler):
+        program(np.array(MANY))
+    assert len(seen) == 2
