@@ -159,3 +159,14 @@ def test_random_loops_match_the_reference(seed, monkeypatch):
     graph, arguments = random_jumps(seed)
     expected = [np.array(x) for x in interpret(graph, *arguments)]
     check_results(run_compiled(graph, *arguments), expected)
+
+
+def test_a_light_loop_counts_by_the_value_from_before_an_update(monkeypatch):
+    monkeypatch.undo()
+    x, at = p.Input("x", Spec((4,), "int64"))(), p.Input("at", control.COUNT)()
+    count = ops.gather(x, at) + 1
+    cleared = ops.scatter("set", x, ops.constant(0), at)
+    graph = Graph(
+        control.loop(lambda _, y: (True, y + 1), [cleared], count), [x, at], donated={0: x}
+    )
+    assert program_of(graph)(np.array([5, 5, 5, 5]), np.array(1)).tolist() == [11, 6, 11, 11]

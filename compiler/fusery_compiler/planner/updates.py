@@ -27,7 +27,7 @@ from fusery_compiler.ir.kernel import (
     readdress,
     strides_in_order,
 )
-from fusery_compiler.planner import indexing
+from fusery_compiler.planner import indexing, procedures
 from fusery_compiler.planner.program import Program
 
 LARGE_BYTES = 16 * 1024  # of an array whose copy is worth more kernels to avoid
@@ -93,6 +93,10 @@ def _longer(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
 
+def _read(node: Node) -> set[Node]:
+    return {*node.operands, *procedures.read_behind(node)}
+
+
 def _is_update(node: Node) -> bool:
     """Sums of half floats are kept in float32, so need memory of their own."""
     if isinstance(node.op, p.Scatter):
@@ -138,9 +142,7 @@ class InPlace:
         self.buffers: dict[Node, Buffer] = {}  # the output in which each such input is updated
         self.updates: dict[Node, list[Node]] = {}  # with those that will write over the same part
         self._boxes: dict[Buffer, dict[Node, set[_Box]]] = {}  # what each live formula reads
-        self._waiting = Counter(graph.roots) + Counter(
-            {x: len(graph.users[x]) for x in graph.nodes}
-        )
+        self._waiting = Counter([*graph.roots, *(x for node in graph.nodes for x in _read(node))])
         self._to_outputs: set[Node] = set()  # the older versions of outputs
         self._to_overwrite: set[Node] = set()  # those, and what loops and branches start from
         if graph.has_bodies or isinstance(graph, Body):
@@ -184,7 +186,7 @@ class InPlace:
 
     def note(self, node: Node) -> None:
         """After a node has been staged."""
-        value, operands = self._values.get(node), set(node.operands)
+        value, operands = self._values.get(node), _read(node)
         if value and node in self._to_overwrite and (own := self._own_buffer(node, value)):
             self._boxes[own] = {node: {_Box.whole(node.shape)}}
             self._program.overwritten.add(own)
@@ -221,6 +223,7 @@ class InPlace:
                 taken[index] = buffer
         moved = {positions[index] for index in taken}
         read = {x for position, x in enumerate(node.operands) if position not in moved}
+        read |= procedures.read_behind(node)
         for buffer in taken.values():
             for other in list(self._boxes[buffer]):
                 if other in read or self._waiting[other] > (other in node.operands):

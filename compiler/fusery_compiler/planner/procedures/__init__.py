@@ -1,6 +1,6 @@
 """Turns a light loop, with all that it holds, into one procedure. See docs/architecture.md."""
 
 from fusery_compiler.planner.procedures.code import Axis
-from fusery_compiler.planner.procedures.lowering import Lowered, lowered
+from fusery_compiler.planner.procedures.lowering import Lowered, lowered, read_behind
 
-__all__ = ["Axis", "Lowered", "lowered"]
+__all__ = ["Axis", "Lowered", "lowered", "read_behind"]

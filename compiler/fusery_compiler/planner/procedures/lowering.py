@@ -124,6 +124,15 @@ def _alone(node: Node, op: Loop) -> tuple[Body, list[Node]]:
     return Body(results, [*state, *(new[x] for x in given)], conditions={}), given
 
 
+def read_behind(node: Node) -> set[Node]:
+    """What a loop may read besides its operands, in order to compute some of them itself."""
+    if not isinstance(node.op, Loop):
+        return set()
+    roots = (*node.operands[:2], *node.operands[2 + len(node.op.results) :])
+    nearby = {x for root in roots for x in _arithmetic_behind(root)}
+    return {operand for x in nearby for operand in x.operands} - nearby
+
+
 def _arithmetic_behind(root: Node) -> list[Node]:
     def is_free(x: Node) -> bool:
         if isinstance(x.op, p.Broadcast | p.Reshape):
