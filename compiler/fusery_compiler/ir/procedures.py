@@ -102,6 +102,7 @@ class Loop:
 
     With `combiners`, its iterations are independent: each touches only elements that no other
     writes, or memories that are `private` to it, and only combines more into each carried value.
+    If they are so only `in_step`, each statement must run for all of them before the next does.
     """
 
     results: tuple[Register, ...]
@@ -115,6 +116,7 @@ class Loop:
     typical: int = field(kw_only=True)  # iterations
     most: int = field(kw_only=True)
     combiners: tuple[str, ...] | None = field(kw_only=True)
+    in_step: bool = field(default=False, kw_only=True)
 
 
 Statement: TypeAlias = Let | Read | Write | Swap | Check | Wrap | Branch | Loop

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusery.graph.primitives import Binary, Compare, Select
+from fusery.graph.primitives import Binary, Cast, Compare, Select
 from fusery.graph.spec import kind_of
 from fusery_compiler.ir.linear import FALSE, TRUE, Linear, Register, Scalar, registers_in
 from fusery_compiler.ir.procedures import (
@@ -90,6 +90,8 @@ class _Flow:
                 self.ignores([term])
                 self.fns.add("add" if fn == "sub" else fn)
                 self.steps[let.result] = self.carries(total) + 1
+            case Cast(dtype), (a,) if dtype == a.dtype:
+                self.steps[let.result] = self.carries(a)
             case Compare("lt" | "le"), (a, b) if self.reads(a) != self.reads(b):
                 self.tests[let.result] = (GREATER, b, a) if self.reads(a) else (LESS, a, b)
             case Select(), (Register() as test, new, old) if test in self.tests:

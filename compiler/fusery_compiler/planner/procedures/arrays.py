@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from fusery.graph.spec import INT64, DType
-from fusery_compiler.ir.linear import ONE, ZERO, Linear, Register, Scalar, scalar_of
-from fusery_compiler.ir.procedures import Memory, Read, Write
+from fusery_compiler.ir.linear import ONE, ZERO, Linear, Register, Scalar, registers_in, scalar_of
+from fusery_compiler.ir.procedures import Memory, Write
 from fusery_compiler.planner.procedures.code import Access, Code, Index, TooHeavyError
 from fusery_compiler.planner.procedures.scalars import binary
 
@@ -106,13 +106,21 @@ def viewed(code: Code, x: Array, shape: Index, change: Callable[[Index], Index])
 
 
 def placed(code: Code, place: Place, shape: Index) -> Array:
-    """What the place holds from now on."""
+    """What the place holds from now on. An element is read outside the loops that do not change
+    its index, if that is in range there."""
+    since = code.depth
 
     def element(index: Index) -> Scalar:
-        subscripts, memory = place.at(index), place.memory
-        result = code.register(memory.dtype, irregular=True)
-        _note(code, place, subscripts, Read(result, memory, _address(code, place, subscripts)))
-        return scalar_of(result)
+        subscripts = place.at(index)
+        address = _address(code, place, subscripts)
+        depth = max([since, *(code.depths[x] for x in registers_in([address, *subscripts]))])
+        while depth < code.depth and not code.scopes[depth].facts.proves_within(
+            subscripts, place.frame
+        ):
+            depth += 1
+        read = code.read(place.memory, address, element, depth)
+        code.accesses.append(Access(place.memory, place.frame, subscripts, code.facts, read))
+        return scalar_of(read.result)
 
     return Array(shape, place.memory.dtype, element, frozenset([place.memory]), place=place)
 
@@ -142,7 +150,8 @@ def put(code: Code, target: Array, index: Index, value: Scalar) -> None:
     place = target.place
     assert place and place.is_writable
     subscripts = place.at(index)
-    _note(code, place, subscripts, Write(place.memory, _address(code, place, subscripts), value))
+    code.add(write := Write(place.memory, _address(code, place, subscripts), value))
+    code.accesses.append(Access(place.memory, place.frame, subscripts, code.facts, write))
 
 
 def memory_order(x: Array) -> list[int]:
@@ -165,8 +174,3 @@ def _address(code: Code, place: Place, subscripts: Index) -> Linear:
     for size, subscript in zip(place.frame, subscripts):
         address = binary(code, "mul", address, size) + subscript
     return address
-
-
-def _note(code: Code, place: Place, subscripts: Index, statement: Read | Write) -> None:
-    code.add(statement)
-    code.accesses.append(Access(place.memory, place.frame, subscripts, code.facts, statement))

@@ -11,8 +11,16 @@ from fusery.graph import Graph, Node
 from fusery.graph import primitives as p
 from fusery.graph.control import Cond, Loop
 from fusery.sizes import Dim, dims_in
-from fusery_compiler.ir.linear import Linear, Scalar, as_linear
-from fusery_compiler.planner.procedures import arrays, checks, control, copies, rules, updates
+from fusery_compiler.ir.linear import TRUE, Linear, Scalar, as_linear
+from fusery_compiler.planner.procedures import (
+    arrays,
+    checks,
+    control,
+    copies,
+    rules,
+    speculation,
+    updates,
+)
 from fusery_compiler.planner.procedures.arrays import Array, only, splat
 from fusery_compiler.planner.procedures.code import Code, Index
 
@@ -227,7 +235,11 @@ class _Writer:
         first = only(code, operands[0])
         if isinstance(op, Loop):
             initial = [only(code, operands[i + 2]) for i in scalars]
-            found = control.loop(code, as_linear(first), step, initial, only(code, operands[1]))
+            is_innermost = not any(isinstance(x.op, Loop) for x in op.bodies[0].every_node)
+            if (go := only(code, operands[1])) == TRUE and op.is_counted and is_innermost:
+                found = speculation.loop(code, as_linear(first), step, initial)
+            else:
+                found = control.loop(code, as_linear(first), step, initial, go)
         else:
             yes, no = (partial(run, body, operands[1:]) for body in op.bodies)
             found = control.branch(code, first, yes, no)

@@ -11,7 +11,7 @@ from fusery.graph import Primitive
 from fusery.graph.spec import INT64, DType
 from fusery.sizes import Condition, Dim
 from fusery_compiler.ir.linear import Linear, Register, Scalar, registers_in
-from fusery_compiler.ir.procedures import Block, Let, Memory, Statement
+from fusery_compiler.ir.procedures import Block, Let, Memory, Read, Statement
 from fusery_compiler.planner.procedures.facts import Facts
 
 
@@ -98,6 +98,10 @@ class Code:
         found += self.accesses[start:]
         del self.accesses[start:]
 
+    def is_inner(self, register: Register) -> bool:
+        """Whether it belongs to a block that has just been closed."""
+        return self.depths[register] > self.depth
+
     def add(self, statement: Statement) -> None:
         self.scopes[-1].statements.append(statement)
 
@@ -137,6 +141,16 @@ class Code:
         scope.known[key], self.definitions[result] = result, Let(result, op, tuple(operands))
         scope.statements.append(self.definitions[result])
         return result
+
+    def read(self, memory: Memory, address: Linear, value: Hashable, depth: int) -> Read:
+        """Written once for each `value` that the memory holds, in the block at that depth."""
+        scope, key = self.scopes[depth], (Read, value, address)
+        if key not in scope.known:
+            result = self.register(memory.dtype, irregular=depth > 0)
+            scope.known[key], self.depths[result] = Read(result, memory, address), depth
+            scope.statements.append(scope.known[key])
+        found: Read = scope.known[key]
+        return found
 
     def report(self, report: Report) -> tuple[Memory, ...]:
         """Where a failed check leaves its value and, for an index, the size of the axis."""

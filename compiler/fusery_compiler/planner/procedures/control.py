@@ -1,20 +1,31 @@
 """Writes loops and branches, given functions that write their bodies."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from fusery.graph.primitives import Binary, Select, Unary
-from fusery_compiler.ir.linear import FALSE, TRUE, Linear, Scalar, registers_in, scalar_of
-from fusery_compiler.ir.procedures import Block, Branch, Let, Loop
+from fusery.graph.primitives import Select
+from fusery_compiler.ir.kernel import is_slow
+from fusery_compiler.ir.linear import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Linear,
+    Scalar,
+    registers_in,
+    scalar_of,
+)
+from fusery_compiler.ir.procedures import Block, Branch, Let, Loop, walk
+from fusery_compiler.planner.procedures import promotion
 from fusery_compiler.planner.procedures.accumulators import combiner_of
-from fusery_compiler.planner.procedures.code import Code, Index
-from fusery_compiler.planner.procedures.dependence import are_apart
-from fusery_compiler.planner.procedures.scalars import apply, assume, assume_that, exact
+from fusery_compiler.planner.procedures.code import Access, Code, Index
+from fusery_compiler.planner.procedures.dependence import never_meet
+from fusery_compiler.planner.procedures.scalars import apply, assume, assume_that, binary, exact
 
 UNROLLED = 9  # the most elements of an array that is written out, and so can stay in registers
 _MOST_STEPS = 2**52  # months of the quickest steps. With a limit, sums of an index cannot wrap.
 _LONG, _SHORT = 1000, 24  # guesses at iterations that sizes decide, and that data does
 _SPECULATED = 6  # quick operations that cost less than a branch
-_QUICK = ("neg", "abs", "not", "add", "sub", "mul", "max", "min", "and", "or", "xor", "shl", "shr")
 
 
 def loop(
@@ -30,6 +41,8 @@ def loop(
     With `combiners`, the caller vouches that the iterations are independent.
     """
     count = exact(code, count)
+    if code.facts.bounds(count)[0] < -_MOST_STEPS:
+        count = binary(code, "max", count, ZERO)
     least, most = (min(max(end, 0), _MOST_STEPS) for end in code.facts.bounds(count))
     if not most or go == FALSE:
         return list(initial)
@@ -40,38 +53,51 @@ def loop(
         code.facts = code.facts.within(index, 0, most - 1)
         assume(code, count - Linear.of(index) - 1)
         body = scope.closed(step(Linear.of(index), *map(scalar_of, carried)))
-    private, is_counted = code.memories[memories:], go == body.yields[0] == TRUE
-    if combiners is None and is_counted:
-        found = [combiner_of(body, x, position) for position, x in enumerate(carried, 1)]
-        shared = [x for x in code.accesses[accesses:] if x.memory not in private]
-        if all(found) and are_apart(shared, index, lambda x: code.depths[x] > code.depth):
-            combiners = tuple(filter(None, found))
+    is_counted, private = go == body.yields[0] == TRUE, tuple(code.memories[memories:])
     is_regular = is_counted and code.irregular.isdisjoint(registers_in([count]))
     typical = max(least * is_counted, min((least + most + 1) // 2, _LONG if is_regular else _SHORT))
     results = tuple(code.register(x.dtype, irregular=True) for x in initial)
-    head = results, index, count, go, carried, tuple(initial)
-    own = () if combiners is None else tuple(private)
-    code.add(Loop(*head, own, body, typical=typical, most=most, combiners=combiners))
+    parts = results, index, count, go, carried, tuple(initial), private, body
+    written, after = Loop(*parts, typical=typical, most=most, combiners=combiners), list[Access]()
+    if combiners is None:
+        shared = [x for x in code.accesses[accesses:] if x.memory not in private]
+        written, shared, before, after = promotion.promoted(code, written, shared)
+        written = _judged(code, written, shared) if is_counted else written
+        code.accesses[accesses:] = [*before, *shared, *after]
+        code.scopes[-1].statements += (x.statement for x in before)
+    code.add(replace(written, private=()) if written.combiners is None else written)
+    code.scopes[-1].statements += (x.statement for x in after)
     return list(map(scalar_of, results))
+
+
+def _judged(code: Code, written: Loop, shared: Sequence[Access]) -> Loop:
+    """With `combiners`, if its iterations can be shown to be independent."""
+    body, index = written.body, written.index
+    found = [combiner_of(body, x, position) for position, x in enumerate(written.carried, 1)]
+    if not all(found) or not never_meet(shared, index, code.is_inner, -1):
+        return written
+    in_step = not never_meet(shared, index, code.is_inner, 1)
+    if in_step and any(isinstance(each, Loop) for each in walk(body.statements)):
+        return written
+    return replace(written, combiners=tuple(filter(None, found)), in_step=in_step)
 
 
 def for_each(
     code: Code, shape: Index, visit: Callable[[Index], None], is_independent: bool = True
 ) -> None:
     """Visit every index in row-major order."""
-    if not shape:
-        visit(())
-        return
 
-    def step(i: Linear) -> list[Scalar]:
-        for_each(code, shape[1:], lambda rest: visit((i, *rest)), is_independent)
+    def nest(index: Index) -> list[Scalar]:
+        if len(index) == len(shape):
+            visit(index)
+        elif (size := shape[len(index)]) == ONE or is_tiny(shape):
+            for i in range(size.constant):
+                nest((*index, Linear.of(i)))
+        else:
+            loop(code, size, lambda i: nest((*index, i)), combiners=() if is_independent else None)
         return [TRUE]
 
-    if (size := shape[0].known) is not None and (size == 1 or is_tiny(shape)):
-        for i in range(size):
-            step(Linear.of(i))
-    else:
-        loop(code, shape[0], step, combiners=() if is_independent else None)
+    nest(())
 
 
 def is_tiny(shape: Index) -> bool:
@@ -109,6 +135,5 @@ def branch(
 def _are_quick(blocks: Sequence[Block]) -> bool:
     statements = [each for block in blocks for each in block.statements]
     return len(statements) <= _SPECULATED and all(
-        isinstance(each, Let) and (not isinstance(each.op, Unary | Binary) or each.op.fn in _QUICK)
-        for each in statements
+        isinstance(each, Let) and not is_slow(each.op) for each in statements
     )

@@ -1,5 +1,6 @@
 """Whether accesses may touch the same element, and whether a loop's iterations are independent."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,6 +8,8 @@ from fusery_compiler.ir.linear import Linear, Register, registers_in
 from fusery_compiler.ir.procedures import Memory, Read
 from fusery_compiler.planner.procedures.code import Access
 from fusery_compiler.planner.procedures.facts import contradict
+
+Varies = Callable[[Register], bool]
 
 _MOST_PAIRS = 2000  # of accesses in one loop, beyond which it stays in order
 
@@ -17,32 +20,34 @@ def may_meet(a: Access, b: Access, *given: Linear) -> bool:
         return False
     if a.frame is None or a.frame != b.frame:
         return True
+    if any((x - y).known for x, y in zip(a.subscripts, b.subscripts)):
+        return False
     known = [claim for x in (a, b) for claim in x.facts.about([*x.subscripts, *given])]
     return not contradict([*_equal(a.subscripts, b.subscripts), *given, *known])
 
 
-def are_apart(
-    accesses: Iterable[Access], index: Register, varies: Callable[[Register], bool]
-) -> bool:
-    """Whether no iteration touches an element that another writes."""
+def pairs_of(accesses: Iterable[Access]) -> list[tuple[Access, Access]]:
+    """Those on one memory of which one writes, each in the order of the text."""
     by_memory: dict[Memory, list[Access]] = defaultdict(list)
     for access in accesses:
         by_memory[access.memory].append(access)
-    pairs = [
+    return [
         (a, b)
         for group in by_memory.values()
-        for i, a in enumerate(group)
-        if not isinstance(a.statement, Read)
-        for j, b in enumerate(group)
-        if j >= i or isinstance(b.statement, Read)
+        if not all(isinstance(x.statement, Read) for x in group)
+        for a, b in itertools.combinations_with_replacement(group, 2)
+        if not (isinstance(a.statement, Read) and isinstance(b.statement, Read))
     ]
-    pairs = [(a, b) for a, b in pairs if not _follow_index(a, b, index, varies)]
-    return len(pairs) <= _MOST_PAIRS and not any(_meet_across(*x, index, varies) for x in pairs)
 
 
-def _follow_index(
-    a: Access, b: Access, index: Register, varies: Callable[[Register], bool]
-) -> bool:
+def never_meet(accesses: Iterable[Access], index: Register, varies: Varies, sign: int) -> bool:
+    """Whether no access meets one that follows it in the text: in a later iteration if the sign
+    is 1, and in an earlier one if it is -1. `varies` says what changes between iterations."""
+    pairs = [(a, b) for a, b in pairs_of(accesses) if not _follow_index(a, b, index, varies)]
+    return len(pairs) <= _MOST_PAIRS and not any(_meet(*x, index, varies, sign) for x in pairs)
+
+
+def _follow_index(a: Access, b: Access, index: Register, varies: Varies) -> bool:
     """The usual case, as of `x[i, j]` and `x[i, k]`, which needs no proof."""
     return a.frame == b.frame and any(
         x == y and list(filter(varies, registers_in([x]))) == [index]
@@ -50,7 +55,7 @@ def _follow_index(
     )
 
 
-def _meet_across(a: Access, b: Access, index: Register, varies: Callable[[Register], bool]) -> bool:
+def _meet(a: Access, b: Access, index: Register, varies: Varies, sign: int) -> bool:
     """b is taken from another iteration, which has its own copy of all that varies."""
     if a.frame is None or a.frame != b.frame:
         return True
@@ -60,8 +65,7 @@ def _meet_across(a: Access, b: Access, index: Register, varies: Callable[[Regist
     twins = {x: Linear.of(Register(-1 - x.number, x.dtype)) for x in varying}
     known += [claim.at(twins) for claim in theirs]
     known += _equal(a.subscripts, [x.at(twins) for x in b.subscripts])
-    distance = twins[index] - ours
-    return not all(contradict([distance * sign - 1, *known]) for sign in (1, -1))
+    return not contradict([(twins[index] - ours) * sign - 1, *known])
 
 
 def _equal(first: Sequence[Linear], second: Sequence[Linear]) -> list[Linear]:

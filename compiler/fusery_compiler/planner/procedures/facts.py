@@ -54,6 +54,9 @@ class Facts:
             return low >= 0
         return contradict([claim * -1 - 1, *self.about([claim])])
 
+    def proves_within(self, index: Iterable[Linear], shape: Iterable[Linear]) -> bool:
+        return all(self.proves(i) and self.proves(size - i - 1) for i, size in zip(index, shape))
+
     def within(self, register: Register, low: int, high: int) -> "Facts":
         old = self.bounds(register)
         new = max(low, old[0]), min(high, old[1])

@@ -15,7 +15,7 @@ from fusery_compiler.ir.procedures import Memory, Procedure, Swap, Write, memori
 from fusery_compiler.planner.procedures import arrays, checks, copies
 from fusery_compiler.planner.procedures.bodies import write_body
 from fusery_compiler.planner.procedures.code import Code, Report, TooHeavyError
-from fusery_compiler.planner.procedures.tidying import without_dead_code
+from fusery_compiler.planner.procedures.tidying import with_loops_merged, without_dead_code
 
 _MOST_NODES = 4000
 _HEAVY_PRODUCT, _HEAVY_ROW_PRODUCT = 2**14, 2**16  # multiplications
@@ -80,7 +80,7 @@ def _lowered(node: Node, op: Loop) -> Lowered:
     for home, x in zip(views, write_body(code, body, arguments, dims)):
         copies.assign(code, arrays.renewed(code, home), x)
     state = _kept_in_place(code, state, views)
-    block = without_dead_code(code.scopes[0].closed())
+    block = with_loops_merged(without_dead_code(code.scopes[0].closed()))
     used = memories_in(block.statements)
     reports = {report: each for report, each in code.reports.items() if each[0] in used}
     passing = [

@@ -144,7 +144,7 @@ class Strategy:
                     self._share(inner)
 
     def _can_share(self, loop: Loop) -> bool:
-        if loop.combiners is None or IN_ORDER in loop.combiners or loop.most < _FEW:
+        if loop.combiners is None or loop.in_step or IN_ORDER in loop.combiners or loop.most < _FEW:
             return False
         inner = [each for each in loop.body.statements if isinstance(each, Loop)]
         growth = max((each.most / max(each.typical, 1) for each in inner), default=1)
