@@ -6,11 +6,14 @@ import random
 import numpy as np
 import pytest
 
+from fusery import targets
 from fusery.errors import OutOfRangeError, SizeError
 from fusery.graph import Graph, Spec, control, ops, origin
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
+from fusery.options import Options
 from fusery.sizes import Dim, largest
+from fusery_compiler import driver
 from fusery_compiler.ir import dialect
 from fusery_compiler.ir.plan import Jump, Launch
 from fusery_compiler.ir.plan_format import decode_plan, encode_plan
@@ -170,3 +173,26 @@ def test_a_light_loop_counts_by_the_value_from_before_an_update(monkeypatch):
         control.loop(lambda _, y: (True, y + 1), [cleared], count), [x, at], donated={0: x}
     )
     assert program_of(graph)(np.array([5, 5, 5, 5]), np.array(1)).tolist() == [11, 6, 11, 11]
+
+
+@pytest.mark.parametrize("side", [20, 96, 128])
+def test_weights_that_multiply_a_vector_are_laid_out_at_load(side):
+    def powers(n, x, w):
+        return control.loop(lambda _, y: (True, ops.matmul(w, y) / 4), [x], n)
+
+    graph, arguments = build(powers, (side,), (side, side), weights=[1])
+    assert len(plan_of(graph).prepare) == 1
+    check_counts(graph, arguments, [2])
+
+
+@pytest.mark.parametrize("fn", ["set", "add", "max"])
+def test_rows_are_scattered_in_vectors_and_in_order(fn):
+    x, rows = (p.Input(name, Spec((5, Dim("m", 99))))() for name in ("x", "rows"))
+    index = ops.constant([3, -2, 0, 3, 1])
+    graph = Graph([ops.scatter(fn, x, ops.unary("exp", rows), index)], [x, rows])
+    source, seen = list(plan_of(graph).kernels.values())[-1], {}
+    driver.compile_kernel(source, targets.host(), Options(), observe=seen.__setitem__)
+    assert 'form = "sequence"' not in seen["linalg"]
+    for width in (3, 83):
+        arguments = np.random.default_rng(0).standard_normal((2, 5, width), "float32")
+        check_results(run_compiled(graph, *arguments), interpret(graph, *arguments))

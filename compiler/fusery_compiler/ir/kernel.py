@@ -271,6 +271,8 @@ class Stage:
     @property
     def step_work(self) -> int:
         """The time for one index, in units of one vector lane of one instruction."""
+        if self.kind == "scatter" and not self.serial:  # a map, to a place that one index gives
+            return self.cost
         return {"matmul": 1, "scan": 16, "scatter": 16, "sort": 512}.get(self.kind, self.cost)
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import replace
 from fusery.graph import ops
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import accumulator
+from fusery.sizes import is_open
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.estimates import (
     is_backward,
@@ -28,6 +29,8 @@ from fusery_compiler.ir.product import Arrangement, Product, into_panels
 from fusery_compiler.planner import reductions
 from fusery_compiler.planner.program import Program
 
+STRIP = 64  # columns, whose sums stay in registers
+
 
 def product_of(program: Program, a: Formula, b: Formula, read_transposed: bool = False) -> Product:
     *batch, m, k = a.shape
@@ -48,6 +51,8 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
     if not (product.rows and product.columns and product.depth):
         # Nothing is read twice, so there is nothing to tile for.
         a, b = (view(program, product, x) if _repeated(product, x) else x for x in (a, b))
+        if program.steady and program.policy.simd:
+            a, b = (_in_strips(program, product, x) for x in (a, b))
         terms = formulas.applied(Binary("mul"), a.cast(wide), b.cast(wide))
         total = reductions.reduce(program, "add", terms, (len(shape),))
         return total.reshaped(shape).cast(dtype)
@@ -99,6 +104,26 @@ def _with_batches_as_rows(product: Product) -> Product:
     shared = [axis for axis in product.batch if axis not in varying]
     batch = [axis for axis in product.batch if axis in varying]
     return replace(product, batch=batch, rows=shared + product.rows)
+
+
+def _in_strips(program: Program, product: Product, x: Formula) -> Formula:
+    """Weights that a loop multiplies a vector by stay in the cache, so their order matters. In
+    strips of columns they are one stream, and no sum runs across the lanes."""
+    kept = product.rows or product.columns
+    if not (kept and product.depth and x.access and program.is_fixed(x)) or _repeated(product, x):
+        return x
+    axis = kept[-1]
+    if any(map(is_open, x.axes)) or x.axes[axis] < STRIP // 4:
+        return x
+    width = next((n for n in (STRIP, STRIP // 2) if x.axes[axis] % n == 0), x.axes[axis])
+    if width < x.axes[axis]:
+        x = x.refined((*x.axes[:axis], x.axes[axis] // width, width, *x.axes[axis + 1 :]))
+        axis += 1
+    order = [*(i for i in range(len(x.axes)) if i != axis), axis]
+    buffer = program.buffer(x.size, x.dtype, x)
+    place = replace(x, body=load(Access(buffer, 0, strides_in_order(x.axes, order))))
+    program.write(x, place)
+    return place.coalesced()
 
 
 def _repeated(product: Product, x: Formula) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+from fusery.graph.primitives import Binary
 from fusery.graph.spec import Shape
 from fusery_compiler.backends.cpu.tiles import FEW_ROWS
 from fusery_compiler.ir.estimates import (
@@ -11,7 +12,7 @@ from fusery_compiler.ir.estimates import (
     typical,
     volume,
 )
-from fusery_compiler.ir.kernel import IOTA, Access, Stage, extent, runs
+from fusery_compiler.ir.kernel import IOTA, Access, Stage, extent, load, loads, runs
 
 Form: TypeAlias = Literal["line", "transpose", "row", "columns", "product", "sequence"]
 NOMINAL_LANES = 8
@@ -79,6 +80,19 @@ def nest_of(stage: Stage, sizes: Shape) -> Nest:
         lanes = [loop for loop in parallel if loop.stride(stage.target) == 1]
         form, inner = "sequence", [*_padded(serial, 1), *(lanes if stage.kind != "sort" else [])]
     return Nest(stage, form, tuple(loop for loop in parallel if loop not in inner), tuple(inner))
+
+
+def scattered_line(nest: Nest) -> Nest | None:
+    """A scatter of whole lines, as a map of each to the place that its index gives."""
+    stage, (*serial, line) = nest.stage, nest.inner
+    if stage.shift is None or line.axis not in stage.parallel_axes:
+        return None
+    is_whole = not any(line.stride(access) for access in loads([stage.shift]))
+    if not is_whole or typical(line.size) < NOMINAL_LANES or stage.target in stage.loads:
+        return None
+    body = stage.body if stage.fn == "set" else Binary(stage.fn)(load(stage.target), stage.body)
+    plain = Stage("map", stage.sizes, body, stage.target)
+    return Nest(plain, "line", (*nest.outer, *serial), (line,))
 
 
 def streams_b(product: Stage) -> bool:

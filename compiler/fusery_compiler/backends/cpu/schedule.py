@@ -170,7 +170,7 @@ def _steps(kernel: Kernel, machine: Machine, nests: list[Nest]) -> Iterable[Step
         else:
             script = "row_by_row_product" if goes_by_rows(nest.stage) else "product"
             yield Step(f"product{index}", script, knobs, facts)
-    if kinds & {"map", "matmul"}:
+    if kinds & {"map", "matmul", "scatter"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
         width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)
         yield Step("line", "line", (_knob("line_width", width, offered("line", widths)),))

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
+from fusery.graph import Node
 from fusery.graph.spec import Shape
 from fusery.sizes import (
     Dim,
@@ -14,14 +15,21 @@ from fusery.sizes import (
     minimum,
 )
 from fusery_compiler.backends import bodies
-from fusery_compiler.backends.cpu import amx, narrow, packing, payload, prefetching, tiles
+from fusery_compiler.backends.cpu import amx, narrow, packing, payload, prefetching, tensors, tiles
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.entry import KernelModule, advanced
-from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest, goes_by_rows, nest_of
+from fusery_compiler.backends.cpu.nests import (
+    UNIT,
+    Loop,
+    Nest,
+    goes_by_rows,
+    nest_of,
+    scattered_line,
+)
 from fusery_compiler.backends.cpu.payload import Starts
 from fusery_compiler.backends.cpu.pieces import OpenNests
 from fusery_compiler.ir.emitter import Value
-from fusery_compiler.ir.kernel import Access, Buffer, Stage, load
+from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Stage, load
 from fusery_compiler.machines import Machine
 
 LADDER = (4, 2, 1)  # the heights of the tiles that take what whole ones leave of open rows
@@ -114,8 +122,27 @@ class BlockedModule(KernelModule):
         elif nest.form == "product":
             with self.over(nest.outer, starts) as starts:
                 self._product(nest, starts, self.products.index(stage))
+        elif stage.shift and (line := scattered_line(nest)):
+            self._scatter_lines(line, stage.shift, starts)
         else:
             self.nests.run(nest, starts)
+
+    def _scatter_lines(self, nest: Nest, shift: Node, starts: Starts) -> None:
+        emit, target, self.paces = self.emit, nest.stage.target, {}
+        with self.over(nest.outer, starts) as starts:
+
+            def read(access: Access, by: Value | None) -> Value:
+                address = emit.op("arith.addi", starts[access], by) if by else starts[access]
+                if access.buffer is IOTA:
+                    return address
+                return tensors.load(emit, self.memory[access.buffer], address)
+
+            values: dict[Node, Value] = {}
+            bodies.emit_nodes(emit, [shift], read, values)
+            moved = emit.convert("arith.index_cast", values[shift], "index")
+            at = {access: starts[access] for access in nest.stage.loads}
+            at[target] = emit.op("arith.addi", starts[target], moved)
+            self.nests.run(replace(nest, outer=()), at)
 
     def _product_in_bands(self, nest: Nest, starts: Starts) -> None:
         """Pack a band of b's rows into the scratch, multiply by it, and go on to the next."""
