@@ -96,7 +96,11 @@ def movement(x, picks):
 
 def waves(x, w):
     z, matrix = p.Pairs()(x), p.Pairs()(w)
-    return [ops.unary("exp", z) / ops.unary("sqrt", z), ops.matmul(z, matrix)]
+    spectra = [
+        p.Fourier("fft", 1, 19, 1.0)(x),
+        p.Fourier("rfft", 0, 190, 0.5)(ops.reshape(x, [190])),
+    ]
+    return [ops.unary("exp", z) / ops.unary("sqrt", z), ops.matmul(z, matrix), *spectra]
 
 
 def sized(x):

@@ -3,6 +3,7 @@
 from fusery_compiler.autodiff import (
     contractions,
     elementwise,
+    fourier,
     indexing,
     linalg,
     movement,
@@ -20,6 +21,7 @@ __all__ = [
     "contractions",
     "differentiate",
     "elementwise",
+    "fourier",
     "indexing",
     "linalg",
     "loops",

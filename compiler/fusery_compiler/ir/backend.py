@@ -23,6 +23,7 @@ class Traits:
     widening_loads: bool = False  # a product widens half floats and codes as it reads them
     simd: bool = False  # only maps and reductions along contiguous axes run in vectors
     attention: bool = False  # it runs a stage of that kind
+    chains_products: bool = False  # a kernel may hold several small ones
     winograd: bool = False  # fewer multiplications pay for more passes over memory
 
 

@@ -227,6 +227,7 @@ class Stage:
     packs: bool = False
     layout: Layout | None = None
     bits: int = 0
+    pieces: int = 0  # for fusion alone: if it is a matmul in a chain, the least that its grid holds
     device: str = CPU  # or a GPU target
     source: Node | None = field(default=None, compare=False)  # in the graph, for explanations
 

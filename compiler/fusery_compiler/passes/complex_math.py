@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusery.graph import Node, ops
+from fusery.graph import Node, complexes, ops
 from fusery.graph.node import Operand
 from fusery.graph.ops import binary, compare, select, unary
 from fusery.graph.primitives import StraightThrough
@@ -24,6 +24,16 @@ class Parts:
     im: Node
     pairs: Node | None = None  # the two in one array, if they came from one
     is_real: bool = False  # it was cast from a real number
+
+    @staticmethod
+    def of(pairs: Node) -> "Parts":
+        return Parts(*complexes.unpaired(pairs), pairs)
+
+    def viewed(self, view: Callable[[Node], Node]) -> "Parts":
+        """`view` rearranges leading axes, and keeps a last one of pairs if there is one."""
+        if self.pairs:
+            return Parts.of(view(self.pairs))
+        return Parts(view(self.re), view(self.im), is_real=self.is_real)
 
     def each(self, function: Callable[[Node], Node]) -> "Parts":
         return Parts(function(self.re), function(self.im))

@@ -17,7 +17,7 @@ Results = dict[int, Node]  # what takes the place of each result that is used
 
 _serials = itertools.count()
 
-_COSTLY = (p.MatMul, p.Conv, p.Pool, p.Reduce, p.Scan, p.ArgSort)
+_COSTLY = (p.MatMul, p.Fourier, p.Conv, p.Pool, p.Reduce, p.Scan, p.ArgSort)
 _VIEWS = (p.Reshape, p.Transpose, p.Broadcast, p.Slice, p.Windows)
 _CANNOT_FAIL = (*_COSTLY, *_VIEWS, p.Elementwise, p.Concat, p.SetSlice, p.Constant, p.Iota)
 

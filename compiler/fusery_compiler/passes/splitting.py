@@ -50,7 +50,7 @@ def with_real_ports(graph: Graph) -> Graph:
 
 
 def split_complex(graph: Graph) -> Graph:
-    given = {x: _from_pairs(p.Pairs()(x)) for x in graph.slots if x.spec.kind == "c"}
+    given = {x: Parts.of(p.Pairs()(x)) for x in graph.slots if x.spec.kind == "c"}
     new = _split(graph, {**given})
 
     def result(node: Node) -> Node:
@@ -61,10 +61,6 @@ def split_complex(graph: Graph) -> Graph:
             return _interleaved(source) if isinstance(source, Parts) else value
 
     return graph.with_roots(map(result, graph.roots))
-
-
-def _from_pairs(pairs: Node) -> Parts:
-    return Parts(*complexes.unpaired(pairs), pairs)
 
 
 def _interleaved(z: Parts) -> Node:
@@ -123,9 +119,7 @@ def _value(node: Node, operands: list[Any]) -> Value:
             return Parts(ops.constant(op.evaluate().real), ops.constant(op.evaluate().imag))
         case p.Pairs():
             (z,) = operands
-            return (
-                z.pairs or complexes.paired(z.re, z.im) if isinstance(z, Parts) else _from_pairs(z)
-            )
+            return z.pairs or complexes.paired(z.re, z.im) if isinstance(z, Parts) else Parts.of(z)
         case p.Cast():
             return _cast(node, *operands)
         case p.Unary(fn):

@@ -178,7 +178,7 @@ class _Fuser:
         feeds = any(s.target.buffer is ours.buffer for s in stages)
         if products and not feeds:
             return "a product gains nothing from sharing an operand with other work"
-        if stage.kind == "matmul":
+        if stage.kind == "matmul" and not all(s.pieces for s in (stage, *products)):
             return "a product starts a kernel of its own"
         return None
 

@@ -34,6 +34,16 @@ class NarrowProduct(Primitive):
         return Spec(a.shape[:-3], FLOAT32 if a.dtype == FLOAT32 or scales else "int32")
 
 
+@dataclass(frozen=True)
+class ChainedProduct(MatMul):
+    """One of a chain of small products, which may share a kernel with what leads up to them.
+
+    The chain works on that many `pieces`, each of which fits in a cache.
+    """
+
+    pieces: int
+
+
 def fixed_nodes(graph: Graph) -> set[Node]:
     """Those that depend on weights and constants alone. A loop or a branch runs in each call."""
     fixed: set[Node] = set()

@@ -33,6 +33,7 @@ from fusery_compiler.planner.bodies import adapt_bodies
 from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.cropping import cropped
+from fusery_compiler.planner.fourier import expand_transforms
 from fusery_compiler.planner.fusion import Refusal, fuse
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
@@ -58,7 +59,7 @@ class Fusion:
 def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | None = None) -> Plan:
     """`source` is the graph before optimisation, which may drop inputs, dims and conditions."""
     slots = source.slots
-    passes = [absorb_scales, Pass("place", policy.placement.place)]
+    passes = [absorb_scales, expand_transforms, Pass("place", policy.placement.place)]
     if policy.fuse and all(each.traits.attention for each in policy.placement.backends.values()):
         passes.insert(0, find_attention)
     graph = everywhere(skip_unused_rows)(adapt_bodies(graph))

@@ -10,6 +10,7 @@ from fusery.sizes import is_open
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.estimates import (
     is_backward,
+    volume,
 )
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import (
@@ -27,6 +28,7 @@ from fusery_compiler.ir.layout import Layout
 from fusery_compiler.ir.narrow import term
 from fusery_compiler.ir.product import Arrangement, Product, into_panels
 from fusery_compiler.planner import reductions
+from fusery_compiler.planner.internal import ChainedProduct
 from fusery_compiler.planner.program import Program
 
 STRIP = 64  # columns, whose sums stay in registers
@@ -73,6 +75,9 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
     target = Access(buffer, 0, strides_in_order(product.sizes, order))
     body = ops.cast(a.body, wide) * ops.cast(b.body, wide)
     stage = Stage("matmul", product.sizes, body, target, len(product.depth), "add")
+    if program.source and isinstance(program.source.op, ChainedProduct):
+        chains = program.policy.backend.traits.chains_products and not program.policy.is_scripted
+        stage = replace(stage, pieces=volume([program.source.op.pieces]) if chains else 0)
     reductions.add_reduction(program, replace(stage, panel=how.panel, packs=packs, layout=layout))
     result = Formula(shape, tuple(product.sizes[i] for i in kept), load(target.along(kept)))
     return result.coalesced().cast(dtype)

@@ -34,7 +34,7 @@ CASES = {
     "item.*return it": lambda x, n: x.sum().item(),
     "tolist": lambda x, n: x.tolist(),
     "np.linalg.eig is not supported.*outside": lambda x, n: np.linalg.eig(x),
-    "np.fft.fft is not supported": lambda x, n: np.fft.fft(x),
+    "np.unwrap is not supported": lambda x, n: np.unwrap(x),
     "np.spacing is not supported": lambda x, n: np.spacing(x),
     "np.pad takes no function.*outside": lambda x, n: np.pad(x, 1, lambda *_: None),
     "np.matmul.*'axes'.*outside": lambda x, n: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]),

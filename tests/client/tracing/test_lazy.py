@@ -78,5 +78,5 @@ def test_evaluating_leaves_a_graph_under_construction_alone():
 
 
 def test_numpy_never_computes_for_them():
-    with pytest.raises(fy.FuseryError, match=r"np\.fft\.fft is not supported"):
-        np.fft.fft(fy.Tensor(X))
+    with pytest.raises(fy.FuseryError, match=r"np\.unwrap is not supported"):
+        np.unwrap(fy.Tensor(X))

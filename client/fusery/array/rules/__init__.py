@@ -6,6 +6,7 @@ from fusery.array.rules import (  # noqa: F401
     creation,
     einsum,
     elementwise,
+    fft,
     indexing,
     joining,
     linalg,

@@ -79,8 +79,8 @@ def _unchanged(op: Primitive, *operands: Value) -> Node:
     return op(*(x.each for x in operands))
 
 
-@batching_of(p.Scan, p.ArgSort, p.Concat)
-def _along_axis(op: p.Scan | p.ArgSort | p.Concat, *operands: Value) -> Node:
+@batching_of(p.Scan, p.ArgSort, p.Concat, p.Fourier)
+def _along_axis(op: p.Scan | p.ArgSort | p.Concat | p.Fourier, *operands: Value) -> Node:
     return replace(op, axis=op.axis + 1)(*(x.each for x in operands))
 
 

@@ -22,6 +22,7 @@ from fusery.graph.primitives.elementwise import (
     Select,
     Unary,
 )
+from fusery.graph.primitives.fourier import Fourier
 from fusery.graph.primitives.indexing import Gather, Scatter
 from fusery.graph.primitives.leaves import Constant, Input, Iota
 from fusery.graph.primitives.linalg import Factor, PseudoInverse, Solve
@@ -57,6 +58,7 @@ __all__ = [
     "Derivative",
     "Elementwise",
     "Factor",
+    "Fourier",
     "Gather",
     "Gradient",
     "Input",

@@ -1,9 +1,8 @@
-"""Fourier transforms, as products with a table of sines and cosines. They take n² steps."""
+"""Fourier transforms, which are computed in float64, and the mel scale."""
 
-import math
 import operator
 
-from fusery.graph import Node, ops
+from fusery.graph import Node, fourier, ops
 from fusery.graph.primitives import Windows
 from fusery.graph.spec import FLOAT64
 from fusery.onnx.call import Call, rule
@@ -11,45 +10,26 @@ from fusery.onnx.rules.shapes import pick, stack
 from fusery.onnx.tensors import dtype_of
 
 
-def _turns(rows: int, columns: int, period: int) -> tuple[Node, Node]:
-    """The cosine and sine of 2π · row · column / period, with their zeros exact."""
-    steps = ops.binary("mod", ops.iota((rows, columns), 0) * ops.iota((rows, columns), 1), period)
-    angle = ops.cast(steps, FLOAT64) * (2 * math.pi / operator.index(period))
-    quarters = ops.binary("mod", steps * 4, 2 * period)
-    cosine = ops.select(ops.compare("eq", quarters, period), 0, ops.unary("cos", angle))
-    return cosine, ops.select(ops.compare("eq", quarters, 0), 0, ops.unary("sin", angle))
-
-
-def _transform(x: Node, period: int, count: int, inverse: bool) -> Node:
-    """The first `count` terms for x [..., samples, 1 or 2], cut or padded to `period` samples."""
-    x = ops.slice_axis(ops.cast(x, FLOAT64), -2, 0, period)
-    cosine, sine = _turns(x.shape[-2], count, period)
-    sine = sine if inverse else -sine
-    real = pick(x, -1, 0)
-    parts = [ops.matmul(real, cosine), ops.matmul(real, sine)]
-    if operator.index(x.shape[-1]) == 2:
-        imaginary = pick(x, -1, 1)
-        parts = [parts[0] - ops.matmul(imaginary, sine), parts[1] + ops.matmul(imaginary, cosine)]
-    return stack(parts, -1) / period if inverse else stack(parts, -1)
+def _spectrum(x: Node, axis: int, period: int, onesided: bool, inverse: bool = False) -> Node:
+    """Of a signal whose last axis holds one real number or the two parts of a complex one."""
+    is_real, period = operator.index(x.shape[-1]) == 1, operator.index(period)
+    if is_real and onesided and not inverse:
+        return fourier.transform("rfft", pick(x, -1, 0), axis, period)
+    pairs = ops.concat([x, ops.full_like(x, 0)], -1) if is_real else x
+    if inverse:
+        result = fourier.transform("irfft" if onesided else "ifft", pairs, axis, period, 1 / period)
+        return stack([result], -1) if onesided else result
+    whole = fourier.transform("fft", pairs, axis, period)
+    return ops.slice_axis(whole, axis, 0, period // 2 + 1 if onesided else period)
 
 
 @rule("DFT")
 def dft(op: Call, x: Node, length: Node | None = None, along: Node | None = None) -> Node:
     axis = op.get("axis", -2) if along is None else op.scalar(along, "axis")
-    signal = ops.move_axis(ops.cast(x, FLOAT64), axis, -2)
-    samples, inverse, onesided = signal.shape[-2], bool(op["inverse"]), bool(op["onesided"])
-    natural = 2 * (samples - 1) if inverse and onesided else samples
+    axis, inverse, onesided = ops.normalize_axis(axis, x.ndim), op["inverse"], op["onesided"]
+    natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     period = natural if length is None else op.scalar(length, "dft_length")
-    if inverse and onesided:  # each term stands for its mirror image too, and the result is real
-        half = ops.slice_axis(signal, -2, 0, period // 2 + 1)
-        own_mirror = ops.compare(
-            "eq", ops.binary("mod", ops.iota(half.shape[-2:], 0) * 2, period), 0
-        )
-        whole = _transform(ops.select(own_mirror, half, half * 2), period, period, inverse)
-        result = ops.slice_axis(whole, -1, 0, 1)
-    else:
-        result = _transform(signal, period, period // 2 + 1 if onesided else period, inverse)
-    return ops.cast(ops.move_axis(result, -2, axis), x.dtype)
+    return ops.cast(_spectrum(ops.cast(x, FLOAT64), axis, period, onesided, inverse), x.dtype)
 
 
 @rule("STFT")
@@ -64,8 +44,7 @@ def stft(
     frames = slide(ops.move_axis(signal, -1, 0))
     if window is not None:
         frames *= ops.cast(window, FLOAT64)
-    count = period // 2 + 1 if op["onesided"] else period
-    return ops.cast(_transform(ops.move_axis(frames, 0, -1), period, count, False), x.dtype)
+    return ops.cast(_spectrum(ops.move_axis(frames, 0, -1), 2, period, op["onesided"]), x.dtype)
 
 
 @rule("MelWeightMatrix")

@@ -31,7 +31,12 @@ from fusery_compiler.transform import Script, apply, mlir_context, policy
 
 class CpuBackend(Backend):
     traits = Traits(
-        offset_operands=True, whole_columns=True, simd=True, attention=True, winograd=True
+        offset_operands=True,
+        chains_products=True,
+        whole_columns=True,
+        simd=True,
+        attention=True,
+        winograd=True,
     )
     refusal = staticmethod(fusion.refusal)
 

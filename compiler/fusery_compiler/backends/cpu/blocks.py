@@ -139,6 +139,8 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
     grid = kernel.grid
     block = [1] * len(grid)
     products = _products(kernel)
+    if products and (len(products) > 1 or kernel.stages[0].kind != "matmul"):
+        return _chain_block(kernel)
     if products:
         _fit_product(kernel, machine, true_grid, block)
     for stage in kernel.stages:
@@ -159,6 +161,22 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
                     block[loop.axis] = _near(grid[loop.axis], wanted, step)
     if not products:
         _fill_cache(kernel, machine, block)
+    return tuple(block)
+
+
+def _chain_block(kernel: Kernel) -> Shape:
+    """For a chain of small products: as little as gives each stage whole lines and tiles."""
+    grid, block = kernel.grid, [1] * len(kernel.grid)
+    for stage in kernel.stages:
+        loops = nest_of(stage, stage.sizes).inner
+        if stage.kind == "matmul":
+            rows = nest_of(stage, (*block, *stage.sizes[len(grid) :])).inner[0]
+            loops = loops[1:] if typical(rows.size) >= 4 else loops
+        for loop in loops if stage.kind == "matmul" or stage.work * 256 >= kernel.work else ():
+            if loop.axis is not None and loop.axis < len(grid):
+                block[loop.axis] = _near(
+                    grid[loop.axis], 64, math.lcm(multiples(kernel)[loop.axis], 8)
+                )
     return tuple(block)
 
 

@@ -26,6 +26,10 @@ def refusal(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str
         stage = member.stage
         if stage.kind != "matmul" or stage.work <= SMALL_WORK:
             continue
+        if stage.pieces:
+            if volume(digit.size for digit in member.digits) < stage.pieces:
+                return "a block of the chain of products would outgrow the cache"
+            continue
         b = stage.factors[1]
         rows = [axis for axis in stage.parallel_axes if not b.strides[axis]]
         spread = math.prod(digit.size for digit in member.digits if digit.axis in rows)

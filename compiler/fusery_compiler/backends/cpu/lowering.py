@@ -48,6 +48,7 @@ def lower(
     show("bufferize")
     rewrites.loop_over_strided_copies(module)
     strided.lower_reads(module)
+    strided.flatten_pairs(module)
     run_passes(TO_LOOPS, module)
     prefetching.insert(module)
     rewrites.unroll_products(module)

@@ -1,5 +1,6 @@
 """Read vectors whose lanes are not next to each other, which upstream does a lane at a time."""
 
+import math
 from typing import Any
 
 from mlir import ir
@@ -19,14 +20,52 @@ def lower_reads(module: Any) -> None:
         if (stride := strides[read.permutation_map.value.results[-1].position]) in (0, 1):
             continue
         with ir.InsertionPoint(read):
-            first = window.offsets[0]
-            for index, each in zip(read.indices, strides):
-                first = arith.addi(first, arith.muli(index, arith.constant(index.type, each)))
-            flat = ir.VectorType.get(type.shape[-1:], type.element_type)
             load = _shuffled if abs(stride) <= NEAR else _lane_by_lane
-            value = load(window.source, first, stride, flat)
+            value = load(window.source, _first_address(read), stride, _flat(type))
             read.result.replace_all_uses_with(vector.shape_cast(type, value))
         read.erase()
+
+
+def flatten_pairs(module: Any) -> None:
+    """Move adjacent pairs, such as complex numbers, as one vector and not as one for each."""
+    for read in find(module, "vector.transfer_read"):
+        if _moves_adjacent_pairs(read, type := read.result.type):
+            with ir.InsertionPoint(read):
+                pairs = vector.load(_flat(type), read.base.owner.source, [_first_address(read)])
+                read.result.replace_all_uses_with(vector.shape_cast(type, pairs))
+            read.erase()
+    for write in find(module, "vector.transfer_write"):
+        if _moves_adjacent_pairs(write, type := write.valueToStore.type):
+            with ir.InsertionPoint(write):
+                pairs = vector.shape_cast(_flat(type), write.valueToStore)
+                vector.store(pairs, write.base.owner.source, [_first_address(write)])
+            write.erase()
+
+
+def _moves_adjacent_pairs(transfer: Any, type: Any) -> bool:
+    window = transfer.base.owner
+    if type.shape[1:] != [2] or not _is_window(window) or not _is_whole(transfer):
+        return False
+    return list(window.static_strides) == [
+        2,
+        1,
+    ] and transfer.permutation_map.value == ir.AffineMap.get_identity(2)
+
+
+def _flat(type: Any) -> Any:
+    return ir.VectorType.get([math.prod(type.shape)], type.element_type)
+
+
+def _first_address(transfer: Any) -> Any:
+    window = transfer.base.owner
+    first = window.offsets[0]
+    for index, stride in zip(transfer.indices, window.static_strides):
+        first = arith.addi(first, arith.muli(index, arith.constant(index.type, stride)))
+    return first
+
+
+def _is_whole(transfer: Any) -> bool:
+    return not transfer.mask and all(each.value for each in transfer.in_bounds)
 
 
 def _is_window(op: Any) -> bool:
@@ -37,7 +76,7 @@ def _is_window(op: Any) -> bool:
 
 def _is_one_line(read: Any) -> bool:
     shape, axes = read.result.type.shape, read.permutation_map.value.results
-    whole = not read.mask and all(each.value for each in read.in_bounds)
+    whole = _is_whole(read)
     return (
         whole and set(shape[:-1]) <= {1} and bool(shape) and isinstance(axes[-1], ir.AffineDimExpr)
     )

@@ -19,6 +19,7 @@ _SIGNED = (
     "arange",
     "pad",
     "_indices_from",
+    "fftfreq",
 )  # NumPy mishandles unsigned ones
 LEFT_OUT = object()  # what a strategy gives when its parameter does not go with the others
 
@@ -37,6 +38,7 @@ class Subject:
     sums: bool = False  # it has intermediate results, so the extreme floats are not for it
     normwise: bool = False  # each element may be off by a share of the largest
     any_signs: bool = False  # its vectors may point either way
+    wild: bool = True  # NaN and infinities are for it
     signed_zeros: bool = True
     always: tuple[str, ...] = ()  # optional parameters that every call has
     form: str = "{call}"  # the expression to compare, over the call and its arguments
@@ -89,7 +91,7 @@ def compiled(source):
 
 def draw_call(draw, subject, common, dtypes=DTYPES):
     """Some of the parameters, by position up to some point and by name from there."""
-    given = Draws(draw, 1 if subject.sums else 2, dtypes)
+    given = Draws(draw, (1 if subject.sums else 2) * subject.wild, dtypes)
     parameters, own = subject.parameters, subject.own
     places = [name for name, p in parameters.items() if p.kind <= Parameter.VAR_POSITIONAL]
     positional = places[: given.pick(0, 0, lambda: given.between(0, len(places)))]

@@ -10,6 +10,7 @@ EXACT = {}
 ANY_ZERO = {"signed_zeros": False}  # it chooses among equal elements
 ROUNDS = {"rounds": True}
 SUMS = {"rounds": True, "sums": True, **ANY_ZERO}
+TRANSFORMS = SUMS | {"wild": False}  # an infinity spreads as the algorithm happens to have it
 FACTORS = {"rounds": True, "normwise": True, **ANY_ZERO}
 VECTORS = {"any_signs": True, **FACTORS}
 

@@ -12,6 +12,7 @@ from tests.client.array.differential.catalogue import (
     FACTORS,
     ROUNDS,
     SUMS,
+    TRANSFORMS,
     VECTORS,
     add,
     any_out,
@@ -242,6 +243,26 @@ add(
     optimize=one_of(False),  # with which NumPy keeps one dtype throughout, as we do
     kwargs=Keywords({name: COMMON[name] for name in ("dtype", "order", "casting")}),
 )
+
+# Fourier transforms
+_NORM = {"norm": one_of(None, "ortho", "forward", "backward")}
+_LENGTH = one_of(4, 3, 1, 6, None, 0)
+_ALONG = {"a": ranked(1, 2, 3), "n": _LENGTH, "axis": Draws.axis, **_NORM}
+add("fft.fft fft.ifft fft.rfft fft.irfft fft.ihfft", TRANSFORMS, **_ALONG)
+add("fft.hfft", TRANSFORMS, **_ALONG, out=lambda c, result: None)  # NumPy ignores it
+add(
+    "fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 fft.fftn fft.ifftn fft.rfftn fft.irfftn",
+    TRANSFORMS,
+    a=ranked(2, 3),
+    axes=lambda c: c.pick(
+        c.distinct_axes(2), c.distinct_axes(2), (c.axis(), c.axis()), (c.axis(),)
+    ),
+    s=lambda c: [c.pick(4, 3, -1, 2) for _ in c.get("axes", (0, 1))],
+    out=lambda c, result: None,  # which NumPy also uses between the axes
+    **_NORM,
+)
+add("fft.fftfreq fft.rfftfreq", n=one_of(4, 5, 1, 2.0), d=lambda c: c.passed(c.pick(0.1, 2, -3.0)))
+add("fft.fftshift fft.ifftshift", axes=Draws.axes)
 
 # Calculus
 _AN_EDGE = each("prepend append", lambda c: c.pick(c.number, c.like(c.resized(c.get("axis", -1)))))

@@ -33,6 +33,7 @@ _ANSWERED = [
     ("put", "cannot replace elements of an empty array"),  # with nothing
     ("multi_dot", "output array is not acceptable"),  # a vector
     ("fromfunction", "arange() is only supported for booleans"),
+    ("fftshift", "not enough values to unpack"),  # of a scalar
     ("roll", "not enough values to unpack"),  # along no axes
     ("", "newaxis)"),  # a median or quantile over no axes, of an empty array
 ]
