@@ -14,6 +14,8 @@ from fusery_compiler.passes.linalg.lanes import (
     put,
     repeat,
     transposed,
+    window,
+    with_window,
 )
 
 
@@ -22,16 +24,17 @@ def forward(lower: Node, diagonal: Node, b: Node) -> Node:
     strict = ops.select(lanes.triangle(lower, "gt"), lower, 0)
     if b.shape[0] <= lanes.BLOCK:
         return _substituted(strict, diagonal, b)
-    blocks, diagonals, sides = (
-        in_blocks(lanes.padded(strict, 1)),
-        in_blocks(diagonal, 1),
-        in_blocks(b),
-    )
+    whole, sides = lanes.padded(lanes.padded(strict, 1)), in_blocks(b)
+    diagonals = in_blocks(diagonal, 1)
 
     def step(k: Node, x: Node) -> list[Node]:
-        rows = at(blocks, k)
-        rest = at(sides, k) - product(rows, joined(x))
-        return [put(x, k, _substituted(lanes.block_of_columns(rows, k), at(diagonals, k), rest))]
+        done = lanes.as_size(k, x.shape[0]) * lanes.BLOCK
+        rows = window(whole, [done], [lanes.BLOCK])
+        rest = at(sides, k) - product(
+            window(rows, [], [lanes.BLOCK, done]), window(joined(x), [], [done])
+        )
+        corner = window(rows, [0, done], [lanes.BLOCK] * 2)
+        return [put(x, k, _substituted(corner, at(diagonals, k), rest))]
 
     return joined(repeat(sides.shape[0], step, lanes.zeros(*sides.shape))[0], b.shape[0])
 
@@ -60,23 +63,26 @@ def lu(a: Node) -> list[Node]:
     if n <= lanes.BLOCK:
         columns, order, places = _eliminated(transposed(a), places, 0, n)
     else:
-        blocks = in_blocks(transposed(a))
-        order = ops.full((*blocks.shape[:2], count), 0, INT64)
-        blocks, order, places = repeat(blocks.shape[0], _lu_block, blocks, order, places)
-        columns, order = joined(blocks, n), joined(order, n)
+        order = in_blocks(ops.full_like(places, 0))
+        state = lanes.padded(transposed(a)), order, places
+        columns, order, places = repeat(order.shape[0], _lu_block, *state)
+        columns, order = window(columns, [], [n]), joined(order, n)
     return [lanes.rows_at(transposed(columns), order), order, places]
 
 
-def _lu_block(k: Node, blocks: Node, order: Node, places: Node) -> list[Node]:
-    first = k * lanes.BLOCK
+def _lu_block(k: Node, columns: Node, order: Node, places: Node) -> list[Node]:
+    first, start = k * lanes.BLOCK, lanes.as_size(k, order.shape[0]) * lanes.BLOCK
     count = ops.binary("min", places.shape[0] - first, lanes.BLOCK)
-    panel, pivots, places = _eliminated(at(blocks, k), places, first, count)
+    panel, pivots, places = _eliminated(
+        window(columns, [start], [lanes.BLOCK]), places, first, count
+    )
+    columns = with_window(columns, [start], panel)
     lower = ops.select(numbered(panel, "lt", places - first), panel, 0)
-    columns = joined(blocks)
-    corner, beside = (lanes.rows_at(transposed(x), pivots) for x in (lower, columns))
+    later = window(columns, [start + lanes.BLOCK])
+    corner, beside = (lanes.rows_at(transposed(x), pivots) for x in (lower, later))
     upper = forward(corner, lanes.zeros(*pivots.shape) + 1, beside)
-    later = columns - product(transposed(upper), lower)
-    return [advanced(blocks, k, panel, later), put(order, k, pivots), places]
+    later -= product(transposed(upper), lower)
+    return [with_window(columns, [start + lanes.BLOCK], later), put(order, k, pivots), places]
 
 
 def _eliminated(columns: Node, places: Node, first: Node | int, count: Node | int) -> list[Node]:
@@ -103,28 +109,30 @@ def cholesky(a: Node) -> list[Node]:
     """The lower factor, which has a 0 on its diagonal if a is not positive definite."""
     n = a.shape[0]
     if n <= lanes.BLOCK:
-        return [transposed(_roots(transposed(a), None))]
-    blocks = in_blocks(lanes.padded(transposed(a), 1))
+        return [transposed(_roots(transposed(a), n))]
+    whole = lanes.padded(lanes.padded(transposed(a), 1))
+    blocks = whole.shape[0] // lanes.BLOCK
 
     def step(k: Node, upper: Node) -> list[Node]:
-        above = joined(upper)
-        known = product(transposed(lanes.block_of_columns(above, k)), above)
+        done = lanes.as_size(k, blocks) * lanes.BLOCK
+        above = window(upper, [0, done], [done])
+        known = product(window(transposed(above), [], [lanes.BLOCK]), above)
+        rows = window(whole, [done, done], [lanes.BLOCK]) - known
         count = ops.binary("min", n - k * lanes.BLOCK, lanes.BLOCK)
-        return [put(upper, k, _roots(at(blocks, k) - known, (k, count)))]
+        return [with_window(upper, [done, done], _roots(rows, count))]
 
-    (upper,) = repeat(blocks.shape[0], step, lanes.zeros(*blocks.shape))
-    return [ops.slice_axis(transposed(joined(upper, n)), 0, 0, n)]
+    (upper,) = repeat(blocks, step, lanes.zeros(*whole.shape))
+    return [transposed(window(upper, [], [n, n]))]
 
 
-def _roots(rows: Node, part: tuple[Node, Node] | None) -> Node:
-    """All the rows of the upper factor, or a `part`: the number of a block, and its height."""
+def _roots(rows: Node, count: Node | int) -> Node:
+    """The first rows of the upper factor."""
 
     def step(j: Node, rows: Node) -> list[Node]:
-        own, place = at(rows, j), j + part[0] * lanes.BLOCK if part else j
-        square = at(own, place)
+        own = at(rows, j)
+        square = at(own, j)
         root = ops.select(ops.compare("le", square, 0), 0, ops.unary("sqrt", square))
-        row = advanced(lanes.zeros(*own.shape), place, root, own / root)
-        factors = at(in_blocks(row), part[0]) if part else row
-        return [advanced(rows, j, row, rows - column(factors) * row)]
+        row = advanced(lanes.zeros(*own.shape), j, root, own / root)
+        return [advanced(rows, j, row, rows - column(window(row, [], rows.shape[:1])) * row)]
 
-    return repeat(part[1] if part else rows.shape[0], step, rows)[0]
+    return repeat(count, step, rows)[0]

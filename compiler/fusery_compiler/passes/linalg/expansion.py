@@ -1,12 +1,14 @@
-"""The pass, which picks the algorithm for each node. Equal loops are merged after it."""
+"""The pass, which picks the algorithm for each node, and runs each only once on a matrix."""
 
 import math
 from collections import defaultdict
-from functools import partial
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import TypeVar
 
 from fusery.errors import LinAlgError
 from fusery.graph import Graph, Node, matrices, ops, origin
+from fusery.graph.control import Control
 from fusery.graph.matrices import diagonal, swapped
 from fusery.graph.primitives import Broadcast, Factor, PseudoInverse, Solve, Transpose
 from fusery.graph.primitives.linalg import INDEFINITE, SINGULAR
@@ -25,27 +27,31 @@ def has_linalg(graph: Graph) -> bool:
 
 
 def _expanded(graph: G) -> G:
-    wanted: dict[Node, set[str]] = defaultdict(set)  # of each matrix
+    new: dict[Node, Node] = {}
+    wanted: dict[Node, set[str]] = defaultdict(set)
     for node in graph.nodes:
         if isinstance(node.op, Factor | Solve):
             part = node.op.part if isinstance(node.op, Factor) else "det"
             wanted[_unrepeated(node.operands[0])].add(part)
 
-    new: dict[Node, Node] = {}
+    @cache
+    def matrix(a: Node) -> _Matrix:
+        return _Matrix(ops.cast(new[a], FLOAT64), wanted[a])
+
     for node in graph.nodes:
         operands = [new[x] for x in node.operands]
         with origin(node.origin):
             match node.op:
                 case Factor(part):
-                    a = _unrepeated(node.operands[0])
-                    result = _factor(part, ops.cast(new[a], FLOAT64), wanted[a])
+                    result = matrix(_unrepeated(node.operands[0])).factor(part)
                     new[node] = ops.broadcast_to(ops.cast(result, node.dtype), node.shape)
                 case Solve():
-                    new[node] = ops.cast(_solution(node, new, wanted), node.dtype)
+                    a, b = _unrepeated(node.operands[0]), ops.cast(operands[1], FLOAT64)
+                    new[node] = ops.cast(_solution(a, b, matrix), node.dtype)
                 case PseudoInverse():
                     new[node] = operands[1]
-                case op if any(map(has_linalg, op.bodies)):
-                    new[node] = op.with_bodies(_expanded)(*operands)  # type: ignore[attr-defined]
+                case Control() if any(map(has_linalg, node.op.bodies)):
+                    new[node] = node.op.with_bodies(_expanded)(*operands)
                 case _:
                     new[node] = node.with_operands(operands)
     return graph.with_roots(new[node] for node in graph.roots)
@@ -60,37 +66,63 @@ def _unrepeated(a: Node) -> Node:
     return a.operands[0] if repeats else a
 
 
-def _factor(part: str, a: Node, wanted: set[str]) -> Node:
-    rank, (m, n) = a.ndim - 2, a.shape[-2:]
-    if part in _BY_LU:
-        return _by_lu(part, a)
-    if part == "cholesky":
-        (lower,) = for_stack(elimination.cholesky, rank, a)
-        return _if_regular(lower, INDEFINITE)
-    if part in ("eigenvalues", "eigenvectors"):
-        eigh = partial(spectra.eigh, vectors="eigenvectors" in wanted)
-        return for_stack(eigh, rank, matrices.symmetric(a))[part == "eigenvectors"]
-    if part in ("s", "u", "full_u", "v"):
-        width = m if "full_u" in wanted else n if wanted & {"u", "v"} else 0
-        found = for_stack(partial(spectra.svd, width=width), rank, a)
-        if part == "u":
-            return ops.slice_axis(found[1], -1, 0, n)
-        return found[("s", "full_u", "v").index(part)]
-    columns, tau = for_stack(reflections.qr, rank, a)
-    if part in ("q", "full_q"):
-        q = partial(_q, width=m if "full_q" in wanted else n)
-        return ops.slice_axis(for_stack(q, rank, columns, tau)[0], -1, 0, n if part == "q" else m)
-    r = swapped(matrices.lower(ops.slice_axis(columns, -1, 0, n)))
-    return {"r": r, "reflectors": columns, "tau": tau}[part]
+class _Matrix:
+    """A stack of them, with the factorisations that the `wanted` parts need."""
+
+    def __init__(self, a: Node, wanted: set[str]) -> None:
+        self.a, self.wanted, self.rank = a, wanted, a.ndim - 2
+        self.m, self.n = a.shape[-2:]
+
+    def factor(self, part: str) -> Node:
+        match part:
+            case "cholesky":
+                return _if_regular(
+                    for_stack(elimination.cholesky, self.rank, self.a)[0], INDEFINITE
+                )
+            case "eigenvalues" | "eigenvectors":
+                return self._eigh[part == "eigenvectors"]
+            case "s" | "full_u" | "v":
+                return self._svd[("s", "full_u", "v").index(part)]
+            case "reflectors" | "tau":
+                return self._qr[part == "tau"]
+            case "full_q":
+                return self._q
+            case "u" | "q":
+                return ops.slice_axis(self.factor(f"full_{part}"), -1, 0, self.n)
+            case "r":
+                return swapped(matrices.lower(ops.slice_axis(self._qr[0], -1, 0, self.n)))
+        return _by_lu(part, self.a, *self.lu[:2])
+
+    @cached_property
+    def lu(self) -> list[Node]:
+        return for_stack(elimination.lu, self.rank, self.a)
+
+    @cached_property
+    def _eigh(self) -> list[Node]:
+        eigh = partial(spectra.eigh, vectors="eigenvectors" in self.wanted)
+        return for_stack(eigh, self.rank, matrices.symmetric(self.a))
+
+    @cached_property
+    def _svd(self) -> list[Node]:
+        width = self.m if "full_u" in self.wanted else self.n if self.wanted & {"u", "v"} else 0
+        return for_stack(partial(spectra.svd, width=width), self.rank, self.a)
+
+    @cached_property
+    def _qr(self) -> list[Node]:
+        return for_stack(reflections.qr, self.rank, self.a)
+
+    @cached_property
+    def _q(self) -> Node:
+        width = self.m if "full_q" in self.wanted else self.n
+        return for_stack(partial(_columns_of_q, width=width), self.rank, *self._qr)[0]
 
 
-def _q(columns: Node, tau: Node, width: int) -> list[Node]:
+def _columns_of_q(columns: Node, tau: Node, width: int) -> list[Node]:
     way = reflections.Reflections(reflections.vectors_in(columns), tau)
     return [lanes.transposed(way.undone(lanes.identity(width, *columns.shape[1:])))]
 
 
-def _by_lu(part: str, a: Node) -> Node:
-    packed, order, _ = for_stack(elimination.lu, a.ndim - 2, a)
+def _by_lu(part: str, a: Node, packed: Node, order: Node) -> Node:
     pivots = diagonal(packed)
     if part == "cofactors":
         # det(a) inv(a) is accurate however near to singular a is, if both share their pivots.
@@ -117,19 +149,17 @@ def _if_regular(triangle: Node, message: str) -> Node:
     return ops.ensure(triangle, holds, LinAlgError, message)
 
 
-def _solution(node: Node, new: dict[Node, Node], wanted: dict[Node, set[str]]) -> Node:
+def _solution(a: Node, b: Node, matrix: Callable[[Node], _Matrix]) -> Node:
     """A matrix that is known to be a triangle is not factorised, nor one whose transpose is."""
-    a, b = _unrepeated(node.operands[0]), ops.cast(new[node.operands[1]], FLOAT64)
     rank = a.ndim - 2
     source = a.operands[0] if a.op == Transpose((*range(rank), rank + 1, rank)) else a
     if source.op in (Factor("cholesky"), Factor("r")):
-        triangle = _if_regular(ops.cast(new[a], FLOAT64), SINGULAR)
+        triangle = _if_regular(matrix(a).a, SINGULAR)
         is_lower = (source.op == Factor("cholesky")) == (source is a)
         solve = elimination.forward if is_lower else elimination.backward
         return _for_sides(lambda *given: [solve(*given)], [triangle, diagonal(triangle)], b)
-    is_reused = source is not a and bool(wanted[source] & _BY_LU)
-    matrix = ops.cast(new[source if is_reused else a], FLOAT64)
-    packed, order, places = for_stack(elimination.lu, rank, matrix)
+    is_reused = source is not a and bool(matrix(source).wanted & _BY_LU)
+    packed, order, places = matrix(source if is_reused else a).lu
     pivots = diagonal(packed)
     pivots = ops.ensure(pivots, ops.compare("ne", pivots, 0), LinAlgError, SINGULAR)
     if is_reused:

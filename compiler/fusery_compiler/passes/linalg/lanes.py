@@ -2,7 +2,7 @@
 
 Every array has the stack as its last axis, the *lanes*, so that small matrices fill vectors. Large
 ones come one at a time, in a single lane, and are worked in blocks so that products do most of it.
-Loops keep their shapes, and mask what is finished.
+What is finished is masked where a step is small, and left out of a `window` where it is large.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from fusery.graph import Node, control, ops
 from fusery.graph.node import Operand
-from fusery.graph.primitives import Input
+from fusery.graph.primitives import Input, SetSlice, Slice
 from fusery.graph.spec import FLOAT64, Spec
 from fusery.sizes import largest
 
@@ -66,7 +66,7 @@ def numbered(x: Node, relation: str, index: Operand) -> Node:
     return ops.compare(relation, ops.iota((x.shape[0], *(1,) * (x.ndim - 1)), 0), index)
 
 
-def element(x: Node, index: Node) -> Node:
+def element(x: Node, index: Operand) -> Node:
     """`x[index]` for a vector, with an index for each lane or for all. Beyond its ends it is 0."""
     return total(ops.select(numbered(x, "eq", index), x, 0))
 
@@ -128,8 +128,29 @@ def joined(blocks: Node, rows: int | None = None) -> Node:
     return ops.slice_axis(whole, 0, 0, rows)
 
 
-def block_of_columns(x: Node, block: Node) -> Node:
-    return transposed(at(in_blocks(transposed(x)), block))
+def as_size(index: Node, count: int) -> int:
+    """The index of a loop of `count` steps, to slice by."""
+    return ops.define_size(index, count - 1)
+
+
+def window(x: Node, starts: Sequence[int], sizes: Sequence[int] = ()) -> Node:
+    """A part that is known to fit. On further axes it starts at 0, and reaches the end."""
+    starts = _from_corner(x, starts)
+    rest = (extent - start for extent, start in zip(x.shape, starts))
+    return Slice(starts, (*sizes, *[*rest][len(sizes) :]), (1,) * x.ndim)(x)
+
+
+def with_window(x: Node, starts: Sequence[int], part: Node) -> Node:
+    part = ops.reshape(part, (1,) * (x.ndim - part.ndim) + part.shape)
+    return SetSlice(_from_corner(x, starts), (1,) * x.ndim)(x, part)
+
+
+def _from_corner(x: Node, starts: Sequence[int]) -> tuple[int, ...]:
+    return *starts, *(0,) * (x.ndim - len(starts))
+
+
+def first_row(x: Node) -> Node:
+    return ops.reshape(window(x, [], [1]), x.shape[1:])
 
 
 def advanced(x: Node, index: Node, own: Node, later: Node) -> Node:

@@ -22,6 +22,8 @@ from fusery_compiler.passes.linalg.lanes import (
     repeat,
     total,
     transposed,
+    window,
+    with_window,
     zeros,
 )
 
@@ -39,7 +41,7 @@ class Reflections(NamedTuple):
         return repeat(tau.shape[0], lambda k, x: [one(x, at(vectors, k), at(tau, k))], x)[0]
 
 
-def _reflection(x: Node, j: Node) -> tuple[Node, Node, Node]:
+def _reflection(x: Node, j: Node | int) -> tuple[Node, Node, Node]:
     """v and tau that clear a vector beyond its element j, and what that element becomes."""
     x = ops.select(numbered(x, "ge", j), x, 0)
     scale = lanes.unless_zero(ops.reduce("max", lanes.magnitude(x), [0]))
@@ -102,16 +104,21 @@ def tridiagonal(a: Node) -> tuple[Node, Node, Reflections]:
     """The diagonal of a symmetric matrix's form, what lies beside it, and the way there."""
     n, _, count = a.shape
 
-    def step(j: Node, a: Node, *found: Node) -> list[Node]:
-        row = at(a, j)
-        v, tau, beside = _reflection(row, j + 1)
-        image = total(a * v, 1) * tau
+    def step(index: Node, a: Node, vectors: Node, *found: Node) -> list[Node]:
+        j = lanes.as_size(index, n)
+        rest = window(a, [j, j])
+        row = lanes.first_row(rest)
+        v, tau, beside = _reflection(row, 1)
+        image = total(rest * v, 1) * tau
         w = image - total(image * v) * tau * 0.5 * v
-        new = at(row, j), beside, v, tau
-        return [a - (column(v) * w + column(w) * v), *(put(x, j, y) for x, y in zip(found, new))]
+        return [
+            with_window(a, [j, j], rest - (column(v) * w + column(w) * v)),
+            with_window(vectors, [j, j], v),
+            *(put(x, index, y) for x, y in zip(found, (lanes.first_row(row), beside, tau))),
+        ]
 
     line = zeros(n, count)
-    _, diagonal, beside, vectors, tau = repeat(n, step, a, line, line, zeros(*a.shape), line)
+    _, vectors, diagonal, beside, tau = repeat(n, step, a, zeros(*a.shape), line, line, line)
     return diagonal, beside, Reflections(vectors, tau)
 
 
@@ -119,14 +126,21 @@ def bidiagonal(a: Node) -> tuple[Node, Node, Reflections, Reflections]:
     """The same for a tall matrix, with the reflections from the left and from the right."""
     m, n, count = a.shape
 
-    def step(j: Node, columns: Node, *found: Node) -> list[Node]:
-        u, left, head = _reflection(at(columns, j), j)
-        rows = transposed(_reflected(columns, u, left))
-        v, right, beside = _reflection(at(rows, j), j + 1)
-        new = head, beside, u, left, v, right
-        return [transposed(_reflected(rows, v, right)), *(put(x, j, y) for x, y in zip(found, new))]
+    def step(index: Node, columns: Node, us: Node, vs: Node, *found: Node) -> list[Node]:
+        """The first reflection is applied along with the second, which saves a pass."""
+        j = lanes.as_size(index, n)
+        rest = window(columns, [j, j])
+        u, left, head = _reflection(lanes.first_row(rest), 0)
+        along_u = total(rest * u, 1) * left
+        v, right, beside = _reflection(lanes.first_row(transposed(rest)) - along_u, 1)
+        along_v = (total(rest * column(v)) - total(along_u * v) * u) * right
+        return [
+            with_window(columns, [j, j], rest - column(along_u) * u - column(v) * along_v),
+            with_window(us, [j, j], u),
+            with_window(vs, [j, j], v),
+            *(put(x, index, y) for x, y in zip(found, (head, beside, left, right))),
+        ]
 
-    line = zeros(n, count)
-    blank = line, line, zeros(n, m, count), line, zeros(n, n, count), line
-    _, diagonal, beside, u, left, v, right = repeat(n, step, transposed(a), *blank)
+    blank = zeros(n, m, count), zeros(n, n, count), *[zeros(n, count)] * 4
+    _, u, v, diagonal, beside, left, right = repeat(n, step, transposed(a), *blank)
     return diagonal, beside, Reflections(u, left), Reflections(v, right)
