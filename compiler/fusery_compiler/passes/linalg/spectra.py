@@ -6,7 +6,8 @@ Where a lane has no bulge its rotations change nothing, so that all lanes can go
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,33 +16,18 @@ from fusery.graph import Node, control, ops
 from fusery.graph.primitives import ArgSort, Bitcast
 from fusery.graph.primitives.linalg import TIE
 from fusery.graph.spec import FLOAT64, INT64
-from fusery_compiler.passes.linalg import lanes, reflections
+from fusery_compiler.passes.linalg import lanes, reflections, rotations
 from fusery_compiler.passes.linalg.lanes import at, column, element, magnitude, numbered, put
+from fusery_compiler.passes.linalg.rotations import Rotation, clearing
 
 _EPSILON = 2.0**-53
 _NEGLIGIBLE = _EPSILON**2  # in a matrix whose largest element is about 1
 _SWEEPS = 30  # for each value, at the most; two are usual
-
-
-class _Rotation(NamedTuple):
-    cosine: Node
-    sine: Node
-
-    def __call__(self, x: Node, y: Node) -> tuple[Node, Node]:
-        return self.cosine * x + self.sine * y, self.cosine * y - self.sine * x
-
-
-def _clearing(x: Node, y: Node) -> tuple[_Rotation, Node]:
-    """The rotation that makes y 0, and what x becomes."""
-    square = x * x + y * y
-    is_clear = ops.compare("eq", y, 0) | ops.compare("lt", square, 1e-290)
-    length = ops.unary("sqrt", square)
-    rotation = _Rotation(ops.select(is_clear, 1, x / length), ops.select(is_clear, 0, y / length))
-    return rotation, ops.select(is_clear, x, length)
+_AT_ONCE = 32  # sweeps whose rotations are applied to the vectors of a large matrix together
 
 
 # From a rotation and d[i], e[i + 1], d[i + 1]: their new values, and each side's rotation.
-Turn: TypeAlias = Callable[[_Rotation, Node, Node, Node], tuple[list[Node], list[_Rotation]]]
+Turn: TypeAlias = Callable[[Rotation, Node, Node, Node], tuple[list[Node], list[Rotation]]]
 # From d and e: d as the sweep needs it, and the two diagonals whose eigenvalues give the shift.
 Prepare: TypeAlias = Callable[[Node, Node], tuple[Node, Node, Node]]
 
@@ -50,8 +36,7 @@ def eigh(a: Node, vectors: bool) -> list[Node]:
     """The eigenvalues in ascending order, and if wanted the eigenvectors as columns."""
     a, scale, finite = _scaled(a)
     d, e, way = reflections.tridiagonal(a)
-    start = [lanes.identity(*a.shape)] * vectors
-    d, *rows = _diagonalized(d, e, start, _as_they_are, _turn_symmetric, "Eigenvalues")
+    d, *rows = _diagonalized(d, e, int(vectors), _as_they_are, _turn_symmetric, "Eigenvalues")
     order = ArgSort(0)(d)
     results = [_ordered(d, order) * scale]
     if vectors:
@@ -65,19 +50,18 @@ def _as_they_are(d: Node, e: Node) -> tuple[Node, Node, Node]:
 
 
 def _turn_symmetric(
-    rotation: _Rotation, top: Node, beside: Node, bottom: Node
-) -> tuple[list[Node], list[_Rotation]]:
+    rotation: Rotation, top: Node, beside: Node, bottom: Node
+) -> tuple[list[Node], list[Rotation]]:
     (a, b), (c, d) = rotation(top, beside), rotation(beside, bottom)
     return [*rotation(a, c), rotation(b, d)[1]], [rotation]
 
 
 def svd(a: Node, width: int) -> list[Node]:
     """The singular values in descending order and, unless `width` is 0, that much of U, and V."""
-    m, n, count = a.shape
+    m, n, _ = a.shape
     a, scale, finite = _scaled(a)
     d, e, left, right = reflections.bidiagonal(a)
-    start = [lanes.identity(n, n, count)] * (2 if width else 0)
-    d, *rows = _diagonalized(d, e, start, _squared, _turn_bidiagonal, "SVD")
+    d, *rows = _diagonalized(d, e, 2 if width else 0, _squared, _turn_bidiagonal, "SVD")
     order = ArgSort(0)(-magnitude(d))
     d = _ordered(d, order)
     results = [magnitude(d) * scale]
@@ -100,32 +84,51 @@ def _squared(d: Node, e: Node) -> tuple[Node, Node, Node]:
 
 
 def _turn_bidiagonal(
-    right: _Rotation, top: Node, beside: Node, bottom: Node
-) -> tuple[list[Node], list[_Rotation]]:
+    right: Rotation, top: Node, beside: Node, bottom: Node
+) -> tuple[list[Node], list[Rotation]]:
     top, beside = right(top, beside)
-    left, top = _clearing(top, right.sine * bottom)
+    left, top = clearing(top, right.sine * bottom)
     return [top, *left(beside, right.cosine * bottom)], [right, left]
 
 
 def _diagonalized(
-    d: Node, e: Node, vectors: Sequence[Node], prepare: Prepare, turn: Turn, what: str
+    d: Node, e: Node, sides: int, prepare: Prepare, turn: Turn, what: str
 ) -> list[Node]:
-    """d once e is 0, and the vectors with each side's rotations applied to their rows."""
+    """d once e is 0, and for so many sides the rows that their rotations make of the identity."""
+    n, count = d.shape
+    at_once = _AT_ONCE if n > lanes.BLOCK else 1
 
-    def sweep(_: Node, d: Node, e: Node, *vectors: Node) -> list[Node]:
+    def sweep(
+        k: Node, d: Node, e: Node, _: Node, starts: Node, ends: Node, *log: Node
+    ) -> list[Node]:
         d, *shifting = prepare(d, e)
-        d, e, *turned = _swept(d, e, vectors, shifting, turn)
+        start, end, d, e, *logged = _swept(d, e, shifting, turn, k, log)
         e = _deflated(d, e)
-        return [_is_unfinished(e), d, e, *turned]
+        return [_is_unfinished(e), d, e, k + 1, put(starts, k, start), put(ends, k, end), *logged]
+
+    def sweeps(_: Node, d: Node, e: Node, *state: Node) -> list[Node]:
+        d, e, *log = control.loop(sweep, [d, e, *state[sides:]], at_once)
+        pairs = zip(state[:sides], log[3::2], log[4::2])
+        turned = (
+            rotations.turned(x, log[0], log[1], log[2], Rotation(*angles)) for x, *angles in pairs
+        )
+        return [_is_unfinished(e), d, e, *turned, *log]
 
     e = _deflated(d, ops.pad(e, [1, 0], [0, 0]))
-    d, e, *rows = control.loop(sweep, [d, e, *vectors], _SWEEPS * d.shape[0], _is_unfinished(e))
-    return [ops.ensure(d, ~_is_unfinished(e), LinAlgError, f"{what} did not converge"), *rows]
+    vectors = [rotations.in_strips(lanes.identity(n, n, count))] * sides
+    # How many sweeps there were, where each started and ended, and each side's cosines and sines.
+    log = [ops.constant(0, INT64), *[ops.full([at_once], 0, INT64)] * 2]
+    log += [lanes.zeros(at_once, n, count)] * (2 * sides)
+    most = _SWEEPS * n // at_once
+    d, e, *state = control.loop(sweeps, [d, e, *vectors, *log], most, _is_unfinished(e))
+    d = ops.ensure(d, ~_is_unfinished(e), LinAlgError, f"{what} did not converge")
+    return [d, *(rotations.from_strips(x, n) for x in state[:sides])]
 
 
 def _swept(
-    d: Node, e: Node, vectors: Sequence[Node], shifting: Sequence[Node], turn: Turn
+    d: Node, e: Node, shifting: Sequence[Node], turn: Turn, k: Node, log: Sequence[Node]
 ) -> list[Node]:
+    """The sweep's first and last row, d, e, and the log with its rotations in row k."""
     places, is_joined = ops.iota(e.shape, 0), ops.compare("ne", e, 0)
     high = ops.reduce("max", ops.select(is_joined, places, 0), [0])
     low = ops.reduce("max", ops.select(~is_joined & numbered(e, "lt", high), places, 0), [0])
@@ -134,22 +137,22 @@ def _swept(
     first_x, first_bulge = element(diagonal, low) - shift, element(beside, low + 1)
     start = ops.reduce("min", ops.select(ops.compare("gt", high, 0), low, d.shape[0]))
 
-    def step(index: Node, bulge: Node, d: Node, e: Node, *vectors: Node) -> list[Node]:
+    def step(index: Node, bulge: Node, d: Node, e: Node, *log: Node) -> list[Node]:
         i = start + index
         is_first = ops.compare("eq", low, i)
         x, bulge = ops.select(is_first, first_x, at(e, i)), ops.select(is_first, first_bulge, bulge)
-        rotation, x = _clearing(x, bulge)
+        rotation, x = clearing(x, bulge)
         (top, between, bottom), sides = turn(rotation, at(d, i), at(e, i + 1), at(d, i + 1))
         below = at(e, i + 2)
         return [
             sides[-1].sine * below,
             _written(d, i, top, bottom),
             _written(e, i, ops.select(is_first, 0, x), between, sides[-1].cosine * below),
-            *(_written(y, i, *side(at(y, i), at(y, i + 1))) for y, side in zip(vectors, sides)),
+            *(ops.scatter("set", y, part, k, i) for y, part in zip(log, chain(*sides))),
         ]
 
-    count = ops.reduce("max", high) - start
-    return lanes.repeat(count, step, lanes.zeros(d.shape[1]), d, e, *vectors)[1:]
+    end = ops.reduce("max", high)
+    return [start, end, *lanes.repeat(end - start, step, lanes.zeros(d.shape[1]), d, e, *log)[1:]]
 
 
 def _written(x: Node, first: Node, *rows: Node) -> Node:
