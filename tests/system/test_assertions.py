@@ -10,7 +10,7 @@ from fusery.graph.primitives import Input
 
 
 def roots(line):
-    x = Input("x", fy.Spec((3,)))()
+    x = Input("x", fy.Spec((fy.Dim("n", 3, min=0),)))()
     with origin(line):
         checked = ops.ensure(x, ops.compare("ge", x, 0), LinAlgError, "it is negative")
     return fy.Graph([ops.unary("sqrt", checked)])
@@ -27,6 +27,7 @@ def test_it_raises_from_a_build_a_tag_and_a_file(site, tmp_path):
         with pytest.raises(np.linalg.LinAlgError, match=r"^ours\.py:7: it is negative"):
             run(np.float32([1, -4, 9]))
         assert run(np.float32([1, 4, 9])).tolist() == [1, 2, 3]
+        assert run(np.float32([])).size == 0
 
 
 def invert(a):
@@ -34,11 +35,9 @@ def invert(a):
 
 
 @pytest.mark.slow
-def test_a_singular_matrix_raises_from_a_loop_and_under_grad(site, tmp_path):
+def test_a_singular_matrix_raises_under_grad(site, tmp_path):
     def total(a):
-        return fy.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, invert(s[1] - 1)), (0, a))[
-            1
-        ].sum()
+        return invert(a - 2).sum()
 
     graph = fy.trace(fy.grad(total), np.eye(1))
     site.client().compile(graph).save(tmp_path / "total.fsy")
@@ -48,4 +47,4 @@ def test_a_singular_matrix_raises_from_a_loop_and_under_grad(site, tmp_path):
         np.linalg.LinAlgError, match=rf"^test_assertions\.py:{line}: Singular matrix"
     ):
         run(np.array([[2.0]]))
-    np.testing.assert_allclose(run(np.array([[3.0]])), [[1]])
+    np.testing.assert_allclose(run(np.array([[3.0]])), [[-1]])

@@ -36,5 +36,5 @@ class Requirement:
         if isinstance(self.reason, Dim):
             return self.reason.range
         if isinstance(self.reason, Assertion):
-            return 1, 1
+            return 1, 2**63 - 1  # which is the least of no flags
         return 0, 0 if self.reason.relation == "==" else 2**63 - 1
