@@ -37,8 +37,8 @@ def time_round(way: int, seconds: float, realtime: bool) -> float:
     """The median time of a call, over about that many seconds."""
     call = _ways[way]
     with priority(realtime):
-        _repeat(call, seconds / 3)  # wakes the threads, and fills the caches
-        times = _repeat(call, seconds)
+        repeat(call, seconds / 3)  # wakes the threads, and fills the caches
+        times = repeat(call, seconds)
     wait_until_quiet()
     return statistics.median(times)
 
@@ -71,7 +71,7 @@ def _schedule_threads(policy: int, level: "os.sched_param") -> None:
             os.sched_setscheduler(int(thread), policy, level)
 
 
-def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
+def repeat(call: Callable[[], object], seconds: float) -> list[float]:
     times: list[float] = []
     end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end or not times:
