@@ -16,7 +16,7 @@ from tests.compiler.properties.random_graphs import random_case
 
 
 def test_every_primitive_with_operands_has_a_rule():
-    leaves = {p.Input, p.Constant, p.Iota, p.SizeValue}
+    leaves = {p.Input, p.Constant, p.Blank, p.Iota, p.SizeValue}
     with_bodies = {control.Loop, control.Cond, p.Result, p.DefineSize}  # see batching/bodies.py
     for_the_compiler = {p.Gradient, p.Tangent, control.Map}
     without = {kind for kind in PRIMITIVES.values() if not rule_for(kind)}

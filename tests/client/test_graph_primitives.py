@@ -20,7 +20,7 @@ def value_of(op, *operands):
 def test_every_primitive_evaluates_to_the_type_that_it_infers():
     met = {p.Watch, p.StopGradient, p.StraightThrough, p.Gradient, p.Tangent}  # tested apart
     met |= {p.SizeValue, p.DefineSize, p.Require}  # and so have open sizes
-    met |= {control.Loop, control.Cond, control.Map, p.Result}  # and loops
+    met |= {control.Loop, control.Cond, control.Map, p.Result, p.Blank}  # and loops
     met |= {p.Pairs, p.Fourier}  # and complex numbers
     met |= {p.Assert, p.Factor, p.Solve, p.PseudoInverse}  # and np.linalg
     met |= {p.Suppress}  # which ONNX Runtime judges

@@ -10,7 +10,7 @@ import pytest
 import fusery as fy
 from fusery import runtime, targets
 from fusery.errors import LinAlgError
-from fusery.graph import control, matrices, ops
+from fusery.graph import batching, control, matrices, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.node import PRIMITIVES
@@ -136,7 +136,28 @@ def training_step(x, y, first, second):
     return [loss, *(w - p.Gradient()(w, loss, seed) * 0.01 for w in (first, second))]
 
 
+def derivatives(x, w):
+    """For each row, through a loop whose steps the row decides, and back."""
+
+    def of_row(row):
+        def step(i, h):
+            return ops.compare("lt", ops.cast(i, row.dtype), ops.reduce("max", row)), ops.unary(
+                "tanh", h * w
+            )
+
+        watched = p.Watch()(row)
+        (end,) = control.loop(step, [watched])
+        return [p.Gradient()(watched, end, w), p.Tangent()(end, watched, w)]
+
+    return [*batching.vectorized(of_row, [x]), *batching.vectorized(sized_sum, [x])]
+
+
+def sized_sum(row):
+    return [ops.reduce("add", *sized(row))]
+
+
 PROGRAMS = {
+    "derivatives": patterns.build(derivatives, (3, 7), (7,)),
     "functions": patterns.build(functions, (67,), (67,)),
     "movement": patterns.build(movement, (7, 37), (11,)),
     "waves": patterns.build(waves, (5, 19, 2), (19, 3, 2)),
@@ -152,7 +173,7 @@ PROGRAMS = {
 
 def reference(graph, arguments):
     """The interpreter cannot evaluate a gradient that has not been expanded."""
-    has_gradients = any(isinstance(node.op, p.Gradient) for node in graph.nodes)
+    has_gradients = any(isinstance(node.op, p.Derivative) for node in graph.every_node)
     return interpret(optimize(graph, Options()) if has_gradients else graph, *arguments)
 
 
@@ -165,7 +186,7 @@ def test_the_programs_hold_every_primitive():
 def comparison(target, name):
     """Each target runs every program. Its variations run only the fused one by default."""
     is_quick = name == "fused" or (target in targets.KNOWN and target not in targets.EXTENDED)
-    is_quick &= name != "factors" or target == targets.host()
+    is_quick &= name not in ("factors", "derivatives") or target == targets.host()
     return pytest.param(target, name, marks=[] if is_quick else pytest.mark.slow)
 
 

@@ -55,6 +55,17 @@ def full_like(x: Node, value: Any) -> Node:
     return full(x.shape, value, x.dtype)
 
 
+def blank(shape: Sequence[int], dtype: Any) -> Node:
+    """An array of which only what has been written will be read."""
+    return broadcast_to(p.Blank(as_dtype(dtype))(), shape)
+
+
+def is_blank(x: Node) -> bool:
+    while isinstance(x.op, p.Broadcast | p.Reshape):
+        x = x.operands[0]
+    return isinstance(x.op, p.Blank)
+
+
 def iota(shape: Sequence[int], axis: int) -> Node:
     """Each element's index along one axis."""
     line = [size if i == axis else 1 for i, size in enumerate(shape)]

@@ -84,12 +84,16 @@ def _with_tangents(node: Node, tangents: Mapping[Node, Node]) -> tuple[Node, dic
         carried = [i - 1 for i in state]
         body = _pushed(op.bodies[0], [*carried, *(i - 1 for i in fixed)], carried, range(end - 1))
         start, rest = (
-            [tangents.get(operands[i]) or ops.full_like(operands[i], 0) for i in each]
+            [tangents.get(operands[i]) or _no_tangent(operands[i]) for i in each]
             for each in (state, fixed)
         )
         both = Loop((body,))(*operands[:end], *start, *operands[end:], *rest)
     more = enumerate(varying, len(op.results))
     return both, {k: p.Result(index, op.results[k])(both) for index, k in more}
+
+
+def _no_tangent(node: Node) -> Node:
+    return node if ops.is_blank(node) else ops.full_like(node, 0)
 
 
 def _pushed(

@@ -7,7 +7,7 @@ from fusery.graph import Graph, Node, Spec, ops, origin
 from fusery.graph.bodies import Body
 from fusery.graph.control import Control
 from fusery.graph.graph import input_of
-from fusery.graph.primitives import Bitcast, Cast, Constant, Input, Result
+from fusery.graph.primitives import Bitcast, Blank, Cast, Constant, Input, Result
 from fusery.graph.spec import FLOAT64, Array, DType, as_dtype
 from fusery_compiler.passes.rewriting import Pass
 
@@ -48,6 +48,8 @@ def _converted(node: Node, operands: list[Node], dtype: DType) -> Node:
     match node.op:
         case Constant() if wanted != node.dtype:
             return ops.constant(_clamped(node.op.evaluate(), dtype), dtype)
+        case Blank():
+            return Blank(wanted)()
         case Input():
             return ops.cast(node, wanted)
         case Control():

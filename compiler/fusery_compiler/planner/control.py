@@ -8,12 +8,13 @@ is written straight to the home if the old one is no longer needed by then, and 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
-from fusery.graph import Node
+from fusery.graph import Node, ops
 from fusery.graph.bodies import Body
 from fusery.graph.control import Cond, Loop
 from fusery.graph.primitives import Constant
 from fusery.graph.spec import INT64
-from fusery_compiler.ir.formulas import Formula
+from fusery.sizes import minimum
+from fusery_compiler.ir.formulas import Formula, sliced
 from fusery_compiler.ir.kernel import Buffer, Stage, cost
 from fusery_compiler.ir.memory import stage_can_replace
 from fusery_compiler.planner import blocks, light_loops
@@ -41,7 +42,11 @@ def stage_control(
     stager, operands = _Control(program, node, stage_body, taken), [*map(values.get, node.operands)]
     for index, position in overwritten_by(node.op).items():
         if (value := operands[position]) and index not in taken:
-            program.write(value, stager.view(index, stager.homes[index]))
+            home = stager.view(index, stager.homes[index])
+            if ops.is_blank(node.operands[position]):  # one element, with which its life begins
+                corner = [0] * len(home.shape), tuple(minimum(size, 1) for size in home.shape)
+                value, home = sliced(value, *corner), sliced(home, *corner)
+            program.write(value, home)
     if lowered := light_loops.procedure_for(program, node):
         light_loops.stage(program, lowered, stager.homes, values)
     elif isinstance(node.op, Loop):

@@ -31,8 +31,10 @@ class Dims:
     def define(self, dim: Dim, value: Formula) -> Formula:
         program = self._program
         program.dims[dim] = program.scalar(value)
-        if dim in self._graph.defined_dims:  # a pass's own, such as a tape's length, is in range
-            self._require(program.dims[dim], dim, self._graph.defined_dims[dim])
+        # A pass may define one too, such as a tape's length. The check keeps its users after it.
+        definition = self._graph.defined_dims.get(dim) or program.source
+        assert definition is not None
+        self._require(program.dims[dim], dim, definition)
         self._check_conditions()
         return size_value(dim)
 

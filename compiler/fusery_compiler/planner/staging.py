@@ -154,6 +154,8 @@ class _Stager:
             case p.Constant():
                 buffer = Buffer(node.spec.size, node.dtype, "constant", data=op.data)
                 return Formula.stored(buffer, node.shape)
+            case p.Blank(dtype):
+                return Formula.splat(p.Constant.of(0, dtype), ())
             case p.Iota():
                 return Formula.stored(IOTA, node.shape)
             case p.SizeValue(size):

@@ -37,7 +37,10 @@ def grad(function, x):
 
 
 def test_every_primitive_with_a_float_result_has_a_rule():
-    leaves, integers = {p.Input, p.Constant, p.Iota}, {p.Compare, p.ArgSort, p.Suppress, p.Assert}
+    leaves, integers = (
+        {p.Input, p.Constant, p.Blank, p.Iota},
+        {p.Compare, p.ArgSort, p.Suppress, p.Assert},
+    )
     sizes, gone_by_then = {p.SizeValue, p.DefineSize}, {p.Gradient, p.Tangent, control.Map, p.Pairs}
     without = set(PRIMITIVES.values()) - {*RULES, *REVERSALS, p.Result}
     assert without == leaves | integers | sizes | gone_by_then | {p.StopGradient}

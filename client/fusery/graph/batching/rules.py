@@ -60,7 +60,7 @@ def one_by_one(
         own = function(*(ops.gather(x.node, index) if x.varies else x.node for x in values))
         return [True, *(ops.scatter("set", stack, x, index) for stack, x in zip(stacks, own))]
 
-    stacks = [ops.full((count, *spec.shape), 0, spec.dtype) for spec in results]
+    stacks = [ops.blank((count, *spec.shape), spec.dtype) for spec in results]
     return control.loop(step, stacks, count) if count != 0 else stacks
 
 

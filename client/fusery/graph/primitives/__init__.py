@@ -24,7 +24,7 @@ from fusery.graph.primitives.elementwise import (
 )
 from fusery.graph.primitives.fourier import Fourier
 from fusery.graph.primitives.indexing import Gather, Scatter
-from fusery.graph.primitives.leaves import Constant, Input, Iota
+from fusery.graph.primitives.leaves import Blank, Constant, Input, Iota
 from fusery.graph.primitives.linalg import Factor, PseudoInverse, Solve
 from fusery.graph.primitives.movement import (
     Broadcast,
@@ -48,6 +48,7 @@ __all__ = [
     "Assert",
     "Binary",
     "Bitcast",
+    "Blank",
     "Broadcast",
     "Cast",
     "Compare",

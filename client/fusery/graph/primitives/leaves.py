@@ -8,7 +8,7 @@ import numpy as np
 from fusery.documents import since
 from fusery.errors import GraphError
 from fusery.graph.node import Primitive, primitive
-from fusery.graph.spec import BOOL, INT64, Array, Spec
+from fusery.graph.spec import BOOL, INT64, Array, DType, Spec
 
 _serials = itertools.count()
 
@@ -79,6 +79,21 @@ class Constant(Primitive):
 
     def evaluate(self) -> Array:
         return np.frombuffer(self.data, self.spec.dtype).reshape(self.spec.shape)
+
+
+@primitive
+class Blank(Primitive):
+    """Any value. A loop that starts from an array of it, to fill a part, need not clear that."""
+
+    dtype: DType
+
+    version = 4
+
+    def infer(self) -> Spec:
+        return Spec((), self.dtype)
+
+    def evaluate(self) -> Array:
+        return np.zeros((), self.dtype)
 
 
 @primitive

@@ -11,7 +11,17 @@ from fusery_compiler.autodiff.control.undoing import bytes_of
 _USUAL_STEPS = 100  # of a loop without a bound
 _QUICK = {"neg", "abs", "not", "add", "sub", "mul", "max", "min", "and", "or", "xor"}
 _SLOWER = {"div": 2, "sqrt": 3}
-_FREE = (p.Input, p.Constant, p.SizeValue, p.DefineSize, p.Iota, p.Result, p.Broadcast, p.Windows)
+_FREE = (
+    p.Input,
+    p.Blank,
+    p.Constant,
+    p.SizeValue,
+    p.DefineSize,
+    p.Iota,
+    p.Result,
+    p.Broadcast,
+    p.Windows,
+)
 
 
 def work(node: Node, ranges: trips.Ranges) -> int:

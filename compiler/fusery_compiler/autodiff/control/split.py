@@ -181,5 +181,4 @@ def corner(shape: Sequence[int]) -> p.Slice:
 
 
 def blank(shape: Sequence[int], like: Spec) -> Node:
-    """An array of which only what has been written will be read."""
-    return ops.full((*shape, *like.shape), 0, like.dtype)
+    return ops.blank((*shape, *like.shape), like.dtype)

@@ -7,7 +7,7 @@ what it overwrites, so either they are copied first or its own array is, whichev
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from fusery.graph import Graph, Node
+from fusery.graph import Graph, Node, ops
 from fusery.graph import primitives as p
 from fusery.graph.control import Cond, Loop
 from fusery.sizes import Dim, dims_in
@@ -206,7 +206,9 @@ class _Writer:
         for i in written:
             x, others = operands[i], operands[:i] + operands[i + 1 :]
             is_alone = x.is_writable and not any(copies.overlaps(code, y, x) for y in others)
-            if not (is_alone and self._clear(node, x, x)):
+            if ops.is_blank(node.operands[i]):
+                operands[i] = arrays.blank(code, x.dtype, x.shape)
+            elif not (is_alone and self._clear(node, x, x)):
                 operands[i] = copies.stored(code, x)
         operands = [x if i in written else x.read_only() for i, x in enumerate(operands)]
         positions = updates.homes_of(op)

@@ -28,6 +28,8 @@ def array_of(code: Code, node: Node, sizes: Sizes, *operands: Array) -> Array:
     match op:
         case p.Constant():
             return _constant(code, op, shape)
+        case p.Blank(dtype):
+            return arrays.splat(literal(0, dtype))
         case p.Iota():
             return Array(shape, INT64, lambda index: index[0])
         case p.SizeValue(size):
