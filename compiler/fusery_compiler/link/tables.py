@@ -1,7 +1,7 @@
 """A plan as the data that native/program.h describes, written in LLVM IR."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -81,7 +81,7 @@ def tables(
         ("prepare", plan.prepare, plan.prepare_arena_bytes),
         ("run", plan.run, plan.arena_bytes),
     ):
-        step_table, location_table = _step_tables(steps, kernels, numbers)
+        step_table, location_table = _step_tables(steps, kernels, numbers, dict(plan.donated))
         lines += [
             byte_array(f"{name}.steps", step_table),
             byte_array(f"{name}.locations", location_table),
@@ -97,7 +97,10 @@ def tables(
 
 
 def _step_tables(
-    steps: Sequence[Step], kernels: Mapping[str, CompiledKernel], numbers: Mapping[str, int]
+    steps: Sequence[Step],
+    kernels: Mapping[str, CompiledKernel],
+    numbers: Mapping[str, int],
+    donated: Container[int],
 ) -> tuple[bytes, bytes]:
     packed_steps, packed_locations = bytearray(), bytearray()
     for step in steps:
@@ -123,6 +126,7 @@ def _step_tables(
         first = len(packed_locations) // _LOCATION.size
         packed_steps += _STEP.pack(kind, len(operands), first, argument)
         for at, written in operands:
-            fields = _SPACES[at.space], written, at.index, at.nbytes, at.skipped
+            updated = written and at.space in ("output", "gpu_output") and at.index in donated
+            fields = _SPACES[at.space], written + updated, at.index, at.nbytes, at.skipped
             packed_locations += _LOCATION.pack(*fields)
     return bytes(packed_steps), bytes(packed_locations)

@@ -130,16 +130,18 @@ static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number
 
 static fusery_status run_steps(gpu_call *gpu, const phase *phase) {
   fusery_call *call = gpu->call;
+  watch *watch = gpu->watch;
   uint64_t end = call->end_step ? call->end_step : phase->step_count;
   for (uint32_t i = call->first_step; call->step_nanoseconds && i < end; i++)
     call->step_nanoseconds[i] = 0;
   for (uint32_t i = call->first_step, next; i < end; i = next) {
     uint64_t start = call->step_nanoseconds ? nanoseconds() : 0;
+    if (watch->steps_begun <= i) watch->steps_begun = i + 1;
     fusery_status status = run_step(gpu, phase, i, &next);
+    if (watch->steps_begun < next) watch->steps_begun = next;
     if (call->step_nanoseconds && status == FUSERY_OK) status = gpu_wait(gpu);
     if (call->step_nanoseconds) call->step_nanoseconds[i] += nanoseconds() - start;
-    bool goes_on = status == FUSERY_OK && next < end;
-    if (goes_on ? watch_stops(gpu->watch) : gpu->watch->stopped) status = FUSERY_INTERRUPTED;
+    if (status == FUSERY_OK && next < end && watch_stops(watch)) status = FUSERY_INTERRUPTED;
     if (status != FUSERY_OK) {
       call->failed_step = i;
       return status;
@@ -159,14 +161,14 @@ static fusery_status execute(const fusery_program *program, fusery_phase which, 
   const phase *phase = &program->phases[which];
   if (!meets_cpu_level(program->cpu_level)) return FUSERY_WRONG_PROCESSOR;
   if (!is_sound(phase, call)) return FUSERY_BAD_CALL;
-  watch watch = new_watch();
+  watch watch = new_watch(phase);
   gpu_call gpu = {program, which, call, NULL, &watch};
   TRY(gpu_begin(&gpu));
   uint64_t callers_mode = float_mode();
   if (callers_mode != DEFAULT_FLOAT_MODE) set_float_mode(DEFAULT_FLOAT_MODE);
   fusery_status status = gpu_end(&gpu, run_steps(&gpu, phase));
   if (callers_mode != DEFAULT_FLOAT_MODE) set_float_mode(callers_mode);
-  return status;
+  return watch.interrupted ? FUSERY_INTERRUPTED : status;
 }
 
 const fusery_runtime *fusery_get_runtime(void) {

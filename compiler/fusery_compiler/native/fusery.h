@@ -74,7 +74,8 @@ FUSERY_API const char *fusery_status_text(fusery_status);
 
 /* During a long call, its own thread asks this function about twenty times a second whether to
  * stop. There is one for the process, or NULL. A call that is stopped leaves its outputs half
- * written, and the program usable. */
+ * written, and the program usable. One that has begun to write a donated array first gets half a
+ * second to finish. */
 typedef int (*fusery_interrupt)(void);
 FUSERY_API void fusery_set_interrupt(fusery_interrupt);
 

@@ -23,9 +23,11 @@ enum space {
   SPACE_GPU_PREPARED,
 };
 
+enum use { READ, WRITTEN, UPDATED /* written, and a donated array */ };
+
 typedef struct {
   uint32_t space;
-  uint32_t written;
+  uint32_t use;
   uint64_t index; /* a slot for inputs and outputs, and else a byte offset */
   uint64_t bytes;
   uint64_t skipped; /* the bytes before what a CPU kernel takes for its operand */

@@ -20,8 +20,8 @@ MANY = 10**12
 
 
 def products():
-    x = ops.full((8, 8), 1, "float32")
-    return Graph(control.loop(lambda _, y: (True, ops.matmul(y, y) / 8), [x], N))
+    x = ops.full((32, 32), 1, "float32")
+    return Graph(control.loop(lambda _, y: (True, ops.matmul(y, y) / 32), [x], N))
 
 
 def counting():
@@ -42,7 +42,7 @@ def signalled(handler=signal.default_int_handler):
     assert time.monotonic() - start < 5  # a tenth of a second, on a machine that is not busy
 
 
-@pytest.mark.parametrize(("make", "expected"), [(products, np.ones((8, 8))), (counting, 5)])
+@pytest.mark.parametrize(("make", "expected"), [(products, np.ones((32, 32))), (counting, 5)])
 def test_a_loop_stops_and_runs_again(make, expected):
     program = program_of(make())
     with signalled():
@@ -80,3 +80,18 @@ def test_a_handler_that_does_not_raise_runs_during_the_call():
     with signalled(handler):
         program(np.array(MANY))
     assert len(seen) == 2
+
+
+def test_a_call_that_has_begun_to_update_its_arguments_gets_a_moment_to_finish():
+    x = p.Input("x", Spec((32, 32)))()
+    steps = control.loop(lambda _, y: (True, ops.matmul(y, y) / 32), [x], N)
+    program = program_of(Graph(steps, [N, x], donated={0: x}))
+    handled = []
+
+    def handler(*_):
+        handled.append(time.monotonic())
+        raise KeyboardInterrupt
+
+    with signalled(handler):
+        program(np.array(MANY), np.ones((32, 32), "float32"))
+    assert time.monotonic() - handled[0] > 0.4

@@ -27,7 +27,7 @@ static void count(void *const *operands, void *own, int64_t begin, int64_t end) 
 static void run_counted(uint32_t tasks) {
   int counts[MOST_TASKS + 1] = {0};
   void *operands[] = {counts};
-  watch watch = new_watch();
+  watch watch = new_watch(NULL);
   pool_run(&(job){count, operands, scratch[0], sizeof scratch[0], &watch}, tasks);
   for (uint32_t task = 0; task <= MOST_TASKS; task++) REQUIRE(counts[task] == (task < tasks));
 }
@@ -55,7 +55,7 @@ static void sleepers_are_woken(void) {
   for (int round = 0; round < 5; round++) {
     atomic_int arrived = 0;
     void *operands[] = {&arrived};
-    watch watch = new_watch();
+    watch watch = new_watch(NULL);
     pool_run(&(job){meet, operands, scratch[0], sizeof scratch[0], &watch}, THREADS);
     usleep(10 * SLEEP_AFTER_NS / 1000);
   }
@@ -72,7 +72,7 @@ static void endless(void *const *operands, void *own, int64_t begin, int64_t end
 
 static void a_waiting_caller_stops_its_workers(void) {
   fusery_set_interrupt(always);
-  watch watch = new_watch();
+  watch watch = new_watch(NULL);
   atomic_int begun = 0;
   void *operands[] = {&watch, &begun};
   pool_run(&(job){endless, operands, scratch[0], sizeof scratch[0], &watch}, THREADS);
