@@ -128,10 +128,21 @@ static fusery_status run_step(gpu_call *gpu, const phase *phase, uint32_t number
   return FUSERY_WRONG_ABI;
 }
 
+/* Reading the clock would slow the smallest steps, so it waits until some have added up. */
+static bool is_time_to_poll(const phase *phase, const step *step, uint64_t *bytes) {
+  enum { STEP_BYTES = 1 << 12, POLL_BYTES = 1 << 20 };
+  *bytes += step->kind == STEP_GPU_LAUNCH ? POLL_BYTES : STEP_BYTES;
+  for (uint32_t i = 0; i < step->operand_count; i++)
+    *bytes += phase->locations[step->first_operand + i].bytes;
+  if (*bytes < POLL_BYTES) return false;
+  *bytes = 0;
+  return true;
+}
+
 static fusery_status run_steps(gpu_call *gpu, const phase *phase) {
   fusery_call *call = gpu->call;
   watch *watch = gpu->watch;
-  uint64_t end = call->end_step ? call->end_step : phase->step_count;
+  uint64_t end = call->end_step ? call->end_step : phase->step_count, unpolled = 0;
   for (uint32_t i = call->first_step; call->step_nanoseconds && i < end; i++)
     call->step_nanoseconds[i] = 0;
   for (uint32_t i = call->first_step, next; i < end; i = next) {
@@ -141,7 +152,8 @@ static fusery_status run_steps(gpu_call *gpu, const phase *phase) {
     if (watch->steps_begun < next) watch->steps_begun = next;
     if (call->step_nanoseconds && status == FUSERY_OK) status = gpu_wait(gpu);
     if (call->step_nanoseconds) call->step_nanoseconds[i] += nanoseconds() - start;
-    if (status == FUSERY_OK && next < end && watch_stops(watch)) status = FUSERY_INTERRUPTED;
+    if (next < end && is_time_to_poll(phase, &phase->steps[i], &unpolled)) watch_stops(watch);
+    if (watch->stopped) status = FUSERY_INTERRUPTED;
     if (status != FUSERY_OK) {
       call->failed_step = i;
       return status;
