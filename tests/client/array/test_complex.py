@@ -10,8 +10,9 @@ import fusery as fy
 from fusery.graph import Graph, control, ops
 from fusery.graph.interpreter import interpret
 from fusery.graph.primitives import UNARY, Input
+from fusery_compiler.ir.procedure_text import is_procedure
 from fusery_compiler.passes import optimize
-from tests.compiling import check_compiled
+from tests.compiling import check_compiled, plan_of
 from tests.numpy_checks import assert_same, check, check_jit, in_numpy, optimized
 
 RANDOM = np.random.default_rng(0)
@@ -225,3 +226,9 @@ def test_a_loss_must_be_real():
 def test_float_type_reaches_both_parts():
     graph = fy.trace(lambda z: np.sqrt(z) * np.exp(z) + np.log(z), Z)
     check_compiled(graph, Z, options={"float_type": "float32"})
+
+
+def test_an_escape_time_loop_is_one_kernel():
+    graph = escape_time()
+    assert sum(map(is_procedure, plan_of(graph).kernels.values())) == 1
+    check_compiled(graph, np.array(0.4 + 0.5j))

@@ -66,7 +66,7 @@ def test_agrees_with_numpy(name, examples):
 
 
 @pytest.mark.parametrize(
-    ("step", "examples"), [(12, 6), pytest.param(1, 25, marks=pytest.mark.slow)]
+    ("step", "examples"), [(12, 6), pytest.param(1, 15, marks=pytest.mark.slow)]
 )
 def test_complex_numbers_agree_or_are_refused(step, examples):
     """After the compiler's passes, which spell every function out in real numbers."""

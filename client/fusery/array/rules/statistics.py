@@ -55,7 +55,7 @@ def mean(
 ) -> Any:
     x, dtype = _widened(a, dtype)
     total = x.sum(axis, x.dtype, keepdims=keepdims, where=where)
-    if out is not None and kind_of(out.dtype) in "fc":
+    if out is not None and kind_of(out.dtype) in ("c" if x.dtype.kind == "c" else "fc"):
         dtype = out.dtype
     elif (
         out is not None and kind_of(x.dtype) not in "fc"

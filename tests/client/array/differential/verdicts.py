@@ -274,6 +274,12 @@ def _complex_power_is_not_finite(call, got, want):
     return is_power and want.dtype.kind == "c" and not is_finite and not want.any()
 
 
+def _inverse_is_not_finite(call, got, want):
+    """How far a NaN or an infinity spreads through an inverse depends on the pivots."""
+    inverts = call.subject.name.endswith("matrix_power") and call.given["n"] < 0
+    return inverts and not np.isfinite(call.given.x).all()
+
+
 def _einsum_sums_first(call, got, want):
     """(1 - 2) * inf is -inf, where 1 * inf - 2 * inf is NaN."""
     infinite = any(np.isinf(x).any() for x in _numbers(call))
@@ -302,6 +308,7 @@ _OPEN = (
     _partial_result_overflows,
     _power_of_a_half,
     _complex_power_is_not_finite,
+    _inverse_is_not_finite,
     _einsum_sums_first,
     _quantile_wraps_around,
     _blas_skips_a_zero,
