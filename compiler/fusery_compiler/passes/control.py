@@ -1,13 +1,14 @@
 """Simplifying loops and branches: what they carry, what they are given, and what they repeat."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
-from fusery.graph import Graph, Node, origin, topological
+from fusery.graph import Graph, Node, ops, origin, topological
 from fusery.graph import primitives as p
 from fusery.graph.bodies import Body, is_literal
 from fusery.graph.control import Cond, Control, Loop
-from fusery.sizes import dims_in
+from fusery.sizes import always, as_size, dims_in, largest
+from fusery_compiler.ir.estimates import typical
 from fusery_compiler.ir.kernel import is_slow
 from fusery_compiler.passes.constants import splat_value
 from fusery_compiler.passes.rewriting import Pass
@@ -17,6 +18,7 @@ Results = dict[int, Node]  # what takes the place of each result that is used
 
 _serials = itertools.count()
 
+_FEW_ROWS = 16  # of a product that takes as long to read its other operand as to multiply
 _COSTLY = (p.MatMul, p.Fourier, p.Conv, p.Pool, p.Reduce, p.Scan, p.ArgSort)
 _VIEWS = (p.Reshape, p.Transpose, p.Broadcast, p.Slice, p.Windows)
 _CANNOT_FAIL = (*_COSTLY, *_VIEWS, p.Elementwise, p.Concat, p.SetSlice, p.Constant, p.Iota)
@@ -89,7 +91,11 @@ def _loop(
     needed = _needed([*body.definitions, again, *wanted], changing)
     state = [i for i, x in enumerate(parameters) if x in changing and x in needed]
     given = {x: value for x, value in zip(parameters, rest) if x in needed and x not in changing}
-    fixed, same = _fewest(given | _hoisted(body, given, needed))
+    outside = _outside(body, given, needed)
+    if again.op == p.Constant.of(True) and (ahead := _ahead_of_time(body, count, outside, needed)):
+        body = body.substituted(ahead, body.inputs, body.outputs)
+        return dict(enumerate(Loop((body,)).every_result(*operands)))
+    fixed, same = _fewest(given | _hoisted(outside))
     if not same and len(state) == len(steps) and len(state) + len(fixed) == len(rest):
         return None
     carried = [parameters[i] for i in state]
@@ -151,13 +157,12 @@ def _fewest(given: Mapping[Node, Node]) -> tuple[dict[Node, Node], dict[Node, No
     return {node: value for value, node in inputs.items()}, same
 
 
-def _hoisted(body: Body, given: Mapping[Node, Node], needed: set[Node]) -> dict[Node, Node]:
-    """For the costly nodes that are the same in every step, their values outside the loop.
+def _outside(body: Body, given: Mapping[Node, Node], needed: set[Node]) -> dict[Node, Node]:
+    """For the nodes that are the same in every step, their values outside the loop.
 
-    Those run even if no step does, so none may fail, or rely on a check that a step makes. Cheap
-    work stays, since it costs less than reading its result would.
+    Those run even if no step does, so none may fail, or rely on a check that a step makes.
     """
-    outside, hoisted = dict(given), {}
+    outside = dict(given)
     for node in filter(needed.__contains__, body.nodes):
         if (
             isinstance(node.op, (*_CANNOT_FAIL, p.SizeValue))
@@ -165,9 +170,47 @@ def _hoisted(body: Body, given: Mapping[Node, Node], needed: set[Node]) -> dict[
             and body.checked_dims.isdisjoint(dims_in([*node.shape, *node.op.open_sizes()]))
         ):
             outside[node] = node.with_operands(outside[x] for x in node.operands)
-            follows = isinstance(node.op, p.Elementwise | p.Reshape) and any(
-                x in hoisted for x in node.operands
-            )
-            if follows or isinstance(node.op, _COSTLY) or (node.ndim and is_slow(node.op)):
-                hoisted[node] = outside[node]
+    return outside
+
+
+def _hoisted(outside: Mapping[Node, Node]) -> dict[Node, Node]:
+    """The costly ones. Cheap work stays, since it costs less than reading its result would."""
+    hoisted: dict[Node, Node] = {}
+    for node, value in outside.items():
+        is_cheap = isinstance(node.op, p.Elementwise | p.Reshape)
+        follows = is_cheap and any(x in hoisted for x in node.operands)
+        if follows or isinstance(node.op, _COSTLY) or (node.ndim and is_slow(node.op)):
+            hoisted[node] = value
     return hoisted
+
+
+def _ahead_of_time(
+    body: Body, count: Node, outside: Container[Node], needed: set[Node]
+) -> dict[Node, Node]:
+    """One `xs[t] @ w` as `(xs @ w)[t]`, whose product can be hoisted, and then reads w only once.
+
+    The loop must have a step for each row of xs.
+    """
+    products = (x for x in body.nodes if x in needed and isinstance(x.op, p.MatMul) and x.ndim == 2)
+    for node, side in itertools.product(products, (0, 1)):
+        rows, w = node.operands[side], node.operands[1 - side]
+        is_view = isinstance(rows.op, p.Reshape) and rows.operands[0].spec.size == rows.spec.size
+        picked = rows.operands[0] if is_view else rows
+        if not (isinstance(picked.op, p.Gather) and len(picked.operands) == 2 and w in outside):
+            continue
+        xs, index = picked.operands
+        steps, height = xs.shape[0], rows.shape[side]
+        is_few = typical(height) <= _FEW_ROWS if side == 0 else height == 1
+        is_free = body.checked_dims.isdisjoint(dims_in([*xs.shape, *node.shape]))
+        if xs in outside and not index.ndim and is_few and is_free and _reaches(count, steps):
+            with origin(node.origin):
+                stacked = ops.reshape(xs, (steps * height, rows.shape[1 - side]))
+                every = p.MatMul()(stacked, ops.transpose(w, (1, 0)) if side else w)
+            with origin(picked.origin):
+                return {node: ops.gather(ops.reshape(every, (steps, *node.shape)), index)}
+    return {}
+
+
+def _reaches(count: Node, steps: int) -> bool:
+    known = count.op.size if isinstance(count.op, p.SizeValue) else splat_value(count)
+    return known is not None and always(as_size(known) - steps) and largest(steps) > 1

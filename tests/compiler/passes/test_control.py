@@ -69,6 +69,16 @@ def test_a_product_is_hoisted_out_of_two_loops():
     assert "matmul" in tags(optimized(control.loop(outer, [x], n)))
 
 
+@pytest.mark.parametrize(("count", "is_hoisted"), [(3, True), (n, False)])
+def test_the_products_of_every_row_are_one_if_the_loop_takes_them_all(count, is_hoisted):
+    def step(t, h):
+        row = ops.gather(w + x, 2 - t)
+        return True, h * ops.matmul(row, -w) + ops.matmul(w * x, row)
+
+    result = optimized(control.loop(step, [x], count))
+    assert ("matmul" not in tags(only_control(result).op.bodies[0])) == is_hoisted
+
+
 def test_known_conditions_and_counts_leave_nothing_behind():
     [chosen] = control.cond(ops.compare("lt", ops.constant(1), 2), lambda: [x + 1], lambda: [-x])
     [never] = control.loop(lambda _, s: (True, s * 2), [x], 0)
