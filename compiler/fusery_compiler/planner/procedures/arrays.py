@@ -114,8 +114,9 @@ def placed(code: Code, place: Place, shape: Index) -> Array:
         subscripts = place.at(index)
         address = _address(code, place, subscripts)
         depth = max([since, *(code.depths[x] for x in registers_in([address, *subscripts]))])
-        while depth < code.depth and not code.scopes[depth].facts.proves_within(
-            subscripts, place.frame
+        while depth < code.depth and not (
+            code.scopes[depth + 1].repeats
+            and code.scopes[depth].facts.proves_within(subscripts, place.frame)
         ):
             depth += 1
         read = code.read(place.memory, address, element, depth)

@@ -50,15 +50,17 @@ class _Writer:
                 self._keep(node, x)
         waiting = [node for node in self.body.nodes if node not in self.done]
         while waiting:
-            writes = []
+            writes, later = [], []
             for node in waiting:
                 if node not in self.done and self._is_ready(node):
                     if updates.is_update(node) or node.op.bodies:
                         writes.append(node)
+                    elif self._slices_a_patch(node):
+                        later.append(node)
                     else:
                         self._write(node)
-            if writes:
-                self._write(next(filter(self._is_unblocked, writes), writes[0]))
+            if writes or later:
+                self._write(next(filter(self._is_unblocked, writes), [*later, *writes][0]))
             waiting = [node for node in waiting if node not in self.done]
         return [self.values[node] for node in self.body.outputs]
 
@@ -77,11 +79,18 @@ class _Writer:
         needed = [] if isinstance(node.op, p.DefineSize) else dims_in(node.op.open_sizes())
         return all(dim in self.dims for dim in needed)
 
+    def _slices_a_patch(self, node: Node) -> bool:
+        """It had better wait until that has been written, and read it from there."""
+        if not (isinstance(node.op, p.Slice) and self.values[x := node.operands[0]].cost):
+            return False
+        return any(updates.replaces_region(y) and y.operands[1] is x for y in self.readers[x])
+
     def _is_unblocked(self, node: Node) -> bool:
         """Whether no later node reads a memory that it would write."""
         written = [self.values[node.operands[i]] for i in _positions_written(node)]
+        patch = node.operands[1] if updates.replaces_region(node) else None
         return not any(
-            self._needs(x, node, updates.replaces_region)
+            x is not patch and self._needs(x, node, updates.replaces_region)
             for x, value in self.values.items()
             if any(each.is_writable and each.memories <= value.memories for each in written)
         )

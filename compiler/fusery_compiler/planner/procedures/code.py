@@ -52,6 +52,7 @@ class Access(NamedTuple):
 @dataclass
 class Scope:
     facts: Facts
+    repeats: bool = False  # whether it is the body of a loop
     statements: list[Statement] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)  # what need not be written again
 
@@ -84,8 +85,8 @@ class Code:
         return len(self.scopes) - 1
 
     @contextmanager
-    def block(self) -> Iterator[Scope]:
-        self.scopes.append(Scope(self.facts))
+    def block(self, repeats: bool = False) -> Iterator[Scope]:
+        self.scopes.append(Scope(self.facts, repeats))
         yield self.scopes[-1]
         self.scopes.pop()
 
@@ -93,7 +94,7 @@ class Code:
     def trial(self) -> Iterator[list[Access]]:
         """A block that is thrown away. The list then holds its accesses."""
         start, found = len(self.accesses), list[Access]()
-        with self.block():
+        with self.block(repeats=True):  # so that what is read for all of it outlasts it
             yield found
         found += self.accesses[start:]
         del self.accesses[start:]
@@ -144,7 +145,8 @@ class Code:
 
     def read(self, memory: Memory, address: Linear, value: Hashable, depth: int) -> Read:
         """Written once for each `value` that the memory holds, in the block at that depth."""
-        scope, key = self.scopes[depth], (Read, value, address)
+        key = Read, value, address
+        scope = next((x for x in self.scopes if key in x.known), self.scopes[depth])
         if key not in scope.known:
             result = self.register(memory.dtype, irregular=depth > 0)
             scope.known[key], self.depths[result] = Read(result, memory, address), depth

@@ -15,7 +15,16 @@ from fusery_compiler.ir.linear import (
     registers_in,
     scalar_of,
 )
-from fusery_compiler.ir.procedures import Block, Branch, Let, Loop, walk
+from fusery_compiler.ir.procedures import (
+    Block,
+    Branch,
+    Let,
+    Loop,
+    Statement,
+    Write,
+    results_of,
+    walk,
+)
 from fusery_compiler.planner.procedures import promotion
 from fusery_compiler.planner.procedures.accumulators import combiner_of
 from fusery_compiler.planner.procedures.code import Access, Code, Index
@@ -47,7 +56,7 @@ def loop(
     if not most or go == FALSE:
         return list(initial)
     accesses, memories = len(code.accesses), len(code.memories)
-    with code.block() as scope:
+    with code.block(repeats=True) as scope:
         index = code.register()
         carried = tuple(code.register(x.dtype, irregular=True) for x in initial)
         code.facts = code.facts.within(index, 0, most - 1)
@@ -115,25 +124,37 @@ def branch(
 ) -> list[Scalar]:
     if condition in (TRUE, FALSE):
         return list(yes() if condition == TRUE else no())
-    blocks = []
+    blocks, start = [], len(code.accesses)
     for holds, write in ((True, yes), (False, no)):
         with code.block() as scope:
             assume_that(code, condition, holds)
             blocks.append(scope.closed(write()))
+    # A write with which both ways end comes after them, which may leave nothing to branch around.
+    last = [x.statements[-1] for x in blocks if x.statements]
+    writes = [x for x in last if isinstance(x, Write)]
+    if len(writes) != 2 or len({(x.memory, x.address) for x in writes}) != 1:
+        return _joined(code, condition, blocks)
+    shorter = [Block(x.statements[:-1], (*x.yields, y.value)) for x, y in zip(blocks, writes)]
+    *results, value = _joined(code, condition, shorter)
+    code.add(common := replace(writes[0], value=value))
+    access = next(x for x in reversed(code.accesses) if x.statement is writes[0])
+    code.accesses[start:] = (x for x in code.accesses[start:] if x.statement not in writes)
+    code.accesses.append(access._replace(facts=code.facts, statement=common))
+    return results
+
+
+def _joined(code: Code, condition: Scalar, blocks: Sequence[Block]) -> list[Scalar]:
     pairs = list(zip(blocks[0].yields, blocks[1].yields))
-    if _are_quick(blocks):
-        for statement in (*blocks[0].statements, *blocks[1].statements):
-            assert isinstance(statement, Let)
+    statements = [each for block in blocks for each in block.statements]
+    if len(statements) <= _SPECULATED and all(map(_is_quick, statements)):
+        for statement in statements:
             code.add(statement)
-            code.depths[statement.result] = code.depth
+            code.depths |= dict.fromkeys(results_of(statement), code.depth)
         return [apply(code, Select(), condition, a, b) for a, b in pairs]
     results = tuple(code.register(a.dtype, irregular=True) for a, _ in pairs)
     code.add(Branch(results, condition, *blocks))
     return list(map(scalar_of, results))
 
 
-def _are_quick(blocks: Sequence[Block]) -> bool:
-    statements = [each for block in blocks for each in block.statements]
-    return len(statements) <= _SPECULATED and all(
-        isinstance(each, Let) and not is_slow(each.op) for each in statements
-    )
+def _is_quick(statement: Statement) -> bool:
+    return isinstance(statement, Let) and not is_slow(statement.op)

@@ -51,7 +51,8 @@ def lowered(node: Node) -> Lowered | None:
 
 
 def _is_heavy(node: Node) -> bool:
-    """A large product needs the tiles and the packing of a kernel of its own."""
+    """A large product needs the tiles and the packing of a kernel of its own, unless it is only
+    the dot products of a vector with some rows."""
     if isinstance(node.op, p.Scatter):  # whose sums of half floats are rounded only once
         return node.op.fn != "set" and accumulator(node.dtype) != node.dtype
     if not isinstance(node.op, p.MatMul):
@@ -60,7 +61,8 @@ def _is_heavy(node: Node) -> bool:
     if min(rows, columns) >= _FEW_ROWS:
         return rows * columns * depth >= _HEAVY_PRODUCT
     is_fixed = not any(x.spec.is_open for x in node.operands)
-    return is_fixed and rows * columns > 1 and rows * columns * depth >= _HEAVY_ROW_PRODUCT
+    by_columns = columns > 1 or (rows > 1 and isinstance(node.operands[0].op, p.Transpose))
+    return is_fixed and by_columns and rows * columns * depth >= _HEAVY_ROW_PRODUCT
 
 
 def _lowered(node: Node, op: Loop) -> Lowered:

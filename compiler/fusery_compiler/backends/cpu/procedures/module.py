@@ -160,5 +160,7 @@ class ProcedureModule:
                 share *= at_least(values.of(main.count), 1).astype(FLOAT64) / main.typical
         count = at_least(values.of(loop.count), 1)
         tasks = at_most(at_least(count.astype(FLOAT64) * share, 1), _MOST_TASKS)
+        # A power of two, so that a thread gets the same rows in one loop after another.
+        tasks = (tasks.bits & -(2**52)).view(FLOAT64)
         grain = vectors.wide if (vectors := strategy.vectors.get(loop)) else 1
         return ((count - 1) / tasks.astype(INT64) + grain) & -grain

@@ -20,7 +20,7 @@ class Signals:
         self._cycles_left = flow.on_stack("i64")
         self._refill()
 
-    def spend(self, cycles: int) -> None:
+    def spend(self, cycles: Number | int) -> None:
         flow = self.flow
         left = Number(flow.scalars, flow.load(self._cycles_left, "i64"), INT64) - cycles
         flow.store(self._cycles_left, left.value)

@@ -23,7 +23,7 @@ from fusery_compiler.backends.cpu.procedures.vectors import (
     spread,
 )
 from fusery_compiler.backends.elementwise.control import lane
-from fusery_compiler.backends.elementwise.number import Number, Scope, unsigned, where
+from fusery_compiler.backends.elementwise.number import Number, Scope, at_most, unsigned, where
 from fusery_compiler.ir.linear import TRUE, Register
 from fusery_compiler.ir.procedures import (
     IN_ORDER,
@@ -37,9 +37,12 @@ from fusery_compiler.ir.procedures import (
     Swap,
     Wrap,
     Write,
+    walk,
 )
 
 Share = Callable[["Function", Loop, Sequence[Number]], list[Number]]
+
+_RUN = 2**14  # iterations, which are whole groups of any width
 
 
 class Function:
@@ -61,7 +64,18 @@ class Function:
         ]
 
     def span(self, loop: Loop, begin: Number, end: Number, state: Sequence[Number]) -> list[Number]:
-        """Some of a loop's iterations."""
+        """Some of a loop's iterations. A tight loop looks for an interrupt between runs of them."""
+        if loop not in self.strategy.watched or not _is_tight(loop) or self.values.group:
+            return self._run(loop, begin, end, state)
+
+        def step(first: Number, *carried: Number) -> list[Number]:
+            last = first + at_most(end - first, _RUN)
+            self.signals.spend((last - first) * self.strategy.watched[loop])
+            return [last, *self._run(loop, first, last, carried)]
+
+        return self.flow.repeat(lambda first, *_: first < end, step, [begin, *state])[1:]
+
+    def _run(self, loop: Loop, begin: Number, end: Number, state: Sequence[Number]) -> list[Number]:
         if vectors := self.strategy.vectors.get(loop):
             return self._in_vectors(loop, vectors, begin, end, state)
         if self.values.group and self.values.group.lanes.diverges(loop):
@@ -168,8 +182,10 @@ class Function:
 
     def _iteration(self, loop: Loop, index: Number, carried: Sequence[Number]) -> list[Number]:
         self.values.registers.update(zip((loop.index, *loop.carried), (index, *carried)))
-        if cycles := self.strategy.watched.get(loop):
-            self.signals.spend(cycles * (self.values.group.count if self.values.group else 1))
+        group = self.values.group
+        is_inner = group is not None and loop.index is not group.lanes.index
+        if loop in self.strategy.watched and (is_inner or not _is_tight(loop)):
+            self.signals.spend(self.strategy.watched[loop] * (group.count if group else 1))
         return self.block(loop.body, (None, *loop.carried))
 
     def _diverging(self, loop: Loop, state: Sequence[Number]) -> list[Number]:
@@ -248,3 +264,8 @@ class Function:
             ]
 
         return flow.either(begin < end, run, lambda: state)
+
+
+def _is_tight(loop: Loop) -> bool:
+    is_counted = loop.go == loop.body.yields[0] == TRUE
+    return is_counted and not any(isinstance(each, Loop) for each in walk(loop.body.statements))

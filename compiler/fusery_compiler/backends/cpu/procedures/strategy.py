@@ -1,7 +1,7 @@
 """Chooses the loops that run in vectors and on threads, by a rough count of cycles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from fusery.graph.primitives import Binary, Unary
@@ -15,12 +15,14 @@ from fusery_compiler.ir.procedures import (
     Branch,
     Let,
     Loop,
+    Memory,
     Procedure,
     Read,
     Statement,
     Swap,
     Write,
     blocks_of,
+    memories_in,
     walk,
 )
 from fusery_compiler.machines import Machine
@@ -30,6 +32,7 @@ _STEP, _GATHER, _SCATTER = 0.4, 1.2, 2.0  # an instruction, and a lane that lies
 _LATENCY = 3  # of an iteration that waits for the float of the one before
 _DIVERGENCE = 1.5  # what lanes that leave a loop early waste
 _LANE_BYTES = 2**10  # of the memories that are private to one lane, which are on the stack
+_FOLLOWING_BYTES = 2**15
 _FEW = 8  # iterations, which threads cannot share well
 _UNWATCHED = 2**24  # cycles that may pass in a loop that never looks for an interrupt
 
@@ -52,6 +55,7 @@ class Strategy:
         self.watched: dict[Loop, int] = {}  # the cycles that each iteration counts as
         self._best(procedure.body.statements)
         self._share(procedure.body)
+        self._follow(procedure.body)
         self._watch(procedure.body)
 
     def _best(self, statements: Sequence[Statement]) -> float:
@@ -136,16 +140,38 @@ class Strategy:
 
     def _share(self, block: Block) -> None:
         """The outermost loops that may be long enough."""
+        for loop in self._independent(block, self._may_be_long):
+            self.shared[loop] = self.cycles[loop] / TASK_CYCLES
+
+    def _follow(self, block: Block) -> None:
+        """To move data between cores costs more than a pass over it. So a shorter loop is shared
+        too, if it passes over memory that a shared one uses."""
+        statements = list(walk(block.statements))
+        busy = [x for x, share in self.shared.items() if x.typical * share >= 2]
+        swapped = memories_in([each for each in statements if isinstance(each, Swap)])
+        written = {each.memory for each in statements if isinstance(each, Write)}
+        moving = written & set(memories_in(busy))
+        moving.update(swapped if moving.intersection(swapped) else ())
+
+        def follows(loop: Loop) -> bool:
+            return loop in self.shared or _bytes_touched(loop, moving) >= _FOLLOWING_BYTES
+
+        for loop in self._independent(block, follows):
+            if _bytes_touched(loop, moving) >= _FOLLOWING_BYTES and not any(
+                each in self.shared for each in walk(loop.body.statements)
+            ):
+                self.shared[loop] = max(self.cycles[loop] / TASK_CYCLES, 2.5 / loop.typical)
+
+    def _independent(self, block: Block, suits: Callable[[Loop], bool]) -> Iterator[Loop]:
+        """The outermost loops that threads could share, of those that suit."""
         for each in block.statements:
-            if isinstance(each, Loop) and self._can_share(each):
-                self.shared[each] = self.cycles[each] / TASK_CYCLES
+            if isinstance(each, Loop) and _can_share(each) and suits(each):
+                yield each
             elif each not in self.vectors:
                 for inner in blocks_of(each):
-                    self._share(inner)
+                    yield from self._independent(inner, suits)
 
-    def _can_share(self, loop: Loop) -> bool:
-        if loop.combiners is None or loop.in_step or IN_ORDER in loop.combiners or loop.most < _FEW:
-            return False
+    def _may_be_long(self, loop: Loop) -> bool:
         inner = [each for each in loop.body.statements if isinstance(each, Loop)]
         growth = max((each.most / max(each.typical, 1) for each in inner), default=1)
         return loop.most * self.cycles[loop] * growth >= 2 * TASK_CYCLES
@@ -160,6 +186,19 @@ class Strategy:
                 self.watched[each] = math.ceil(min(max(self.cycles[each], unwatched), 2**16))
             total += min(most, 2 * _UNWATCHED) if isinstance(each, Loop) else inner
         return total
+
+
+def _can_share(loop: Loop) -> bool:
+    in_any_order = loop.combiners is not None and IN_ORDER not in loop.combiners
+    return in_any_order and not loop.in_step and loop.most >= _FEW
+
+
+def _bytes_touched(statement: Statement, memories: Set[Memory]) -> int:
+    if isinstance(statement, Read | Write):
+        return statement.memory.dtype.itemsize * (statement.memory in memories)
+    inner = (each for block in blocks_of(statement) for each in block.statements)
+    times = statement.typical if isinstance(statement, Loop) else 1
+    return times * sum(_bytes_touched(each, memories) for each in inner)
 
 
 def _cycles(statement: Statement) -> float:
