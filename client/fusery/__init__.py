@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fusery.sizes import Dim as Dim
     from fusery.tracing import (
         Purity as Purity,
+        cond as cond,
         grad as grad,
         hessian as hessian,
         jacobian as jacobian,
@@ -28,11 +29,13 @@ if TYPE_CHECKING:
         jvp as jvp,
         parameter as parameter,
         purity as purity,
+        scan as scan,
         stop_gradient as stop_gradient,
         trace as trace,
         value_and_grad as value_and_grad,
         vjp as vjp,
         vmap as vmap,
+        while_loop as while_loop,
     )
 
 sys.meta_path.append(moved.Importer())
@@ -52,6 +55,7 @@ _HOMES = {
     "sizes": ("Dim",),
     "tracing": (
         *("Purity", "purity", "jit", "trace", "parameter"),
+        *("while_loop", "scan", "cond"),
         *("grad", "value_and_grad", "vjp", "stop_gradient"),
         *("vmap", "jvp", "jacobian", "hessian"),
     ),

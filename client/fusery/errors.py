@@ -121,6 +121,12 @@ class LinAlgError(FuseryError, np.linalg.LinAlgError):
     code = "bad_matrix"
 
 
+class RaisedError(FuseryError):
+    """A call has reached a `raise` of the traced function, or code that Python would fail in."""
+
+    code = "raised"
+
+
 class OutOfMemoryError(FuseryError, MemoryError):
     code = "out_of_memory"
 

@@ -4,8 +4,10 @@ A write replaces the node that an `ArrayMemory` holds. An `ArrayView` knows how 
 its parent's node and how to write it back. Both have the strides that NumPy would give them.
 """
 
+import itertools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+from weakref import WeakSet
 
 from fusery.array import recording
 from fusery.array.layout import dense_strides
@@ -17,18 +19,51 @@ Storage: TypeAlias = "ArrayMemory | ArrayView"
 Read: TypeAlias = Callable[[Node], Node]  # the parent's value -> the view's
 Write: TypeAlias = Callable[[Node, Node], Node]  # the parent's and the view's -> the parent's
 
+clock = itertools.count(1)  # tells the arrays that a loop or a branch made from those before it
+
+
+class Doubt(NamedTuple):
+    """Why it is not known whether a write changed an array."""
+
+    message: str
+    hint: str
+    where: str = ""  # the line to blame, if not that of the read
+
+    def error(self) -> TraceError:
+        return TraceError(self.message, hint=self.hint, where=self.where or current_origin())
+
+
+def _by_layout(line: str) -> Doubt:
+    return Doubt(
+        f"NumPy's memory layout decides whether the write at {line} changed this array, and that "
+        "layout is not known here",
+        "call .copy() on the array that was reshaped or converted, or on the result",
+    )
+
+
+def _by_path(line: str) -> Doubt:
+    return Doubt(
+        "a traced branch or loop decides which array this writes to, and another name reads it",
+        "where the name is bound, give it an array of its own with .copy(), or write x[:] = y",
+        line,
+    )
+
 
 class ArrayMemory:
     """The current value of an array that owns its elements."""
 
-    __slots__ = ("__weakref__", "before_write", "doubt", "kin", "strides", "value", "version")
+    __slots__ = (
+        *("__weakref__", "aliases", "before_write", "born", "doubt"),
+        *("kin", "strides", "value", "version"),
+    )
 
     def __init__(self, value: Node) -> None:
-        self.value, self.version = value, 0
+        self.value, self.version, self.born = value, 0, next(clock)
         self.strides: Shape | None = dense_strides(value.shape)
         self.before_write: Callable[[], None] | None = None  # may refuse, by raising
         self.kin: list[ArrayMemory] | None = None  # what NumPy may have given this same memory
-        self.doubt: str | None = None  # the line at which one of those was written
+        self.aliases: WeakSet[ArrayMemory] | None = None  # what a branch or a loop may have
+        self.doubt: Doubt | None = None  # if one of those was written
 
     @staticmethod
     def strided(value: Node, strides: Shape | None) -> "ArrayMemory":
@@ -43,23 +78,32 @@ class ArrayMemory:
     @property
     def node(self) -> Node:
         if self.doubt is not None:
-            raise TraceError(
-                f"NumPy's memory layout decides whether the write at {self.doubt} changed this "
-                "array, and that layout is not known here",
-                hint="call .copy() on the array that was reshaped or converted, or on the result",
-                where=current_origin(),
-            )
+            raise self.doubt.error()
         return self.value
 
     def store(self, value: Node) -> None:
-        if (trace := recording.active.get()) is not None:
-            trace.note_write()
-        for memory in self.kin or [self]:
+        trace = recording.active.get()
+        for memory in self.sharers():
+            if trace is not None:
+                trace.note_write(memory)
             if memory.before_write is not None:
                 memory.before_write()
             if memory is not self:
-                memory.doubt = current_origin()
+                reason = _by_layout if memory in (self.kin or ()) else _by_path
+                memory.doubt = reason(current_origin())
         self.replace(value)
+
+    def sharers(self) -> list["ArrayMemory"]:
+        """All that a write to it may reach, itself included."""
+        kin = self.kin or [self]
+        aliases = {other for memory in kin for other in memory.aliases or ()}
+        return [*kin, *sorted(aliases, key=lambda memory: memory.born)]
+
+    def may_be(self, other: "ArrayMemory") -> None:
+        """Like `may_share_with`, for these two alone."""
+        for one, another in (self, other), (other, self):
+            one.aliases = one.aliases or WeakSet()
+            one.aliases.add(another)
 
     def replace(self, value: Node) -> None:
         self.value = value

@@ -12,6 +12,7 @@ import numpy as np
 
 from fusery.errors import FuseryError, OpenSizeError, TraceError
 from fusery.graph import ops
+from fusery.graph.bodies import is_parameter
 from fusery.graph.interpreter import evaluate
 from fusery.graph.node import Node, current_origin, topological
 from fusery.graph.primitives import Input, Watch
@@ -25,8 +26,8 @@ _NEARBY = 16  # nodes to look at before giving up on proving that a value is a l
 _numbers = itertools.count()
 
 _OPEN_SIZE = (
-    "an open size such as x.shape[0] works in arithmetic, shapes and slices: write n * 4 // 5 for "
-    "int(n * 0.8), np.where for `if`, and whole arrays for loops"
+    "an open size such as x.shape[0] works in arithmetic, shapes, slices, `if` and `for`: write "
+    "into an array in place of a list"
 )
 
 
@@ -35,6 +36,14 @@ class Recording(Protocol):
 
     shows_layout: bool  # whether its results may depend on the strides of its inputs
     exact: bool  # whether traced integers may be negative, and their slices leave the array
+    has_control: bool  # whether Python's loops or branches have made integers that may do so
+    trusts_slices: bool  # whether it has taken one with traced ends to lie inside its array
+    loops: set[Node]  # those that Python's became, which are never run while tracing
+    unknown: set[Node]  # some nodes whose values only a call has
+
+    @property
+    def in_body(self) -> bool:
+        """Whether the present code is part of a traced loop or branch."""
 
     @property
     def speculative(self) -> bool:
@@ -43,11 +52,14 @@ class Recording(Protocol):
     def capture(self, array: Array) -> Node:
         """The input that stands for an array from outside."""
 
-    def note_write(self) -> None:
-        """An array is being written to."""
+    def note_write(self, memory: Any) -> None:
+        """An array's memory is about to be written to."""
 
     def note_limit(self, error: FuseryError) -> None:
         """This is about to be raised where NumPy would raise nothing."""
+
+    def may_pin(self, source: Node) -> bool:
+        """Whether `pin` would give its value."""
 
     def pin(self, inputs: list[Node]) -> dict[Node, Array] | None:
         """The values of these inputs, if the trace can be made to hold for those values alone."""
@@ -77,7 +89,15 @@ def capture(array: Array) -> Node:
 
 
 def is_exact() -> bool:
-    return (recording := active.get()) is not None and recording.exact
+    return (recording := active.get()) is not None and (recording.exact or has_control())
+
+
+def has_control() -> bool:
+    return (recording := active.get()) is not None and (recording.has_control or recording.in_body)
+
+
+def in_body() -> bool:
+    return (recording := active.get()) is not None and recording.in_body
 
 
 def is_speculative() -> bool:
@@ -116,11 +136,14 @@ def obvious_value(node: Node, within: int = _NEARBY) -> Array | None:
 
 
 def _is_source(node: Node) -> bool:
+    if node.op.bodies:
+        recording = active.get()
+        return bool(node.op.open_sizes() or (recording and node in recording.loops))
     return node.op.distinct or bool(node.op.sized and node.op.open_sizes())
 
 
 def sources_of(node: Node) -> list[Node]:
-    """The inputs and open sizes that it depends on."""
+    """The inputs, open sizes and loops that it depends on."""
     return list(filter(_is_source, topological([node])))
 
 
@@ -138,6 +161,22 @@ def folded(node: Node) -> Array | None:
     return value
 
 
+def is_left_to_program(node: Node) -> bool:
+    """Whether a value that Python's control flow asks for can only be had in a call."""
+    if (recording := active.get()) is None:
+        return False
+    pending, seen = [node], {node}
+    for each in pending:  # the nearest first, since what it depends on may be the whole graph
+        if each in recording.unknown or (_is_source(each) and not recording.may_pin(each)):
+            if recording.speculative and shapes_decide(node):
+                return False  # jit then makes a build for the call's own shapes
+            recording.unknown.add(node)
+            return True
+        pending += (x for x in each.operands if x not in seen)
+        seen.update(each.operands)
+    return False
+
+
 def known(node: Node, need: str, hint: str) -> Array:
     """The value of a node while tracing, or else a refusal that says what needed it."""
     value = folded(node)
@@ -148,9 +187,9 @@ def known(node: Node, need: str, hint: str) -> Array:
 
 def unknown(node: Node, need: str, hint: str) -> TraceError:
     sources = sources_of(node)
-    if not any(x.op.distinct for x in sources):
+    if not any(x.op.distinct or x.op.bodies for x in sources):
         return needs_number(sources[0].op.open_sizes()[0], need)
-    names = [x.op.name for x in sources if isinstance(x.op, Input)]
+    names = [x.op.name for x in sources if isinstance(x.op, Input) and not is_parameter(x)]
     source = f" from '{names[0]}'" if len(names) == 1 else ""
     return UnknownValueError(
         f"{need} needs the value of a traced {node.spec}{source}, which is only known at run time",
@@ -172,7 +211,8 @@ def shapes_decide(*nodes: Node) -> bool:
     """Whether these are computed from the open sizes of the inputs, and from no other unknown."""
     sources = [source for node in nodes for source in sources_of(node)]
     dims = dims_in(size for x in sources for size in x.op.open_sizes())
-    return bool(dims) and not any([*(x.op.distinct for x in sources), *(d.source for d in dims)])
+    from_data = (x.op.distinct or x.op.bodies for x in sources)
+    return bool(dims) and not any([*from_data, *(dim.source for dim in dims)])
 
 
 def limit(error: FuseryError) -> FuseryError:

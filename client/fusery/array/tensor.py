@@ -14,14 +14,22 @@ from fusery.errors import ArgumentError, UnsupportedError
 from fusery.graph import ops
 from fusery.graph.node import Node, current_origin
 from fusery.graph.primitives import SizeValue
-from fusery.graph.spec import Array, DType, Shape
+from fusery.graph.spec import INT64, Array, DType, Shape
 from fusery.sizes import is_open
 
 ESCAPED = "make the other array traced too, with fy.asarray(a), and use NumPy's functions on both"
 _STATIC = "if it is an argument, list that in static_argnums"
-_BRANCH = f"use np.where for `if`, np.maximum for `max`, & for `and`, | for `or`; {_STATIC}"
+_BRANCH = (
+    "test it with `if`, `while`, `and` or `or`, in a function whose source is in a file and that "
+    f"is no generator; or use fy.cond, fy.while_loop or np.where; {_STATIC}"
+)
+_ELEMENTS = "use .any() or .all(), or np.where for `if`, & for `and`, | for `or`"
 _NUMBER = f"keep it as an array (x.astype, NumPy's functions), and return it; {_STATIC}"
-_INDEX = f"sizes and the ends of slices may be traced, but not axes, steps or loops; {_STATIC}"
+_INDEX = (
+    "sizes, the ends of slices and the range of a `for` statement may be traced, but not axes, "
+    "steps or places in a list: use an array for a list, and fy.while_loop in a function whose "
+    f"source is in no file; {_STATIC}"
+)
 
 
 class UnsupportedAttributeError(UnsupportedError, AttributeError):
@@ -143,7 +151,7 @@ class Tensor(Operators):
     def __bool__(self) -> bool:
         if self.weak and isinstance(self.node.op, SizeValue):
             return bool(self != 0)  # which its bounds may decide
-        return bool(self._number("a branch", _BRANCH))
+        return bool(self._number("a branch", _BRANCH if self.size == 1 else _ELEMENTS))
 
     def __float__(self) -> float:
         return float(self._number("a Python float", _NUMBER))
@@ -160,6 +168,9 @@ class Tensor(Operators):
         return int(self._number("a size, axis or position", _INDEX))
 
     def __round__(self, digits: int | None = None) -> Any:
+        if digits is None and self.scalar and recording.is_left_to_program(self.node):
+            whole = self if self.dtype.kind in "biu" else table.call(np.round, self)
+            return number(ops.cast(whole.node, INT64))
         if digits is None or self.weak or recording.active.get() is None:
             # Python's own rounding is decimal, and gives an int.
             return round(self._number("round()", f"use np.round; {_STATIC}"), digits)
@@ -218,9 +229,12 @@ class Tensor(Operators):
 
 def traced(size: Any) -> Any:
     """An open size as a traced Python int, whose `==` cannot lie. All else stays as it is."""
-    if not is_open(size):
-        return size
-    return Tensor.over(ArrayMemory(ops.constant(size)), scalar=True, weak=True)
+    return number(ops.constant(size)) if is_open(size) else size
+
+
+def number(node: Node) -> Tensor:
+    """A node without axes as a traced Python number."""
+    return Tensor.over(ArrayMemory(node), scalar=True, weak=True)
 
 
 def _as_given(tensor: Tensor, value: Array) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from fusery.errors import GraphError
 from fusery.graph import ops
 from fusery.graph.graph import Graph, dims_of, requiring, with_conditions_of
-from fusery.graph.node import Node, Primitive, collecting, on_device, origin, topological
+from fusery.graph.node import Made, Node, Primitive, collecting, on_device, origin, topological
 from fusery.graph.primitives import (
     Broadcast,
     Constant,
@@ -119,19 +119,39 @@ class Body(Graph):
         return [first, *others]
 
 
+def parameters(specs: Sequence[Spec], first: int = 0) -> list[Node]:
+    return [Input(f"parameter #{i}", spec)() for i, spec in enumerate(specs, first)]
+
+
+def is_parameter(node: Node) -> bool:
+    return isinstance(node.op, Input) and node.op.name.startswith("parameter #")
+
+
 class Region:
     """What a function makes of some parameters, which may also read the nodes around it."""
 
     def __init__(self, specs: Sequence[Spec], build: Callable[..., Sequence[Node]]) -> None:
-        self.parameters = [Input(f"parameter{i}", spec)() for i, spec in enumerate(specs)]
+        given = parameters(specs)
         with collecting() as made:
-            outputs = list(build(*self.parameters))
+            outputs = list(build(*given))
+        self._hold(given, made, outputs)
+
+    @staticmethod
+    def of(given: Sequence[Node], made: Made, outputs: Sequence[Node]) -> "Region":
+        """From a block that has already run."""
+        region = object.__new__(Region)
+        region._hold(given, made, outputs)
+        return region
+
+    def _hold(self, given: Sequence[Node], made: Made, outputs: Sequence[Node]) -> None:
         if not outputs:
             raise GraphError("a loop or a branch must give at least one value")
-        with collecting() as checks:
-            self.outputs = with_conditions_of(made, outputs)
+        self.parameters, self.outputs = list(given), list(outputs)
+        if any(node.op.open_sizes() or any(x.spec.is_open for x in node.operands) for node in made):
+            with collecting(made):  # the checks hang on the last, since a loop's first is its `go`
+                self.outputs = with_conditions_of(made[:], outputs[::-1])[::-1]
         # Only what is made here runs here. An input that is first met here is still the caller's.
-        self._inside = {x for x in (*made, *checks) if not isinstance(x.op, Input)}
+        self._inside = {x for x in (*made, *made.nested) if not isinstance(x.op, Input)}
         self._take_in_watched()
         self.definitions: list[Node] = []
         while len(own := self._dims_defined_here()) > len(self.definitions):

@@ -166,7 +166,10 @@ def loop(
             *(x if isinstance(x, Node) else ops.constant(x) for x in new),
         ]
 
-    region = Region([COUNT, *_specs(state)], body)
+    return loop_over(Region([COUNT, *_specs(state)], body), state, count, go)
+
+
+def loop_over(region: Region, state: Sequence[Node], count: Operand, go: Operand) -> list[Node]:
     op = Loop((region.closed(region.captured),))
     return op.every_result(_as_node(count, COUNT), _as_node(go, FLAG), *state, *region.captured)
 
@@ -175,7 +178,10 @@ def cond(
     condition: Node, yes: Callable[[], Sequence[Node]], no: Callable[[], Sequence[Node]]
 ) -> list[Node]:
     """The nodes that a function makes run only if its branch is taken. It may read any node."""
-    regions = Region([], yes), Region([], no)
+    return cond_over(condition, Region([], yes), Region([], no))
+
+
+def cond_over(condition: Node, *regions: Region) -> list[Node]:
     captured = list(dict.fromkeys(x for region in regions for x in region.captured))
     return Cond(tuple(each.closed(captured) for each in regions)).every_result(condition, *captured)
 

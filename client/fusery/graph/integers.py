@@ -2,7 +2,11 @@
 
 import math
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -25,13 +29,51 @@ _MOVES = (p.Reshape, p.Transpose, p.Broadcast, p.Slice, p.Concat)
 _POLYNOMIAL = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _EXTREMES = {"min": sizes.minimum, "max": sizes.maximum}
 _DIVISIONS = {"floordiv": operator.floordiv, "mod": operator.mod}
-_defined: WeakValueDictionary[Hashable, Dim] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """What holds in the body of a loop or a branch, or else everywhere."""
+
+    defined: ChainMap[Hashable, Dim]
+    ranges: dict[Node, Range] = field(default_factory=dict)  # of the indices of loops
+    sizes: dict[Node, int] = field(default_factory=dict)  # that those stand for
+
+
+_EVERYWHERE = _Facts(ChainMap(WeakValueDictionary()))
+_facts: ContextVar[_Facts] = ContextVar("facts", default=_EVERYWHERE)
+
+
+@contextmanager
+def in_body() -> Iterator[None]:
+    """The dims that this block defines have no value outside it, so nothing there shares them."""
+    outer = _facts.get()
+    token = _facts.set(_Facts(outer.defined.new_child(), dict(outer.ranges), dict(outer.sizes)))
+    try:
+        yield
+    finally:
+        _facts.reset(token)
+
+
+def is_index(node: Node) -> bool:
+    return node in _facts.get().ranges
+
+
+def declare_index(node: Node, low: float, high: float) -> None:
+    """In the present body, an int64 lies in a range. If that is finite, it is a size."""
+    facts, high = _facts.get(), max(low, high)
+    facts.ranges[node] = low, high
+    if max(high, 0) - min(low, 0) <= _LARGEST_BOUND:
+        shift = int(min(low, 0))
+        dim = ops.define_size(node - shift if shift else node, int(high) - shift, int(low) - shift)
+        facts.sizes[node] = dim + shift
 
 
 def range_of(node: Node, known: Mapping[Node, Range] | None = None) -> Range:
     """Between which numbers its elements lie, unless an integer of 32 bits or more wraps around."""
-    ranges = dict(known or {})
-    for x in (x for x in topological([node]) if x not in ranges):
+    ranges = _facts.get().ranges | dict(known or {})
+    walk = topological([node], lambda x: x.spec.kind in "iu" and x not in ranges)
+    for x in (x for x in walk if x not in ranges):
         ranges[x] = -math.inf, math.inf
         if x.spec.kind == "b":
             ranges[x] = 0, 1
@@ -96,24 +138,25 @@ def _binary_range(fn: str, a: Range, b: Range) -> Range:
     return -math.inf, math.inf
 
 
-def dim_of(node: Node, bound: int = DEFAULT_BOUND) -> Dim:
+def dim_of(node: Node, bound: int = DEFAULT_BOUND, key: Hashable = None) -> Dim:
     """One integer as a dim, within `bound` if its nodes give no other. A call checks that.
 
-    Integers that are computed alike share a dim, since each definition parts two kernels.
+    Integers that are computed alike share a dim, since each definition parts two kernels. So do
+    those with one `key`.
     """
-    key = _spelling(node, depth=8)
-    if (dim := _defined.get(key)) is None:
+    key, defined = key or spelling(node, depth=8), _facts.get().defined
+    if (dim := defined.get(key)) is None:
         low, high = range_of(node)
         high = int(max(high, 0)) if high <= _LARGEST_BOUND else bound
-        dim = _defined[key] = ops.define_size(node, high, int(min(max(low, 0), high)))
+        dim = defined[key] = ops.define_size(node, high, int(min(max(low, 0), high)))
     return dim
 
 
-def _spelling(node: Node, depth: int) -> Hashable:
+def spelling(node: Node, depth: int) -> Hashable:
     if node.op.distinct or not depth:
         return node
     sources = [dim.source for dim in sizes.dims_in(node.op.open_sizes())]  # names may recur
-    return node.op, *sources, *(_spelling(x, depth - 1) for x in node.operands)
+    return node.op, *sources, *(spelling(x, depth - 1) for x in node.operands)
 
 
 def known_size(node: Node) -> int | None:
@@ -164,6 +207,8 @@ def _elements(node: Node, term: Callable[[Node], int | None], steps: Iterator[in
 
 def _computed(node: Node, term: Callable[[Node], int | None], steps: Iterator[int]) -> Any:
     op = node.op
+    if (size := _facts.get().sizes.get(node)) is not None:
+        return size
     if isinstance(op, p.SizeValue | p.Constant | p.Iota):
         return op.size if isinstance(op, p.SizeValue) else op.evaluate().tolist()
     fn = getattr(op, "fn", "")

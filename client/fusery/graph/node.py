@@ -22,7 +22,7 @@ PRIMITIVES: dict[str, type["Primitive"]] = {}
 _PACKAGES = Path(__file__).parents[1], Path(np.__file__).parent
 _LIBRARIES = *(f"{folder}{os.sep}" for folder in _PACKAGES), contextlib.__file__
 _origin: ContextVar[str | None] = ContextVar("origin", default=None)
-_made: ContextVar[list["Node"] | None] = ContextVar("made", default=None)
+_made: ContextVar["Made | None"] = ContextVar("made", default=None)
 _device: ContextVar[str] = ContextVar("device", default="")
 
 
@@ -201,15 +201,34 @@ def on_device(device: str) -> Iterator[None]:
         _device.reset(token)
 
 
+class Made(list[Node]):
+    """The nodes that a block made. Those of the blocks within it, which may not run, are apart."""
+
+    def __init__(self) -> None:
+        self.nested: list[Node] = []
+
+
 @contextmanager
-def collecting() -> Iterator[list[Node]]:
-    """Gives a list of the nodes made in this block."""
-    made: list[Node] = []
-    token = _made.set(made)
+def collecting(made: Made | None = None) -> Iterator[Made]:
+    """Gives a list of the nodes made in this block, or adds to one."""
+    made, outer = Made() if made is None else made, _made.get()
+    token, own, nested = _made.set(made), len(made), len(made.nested)
     try:
         yield made
     finally:
         _made.reset(token)
+        if outer is not None:
+            outer.nested += made[own:] + made.nested[nested:]
+
+
+def made_so_far() -> int:
+    return len(_made.get() or ())
+
+
+def adopt(made: Made) -> None:
+    """Count the nodes of a block that has ended as the present block's own."""
+    if (outer := _made.get()) is not None:
+        outer += made
 
 
 def current_origin() -> str:

@@ -29,6 +29,11 @@ def constant(value: Any, dtype: Any = None) -> Node:
         return p.Constant.of(value, dtype)()
 
 
+def next_serial() -> int:
+    """Every dim that is defined from now on has a larger one."""
+    return next(_serials)
+
+
 def define_size(value: Node, max: int, min: int = 0, name: str = "") -> Dim:
     """An integer as a size. A call in which it lies outside the bounds fails."""
     serial = next(_serials)

@@ -1,5 +1,6 @@
 """From Python functions to graphs, and from calls to compiled code."""
 
+from fusery.tracing.control import cond, scan, while_loop
 from fusery.tracing.effects import Purity
 from fusery.tracing.gradients import grad, stop_gradient, value_and_grad, vjp
 from fusery.tracing.graphs import parameter, purity, trace
@@ -9,6 +10,7 @@ from fusery.tracing.vectorizing import vmap
 
 __all__ = [
     "Purity",
+    "cond",
     "grad",
     "hessian",
     "jacobian",
@@ -16,9 +18,11 @@ __all__ = [
     "jvp",
     "parameter",
     "purity",
+    "scan",
     "stop_gradient",
     "trace",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]

@@ -1,5 +1,6 @@
 """Running a function on stand-ins, in a trace of its own or as part of the one under way."""
 
+import contextlib
 import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from fusery.graph.node import Node, collecting
 from fusery.graph.spec import Spec
 from fusery.sizes import dims_in
 from fusery.sizes.effort import remembering
-from fusery.tracing import conditions, donation
+from fusery.tracing import blame, conditions, donation
 from fusery.tracing.capture import Capture, current
 from fusery.tracing.guards import Numbers, Provenance, Role
 from fusery.tracing.session import Entry, Session
@@ -99,11 +100,28 @@ def _named(argnums: Sequence[int], names: Sequence[str], what: str) -> set[str]:
     return {names[number] for number in argnums}
 
 
-@remembering()
 def record(
     traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session
 ) -> Trace:
-    """Trace one call."""
+    """Trace one call, in this session or in one like it."""
+    try:
+        trace = _record(traceable, args, kwargs, session)
+        if session.has_control and session.trusts_slices:  # it could not be run again if one failed
+            trace = _record(traceable, args, kwargs, session.again(has_control=True))
+        return trace
+    except Exception as error:
+        if not session.has_rolled or blame.is_deliberate(error):
+            raise
+        # What follows a loop may need its results while tracing, as Python would have had them.
+        with contextlib.suppress(Exception):
+            return _record(traceable, args, kwargs, session.again(rolls=False))
+        raise
+
+
+@remembering()
+def _record(
+    traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any], session: Session
+) -> Trace:
     capture = Capture(session)
     guards, names = session.guards, parameter_names(traceable.function, len(args))
     static = _named(traceable.static, names, "static_argnums")
@@ -134,10 +152,12 @@ def record(
         named = {name: stand_in(value, name, "kwargs", name) for name, value in kwargs.items()}
         leaves, tree = trees.flatten(function(*inside, **named))
         capture.report_writes()
+        session.report_updates()
         results = [_result(leaf, capture) for leaf in leaves]
         outputs = [result for result in results if isinstance(result, Node)]
         paths = [path for path, x in zip(tree.paths(), results) if isinstance(x, Node)]
         taken = donation.assign(session.entries, outputs, paths)
+        session.failures.attach(outputs, apart=session.reusable or not outputs)
     outputs = conditions.settle(outputs, made)
     return Trace(capture, arguments, capture.original_tree(tree), results, outputs, taken)
 
@@ -182,7 +202,11 @@ def inline(traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any])
             result = inline(traceable, args, kwargs)
             capture.report_writes()
         leaves, tree = trees.flatten(result)
-        return capture.original_tree(tree).unflatten(map(_detached, leaves))
+        nodes = [x.node for x in leaves if isinstance(x, Tensor)]
+        session.failures.attach(nodes, apart=not nodes)
+        checked = iter(nodes)
+        leaves = [_detached(x, next(checked)) if isinstance(x, Tensor) else x for x in leaves]
+        return capture.original_tree(tree).unflatten(leaves)
     session = capture.session
     args, kwargs = list(map(traced, args)), {name: traced(x) for name, x in kwargs.items()}
     was_assumed = session.assume_pure
@@ -196,8 +220,8 @@ def inline(traceable: Traceable, args: Sequence[Any], kwargs: Mapping[str, Any])
     return trees.map_leaves(_detached, result)
 
 
-def _detached(leaf: Any) -> Any:
+def _detached(leaf: Any, node: Node | None = None) -> Any:
     """A result that aliases nothing, as it would not if the function had been compiled alone."""
     if not isinstance(leaf, Tensor):
         return leaf
-    return Tensor.over(ArrayMemory(leaf.node), leaf.scalar, leaf.weak)
+    return Tensor.over(ArrayMemory(node or leaf.node), leaf.scalar, leaf.weak)

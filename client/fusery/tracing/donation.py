@@ -16,7 +16,8 @@ def assign(
         for node, entry in entries.items()
         if entry.source.role is Role.DONATED and not entry.tensor.scalar
     }
-    finals = {node: entry.final.node for node, entry in donated.items()}
+    updated = {node: entry for node, entry in entries.items() if entry.is_updated}
+    finals = {node: entry.final.node for node, entry in (donated | updated).items()}
     written = {node: final for node, final in finals.items() if final is not node}
     if not written:
         return _returned(donated, outputs, paths)

@@ -57,7 +57,7 @@ def trace(
     calls.check_apart(static, donated)
     session = Session(reusable=False, assume_pure=assume_pure or traceable.assume_pure)
     traced = calls.record(replace(traceable, static=static, donated=donated), args, kwargs, session)
-    nodes = {id(entry.tensor): node for node, entry in session.entries.items()}
+    nodes = {id(entry.tensor): node for node, entry in traced.capture.session.entries.items()}
     passed, nestings = [], []
     for argument in traced.arguments.values():
         # Whatever is not an array or a number, such as a string, is compiled in.
@@ -92,5 +92,7 @@ def purity(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Purity:
     session = Session(reusable=True, assume_pure=True)
     session.dry_run = True
     with contextlib.suppress(ImpureError):
-        calls.record(replace(traceable_of(fn), donated=()), args, kwargs, session)
+        session = calls.record(
+            replace(traceable_of(fn), donated=()), args, kwargs, session
+        ).capture.session
     return session.purity

@@ -29,6 +29,7 @@ from fusery.tracing.effects import Purity
 from fusery.tracing.guards import Numbers
 from fusery.tracing.ranges import History, Ranges
 from fusery.tracing.session import Session
+from fusery.tracing.specialising import Specialiser
 from fusery.tracing.variants import Variant
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Jitted:
         functools.update_wrapper(self, traceable.function, updated=())
         self.traceable, self.options, self.client = traceable, options, client
         self._integers_may_be_static, self._opens_axes = integers_may_be_static, opens_axes
-        self._history = History()
+        self._history, self._numbers = History(), Specialiser()
         self._variants: list[Variant] = []  # the last one used comes first
         self._general: list[Variant] = []  # slower ones, for calls that none of those fits
         self._latest: Variant = lambda args, kwargs: NotImplemented
@@ -122,21 +123,28 @@ class Jitted:
         exact: bool = False,
     ) -> Trace:
         """Trace with as many numbers as inputs as the function allows."""
+
+        def attempt(traceable: Traceable, floats: Any, made: list[Session], names: Any) -> Trace:
+            made.append(session := Session(True, traceable.assume_pure, floats))
+            session.ranges, session.exact, session.updates_arguments = ranges, exact, True
+            session.compiled_in, session.may_compile_in = names, True
+            return calls.record(traceable, args, kwargs, session)
+
         attempts = [(self.traceable, self._floats)] if self._floats else []
         attempts.append((self.traceable, {}))
         if self._integers_may_be_static:
             attempts.append((replace(self.traceable, numbers=Numbers.FLOATS), {}))
         for index, (traceable, floats) in enumerate(attempts):
-            session = Session(True, traceable.assume_pure, floats)
-            session.ranges, session.exact = ranges, exact
+            sessions: list[Session] = []
+            record = functools.partial(attempt, traceable, floats, sessions)
             try:
-                trace = calls.record(traceable, args, kwargs, session)
+                trace = self._numbers.trace(record, sessions)
             except Exception:
-                if index == len(attempts) - 1 or session.refusal is not None:
+                if index == len(attempts) - 1 or sessions[0].refusal is not None:
                     raise
             else:
                 break
-        self._floats = session.floats | self._floats
+        self._floats = trace.capture.session.floats | self._floats
         return trace
 
     def _trace_open(self, args: Sequence[Any], kwargs: Mapping[str, Any], exact: bool) -> Trace:
@@ -167,7 +175,7 @@ class Jitted:
                 yield (trace := self._trace(args, kwargs, exact=from_data))
         if any(entry.tensor.weak for entry in trace.capture.session.entries.values()):
             session = Session(True, self.traceable.assume_pure)
-            session.exact = True
+            session.exact = session.updates_arguments = True
             traceable = replace(self.traceable, numbers=Numbers.FLOATS)
             yield calls.record(traceable, args, kwargs, session)
 
@@ -177,7 +185,7 @@ class Jitted:
             try:
                 variant, first_call = variants.load(trace, graph, self.options, self.client)
             except FuseryError as error:  # such as bounds too large, or a service of old
-                if isinstance(error, UnavailableError) or not variants.can_retry(graph):
+                if isinstance(error, UnavailableError) or not variants.is_open(graph):
                     raise
                 self._history.fixed |= session.ranges.opened if session.ranges else set()
                 misfit = error
@@ -188,7 +196,9 @@ class Jitted:
                 if not variants.can_retry(graph):
                     raise
                 misfit = error
-            except OutOfRangeError:
+            except Exception as error:
+                if not (isinstance(error, OutOfRangeError) or session.failures.may_happen):
+                    raise
                 self._keep(variant, session, graph)
                 raise
             else:

@@ -1,9 +1,10 @@
 """The state of one trace: its inputs, what it has read, and what it has done."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from fusery.array import Tensor, recording
 from fusery.array.layout import dense_strides, strides_of
@@ -19,6 +20,7 @@ from fusery.sizes import Dim
 from fusery.tracing import blame, effects, texts
 from fusery.tracing.effects import Effect, ImpureError, Purity
 from fusery.tracing.guards import Guards, Provenance, Role
+from fusery.tracing.raising import Failures
 from fusery.tracing.ranges import Ranges
 
 _TEXT = (
@@ -35,6 +37,27 @@ class Entry:
     value: Array | None  # None if it was given as a Spec
     tensor: Tensor  # what the function was handed
     final: Tensor  # what stands in its place by now
+    is_updated: bool = False  # whether it is written to, as an argument that is not donated
+
+
+class Journal(Protocol):
+    """A loop or a branch that is being traced, and that may have to take back what it does."""
+
+    is_traced: bool  # or else it runs as in Python, so far
+    can_undo: bool
+
+    def note_write(self, memory: ArrayMemory) -> None: ...
+
+    def note_change(self, holder: Any, name: str) -> None: ...
+
+
+class Mark(NamedTuple):
+    """How much a session had noted."""
+
+    limits: int
+    texts: int
+    frozen: int
+    refusal: ImpureError | None
 
 
 class Session:
@@ -54,7 +77,7 @@ class Session:
         self.floats: dict[str, Any] = {}
         self.names_weights = True
         self.dry_run = False  # whether to stop short of I/O and random numbers all the same
-        self.exact = False
+        self.exact = self.trusts_slices = False
         self.ranges: Ranges | None = None  # which opens the axes of arguments
         self.dims: set[Dim] = set()  # those of the arguments
         self.guards = Guards()
@@ -63,13 +86,39 @@ class Session:
         self.purity = Purity.PURE
         self.shows_layout = False
         self.refusal: ImpureError | None = None
-        self._limits: list[FuseryError] = []
+        self.compiled_in: Collection[str] = ()  # the names of arguments that are not to be inputs
+        self.may_compile_in = False  # whether a further trace could have more of them
+        self.updates_arguments = False  # whether a function with loops may, without donation
+        self.rolls = True  # whether a loop that Python could run may become a traced one
+        self.has_loops = False  # in the code of a function that it has met
+        self.has_branches = self.has_control = self.has_rolled = False
+        self.scopes: list[Journal] = []
+        self.loops: set[Node] = set()
+        self.unknown: set[Node] = set()
+        self.failures = Failures()
+        self.frozen: list[Callable[[], None]] = []  # each raises if a container has changed
+        self.handlers = 0  # of the `try` statements around the present code
+        self.steps = 0  # that loops have taken in Python
+        self.wasted: Counter[Any] = Counter()  # work on rolling loops in vain, by their code
+        self._first_write: Callable[[], None] | None = None
+        self._limits: list[Exception] = []
         self._names: set[str] = set()
         self._captured: dict[int, Node] = {}
 
     @property
     def speculative(self) -> bool:
         return bool(self.ranges and self.ranges.opened)
+
+    @property
+    def in_body(self) -> bool:
+        return any(scope.is_traced for scope in self.scopes)
+
+    def again(self, **changes: Any) -> "Session":
+        """A new one with the same settings, but for these."""
+        other = Session(self.reusable, self.assume_pure, self.floats_seen)
+        kept = "dry_run", "exact", "ranges", "compiled_in", "may_compile_in", "updates_arguments"
+        vars(other).update({name: getattr(self, name) for name in kept}, **changes)
+        return other
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -91,6 +140,8 @@ class Session:
         if self.refusal is not None:  # the function caught it
             raise self.refusal
         self._settle()
+        for check in self.frozen:
+            check()
 
     def _settle(self) -> None:
         """Refuse a trace that may have taken a path which the function would not take in NumPy."""
@@ -99,8 +150,34 @@ class Session:
                 raise limit
         self.texts.settle()
 
-    def note_limit(self, error: FuseryError) -> None:
+    def note_limit(self, error: Exception) -> None:
         self._limits.append(error)
+
+    def is_limit(self, error: BaseException | None) -> bool:
+        return any(error is limit for limit in self._limits)
+
+    def mark(self) -> Mark:
+        return Mark(len(self._limits), len(self.texts.made), len(self.frozen), self.refusal)
+
+    def forget_since(self, mark: Mark) -> None:
+        del self._limits[mark.limits :], self.texts.made[mark.texts :], self.frozen[mark.frozen :]
+        self.refusal = mark.refusal
+
+    def check_since(self, mark: Mark) -> None:
+        """Raise now what the end of the trace would, while a loop can still be unrolled."""
+        if self.refusal is not mark.refusal and self.refusal is not None:
+            raise self.refusal
+        for limit in filter(blame.was_hidden, self._limits[mark.limits :]):
+            raise limit
+        for check in self.frozen[mark.frozen :]:
+            check()
+
+    def could_compile_in(self, node: Node) -> bool:
+        """Whether a further trace could have a value at hand."""
+        if not self.may_compile_in:
+            return False
+        entries = map(self.entries.get, recording.sources_of(node))
+        return all(entry is not None and entry.tensor.scalar for entry in entries)
 
     def add_input(
         self, source: Provenance, spec: Spec, value: Array | None, scalar: bool = False
@@ -117,12 +194,26 @@ class Session:
             memory.strides = dense_strides(spec.shape) if value.flags.c_contiguous else None
         elif value is not None:
             memory.strides = strides_of(value)
-        if source.role is not Role.DONATED:
-            written = effects.write(source.name, source.role is Role.ARGUMENT)
-            memory.before_write = lambda: self.report(written)
         tensor = Tensor.over(memory, scalar)
-        self.entries[node] = Entry(source, value, tensor, tensor)
+        entry = self.entries[node] = Entry(source, value, tensor, tensor)
+        memory.before_write, memory.born = lambda: self._before_write(entry), 0
         return tensor
+
+    def _before_write(self, entry: Entry) -> None:
+        role = entry.source.role
+        if role is Role.DONATED:
+            return
+        effect = effects.write(entry.source.name, role is Role.ARGUMENT)
+        if role is Role.CAPTURED or self.assume_pure or not self.updates_arguments:
+            self.report(effect)
+        elif not entry.is_updated:
+            entry.is_updated, where = True, current_origin()
+            self._first_write = self._first_write or (lambda: self._refuse(effect, where))
+
+    def report_updates(self) -> None:
+        """Only a function with loops may write to arguments that are not donated."""
+        if self._first_write and not self.has_loops:
+            self._first_write()
 
     def add_size(self, source: Provenance, dim: Dim) -> Tensor:
         """An int argument with the bounds of a dim. If it names a size already, it must be that."""
@@ -149,6 +240,12 @@ class Session:
             source, spec = self.guards.fixed(array), Spec(array.shape, array.dtype)
             self._captured[id(array)] = self.add_input(source, spec, array).node
         return self._captured[id(array)]
+
+    def may_pin(self, source: Node) -> bool:
+        entry = self.entries.get(source)
+        if entry is None or entry.value is None:
+            return False
+        return entry.source.role is Role.CAPTURED and source.spec.kind in "biu"
 
     def pin(self, inputs: list[Node]) -> dict[Node, Array] | None:
         """Captured integers and masks may decide shapes. jit then checks their elements."""
@@ -178,8 +275,7 @@ class Session:
             entry = self.entries.get(node)
             if entry is None or entry.value is None:
                 return None
-            is_table = entry.source.role is Role.CAPTURED and node.spec.kind not in "fc"
-            if not (is_table or (numbers and entry.tensor.scalar)):
+            if not (self.may_pin(node) or (numbers and entry.tensor.scalar)):
                 return None
             values[node] = entry.value.copy()
         return values
@@ -188,7 +284,26 @@ class Session:
         for node, value in values.items():
             self.guards.require_same(self.entries[node].source, value)
 
-    def note_write(self) -> None:
+    def note_change(self, holder: Any, name: str) -> None:
+        """A container from outside is about to change, which a scope may not have come across."""
+        for scope in self.scopes:
+            scope.note_change(holder, name)
+
+    def note_effect(self, effect: Effect) -> None:
+        """It is about to reach the real world, where nothing can take it back."""
+        if self.in_body:
+            error = TraceError(
+                f"the function {effect.action} under a traced condition or in a traced loop",
+                hint=effect.advice,
+                where=current_origin(),
+            )
+            raise recording.limit(error)
+        for scope in self.scopes:
+            scope.can_undo = False
+
+    def note_write(self, memory: ArrayMemory) -> None:
+        for scope in self.scopes:
+            scope.note_write(memory)
         self.shows_layout = True  # which decides what else the write reaches
         self.purity = max(self.purity, Purity.LOCAL_MUTATION)
 
@@ -203,6 +318,7 @@ class Session:
         self.report(effect)
         if self.dry_run or self.speculative:
             self._refuse(effect)
+        self.note_effect(effect)
 
     def _refuse(self, effect: Effect, where: str | None = None) -> None:
         self.refusal = ImpureError(
@@ -218,6 +334,7 @@ class Session:
         if source.role is Role.DONATED and isinstance(new, Tensor):
             places = [entry for entry in self.entries.values() if entry.tensor is old]
             if places and not old.scalar and new.node.spec == old.node.spec:
+                self.note_change(vars(places[0]), source.name)
                 places[0].final = new
                 return
         effect = effects.write(source.name, source.role is not Role.CAPTURED)
@@ -238,3 +355,10 @@ def refusing_writes(name: str) -> Callable[[], None] | None:
         return None
     effect = effects.write(name, is_argument=True)._replace(advice="work on a .copy() of it")
     return lambda: trace.report(effect)
+
+
+def required() -> Session:
+    """For code that a traced value has led to."""
+    if (session := current()) is None:
+        raise TraceError("this value is left over from a trace", where=current_origin())
+    return session

@@ -52,17 +52,17 @@ def is_for_a_debugger() -> bool:
 
 class Texts:
     def __init__(self) -> None:
-        self._made: list[tuple[list[_Span], Callable[[], None]]] = []
+        self.made: list[tuple[list[_Span], Callable[[], None]]] = []
 
     def add(self, settle: Callable[[], None]) -> None:
         """Text is being made. `settle` guards its value, or refuses it."""
-        self._made.append((_spans(), settle))
+        self.made.append((_spans(), settle))
 
     def shown(self) -> None:
         """The user's present call only shows its arguments: forget the text that was made in it."""
         for call in _spans()[:1]:
-            self._made = [text for text in self._made if not any(map(call.holds, text[0]))]
+            self.made = [text for text in self.made if not any(map(call.holds, text[0]))]
 
-    def settle(self) -> None:
-        for _, settle in self._made:
+    def settle(self, since: int = 0) -> None:
+        for _, settle in self.made[since:]:
             settle()

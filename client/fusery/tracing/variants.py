@@ -1,17 +1,22 @@
 """One trace of a jit function as a call: its guards, and then its compiled program."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from fusery.array import programs
 from fusery.client import Client
-from fusery.errors import ArgumentError, SizeError
+from fusery.errors import ArgumentError, OutOfRangeError, RaisedError, SizeError
 from fusery.graph import Graph, Node, topological
 from fusery.graph.primitives import Scatter, SetSlice
 from fusery.options import Options
 from fusery.sizes import Dim
 from fusery.tracing import calls
 from fusery.tracing.calls import Trace
+from fusery.tracing.raising import Failures
+from fusery.tracing.session import Session
 
 # Takes a call's args and kwargs, and gives NotImplemented if it is not made for them.
 Variant: TypeAlias = Callable[[Any, Any], Any]
@@ -37,12 +42,17 @@ def suits(trace: Trace, values: Mapping[Dim, int]) -> bool:
 
 def can_retry(graph: Graph) -> bool:
     """Whether another program may take a call whose sizes this one turned down."""
-    is_open = graph.dims or any(node.spec.is_open for node in graph.inputs)
-    return bool(is_open) and not _writes_before_checks(graph)
+    return is_open(graph) and not _writes_before_checks(graph)
+
+
+def is_open(graph: Graph) -> bool:
+    return bool(graph.dims) or any(node.spec.is_open for node in graph.inputs)
 
 
 def _writes_before_checks(graph: Graph) -> bool:
     """Whether a size may depend on what has been written to a donated array."""
+    if graph.donated and graph.has_bodies:
+        return True
     types = {node.spec for node in graph.donated.values()}
     updates = {graph.outputs[index] for index in graph.donated}
     return any(
@@ -67,15 +77,43 @@ def load(
             guards.require_layout(entry.source, entry.value)
         if id(entry) not in read:  # its shape may have been
             guards.require_fit(entry.source, node.spec)
+    _require_apart(session)
     if graph.outputs:
         program = programs.load(graph, options, client)
         fast, flat = program.fast, program.flat
+        if session.failures.may_happen:
+            fast, flat = (_raising(call, session.failures) for call in (fast, flat))
     else:
         fast = flat = tuple
     inputs = [(entry.source, node.spec) for entry, node in zip(entries, graph.inputs)]
     variant, nest = guards.functions(inputs, _results(trace), fast, flat)
     values = [entry.value for entry in entries]
     return _declining(variant) if can_retry(graph) else variant, lambda: nest(flat(*values))
+
+
+def _require_apart(session: Session) -> None:
+    """A write to an argument that was not donated must reach all that NumPy's would."""
+    arrays = [x for x in session.entries.values() if x.value is not None and not x.tensor.scalar]
+    for entry, other in itertools.permutations(arrays, 2):
+        if entry.is_updated:
+            if np.shares_memory(entry.value, other.value):
+                raise ArgumentError(
+                    f"the function writes to '{entry.source.name}', which shares memory with "
+                    f"'{other.source.name}'",
+                    hint="pass a copy of one",
+                )
+            condition = f"not {{1}}({{0}}, {other.source.variable})"
+            session.guards.require(condition, entry.source, np.shares_memory)
+
+
+def _raising(call: Callable[..., Any], failures: Failures) -> Callable[..., Any]:
+    def run(*arrays: Any) -> Any:
+        try:
+            return call(*arrays)
+        except (RaisedError, OutOfRangeError) as error:
+            failures.raise_own(error)
+
+    return run
 
 
 def _declining(variant: Variant) -> Variant:

@@ -14,6 +14,7 @@ from fusery.graph.graph import nodes_for
 from fusery.graph.node import current_origin
 from fusery.sizes import dims_in
 from fusery.tracing import calls, session
+from fusery.tracing.flow import failures
 from fusery.tracing.jitting import Jitted, traceable_of, transformed
 
 
@@ -40,9 +41,16 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Jitted:
         def for_one(*rows: Node) -> list[Node]:
             own = {i: _example(row, paths[i]) for i, row in zip(batches, rows)}
             inside = tree.unflatten(own.get(i, x) for i, x in enumerate(leaves))
-            return results.to_stack(calls.inline(traceable, *inside), rows) or [rows[0]]
+            with failures.apart(session.required()) as failure:
+                stacked = results.to_stack(calls.inline(traceable, *inside), rows) or [rows[0]]
+            raised.extend(failure)
+            return [*stacked, *failure]
 
-        return results.from_stacks(batching.vectorized(for_one, list(batches.values())))
+        raised: list[Node] = []
+        stacks = batching.vectorized(for_one, list(batches.values()))
+        if raised:
+            failures.add(session.required(), ops.binary("max", ops.reduce("max", stacks[-1]), 0))
+        return results.from_stacks(stacks)
 
     return transformed(fn, over_examples)
 

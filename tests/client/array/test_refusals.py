@@ -10,17 +10,9 @@ import fusery as fy
 X = np.arange(6, dtype="f4").reshape(2, 3)
 
 
-def loop(x, n):
-    while x.sum() > 1:
-        x = x / 2
-    return x
-
-
 CASES = {
-    "a branch.*np.where": lambda x, n: x if x.sum() > 0 else -x,
-    "a branch.*np.maximum": lambda x, n: max(x[0]),
-    "a branch.* from 'n'.*static_argnums": lambda x, n: x if n > 1 else -x,
-    "a branch.*bool": lambda x, n: max(x[0, 0].astype("i1"), 1000),
+    "a branch.*fy.cond": lambda x, n: sorted(x[0]),
+    "a branch.* from 'n'.*static_argnums": lambda x, n: [y for y in x if n > 1],
     "np.vectorize.*whole arrays": lambda x, n: np.vectorize(lambda y: y if y > 0 else 0)(x),
     "one element.*np.where": lambda x, n: x > 0 and x < 1,
     "a size, axis.*static_argnums": lambda x, n: [x for _ in range(n)],
@@ -30,7 +22,7 @@ CASES = {
     "length of np.arange.*static_argnums": lambda x, n: np.arange(0, 5, n),
     "a size that test_refusals.py.* computes from data": lambda x, n: range(len(x[x > 0])),
     "no modulus": lambda x, n: pow(n, 2, 5),
-    "Python float": lambda x, n: float(x.sum()),
+    "Python float": lambda x, n: list(map(float, x[0])),
     "item.*return it": lambda x, n: x.sum().item(),
     "tolist": lambda x, n: x.tolist(),
     "np.linalg.eig is not supported.*outside": lambda x, n: np.linalg.eig(x),
@@ -64,12 +56,7 @@ def test_refusal(pattern):
     assert caught.value.where == f"test_refusals.py:{CASES[pattern].__code__.co_firstlineno}"
 
 
-def test_a_loop_on_a_traced_value_is_refused_at_its_line():
-    with pytest.raises(fy.FuseryError, match=f"py:{loop.__code__.co_firstlineno + 1}: a branch"):
-        fy.jit(loop)(X, 2)
-
-
-@pytest.mark.parametrize("attempt", [lambda x: float(x[0, 0]), lambda x: np.linalg.eig(x)])
+@pytest.mark.parametrize("attempt", [lambda x: x[0, 0].item(), lambda x: np.linalg.eig(x)])
 def test_a_refusal_stands_when_the_function_catches_it(attempt):
     def guarded(x):
         try:

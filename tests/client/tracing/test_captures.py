@@ -223,8 +223,11 @@ def test_captured_integers_and_masks_may_decide_shapes():
 
 
 def test_a_captured_float_array_is_never_frozen():
-    with pytest.raises(fy.FuseryError, match="a branch"):
-        fy.jit(lambda x: x if W[0] > 0 else -x)(X)
+    sign = np.ones(1)
+    f = fy.jit(lambda x: x if sign[0] > 0 else -x)
+    assert_array_equal(f(X), X)
+    sign[0] = -1
+    assert_array_equal(f(X), -X)
 
 
 def test_what_a_librarys_object_holds(traces):

@@ -109,7 +109,7 @@ def test_node_by_node():
         ("argnums has 1", lambda: fy.grad(lambda x: x.sum(), 1)(X)),
         ("cotangent of shape", lambda: fy.vjp(np.square, X)[1](X[:2])),
         ("must nest", lambda: fy.vjp(np.square, X)[1]([X])),
-        ("a Python float", lambda: fy.jit(lambda: fy.grad(lambda x: float(x))(1.0))()),
+        ("item", lambda: fy.jit(lambda: fy.grad(lambda x: x.item())(np.float64(1)))()),
     ],
 )
 def test_bad_use(pattern, call):

@@ -1,6 +1,7 @@
 """Reading and writing by index, with NumPy's rules for basic and advanced indices."""
 
 import contextlib
+import itertools
 import operator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from fusery.array import dispatch, lazy, masked, recording, table
 from fusery.array.convert import asarray, destination, node_as, operand, result_type
 from fusery.array.masked import Masked, MaskedAxis
+from fusery.array.rules import places
 from fusery.array.rules.indices import (
     ALL,
     basic_view,
@@ -25,6 +27,7 @@ from fusery.array.tensor import Tensor
 from fusery.errors import OutOfRangeError, ShapeError, UnsupportedError
 from fusery.graph import ops, selections
 from fusery.graph.node import Node
+from fusery.graph.primitives import Gather, Scatter, SetSlice
 from fusery.graph.spec import BOOL, Shape
 from fusery.sizes import common
 
@@ -52,10 +55,36 @@ class _Selection:
         gathered = [*self.indices[0].shape, *rest]
         return tuple(gathered[axis] for axis in self.order)
 
+    @property
+    def _is_row(self) -> bool:
+        """Whether it is one row or element of an array that a loop or a branch works on."""
+        return not self.indices[0].shape and self.perm == sorted(self.perm) and recording.in_body()
+
+    def _is_read(self, old: Node, whole: Node) -> bool:
+        return isinstance(old.op, Gather) and old.operands == (whole, *self.indices)
+
+    def _within_row(self, whole: Node, part: Node) -> Node | None:
+        """A write to part of the row, as in `a[i][j] = v`, as one to the array."""
+        if not (isinstance(part.op, Scatter | SetSlice) and self._is_read(part.operands[0], whole)):
+            return None
+        _, patch, *indices = part.operands
+        if isinstance(part.op, Scatter):
+            return ops.scatter(part.op.fn, whole, patch, *self.indices, *indices)
+        starts, ones = map(places.position, self.indices, whole.shape), (1,) * len(self.indices)
+        op = SetSlice((*starts, *part.op.starts), ones + part.op.steps)
+        return op(whole, ops.reshape(patch, ones + patch.shape))
+
     def read(self, whole: Node) -> Node:
+        if self._is_row and isinstance(whole.op, Gather) and not whole.operands[1].shape:
+            return ops.gather(*whole.operands, *self.indices)
         return ops.transpose(ops.gather(ops.transpose(whole, self.perm), *self.indices), self.order)
 
     def write(self, whole: Node, part: Node, fn: str = "set") -> Node:
+        if self._is_row and fn == "set":
+            if within := self._within_row(whole, part):
+                return within
+            if whole.op == Scatter("set") and whole.operands[1:] == (part, *self.indices):
+                return whole  # `x[i] += y` stores the same row twice
         updates = ops.transpose(fitted(part, self.shape), _inverse(self.order))
         whole = ops.transpose(whole, self.perm)
         if self.axis is None:
@@ -129,8 +158,8 @@ def _selected(x: Tensor, items: list[Any], gathered: bool) -> _Selection:
 
 def _adjacent(items: list[Any]) -> bool:
     """Whether nothing parts the index arrays. If something does, their axes come first."""
-    places = [i for i, item in enumerate(items) if isinstance(item, Tensor | int)]
-    return places[-1] - places[0] == len(places) - 1
+    at = [i for i, item in enumerate(items) if isinstance(item, Tensor | int)]
+    return at[-1] - at[0] == len(at) - 1
 
 
 def _is_integer(item: Tensor) -> bool:
@@ -191,11 +220,35 @@ def fitted(value: Node, shape: Shape) -> Node:
     return ops.broadcast_to(ops.reshape(value, value.shape[extra:]), shape)
 
 
+def _in_control(x: Tensor, items: list[Any]) -> tuple[Tensor, list[Any]]:
+    """An index in a loop or a branch, as one that touches only what it names.
+
+    A traced step becomes a view. Traced integers become sizes, unless they pick a whole row.
+    """
+    if not recording.has_control():
+        return x, items
+    axes = list(itertools.accumulate(map(width, items), initial=0))
+    for place, (item, axis) in enumerate(zip(items, axes)):
+        if isinstance(item, slice) and places.is_unknown(item.step):
+            perm = [axis, *(other for other in range(x.ndim) if other != axis)]
+            selection = _Selection(x, perm, [places.stepped(x.shape[axis], item)], axis, None)
+            x, items[place] = x.viewed(selection.read, selection.write, None), ALL
+    arrays = [item for item in items if isinstance(item, Tensor)]
+    rest = itertools.dropwhile(lambda item: isinstance(item, Tensor | int), items)
+    is_row = all(item is Ellipsis or is_whole(item) for item in rest)
+    if is_row or not (all(map(_is_integer, arrays)) and recording.in_body()) or 0 in x.shape:
+        return x, items
+    return x, [
+        places.position(item.node, x.shape[axis]) if isinstance(item, Tensor) else item
+        for item, axis in zip(items, axes)
+    ]
+
+
 @implements(operator.getitem, as_is=True)
 def getitem(x: Tensor, key: Any) -> Any:
     if isinstance(x, Masked) and (beside := _beside_masked_axis(x, key)) is not None:
         return beside
-    x, items = asarray(x), parsed(x, key)  # a view of a scalar is one of a copy
+    x, items = _in_control(asarray(x), parsed(x, key))  # a view of a scalar is one of a copy
     arrays = [item for item in items if isinstance(item, Tensor)]
     if not arrays:
         result = basic_view(x, items)
@@ -231,7 +284,7 @@ def _beside_masked_axis(x: Masked, key: Any) -> Masked | None:
 
 @implements(operator.setitem, as_is=True)
 def setitem(x: Tensor, key: Any, value: Any) -> None:
-    items, value = parsed(destination(x), key), operand(value)
+    (x, items), value = _in_control(x, parsed(destination(x), key)), operand(value)
     if not any(isinstance(item, Tensor) for item in items):
         view = basic_view(x, items)
         view.storage.store(fitted(node_as(value, x.dtype), view.shape))

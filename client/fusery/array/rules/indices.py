@@ -8,11 +8,12 @@ import numpy as np
 
 from fusery.array import recording, sizing
 from fusery.array.convert import asarray
+from fusery.array.rules.places import exact_region, inside, is_unknown
 from fusery.array.tensor import Tensor, traced
 from fusery.errors import OutOfRangeError
 from fusery.graph import ops
 from fusery.graph.node import Node
-from fusery.graph.primitives import Reshape, SetSlice, Slice
+from fusery.graph.primitives import Reshape, Scatter, SetSlice, Slice
 from fusery.graph.spec import BOOL, INT64, Shape
 from fusery.sizes import always, dims_in, is_open, largest
 
@@ -85,10 +86,14 @@ def _region(extent: int, part: slice) -> tuple[int, int, int]:
     Ends that depend on data are taken to lie inside the axis, which the program checks. So
     `x[i : i + 4]` has 4 elements, and not a size of its own.
     """
+    if recording.has_control() and any(map(is_unknown, (part.start, part.stop))):
+        return exact_region(extent, part)
     start, stop = (sizing.slice_bound(end, extent) for end in (part.start, part.stop))
     step = 1 if part.step is None else operator.index(part.step)
     given = [end for end in (start, stop) if end is not None]
     from_data = any(dim.source and dim not in dims_in([extent]) for dim in dims_in(given))
+    if from_data and (trace := recording.active.get()) and not recording.is_exact():
+        trace.trusts_slices = True
     from_the_end = any(end != 0 and always(-end) for end in given)
     if from_data and step == 1 and not (from_the_end or recording.is_exact()):
         first, end = start or 0, extent if stop is None else stop
@@ -113,6 +118,8 @@ class _Part:
         return ops.reshape(whole if is_all else self.op(whole), self.shape)
 
     def write(self, whole: Node, part: Node) -> Node:
+        if recording.in_body() and (element := self._element(whole, part)):
+            return element
         region, patch = self._narrowed(whole, part) or (self.op, part)
         patch = ops.reshape(patch, region.shape)
         if not patch.spec.size:
@@ -124,15 +131,31 @@ class _Part:
             whole = whole.operands[0]  # `x[i] += y` stores the same slice twice
         return op(whole, patch)
 
+    def _is_read(self, old: Node, whole: Node) -> bool:
+        old = old.operands[0] if isinstance(old.op, Reshape) else old
+        return old.op == self.op and old.operands[0] is whole
+
+    def _element(self, whole: Node, part: Node) -> Node | None:
+        """A write to one element of this part at traced indices, as one to the array."""
+        if not isinstance(part.op, Scatter) or part.operands[1].shape or part.operands[2].shape:
+            return None
+        old, value, *given = part.operands
+        if not self._is_read(old, whole) or None in self.axes:
+            return None
+        indices = [ops.constant(start, INT64) for start in self.op.starts]
+        for axis, index, size in zip(self.axes, given, self.shape):
+            assert axis is not None
+            place, step = inside(index, size), self.op.steps[axis]
+            indices[axis] += place if step == 1 else place * step
+        return part.op(whole, value, *indices)
+
     def _narrowed(self, whole: Node, part: Node) -> tuple[Slice, Node] | None:
         """A write to an open slice of this part, as one to the array, which can be in place."""
         if not isinstance(inner := part.op, SetSlice):
             return None
         old, patch = part.operands
-        if not (patch.spec.is_open or any(map(is_open, inner.starts))):
-            return None
-        old = old.operands[0] if isinstance(old.op, Reshape) else old
-        if old.op != self.op or old.operands[0] is not whole:
+        is_open_slice = patch.spec.is_open or any(map(is_open, inner.starts))
+        if not (is_open_slice or recording.in_body()) or not self._is_read(old, whole):
             return None
         starts, shape, steps = map(list, (self.op.starts, self.op.shape, self.op.steps))
         for axis, start, size, step in zip(self.axes, inner.starts, patch.shape, inner.steps):
@@ -155,7 +178,7 @@ def basic_view(x: Tensor, items: list[Any]) -> Tensor:
         if item is None:
             axes.append(None)
             strides.append(0)
-        elif isinstance(item, int):
+        elif isinstance(item, int) or is_open(item):
             regions.append((item + x.shape[axis] if item < 0 else item, 1, 1))
         elif item is not Ellipsis:
             regions.append(_region(x.shape[axis], item))

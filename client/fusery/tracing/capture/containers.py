@@ -118,6 +118,7 @@ def stand_in(real: Any, source: Provenance, rebinder: Rebinder) -> Any:
     def before_change(key: Any, value: Any) -> None:
         nonlocal announced
         announced = True
+        rebinder.session.note_change(copy, source.name)
         if type(key) is int and key < 0 and not isinstance(real, dict):
             key += len(real)
         old = None if isinstance(key, slice) else items.get(key)

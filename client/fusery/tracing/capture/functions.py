@@ -14,6 +14,7 @@ from fusery.tracing.capture.rebinder import MISSING, Rebinder
 from fusery.tracing.capture.rewriting import rewritten
 from fusery.tracing.capture.wrappers import Wrapper
 from fusery.tracing.effects import module_of
+from fusery.tracing.flow.source import has_loop
 from fusery.tracing.guards import Provenance
 
 _BUILT_IN = frozenset(name for name, x in vars(builtins).items() if module_of(x) == "builtins")
@@ -129,6 +130,7 @@ class Functions:
         copy = _like(real, code, self.namespace(real.__globals__), cells)
         self._rebinder.remember(real, source, copy)  # before its closure, which may hold itself
         self._codes.append(real.__code__)
+        self._rebinder.session.has_loops |= has_loop(real.__code__)
         # What a function captures is not an argument, even if the function itself is one.
         inside = Provenance(source.variable, "")
         for index, (name, cell) in enumerate(zip(real.__code__.co_freevars, cells)):

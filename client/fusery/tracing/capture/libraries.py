@@ -3,7 +3,6 @@
 import functools
 import heapq
 import json
-import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -12,19 +11,19 @@ import numpy as np
 
 from fusery import sizes, trees
 from fusery.array import Tensor, asarray, dispatch, erf, sizing, table
-from fusery.array.convert import holds_arrays, weak_type
+from fusery.array.convert import holds_arrays, provided, weak_type
 from fusery.array.memory import ArrayMemory
-from fusery.array.recording import UnknownValueError
 from fusery.array.rules.ufuncs import as_size
 from fusery.array.tensor import serialised
 from fusery.array.tensor import traced as traced_size
-from fusery.errors import DTypeError, OpenSizeError, UnsupportedError
+from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph import complexes
 from fusery.graph.spec import COMPLEX128, FLOAT64, INT64, SHORT_NAMES
 from fusery.tracing import effects, session
 from fusery.tracing.capture.containers import Outside
 from fusery.tracing.capture.wrappers import Substitute, Wrapper, unwrapped
 from fusery.tracing.effects import module_of
+from fusery.tracing.flow import folds, kinds
 
 _SCALAR_TYPES = {dtype.type for dtype in SHORT_NAMES}
 _JOINERS = {id(np.r_): np.hstack, id(np.c_): np.column_stack}
@@ -84,8 +83,11 @@ def _dumps(obj: Any, **options: Any) -> str:
 
 def _warn(message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
     trace = session.current()
+    effect = effects.Effect(effects.Purity.IO, "warns", "do that outside the function")
     if trace and trace.speculative:  # which may be traced again, and would then warn twice
-        trace.use(effects.Effect(effects.Purity.IO, "warns", "do that outside the function"))
+        trace.use(effect)
+    elif trace:
+        trace.note_effect(effect)
     warnings.warn(message, category, stacklevel + 2, *rest, **more)  # past this and its stand-in
     if trace:
         trace.texts.shown()
@@ -170,13 +172,6 @@ def _has_tensors(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in trees.flatten(value)[0])
 
 
-def _is_wide_number(x: Any) -> bool:
-    """Not a narrow integer, whose dtype might not hold the Python number beside it."""
-    if not isinstance(x, Tensor | np.generic):
-        return weak_type(x) is not None
-    return not x.shape and (x.dtype.kind == "f" or x.dtype == INT64)
-
-
 class _Extreme(Wrapper):
     """The built-in max or min, which selects among traced scalars where it would have to branch."""
 
@@ -190,18 +185,19 @@ class _Extreme(Wrapper):
             return traced_size(
                 functools.reduce(sizes.maximum if real is max else sizes.minimum, found)
             )
-        try:
+        if not (items and all(kinds.is_numeric(x) and not kinds.shape_of(x) for x in items)):
             return real(items)
-        except (UnknownValueError, OpenSizeError):
-            if not all(map(_is_wide_number, items)):
-                raise
-        return functools.reduce(self._better, items)
+        return functools.reduce(functools.partial(folds.extreme, real is max), items)
 
-    def _better(self, best: Any, other: Any) -> Any:
-        beats = operator.gt if self.__wrapped__ is max else operator.lt
-        chosen = dispatch.call(np.where, beats(other, best), other, best)
-        weak = bool(weak_type(best) and weak_type(other))
-        return Tensor.over(ArrayMemory(chosen.node), scalar=True, weak=weak)
+
+def _whole_root(n: Any) -> Any:
+    root = np.sqrt(n.astype(FLOAT64)).astype(INT64)  # which rounding may have made 1 too large
+    return provided(n >= 0, root - (root * root > n), "isqrt() argument must be nonnegative")
+
+
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    allowed = np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
+    return (a == b) | (np.isfinite(a - b) & (abs(a - b) <= allowed))
 
 
 _SAME_IN_NUMPY = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh
@@ -214,24 +210,34 @@ _MATH: dict[str, Callable[..., Any]] = {
     "ceil": lambda x: np.ceil(x).astype(int),
     "trunc": lambda x: np.trunc(x).astype(int),
     "erf": erf,
+    "isclose": _is_close,
+    "ldexp": lambda x, exponent: np.ldexp(x, exponent.astype(INT64)),
+    "gcd": lambda *numbers: functools.reduce(np.gcd, numbers, 0),
+    "lcm": lambda *numbers: functools.reduce(np.lcm, numbers, 1),
+    "isqrt": _whole_root,
 }
+_OF_INTEGERS = ("gcd", "lcm", "isqrt")
 
 
 def _is_math(value: Any) -> bool:
     return callable(value) and module_of(value) == "math" and value.__name__ in _MATH
 
 
-def _in_float64(function: Any, args: Sequence[Any]) -> Any:
+def _in_float64(function: Any, args: Sequence[Any], **options: Any) -> Any:
+    if function.__name__ in _OF_INTEGERS:
+        if any(asarray(x).dtype.kind not in "biu" for x in args):
+            raise TypeError(f"{function.__name__}() takes integers")
+        return _MATH[function.__name__](*[asarray(x, INT64) for x in args])
     if function.__name__ in ("floor", "ceil", "trunc") and asarray(args[0]).dtype.kind in "iu":
         return asarray(args[0], INT64)  # which float64 might round
-    return _MATH[function.__name__](*[asarray(x, FLOAT64) for x in args])
+    return _MATH[function.__name__](*[asarray(x, FLOAT64) for x in args], **options)
 
 
 class _MathFunction(Wrapper):
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **options: Any) -> Any:
         if not _has_traced_number(args):
-            return self.__wrapped__(*args)
-        result = _in_float64(self.__wrapped__, args)
+            return self.__wrapped__(*args, **options)
+        result = _in_float64(self.__wrapped__, args, **options)
         if result.dtype == FLOAT64 and sizing.was_opened(result):
             sizing.assume(np.isfinite(result))  # where Python raises
         return _python_number(result)

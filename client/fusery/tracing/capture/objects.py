@@ -56,13 +56,13 @@ class _Attributes:
         self.source = _source_of_attributes(real, source, rebinder)
         self.own = vars(real) if type(real).__dictoffset__ else None
         self.read: dict[str, Any] = {}
-        self.written: dict[str, Any] = {}
+        self.written: dict[str, types.CellType] = {}  # in cells, which a branch can carry
 
     def get(self, name: str) -> Any:
         """An attribute that is stored, or MISSING for a method, a property or nothing."""
         if name not in self.read:
             self.read[name] = self._fetch(name) if self._is_stored(name) else MISSING
-        return self.written.get(name, self.read[name])
+        return self.written[name].cell_contents if name in self.written else self.read[name]
 
     def _fetch(self, name: str) -> Any:
         source = self.rebinder.guards.attribute(self.source, name)
@@ -104,7 +104,8 @@ class _Attributes:
             raise AttributeError(f"'{type(self.real).__name__}' object has no attribute '__dict__'")
         guards = self.rebinder.guards
         guards.require_names(guards.attribute(self.source, "__dict__"), self.own)
-        return {name: self._own(name) for name in self.own} | self.written
+        written = {name: cell.cell_contents for name, cell in self.written.items()}
+        return {name: self._own(name) for name in self.own} | written
 
     def _own(self, name: str) -> Any:
         """What is in `__dict__`, even where a descriptor of that name keeps it there."""
@@ -119,8 +120,11 @@ class _Attributes:
             self.rebinder.session.replace(self.source, None, None)
             return
         self.get(name)
-        self.rebinder.session.replace(self.source.part("", name), self.read[name], value)
-        self.written[name] = value
+        session, source = self.rebinder.session, self.source.part("", name)
+        session.replace(source, self.read[name], value)
+        cell = self.written.setdefault(name, types.CellType(self.read[name]))
+        session.note_change(cell, source.name)
+        cell.cell_contents = value
 
 
 class CachedProperty(functools.cached_property[Any]):

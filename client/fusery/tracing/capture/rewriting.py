@@ -13,6 +13,7 @@ from typing import Any
 from fusery.array import Tensor
 from fusery.array.tensor import example_of, in_text
 from fusery.tracing.capture.questions import Questions
+from fusery.tracing.flow import source
 
 _CATCHERS = {"AttributeError", "Exception"}
 
@@ -58,25 +59,41 @@ def rewritten(code: CodeType, questions: Questions) -> CodeType:
 
     def bound(constant: Any) -> Any:
         if isinstance(constant, CodeType):
-            return rewritten(constant, questions)
-        return _Hook(constant.function, questions) if isinstance(constant, _Hook) else constant
+            return constant.replace(co_consts=tuple(map(bound, constant.co_consts)))
+        if isinstance(constant, _Hook):
+            return _Hook(constant.function, questions)
+        return source.linked(constant)
 
-    hooked = _with_hooks(code, code.co_filename)
-    return hooked.replace(co_consts=tuple(map(bound, hooked.co_consts)))
+    return bound(_prepared(code, code.co_filename))  # type: ignore[no-any-return]
 
 
-def _hook_for(step: dis.Instruction, code: CodeType) -> _Hook | None:
+@functools.lru_cache(maxsize=1024)
+def _prepared(code: CodeType, file: str) -> CodeType:
+    """The file is part of the cache's key, since code from two files may compare equal."""
+    return _throughout(source.rewritten(code), catches=False)
+
+
+def _throughout(code: CodeType, catches: bool) -> CodeType:
+    """A block of a function that `catches` errors of attributes is code of its own."""
+    catches = catches or not _CATCHERS.isdisjoint(code.co_names)
+    hooked = _with_hooks(code, catches)
+    constants = (
+        _throughout(x, catches) if isinstance(x, CodeType) else x for x in hooked.co_consts
+    )
+    return hooked.replace(co_consts=tuple(constants))
+
+
+def _hook_for(step: dis.Instruction, catches: bool) -> _Hook | None:
     if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        return None if _CATCHERS.isdisjoint(code.co_names) else _PROBE
+        return _PROBE if catches else None
     if step.opname == "BINARY_OP":
         return _MODULO if step.argrepr == "%" else None
     return {"IS_OP": _IS, "MATCH_CLASS": _MATCH, **dict.fromkeys(_FLAGS, _FLAG)}.get(step.opname)
 
 
-@functools.lru_cache(maxsize=1024)
-def _with_hooks(code: CodeType, file: str) -> CodeType:
-    """The file is part of the cache's key, since code from two files may compare equal."""
-    hooks = [_hook_for(x, code) for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+def _with_hooks(code: CodeType, catches: bool) -> CodeType:
+    real = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    hooks = [_hook_for(step, catches) for step in real]
     if not any(hooks):
         return code
     from bytecode import Bytecode, Instr

@@ -93,6 +93,9 @@ class Values(Rebinder):
             return MappingProxyType(items) if kind is MappingProxyType else items
         if isinstance(value, FunctionType):
             return self._function(value, source)
+        if kind.__module__.startswith("numba.") and hasattr(value, "py_func"):  # as @njit gives
+            guards.require_identity(source, value)
+            return self.rebind(value.py_func, guards.fixed(value.py_func, source.name))
         if isinstance(value, MethodType | BuiltinMethodType) and _is_bound_to_object(value):
             return self._method(value, source)
         if isinstance(value, holders.KINDS):
@@ -155,6 +158,8 @@ class Values(Rebinder):
         else:
             is_float = type(value) in (float, complex)
             is_number = is_float or (type(value) is int and -(2**63) <= value < 2**63)
+        if source.role is not Role.CAPTURED and source.name in self.session.compiled_in:
+            return False
         if source.numbers is Numbers.CHANGING and is_float and is_number:
             self.session.floats[source.name] = value
             return bool(self.session.floats_seen.get(source.name, value) != value)

@@ -1,0 +1,192 @@
+"""Tracing a loop's body once for all its steps.
+
+A first pass shows what the body changes. That becomes the state, and the body is traced again on
+parameters, until it gives a state of the types that it was given.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusery.array import Tensor
+from fusery.array.memory import ArrayMemory, Doubt
+from fusery.array.tensor import number
+from fusery.graph import Node, control, integers, ops
+from fusery.graph.bodies import Region, parameters
+from fusery.graph.spec import INT64
+from fusery.tracing.flow import failures, overflow, swaps
+from fusery.tracing.flow.kinds import Rules
+from fusery.tracing.flow.merging import Key, Merger
+from fusery.tracing.flow.scopes import Exit, Flag, Outcome, Scope, refusal
+
+_PASSES = 12
+_GROWTH = "make an array of the largest size before the loop, write into that, and count"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is left of a loop."""
+
+    step: Callable[[Tensor], tuple[Flag, Exit]]  # from its number: whether to go on, and the exit
+    count: int | Tensor | None
+    go: Flag
+    rules: Rules
+    has_else: bool = False
+    is_optional: bool = False  # whether it could be unrolled instead
+    is_pythons: bool = False  # whether it could, with the loops around it or in another trace
+
+    @property
+    def surely_runs(self) -> bool:
+        return self.go is True and (self.count is None or _range_of(self.count)[0] > 0)
+
+
+def _range_of(count: int | Tensor | None) -> integers.Range:
+    if isinstance(count, Tensor):
+        return integers.range_of(count.node)
+    return (0, math.inf) if count is None else (count, count)
+
+
+@dataclass
+class _State:
+    """What the passes so far have shown to change."""
+
+    merger: Merger
+    unread: list[Key]
+    written: list[ArrayMemory]
+    doubts: dict[ArrayMemory, Doubt]
+
+    @staticmethod
+    def of(scope: Scope, plan: Plan, paths: Sequence[Outcome]) -> "_State":
+        places = list(dict.fromkeys(x for path in paths for x in path.places))
+        keys: list[Key] = [*places, "returned", *["leaves"] * plan.has_else]
+        unread: list[Key] = [x for x in places if x.owner in scope.fresh and plan.surely_runs]
+        doubts = {x: doubt for path in paths for x, (_, doubt) in path.memories.items() if doubt}
+        memories = dict.fromkeys(x for path in paths for x in path.memories)
+        written = [
+            x for x in memories if x not in doubts and x is not scope.session.failures.memory
+        ]
+        return _State(Merger(scope, paths, keys, plan.rules, unread), unread, written, doubts)
+
+    @property
+    def layout(self) -> Any:
+        return self.merger.layout, self.written, list(self.doubts)
+
+
+@dataclass
+class _Pass:
+    outcome: Outcome = field(default_factory=Outcome)
+    parameters: list[Node] = field(default_factory=list)
+    given: list[Tensor] = field(default_factory=list)  # for the merger's columns
+    again: Flag = True
+
+
+def roll(scope: Scope, plan: Plan, seen: Sequence[Outcome] = ()) -> Exit:
+    """`seen` are the outcomes of steps that were run and taken back. They save a pass."""
+    paths = [Outcome(), *seen]
+    state = _State.of(scope, plan, paths)
+    for _ in range(_PASSES):
+        scope.forget()
+        last = _trace(scope, plan, state)
+        paths.append(last.outcome)
+        before, state = state, _State.of(scope, plan, paths)
+        if state.layout == before.layout:
+            return _emit(scope, plan, state, last)
+    raise refusal("the shape of a variable grows in this loop, without a bound", _GROWTH)
+
+
+def _trace(scope: Scope, plan: Plan, state: _State) -> _Pass:
+    session, merger = scope.session, state.merger
+    specs = [control.COUNT, *(x.value.spec for x in state.written), *merger.specs]
+    done = _Pass(parameters=parameters(specs))
+    index, *nodes = done.parameters
+    with scope.tracing(done.outcome):
+        integers.declare_index(index, 0, _range_of(plan.count)[1] - 1)
+        for memory, node in zip(state.written, nodes):
+            scope.write(memory, node)
+        for memory, doubt in state.doubts.items():
+            scope.write(memory, memory.value, doubt)
+        if failures.is_fine(session.failures.memory):  # a step runs only while nothing has failed
+            scope.write(session.failures.memory, ops.constant(0))
+        done.given = merger.tensors(nodes[len(state.written) :])
+        merger.assign(done.given, but=state.unread)
+        mark = session.mark()
+        try:
+            done.again, done.outcome.exit = plan.step(number(index))
+        except IndexError as error:  # as of an empty array, in a loop that then takes no step
+            if plan.surely_runs or not failures.can_wait(error, session):
+                raise
+            failures.fail_if(session, True, error)
+        if plan.is_optional:
+            session.texts.settle(since=mark.texts)
+    return done
+
+
+def _emit(scope: Scope, plan: Plan, state: _State, last: _Pass) -> Exit:
+    session, merger = scope.session, state.merger
+    cycles = swaps.cycles(merger, last.given, state.doubts)
+    swapped = {array.storage for cycle in cycles for _, array in cycle}
+    for memory, doubt in state.doubts.items():
+        if memory.before_write and memory not in swapped:  # an argument, which the caller reads
+            raise doubt.error()
+    is_counted = last.again is True and plan.go is True and plan.count is not None
+    results, failure, steps = _loop(scope, plan, state, last, bool(cycles) and not is_counted)
+    for memory, node in zip(state.written, results):
+        scope.write(memory, node)
+    for memory, doubt in state.doubts.items():
+        scope.write(memory, memory.value, doubt)
+    if failure is not None:
+        failures.add(session, failure)
+    if plan.surely_runs:
+        merger.forget_first_path()
+    tensors = merger.tensors(results[len(state.written) :])
+    for cycle in cycles:
+        count = plan.count if isinstance(plan.count, int) else ops.binary("max", _count(plan), 0)
+        swaps.settle(scope, cycle, tensors, steps or count)
+    exit = merger.assign(tensors)
+    merger.freeze_sources()
+    session.has_control |= not plan.is_optional or any(x.dtype.kind in "iu" for x in tensors)
+    session.has_rolled |= plan.is_optional
+    return exit
+
+
+def _loop(
+    scope: Scope, plan: Plan, state: _State, last: _Pass, counts_steps: bool
+) -> tuple[list[Node], Node | None, Node | None]:
+    """The last state, the number of a failure if there may be one, and the steps if asked for."""
+    session, merger, (index, *given) = scope.session, state.merger, last.parameters
+    failure, made = session.failures.memory, last.outcome.made
+    known = [*(x.value for x in state.written), *merger.nodes(0)]
+    first = [x or ops.full_like(parameter, 0) for x, parameter in zip(known, given)]
+    go = _both(plan.go, failures.is_fine(failure))
+    with scope.resumed(last.outcome):
+        known = [*(x.value for x in state.written), *merger.nodes(-1)]
+        new = [x or parameter for x, parameter in zip(known, given)]
+        again = _both(last.again, fine := failures.is_fine(failure))
+        more = [fine and failure.value, index + 1 if counts_steps else None]
+    if plan.is_pythons:
+        columns = enumerate(merger.columns, len(state.written))
+        ints = (i for i, x in columns if x.kind.weak and x.kind.spec.dtype == INT64)
+        carried = {given[i]: (first[i], new[i]) for i in ints}
+        overflow.refuse(index, _range_of(plan.count)[1], carried, [again, *new], set(made))
+    results: list[Node] = []
+    if outputs := [*new, *filter(None, more)]:
+        extra = parameters([control.COUNT] * (len(outputs) - len(new)), len(last.parameters))
+        region = Region.of([index, *given, *extra], made, [again, *outputs])
+        first += (ops.constant(0) for _ in extra)
+        results = control.loop_over(region, first, _count(plan), go)
+        session.loops.add(results[0].operands[0])
+    rest = iter(results[len(new) :])
+    code, steps = (x and next(rest) for x in more)
+    return results[: len(new)], code, steps
+
+
+def _count(plan: Plan) -> Node:
+    if isinstance(plan.count, Tensor):
+        return plan.count.node
+    return ops.constant(control.ENDLESS if plan.count is None else plan.count, INT64)
+
+
+def _both(flag: Flag, other: Node | None) -> Node:
+    node = flag.node if isinstance(flag, Tensor) else ops.constant(flag)
+    return node if other is None else other if flag is True else node & other
