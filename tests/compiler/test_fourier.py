@@ -82,6 +82,14 @@ def test_rows_are_one_kernel_and_tables_are_not_in_the_graph():
     assert len(graph.to_json()) < 1000 and not plan.constants
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_pairs_are_moved_as_whole_vectors(dtype):
+    planes = np.arange(2 * 37).astype(dtype).reshape(2, 37)
+    pairs = planes.T.copy()
+    graph = fy.trace(lambda a, b: (a.T + 1, b.T + 1), planes, pairs)
+    check_results(run_compiled(graph, planes, pairs), [pairs + 1, planes + 1], 0)
+
+
 def spectra(x):
     z = np.fft.rfft(x, 12) * np.fft.rfftfreq(12, 0.1)
     return np.fft.irfft(z, 9).sum() * np.fft.irfft(z**2)[1, 3] + abs(np.fft.ifft2(z))[2, 1]

@@ -10,6 +10,7 @@ from itertools import accumulate
 from fusery.graph import Graph, Node, origin, topological
 from fusery.graph.graph import input_of
 from fusery.graph.node import on_device
+from fusery.graph.primitives import Fourier
 from fusery.graph.spec import INT64
 from fusery_compiler.ir import dialect, memory
 from fusery_compiler.ir.kernel import Buffer, Kernel
@@ -59,7 +60,9 @@ class Fusion:
 def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | None = None) -> Plan:
     """`source` is the graph before optimisation, which may drop inputs, dims and conditions."""
     slots = source.slots
-    passes = [absorb_scales, expand_transforms, Pass("place", policy.placement.place)]
+    passes = [absorb_scales, Pass("place", policy.placement.place)]
+    if any(isinstance(node.op, Fourier) for node in graph.every_node):
+        passes.insert(1, expand_transforms)
     if policy.fuse and all(each.traits.attention for each in policy.placement.backends.values()):
         passes.insert(0, find_attention)
     graph = everywhere(skip_unused_rows)(adapt_bodies(graph))

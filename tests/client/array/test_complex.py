@@ -232,3 +232,23 @@ def test_an_escape_time_loop_is_one_kernel():
     graph = escape_time()
     assert sum(map(is_procedure, plan_of(graph).kernels.values())) == 1
     check_compiled(graph, np.array(0.4 + 0.5j))
+
+
+def _orbits(z, n):
+    total, w, counts = 0, 1.0, np.zeros(len(z), int)
+    out = np.zeros((len(z), 2), complex)
+    for i in range(n):
+        c, point = complex(z[i].real, z[i].imag / 2), 0j
+        while abs(point) <= 2 and counts[i] < 20:
+            point = point * point + c
+            counts[i] += 1
+        total += z[i] * cmath.exp(1j * i)
+        if total.imag > 0:
+            w = w * 1j
+        out[i] = point, w
+        out.imag[i, 0] += abs(total)
+    return total, w, counts, out
+
+
+def test_python_loops_widen_their_state():
+    assert_same(optimized(_orbits, Z.ravel(), 12), _orbits(Z.ravel(), 12))

@@ -2,7 +2,7 @@
 
 import math
 
-from fusery.graph import Graph, Node, complexes, ops, origin
+from fusery.graph import Node, complexes, ops, origin
 from fusery.graph.primitives import Concat, Fourier
 from fusery.graph.spec import accumulator
 from fusery_compiler.passes import Pass
@@ -11,11 +11,6 @@ from fusery_compiler.passes.constants import is_splat
 from fusery_compiler.planner.fourier import tables
 from fusery_compiler.planner.fourier.passes import Transform, in_order, side_by_side
 from fusery_compiler.planner.internal import RowMajor
-
-
-def _expand(graph: Graph) -> Graph:
-    has_any = any(isinstance(node.op, Fourier) for node in graph.nodes)
-    return graph.rewrite(_expanded) if has_any else graph
 
 
 def _expanded(node: Node) -> Node:
@@ -94,4 +89,4 @@ def _to_reals(z: Parts, size: int, scale: float) -> Node:
     return Parts.of(Transform(1, scale)(z)).re
 
 
-expand_transforms = Pass("expand_transforms", _expand)
+expand_transforms = Pass("expand_transforms", lambda graph: graph.rewrite(_expanded))
