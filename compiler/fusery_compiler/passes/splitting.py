@@ -118,7 +118,8 @@ def _value(node: Node, operands: list[Any]) -> Value:
         case p.Constant():
             return Parts(ops.constant(op.evaluate().real), ops.constant(op.evaluate().imag))
         case p.Blank():
-            return Parts(*(ops.blank((), FLOAT_OF[node.dtype]) for _ in range(2)))
+            re, im = (ops.blank((), FLOAT_OF[node.dtype]) for _ in range(2))
+            return Parts(re, im)
         case p.Pairs():
             (z,) = operands
             return z.pairs or complexes.paired(z.re, z.im) if isinstance(z, Parts) else Parts.of(z)
