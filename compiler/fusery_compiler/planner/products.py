@@ -6,7 +6,6 @@ from dataclasses import replace
 from fusery.graph import ops
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import accumulator
-from fusery.sizes import is_open
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.estimates import (
     is_backward,
@@ -32,6 +31,7 @@ from fusery_compiler.planner.internal import ChainedProduct
 from fusery_compiler.planner.program import Program
 
 STRIP = 64  # columns, whose sums stay in registers
+STRIPPED_BYTES = 2**20  # of a matrix that is worth laying out so in each call
 
 
 def product_of(program: Program, a: Formula, b: Formula, read_transposed: bool = False) -> Product:
@@ -112,13 +112,13 @@ def _with_batches_as_rows(product: Product) -> Product:
 
 
 def _in_strips(program: Program, product: Product, x: Formula) -> Formula:
-    """Weights that a loop multiplies a vector by stay in the cache, so their order matters. In
-    strips of columns they are one stream, and no sum runs across the lanes."""
+    """A matrix that a loop multiplies vectors by stays in the cache, so its order matters. In
+    strips of columns it is one stream, and no sum runs across the lanes."""
     kept = product.rows or product.columns
-    if not (kept and product.depth and x.access and program.is_fixed(x)) or _repeated(product, x):
+    if not (kept and product.depth and x.access) or _repeated(product, x) or x.is_open:
         return x
-    axis = kept[-1]
-    if any(map(is_open, x.axes)) or x.axes[axis] < STRIP // 4:
+    axis, is_small = kept[-1], x.size * x.dtype.itemsize <= STRIPPED_BYTES
+    if x.axes[axis] < STRIP // 4 or not (program.is_steady(x) if is_small else program.is_fixed(x)):
         return x
     width = next((n for n in (STRIP, STRIP // 2) if x.axes[axis] % n == 0), x.axes[axis])
     if width < x.axes[axis]:
