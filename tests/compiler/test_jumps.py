@@ -15,11 +15,12 @@ from fusery.options import Options
 from fusery.sizes import Dim, largest
 from fusery_compiler import driver
 from fusery_compiler.ir import dialect
-from fusery_compiler.ir.plan import Jump, Launch
+from fusery_compiler.ir.plan import Jump, Launch, Require
 from fusery_compiler.ir.plan_format import decode_plan, encode_plan
 from fusery_compiler.planner import procedures, updates
 from fusery_compiler.planner.procedures import lowering
 from tests.compiler import loops
+from tests.compiler import test_kernels as patterns
 from tests.compiler.loops import CASES, WIDE, build
 from tests.compiler.properties.random_jumps import random_jumps
 from tests.compiling import check_results, plan_of, program_of, run_compiled
@@ -128,6 +129,18 @@ def test_a_check_fails_only_where_it_runs_and_names_its_line():
     check_results(program(np.array(3), x), interpret(graph, np.array(3), x))
 
 
+def test_a_condition_that_no_step_changes_is_checked_once_if_any_runs():
+    x, n = p.Input("x", Spec((Dim("m", 9),)))(), p.Input("n", control.COUNT)()
+    outputs = control.loop(lambda _, y: (True, y + p.Slice((3,), (1,), (1,))(y)), [x], n)
+    graph, ones = Graph(outputs, [n, x]), np.ones(4, "float32")
+    *_, back = steps = plan_of(graph).run
+    assert not any(isinstance(step, Require) for step in steps[back.target :])
+    program = program_of(graph)
+    assert (program(np.array(2), ones)[0], program(np.array(0), ones[:3])[0]) == (4, 1)
+    with pytest.raises(SizeError, match="4 <= m"):
+        program(np.array(1), ones[:3])
+
+
 def test_sizes_are_checked_in_the_steps_that_run():
     x, n = p.Input("x", Spec((Dim("m", 9),)))(), p.Input("n", control.COUNT)()
 
@@ -196,3 +209,31 @@ def test_rows_are_scattered_in_vectors_and_in_order(fn):
     for width in (3, 83):
         arguments = np.random.default_rng(0).standard_normal((2, 5, width), "float32")
         check_results(run_compiled(graph, *arguments), interpret(graph, *arguments))
+
+
+def attending(x, keys):
+    weights = patterns.softmax(ops.matmul(x, patterns.swap(keys)))
+    return ops.matmul(weights, keys)
+
+
+BODIES = {
+    "attention": (attending, (2, 9, 16), (2, 20, 16)),
+    "convolution": (lambda x, w: patterns.conv(x, w) / 9, (1, 4, 7, 6), (4, 4, 3, 3)),
+    "sort": (lambda x, y: ops.gather(x, p.ArgSort(0)(x + y)), (9,), (9,)),
+    "half floats": (lambda x, y: ops.cast(ops.cast(x, "float16") + 1, "float32") * y, (9,), (9,)),
+    "empty": (lambda x, y: x + ops.reduce("add", y), (0, 3), (0,)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BODIES)
+def test_every_kind_of_kernel_runs_in_a_loop(name):
+    function, *shapes = BODIES[name]
+
+    def repeated(n, x, w):
+        return control.loop(lambda i, y, total: (True, function(y, w), total + i), [x, n], n)
+
+    graph, arguments = build(repeated, *shapes, weights=[1])
+    check_counts(graph, arguments, [0, 2])
+    labels = [step.label for step in plan_of(graph).run if isinstance(step, Launch)]
+    assert any("attention" in label for label in labels) == (name == "attention")

@@ -5,7 +5,7 @@ which either branch leaves it. A body may update a home in place. A value that i
 is written straight to the home if the old one is no longer needed by then, and else copied there.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import TypeAlias
 
 from fusery.graph import Node, ops
@@ -13,19 +13,21 @@ from fusery.graph.bodies import Body
 from fusery.graph.control import Cond, Loop
 from fusery.graph.primitives import Constant
 from fusery.graph.spec import INT64
-from fusery.sizes import minimum
+from fusery.sizes import Condition, minimum
 from fusery_compiler.ir.formulas import Formula, sliced
 from fusery_compiler.ir.kernel import Buffer, Stage, cost
 from fusery_compiler.ir.memory import stage_can_replace
 from fusery_compiler.planner import blocks, light_loops
 from fusery_compiler.planner.blocks import Block, Exit
+from fusery_compiler.planner.dims import Dims
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.updates import is_large, overwritten_by
 
 Values: TypeAlias = Sequence[Formula | None]  # an empty array has no formula
 Places: TypeAlias = dict[int, Buffer]  # by the number of a result
-# From the values of a body's inputs, and the positions of those that it may overwrite.
-StageBody: TypeAlias = Callable[[Body, Values, Collection[int]], Values]
+# From the values of a body's inputs, the positions of those that it may overwrite, and the
+# conditions on sizes that have been checked.
+StageBody: TypeAlias = Callable[[Body, Values, Collection[int], Set[Condition]], Values]
 
 MOST_COPIES = 3  # of a step; three arrays that take turns, as in a wave equation, need three
 MOST_NODES = 2000  # of a step that is laid out more than once
@@ -37,6 +39,7 @@ def stage_control(
     values: Mapping[Node, Formula],
     taken: Places,
     stage_body: StageBody,
+    known: Set[Condition],
 ) -> Places:
     """Gives the homes. Those that are `taken` hold their operands already."""
     stager, operands = _Control(program, node, stage_body, taken), [*map(values.get, node.operands)]
@@ -50,10 +53,10 @@ def stage_control(
     if lowered := light_loops.procedure_for(program, node):
         light_loops.stage(program, lowered, stager.homes, values)
     elif isinstance(node.op, Loop):
-        stager.loop(node.op, operands)
+        stager.loop(node.op, operands, known)
     else:
         assert isinstance(node.op, Cond)
-        stager.cond(node.op, operands)
+        stager.cond(node.op, operands, known)
     return stager.homes
 
 
@@ -72,7 +75,7 @@ class _Control:
     def view(self, index: int, buffer: Buffer) -> Formula:
         return Formula.stored(buffer, self.specs[index].shape)
 
-    def cond(self, op: Cond, operands: Values) -> None:
+    def cond(self, op: Cond, operands: Values, known: Set[Condition]) -> None:
         program, (condition, *rest) = self.program, operands
         owned = {i: position - 1 for i, position in overwritten_by(op).items() if i in self.homes}
         views = {position: self.view(i, self.homes[i]) for i, position in owned.items()}
@@ -82,20 +85,24 @@ class _Control:
         for body, following in zip(op.bodies, (second, self.end)):
             start = len(program.blocks) - 1
             with program.repeating([]):
-                values = self.stage_body(body, given, views.keys())
+                values = self.stage_body(body, given, views.keys(), known)
             places = self._stored(body.outputs, values, {i: self.homes[i] for i in owned}, start)
             renamed = self._straight_home(places, start, {})
             blocks.rename(program.blocks[start:], renamed)
             self._copy_home(places, renamed)
             program.leave(Exit("always", self.end), following)
 
-    def loop(self, op: Loop, operands: Values) -> None:
+    def loop(self, op: Loop, operands: Values, known: Set[Condition]) -> None:
         """Where a large state would have to be copied home, another copy of the step goes on from
         where it lies. Only a loop that ends between the two then copies it, and only once."""
         program, (body,), (count, go, *rest) = self.program, op.bodies, operands
         fixed = list(map(self._cheap, rest[len(self.specs) :]))
         counter = Buffer(1, INT64), self._scalar(count)
-        program.leave(Exit("enter", self.end, counter + self._flag(go)), first := self._block())
+        entering, before = counter + self._flag(go), program.blocks[-1]
+        program.leave(Exit("enter", self.end, entering), first := self._block())
+        known = Dims(program, body, known).known  # what no step changes is checked before the first
+        if first.stages:
+            program.leave(Exit("always", first := self._block()), first)
         start, places = len(program.blocks) - 1, self.homes
         halts: dict[Block, Places] = {}  # where the state lies after each copy but the last
         while True:
@@ -104,7 +111,7 @@ class _Control:
             ]
             with program.repeating(fixed):
                 given = [Formula.stored(counter[0], ()), *state, *fixed]
-                again, *values = self.stage_body(body, given, [i + 1 for i in places])
+                again, *values = self.stage_body(body, given, [i + 1 for i in places], known)
             self._turn_to(body.outputs[0])
             tested = counter + self._flag(again)
             places = self._stored(body.outputs[1:], values, places, start)
@@ -119,7 +126,7 @@ class _Control:
         blocks.rename(program.blocks[start:], renamed)
         self._copy_home(places, renamed)
         program.leave(Exit("repeat", first, tested), self._block() if halts else self.end)
-        _hoist(program, body, start)
+        _hoist(program, body, before, program.blocks[start:-1])
         if halts:
             for halt, places in halts.items():
                 assert halt.exit is not None
@@ -218,12 +225,11 @@ def _most_copies(body: Body) -> int:
     return 1 if defines or is_deep or len(body.every_node) > MOST_NODES else MOST_COPIES
 
 
-def _hoist(program: Program, body: Body, start: int) -> None:
+def _hoist(program: Program, body: Body, before: Block, inside: Sequence[Block]) -> None:
     """Move before a loop the stages that do the same in every step, such as packing an operand.
 
     Checks stay, and so does all that may rely on one of sizes. Indices are clamped, so are safe.
     """
-    before, *inside, _ = program.blocks[start - 1 :]
     own = [block for block in inside if block.depth == before.depth + 1]
     kept = program.checked | program.overwritten
     varying = {buffer for block in inside if block.exit for buffer in block.exit.written}

@@ -1,6 +1,6 @@
 """Turn a graph into stages, writing elementwise work and views into whatever reads them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from fusery.graph import primitives as p
 from fusery.graph.bodies import Body
 from fusery.graph.graph import input_of
 from fusery.graph.spec import INT64
+from fusery.sizes import Condition
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
@@ -88,14 +89,18 @@ class _Stager:
 
     def _control(self, node: Node) -> None:
         taken = self.in_place.hand_over(node)
-        homes = control.stage_control(self.program, node, self.values, taken, self._body)
+        homes = control.stage_control(
+            self.program, node, self.values, taken, self._body, self.dims.known
+        )
         for result in self.graph.users[node]:
             if isinstance(result.op, p.Result) and result.spec.size:
                 self.given[result] = Formula.stored(homes[result.op.index], result.shape)
 
-    def _body(self, body: Body, values: control.Values, owns: Collection[int]) -> control.Values:
+    def _body(
+        self, body: Body, values: control.Values, owns: Collection[int], known: Set[Condition]
+    ) -> control.Values:
         given = {node: value for node, value in zip(body.inputs, values, strict=True) if value}
-        dims = Dims(self.program, body, self.dims.known)
+        dims = Dims(self.program, body, known)
         owned = [body.inputs[position] for position in owns]
         stager = _Stager(body, self.program, self.choices, dims, given, owned)
         stager.run()

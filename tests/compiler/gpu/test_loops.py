@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
+from fusery.graph import Graph, Spec, control
+from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.runtime import abi
+from fusery.sizes import Dim
 from fusery_compiler.ir.plan import Jump, Transfer
 from fusery_compiler.planner import updates
-from tests.compiler.loops import CASES, build
+from tests.compiler.loops import CASES, WIDE, build, diffusion
 from tests.compiler.properties.random_jumps import random_jumps
 from tests.compiling import check_results, plan_of
 
@@ -34,6 +37,17 @@ def test_a_bad_index_stops_a_loop_and_leaves_the_program_usable(load_on_gpu):
         assert call([], [np.array(8), *arguments])[0] == abi.Status.INDEX_OUT_OF_RANGE
         _, results = call([], [np.array(7), *arguments])
     check_results(results, interpret(graph, np.array(7), *arguments))
+
+
+@slow
+@pytest.mark.parametrize("place", [None, {"setslice": "cpu"}])
+def test_an_open_and_donated_state(load_on_gpu, place):
+    n, u = p.Input("n", control.COUNT)(), p.Input("u", Spec((Dim("rows", 90), WIDE)))()
+    graph = Graph(diffusion(n, u), [n, u], donated={0: u})
+    with load_on_gpu(graph, place) as call:
+        for count, rows in (3, 5), (2, 9):
+            arguments = [np.array(count), np.random.default_rng(0).random((rows, WIDE), "float32")]
+            check_results(call([rows], arguments)[1], interpret(graph, *arguments))
 
 
 @slow
