@@ -86,9 +86,10 @@ class Body(Graph):
         if values.keys().isdisjoint(self.every_dim):
             return self
         new: dict[Node, Node] = {}
-        for node in topological([*self.inputs, *self.roots]):
-            with origin(node.origin), on_device(node.device):
-                new[node] = node.op.at(values)(*(new[x] for x in node.operands))
+        with collecting():  # apart, or a region around would check this body's own conditions
+            for node in topological([*self.inputs, *self.roots]):
+                with origin(node.origin), on_device(node.device):
+                    new[node] = node.op.at(values)(*(new[x] for x in node.operands))
         outputs, inputs, definitions = (
             [new[node] for node in nodes] for nodes in (self.outputs, self.inputs, self.definitions)
         )
