@@ -33,7 +33,7 @@ Call = Callable[[], Any]
 LOOPS = (
     *("cholesky", "pivoted_lu", "forward_substitution", "gram_schmidt", "tridiagonal"),
     *("sparse_product", "sparse_rows", "heat", "wave", "maxwell", "gauss_seidel"),
-    *("bodies_by_pairs", "bodies_by_arrays", "oscillator", "smoothing", "shortest_paths"),
+    *("bodies_by_pairs", "bodies_by_arrays", "oscillator", "smoothing"),
     *("conjugate_gradients", "kepler"),
 )
 WITH_WHILE = ("conjugate_gradients", "kepler")

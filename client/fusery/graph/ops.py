@@ -77,6 +77,16 @@ def iota(shape: Sequence[int], axis: int) -> Node:
     return broadcast_to(reshape(p.Iota(shape[axis])(), line), shape)
 
 
+def in_box(shape: Sequence[int], starts: Sequence[int], box: Sequence[int]) -> Node:
+    """Whether each element lies in a box with this first corner and this shape."""
+    inside = full(shape, True, "bool")
+    for axis, (size, start, length) in enumerate(zip(shape, starts, box)):
+        if length != size:
+            places = iota([size if i == axis else 1 for i in range(len(shape))], axis)
+            inside &= compare("ge", places, start) & compare("lt", places, start + length)
+    return inside
+
+
 def normalize_axis(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise ShapeError(f"axis {axis} is out of range for {ndim} axes", where=current_origin())

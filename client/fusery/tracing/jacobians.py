@@ -9,7 +9,7 @@ from fusery.array import asarray, dispatch
 from fusery.errors import ArgumentError, DTypeError
 from fusery.graph import Node, batching, ops
 from fusery.graph.node import current_origin
-from fusery.graph.primitives import Gradient, Tangent
+from fusery.graph.primitives import Gradient, Iota, Tangent
 from fusery.sizes import largest
 from fusery.tracing import calls
 from fusery.tracing.calls import Traceable
@@ -124,6 +124,6 @@ def _for_each_element(node: Node, derivatives: Callable[..., list[Node]]) -> lis
     size = node.spec.size
     if size == 1:
         return [ops.reshape(x, (1, *x.shape)) for x in derivatives(ops.full_like(node, 1))]
-    eye = ops.compare("eq", ops.iota((size, size), 0), ops.iota((size, size), 1))
-    basis = ops.reshape(ops.cast(eye, node.dtype), (size, *node.shape))
-    return batching.vectorized(derivatives, [basis])
+    places = ops.cast(Iota(size)(), "int32" if largest(size) < 2**31 else "int64")  # more lanes
+    own, others = (ops.reshape(places, x) for x in [(size, *[1] * node.ndim), (1, *node.shape)])
+    return batching.vectorized(derivatives, [ops.cast(ops.compare("eq", own, others), node.dtype)])

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusery.graph import Node, ops
 from fusery.graph.primitives import Gather, Scatter, SetSlice, Slice
-from fusery_compiler.autodiff import views
+from fusery_compiler.autodiff import stencils, views
 
 
 class Patch(NamedTuple):
@@ -23,6 +23,10 @@ def total(of: Node, parts: Sequence[Part]) -> Node:
     whole = [part for part in parts if isinstance(part, Node)]
     result = _sum(whole) if whole else ops.full_like(of, 0)
     patches = [part for part in parts if isinstance(part, Patch)]
+    shifts = [(x.view, total(x.view, x.parts)) for x in patches if stencils.is_shift(x.view)]
+    if shared := stencils.sharing(shifts):
+        result, done = stencils.added(result, shared), {view for view, _ in shared}
+        patches = [patch for patch in patches if patch.view not in done]
     for patch in sorted(patches, key=lambda each: not _fills_hole(each, result)):
         result = _patched(result, patch)
     return result

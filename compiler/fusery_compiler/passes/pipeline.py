@@ -1,10 +1,11 @@
 """The passes that every graph goes through, in order."""
 
 from fusery.graph import Graph
+from fusery.graph.control import Map
 from fusery.options import Options
 from fusery_compiler.autodiff import differentiate, needs_differentiating
 from fusery_compiler.ir.pass_events import Observer
-from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement
+from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement, outer
 from fusery_compiler.passes.control import with_control
 from fusery_compiler.passes.float_type import compute_in
 from fusery_compiler.passes.linalg import expand_linalg, has_linalg
@@ -44,6 +45,7 @@ _RULES = (
 simplify = with_control(
     rewrites("simplify", *_RULES), rewrites("simplify", *_RULES, may_not_run=True)
 )
+fuse_outer = rewrites("fuse_outer", *_RULES, outer.move_factors, outer.select_what_is_written)
 
 
 def optimize(
@@ -55,6 +57,8 @@ def optimize(
     passes = [simplify]
     if needs_differentiating(graph):
         passes += [Pass("differentiate", differentiate), simplify]
+    if any(isinstance(node.op, Map) for node in graph.nodes):  # as of a Jacobian
+        passes += [fuse_outer]
     if options and options.float_type:
         passes += [compute_in(options.float_type), simplify]
     if has_linalg(graph):
