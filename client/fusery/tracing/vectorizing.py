@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fusery import sizes, trees
 from fusery.array import Tensor, asarray, dispatch
-from fusery.array.memory import ArrayMemory
-from fusery.errors import ArgumentError, ShapeError
+from fusery.array.memory import ArrayMemory, clock
+from fusery.errors import ArgumentError, ShapeError, TraceError
 from fusery.graph import Node, batching, ops
 from fusery.graph.dependence import dependents
 from fusery.graph.graph import nodes_for
@@ -41,7 +42,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Jitted:
         def for_one(*rows: Node) -> list[Node]:
             own = {i: _example(row, paths[i]) for i, row in zip(batches, rows)}
             inside = tree.unflatten(own.get(i, x) for i, x in enumerate(leaves))
-            with failures.apart(session.required()) as failure:
+            with failures.apart(trace := session.required()) as failure, _own_writes_only(trace):
                 stacked = results.to_stack(calls.inline(traceable, *inside), rows) or [rows[0]]
             raised.extend(failure)
             return [*stacked, *failure]
@@ -91,6 +92,35 @@ def _batches(leaves: dict[int, Any], axes: Sequence[Any], paths: Sequence[str]) 
         listed = ", ".join(f"'{paths[i]}' has {x.shape[0]}" for i, x in found.items())
         raise ShapeError(f"the numbers of examples differ: {listed}", where=current_origin())
     return {i: ops.conform(x, (count, *x.shape[1:])) for i, x in found.items()}
+
+
+class _Example:
+    """The code for one example, as a scope of the trace."""
+
+    is_traced, can_undo = False, True
+
+    def __init__(self, trace: session.Session) -> None:
+        self._born, self._failures = next(clock), trace.failures.memory
+
+    def note_write(self, memory: ArrayMemory) -> None:
+        if memory.born < self._born and memory is not self._failures:
+            raise TraceError(
+                "a function under vmap writes to an array that all examples share",
+                hint="write to a .copy() of it, and return what you need",
+                where=current_origin(),
+            )
+
+    def note_change(self, holder: Any, name: str) -> None:
+        pass
+
+
+@contextmanager
+def _own_writes_only(trace: session.Session) -> Iterator[None]:
+    trace.scopes.append(_Example(trace))
+    try:
+        yield
+    finally:
+        trace.scopes.pop()
 
 
 def _example(row: Node, name: str) -> Tensor:

@@ -8,6 +8,7 @@ import pytest
 import fusery as fy
 from fusery import nn, trees
 from fusery.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery_compiler.passes import optimize
 
@@ -123,8 +124,118 @@ def test_an_example_may_slice_at_its_own_place():
     assert found.tolist() == [[0, 2, 2], [2, 2, 0]]
 
 
-def written(x):
-    x[0] = 1
+def pendulum(parameters, y, steps):
+    def slope(y):
+        return np.array([y[1], -parameters[0] * np.sin(y[0]) - parameters[1] * y[1]])
+
+    for _ in range(steps):
+        k1 = slope(y)
+        k2 = slope(y + 5e-4 * k1)
+        k3 = slope(y + 5e-4 * k2)
+        y = y + 1e-3 / 6 * (k1 + 2 * k2 + 2 * k3 + slope(y + 1e-3 * k3))
+    return y @ y
+
+
+def equilibrium(w, b, tolerance):
+    x, change = np.zeros_like(b), 1.0
+    while change > tolerance:
+        new = np.tanh(w @ x / 8 + b)
+        x, change = new, np.abs(new - x).max()
+    return np.sum(x**3)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        pytest.param(pendulum, (np.array([9.8, 0.1]), np.array([1.0, 0]), 10_000), id="ode"),
+        pytest.param(equilibrium, (normal(6, 6), normal(6), 1e-14), marks=pytest.mark.slow),
+    ],
+)
+def test_long_loops_against_central_differences(function, arguments):
+    (x, *rest), value, gradient = arguments, fy.jit(function), fy.grad(function)
+    direction = normal(*x.shape)
+    high, low = (value(x + step * direction, *rest) for step in (1e-6, -1e-6))
+    assert np.vdot(gradient(x, *rest), direction) == pytest.approx((high - low) / 2e-6, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_hessian_through_a_long_loop():
+    x, rest = np.array([9.8, 0.1]), (np.array([1.0, 0]), 10_000)
+    gradient = fy.grad(pendulum)
+    rows = [(gradient(x + dx, *rest) - gradient(x - dx, *rest)) / 2e-6 for dx in 1e-6 * np.eye(2)]
+    np.testing.assert_allclose(fy.hessian(pendulum)(x, *rest), rows, rtol=1e-6)
+    twice = fy.grad(lambda x, *rest: gradient(x, *rest)[0])
+    np.testing.assert_allclose(twice(x, *rest), rows[0], rtol=1e-6)
+
+
+def guarded_root(a, table, i):
+    """Each branch fails, or gives NaN, for the examples that do not take it."""
+    if a < 0:
+        return np.log(-a) * table[i]
+    if a == 99:
+        raise ValueError("not that one")
+    x = a
+    while abs(x * x - a) > 1e-13:
+        x = (x + a / x) / 2
+    return x + np.sqrt(a)
+
+
+@pytest.mark.slow
+def test_each_example_takes_its_own_way():
+    a, table, i = np.array([4, -2, 0.25, -1]), np.array([3.0, 5]), np.array([9, 0, 9, 1])
+    each = fy.vmap(guarded_root, (0, None, 0))
+    np.testing.assert_allclose(each(a, table, i), [4, 3 * np.log(2), 1, 0])
+    wanted = [0.5, -1.5, 2, -5]
+    np.testing.assert_allclose(fy.grad(lambda a: each(a, table, i).sum())(a), wanted)
+    np.testing.assert_allclose(fy.vmap(fy.grad(guarded_root), (0, None, 0))(a, table, i), wanted)
+    np.testing.assert_allclose(fy.jvp(lambda a: each(a, table, i), (a,), (np.ones(4),))[1], wanted)
+    with pytest.raises(IndexError):
+        each(-a, table, i)
+    with pytest.raises(ValueError, match="not that one"):
+        each(np.array([4, -2, 99, -1.0]), table, i)
+
+
+@pytest.mark.slow
+def test_examples_that_share_a_matrix_converge_at_their_own_pace():
+    w, b = normal(6, 6), normal(5, 6) * np.array([[0], [0.1], [1], [3], [9]])
+    each = fy.vmap(equilibrium, (None, 0, None))
+    np.testing.assert_allclose(each(w, b, 1e-3), [equilibrium(w, row, 1e-3) for row in b])
+    alone = [fy.grad(equilibrium)(w, row, 1e-3) for row in b]
+    np.testing.assert_allclose(fy.grad(lambda w: each(w, b, 1e-3).sum())(w), sum(alone))
+    np.testing.assert_allclose(fy.vmap(fy.grad(equilibrium), (None, 0, None))(w, b, 1e-3), alone)
+
+
+def test_a_stencil_goes_back_in_one_pass():
+    def diffuse(u):
+        u = u.copy()
+        for _ in range(40):
+            u[1:-1] += 0.2 * (u[2:] + u[:-2] - 2 * u[1:-1]) / 3
+        return np.sum(u**2)
+
+    graph, u = optimize(fy.trace(fy.grad(diffuse), normal(300))), normal(300)
+    backward = [node for node in graph.nodes if node.op.bodies][-1].op.bodies[0]
+    assert sum(isinstance(node.op, p.SetSlice) for node in backward.nodes) == 1
+    direction = normal(1, 300)[0]
+    slope = (diffuse(u + direction) - diffuse(u - direction)) / 2
+    assert np.vdot(*interpret(graph, u), direction) == pytest.approx(slope)
+
+
+def test_a_banded_hessian_is_one_formula():
+    def valley(xp):
+        return lambda x: xp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + xp.sin(x[::-2]).sum())
+
+    x = normal(40)
+    with jax.enable_x64():
+        wanted = jax.jit(jax.hessian(valley(jnp)))(x)
+    np.testing.assert_allclose(*optimized(fy.hessian(valley(np)), x), wanted, atol=1e-10)
+    graph = optimize(fy.trace(fy.hessian(lambda x: np.sum((x[1:] - x[:-1] ** 2) ** 2)), x))
+    assert {type(x.op) for x in graph.nodes if x.spec.size > 40}.isdisjoint(
+        [p.SetSlice, p.Transpose]
+    )
+
+
+def written(x, *shared):
+    (x, *shared)[-1][0] = x[1]
     return x
 
 
@@ -136,6 +247,7 @@ REFUSED = {
     "depends on the example": (ArgumentError, fy.vmap(pair(np), out_axes=None)),
     "differ in shape": (ShapeError, fy.vmap(lambda x, y: np.flatnonzero(x))),
     "writes to": (TraceError, fy.vmap(lambda x, y: written(x))),
+    "all examples share": (TraceError, lambda x, y: fy.vmap(written, (0, None))(y, x * 2)),
     "tuple of arguments": (ArgumentError, lambda x, y: fy.jvp(np.sin, x, x)),
     "cannot have a tangent": (ShapeError, lambda x, y: fy.jvp(np.sin, (x,), (y,))),
     "tangent must nest": (ShapeError, lambda x, y: fy.jvp(np.sin, (x,), (x, x))),
