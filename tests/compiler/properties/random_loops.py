@@ -18,7 +18,7 @@ def graph_and_inputs(seed, deepest=3):
     given = {name: data.integers(0, 7, shape).astype(dtype) for name, shape in shapes.items()}
     given |= {"k": np.array(data.integers(n)), "p": data.integers(-n, n, n)}
     inputs = {name: p.Input(name, Spec(x.shape, x.dtype))() for name, x in given.items()}
-    found = maker.loop(dict(inputs), [], 0)
+    found = (maker.by_rows if seed % 2 else maker.loop)(dict(inputs), [], 0)
     outputs = [found[name] for name in inputs if found[name] is not inputs[name]]
     return Graph(outputs, inputs.values()), list(given.values())
 
@@ -196,6 +196,7 @@ class Maker:
             *(extreme, small),
         ]
         nested = [lambda: self.loop(env, counters, depth)] * 7
+        nested += [lambda: self.by_rows(env, counters, depth)] * (depth < 2)
         nested += [lambda: self.branch(env, counters, depth)] * 4
         return rng.choice(simple + nested * (depth < self.deepest))()
 
@@ -223,6 +224,21 @@ class Maker:
             return [self.condition(new, inner) if breaks else True, *new.values()]
 
         return dict(zip(env, control.loop(body, list(env.values()), count)))
+
+    def by_rows(self, env, counters, depth):
+        """Independent iterations: each makes a row of a and an element of u, and adds to t."""
+        combine = self.rng.choice(["add", "max", "min"])
+
+        def body(i, a, u, t):
+            own = {"a": env["b"], "u": ops.gather(a, i), "s": ops.gather(u, i), "k": i}
+            new = self.block(env | own, [i], depth)
+            if self.rng.random() < 0.5:
+                new = self.loop(new, [i], depth + 1)
+            a, u = ops.scatter("set", a, new["u"], i), ops.scatter("set", u, new["s"], i)
+            return True, a, u, ops.binary(combine, t, self.scalar(new, [i]))
+
+        count = self.rng.choice([self.n, self.n, env["k"]])
+        return env | dict(zip("aut", control.loop(body, [env[x] for x in "aut"], count)))
 
     def branch(self, env, counters, depth):
         def taken():

@@ -11,14 +11,13 @@ from fusery.graph import Graph, Node, ops
 from fusery.graph import primitives as p
 from fusery.graph.control import Cond, Loop
 from fusery.sizes import Dim, dims_in
-from fusery_compiler.ir.linear import TRUE, Linear, Scalar, as_linear
+from fusery_compiler.ir.linear import Linear, as_linear
 from fusery_compiler.planner.procedures import (
     arrays,
     checks,
-    control,
     copies,
+    nesting,
     rules,
-    speculation,
     updates,
 )
 from fusery_compiler.planner.procedures.arrays import Array, only, splat
@@ -119,7 +118,8 @@ class _Writer:
         elif updates.is_update(node):
             value = self._update(node)
         else:
-            value = rules.array_of(code, node, self.sizes, *self._operands(node))
+            self._store_operands(node)
+            value = rules.array_of(code, node, self.sizes, *(self.values[x] for x in node.operands))
         self._finish(node)
         self._keep(node, value)
 
@@ -137,8 +137,8 @@ class _Writer:
         if self.readers[node] or node in self.outputs:
             self.values[node] = value
 
-    def _operands(self, node: Node) -> list[Array]:
-        """Each is stored if this node, or others after it, would compute its elements again."""
+    def _store_operands(self, node: Node) -> None:
+        """Those of which this node, or others after it, would compute the elements again."""
         for position, x in enumerate(node.operands):
             value = self.values[x]
             is_shared = len(self.readers[x]) > 1 or x in self.outputs
@@ -146,12 +146,11 @@ class _Writer:
             most = 0 if _repeats(node, position) else _CHEAP if is_shared else _DEAR
             if value.cost > most or (value.has_checks and skips):
                 self.values[x] = copies.stored(self.code, value)
-        return [self.values[x] for x in node.operands]
 
     def _update(self, node: Node) -> Array:
         code, patch_node = self.code, node.operands[1]
         if not updates.replaces_region(node) or patch_node in node.operands[::2]:
-            self._operands(node)
+            self._store_operands(node)
         x, patch, *indices = (self.values[each] for each in node.operands)
         target = updates.region(code, node, self.sizes, x, indices)
         # Once it is written, a patch is read from there.
@@ -169,10 +168,14 @@ class _Writer:
     def _wants_copy(self, node: Node, x: Array, target: Array, patch: Array) -> bool:
         """A stencil that replaces most of an array writes a new one, and needs no temporary."""
         most = 2 * arrays.capacity(self.code, target.shape) > arrays.capacity(self.code, x.shape)
-        is_stencil = (
-            isinstance(node.op, p.SetSlice) and x.is_whole and not node.operands[1].spec.is_open
+        is_fixed = set(dims_in(node.operands[1].shape)) <= set(dims_in(node.shape))
+        return (
+            isinstance(node.op, p.SetSlice)
+            and x.is_whole
+            and is_fixed
+            and most
+            and copies.reads_ahead(self.code, patch, target)
         )
-        return is_stencil and most and copies.reads_ahead(self.code, patch, target)
 
     def _clear(self, node: Node, x: Array, target: Array, spared: Sequence[Node] = ()) -> bool:
         """Copy what a write to a part of x would spoil, unless it is better to copy x."""
@@ -207,11 +210,9 @@ class _Writer:
 
     def _control(self, node: Node, op: Loop | Cond) -> list[Array]:
         code = self.code
-        given = (
-            self._operands(node) if isinstance(op, Loop) else [*map(self.values.get, node.operands)]
-        )
-        operands = [x for x in given if x]
-        written = _positions_written(node)
+        if isinstance(op, Loop):
+            self._store_operands(node)
+        operands, written = [self.values[x] for x in node.operands], _positions_written(node)
         for i in written:
             x, others = operands[i], operands[:i] + operands[i + 1 :]
             is_alone = x.is_writable and not any(copies.overlaps(code, y, x) for y in others)
@@ -220,43 +221,8 @@ class _Writer:
             elif not (is_alone and self._clear(node, x, x)):
                 operands[i] = copies.stored(code, x)
         operands = [x if i in written else x.read_only() for i, x in enumerate(operands)]
-        positions = updates.homes_of(op)
-        homes = {
-            i: operands[positions[i]]
-            if i in positions
-            else arrays.blank(code, spec.dtype, self.sizes(spec.shape))
-            for i, spec in enumerate(op.results)
-            if spec.size != 1
-        }
-        scalars = [i for i in range(len(op.results)) if i not in homes]
-
-        def run(body: Graph, arguments: Sequence[Array], skipped: int = 0) -> list[Scalar]:
-            fresh = [arrays.renewed(code, x) if x.is_writable else x for x in arguments]
-            outputs = write_body(code, body, fresh, self.dims)
-            yields = [only(code, outputs[i + skipped]) for i in (*range(-skipped, 0), *scalars)]
-            copies.settle(code, list(homes.values()), [outputs[i + skipped] for i in homes])
-            return yields
-
-        def step(index: Linear, *carried: Scalar) -> list[Scalar]:
-            arguments = operands[2:]
-            for i, value in zip(scalars, carried):
-                arguments[i] = splat(value, arguments[i].shape)
-            return run(op.bodies[0], [splat(index), *arguments], skipped=1)
-
-        first = only(code, operands[0])
-        if isinstance(op, Loop):
-            initial = [only(code, operands[i + 2]) for i in scalars]
-            is_innermost = not any(isinstance(x.op, Loop) for x in op.bodies[0].every_node)
-            if (go := only(code, operands[1])) == TRUE and op.is_counted and is_innermost:
-                found = speculation.loop(code, as_linear(first), step, initial)
-            else:
-                found = control.loop(code, as_linear(first), step, initial, go)
-        else:
-            yes, no = (partial(run, body, operands[1:]) for body in op.bodies)
-            found = control.branch(code, first, yes, no)
-        results = {i: splat(x, self.sizes(op.results[i].shape)) for i, x in zip(scalars, found)}
-        results |= {i: arrays.renewed(code, home) for i, home in homes.items()}
-        return [results[i] for i in range(len(results))]
+        write = partial(write_body, code, dims=self.dims)
+        return nesting.results_of(code, op, operands, self.sizes, write)
 
 
 def _positions_written(node: Node) -> list[int]:
@@ -273,4 +239,4 @@ def _repeats(node: Node, position: int) -> bool:
         case p.Gather():
             rest = node.operands[0].shape[len(node.operands) - 1 :]
             return any(n != 1 for n in rest) if position else node.operands[1].spec.size != 1
-    return isinstance(node.op, p.Broadcast | Loop)
+    return isinstance(node.op, p.Broadcast | p.Windows | Loop)

@@ -154,6 +154,9 @@ class Code:
         found: Read = scope.known[key]
         return found
 
+    def definition(self, x: Scalar) -> Let | None:
+        return self.definitions.get(x) if isinstance(x, Register) else None
+
     def report(self, report: Report) -> tuple[Memory, ...]:
         """Where a failed check leaves its value and, for an index, the size of the axis."""
         count = 2 if isinstance(report.reason, Axis) else 1

@@ -99,7 +99,8 @@ def _lowered(node: Node, op: Loop) -> Lowered:
     large = [x for x in code.memories if x.nbytes > _SCRATCH_BYTES and x in used]
     temporaries = [x for x in large if x not in private]
     constants = {x: data for (_, data), x in code.constants.items() if x in used}
-    inputs, places = ({x: each[x] for x in each if x in used} for each in (inputs, places))  # type: ignore[assignment]
+    inputs = {memory: x for memory, x in inputs.items() if memory in used}
+    places = {memory: dim for memory, dim in places.items() if memory in used}
     slots = [memory for each in reports.values() for memory in each]
     operands = (*state, *temporaries, *slots, *inputs, *places, *constants)
     procedure = Procedure(operands, procedures.Block((*passing, *block.statements)))

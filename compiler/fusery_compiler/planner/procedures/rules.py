@@ -11,6 +11,7 @@ from fusery.graph.spec import FLOAT32, FLOAT64, INT64, DType, accumulator, kind_
 from fusery_compiler.ir.kernel import cost_of
 from fusery_compiler.ir.linear import TRUE, ZERO, Linear, Scalar, as_linear, literal, scalar_of
 from fusery_compiler.ir.procedures import Memory, MultiplyAdd
+from fusery_compiler.planner.internal import RowMajor
 from fusery_compiler.planner.procedures import arrays, checks, copies
 from fusery_compiler.planner.procedures.arrays import Array, at, derived, longer, viewed
 from fusery_compiler.planner.procedures.code import Code, Index, TooHeavyError
@@ -34,7 +35,7 @@ def array_of(code: Code, node: Node, sizes: Sizes, *operands: Array) -> Array:
             return Array(shape, INT64, lambda index: index[0])
         case p.SizeValue(size):
             return arrays.splat(sizes([size])[0])
-        case p.Require():
+        case p.Require() | RowMajor():
             return operands[0]
         case p.Assert(error, message):
             return _asserted(code, Assertion(error, message, node.origin), *operands)
@@ -46,11 +47,12 @@ def array_of(code: Code, node: Node, sizes: Sizes, *operands: Array) -> Array:
             undo = [perm.index(axis) for axis in range(len(perm))]
             return viewed(code, operands[0], shape, lambda index: tuple(index[i] for i in undo))
         case p.Broadcast():
-            real = [size != 1 for size in node.operands[0].shape]
-            change = lambda index: tuple(i if kept else ZERO for i, kept in zip(index, real))  # noqa: E731
-            return viewed(code, operands[0], shape, change).read_only()
+            real = [int(size != 1) for size in node.operands[0].shape]
+            return sliced(code, operands[0], (ZERO,) * len(shape), shape, real).read_only()
         case p.Slice(starts, _, steps):
             return sliced(code, operands[0], sizes(starts), shape, steps)
+        case p.Windows():
+            return _windows(code, op, operands[0], shape)
         case p.Gather():
             return _gathered(code, node, *operands)
         case p.Concat(axis):
@@ -76,6 +78,16 @@ def sliced(code: Code, x: Array, starts: Index, shape: Index, steps: Sequence[in
         return tuple(a + i * step for a, i, step in zip(starts, index, steps or [1] * len(index)))
 
     return viewed(code, x, shape, change)
+
+
+def _windows(code: Code, op: p.Windows, x: Array, shape: Index) -> Array:
+    count = len(op.window)
+
+    def change(index: Index) -> Index:
+        parts = zip(index[-2 * count : -count], op.strides, index[-count:], op.dilations)
+        return *index[: -2 * count], *(i * stride + j * step for i, stride, j, step in parts)
+
+    return viewed(code, x, shape, change).read_only()
 
 
 def subscripts(code: Code, node: Node, x: Array, indices: Sequence[Array], where: Index) -> Index:
@@ -192,14 +204,17 @@ def _total(
             for i in range(size.constant):
                 total = combined(total, (*index, Linear.of(i)))
             return total
-        step = lambda i, so_far: [TRUE, combined(so_far, (*index, i))]  # noqa: E731
+
+        def step(i: Linear, so_far: Scalar) -> list[Scalar]:
+            return [TRUE, combined(so_far, (*index, i))]
+
         return loop(code, size, step, [total], combiners=(fn,))[0]
 
     return _cast(code, combined(literal(p.identity(fn, wide), wide), ()), dtype)
 
 
 def _combined(code: Code, fn: str, total: Scalar, term: Scalar) -> Scalar:
-    let = None if isinstance(term, Linear) else code.definitions.get(term)  # type: ignore[arg-type]
+    let = code.definition(term)
     if fn == "add" and kind_of(term.dtype) == "f" and let and let.op == p.Binary("mul"):
         return scalar_of(code.let(MultiplyAdd(), [*let.operands, total], term.dtype, hoist=False))
     return apply(code, p.Binary(fn), total, term)

@@ -54,7 +54,7 @@ def assume(code: Code, claim: Linear) -> None:
 
 
 def assume_that(code: Code, condition: Scalar, holds: bool) -> None:
-    let = code.definitions.get(condition) if isinstance(condition, Register) else None
+    let = code.definition(condition)
     if let is None:
         return
     match let.op, let.operands:
@@ -97,7 +97,7 @@ def _simplified(code: Code, op: Elementwise, *operands: Scalar) -> Scalar:
 def _selection(code: Code, condition: Scalar, a: Scalar, b: Scalar) -> Scalar | None:
     if condition in (TRUE, FALSE) or a == b:
         return a if condition == TRUE else b
-    let = code.definitions.get(condition) if isinstance(condition, Register) else None
+    let = code.definition(condition)
     if let and let.op in (Compare("lt"), Compare("le")) and kind_of(a.dtype) in "iu":
         fn = {(a, b): "min", (b, a): "max"}.get((let.operands[0], let.operands[1]))
         return apply(code, Binary(fn), a, b) if fn else None
@@ -221,9 +221,10 @@ def _range(op: Elementwise, a: Range, b: Range = (0, 0), c: Range = (0, 0)) -> R
             return a[0] + b[0], a[1] + b[1]
         case Binary("sub"):
             return a[0] - b[1], a[1] - b[0]
-        case Binary("mul" | "min" | "max" as fn):
-            combine = {"mul": int.__mul__, "min": min, "max": max}[fn]
-            corners = [combine(x, y) for x in a for y in b]  # type: ignore[operator]
+        case Binary("min" | "max" as fn):
+            corners = list(map(min if fn == "min" else max, a, b))
+        case Binary("mul"):
+            corners = [x * y for x in a for y in b]
         case Binary("floordiv" | "div" as fn) if b[0] > 0 and (fn == "floordiv" or a[0] >= 0):
             corners = [x // y for x in a for y in b]
         case Binary("shr") if b[0] >= 0:

@@ -80,8 +80,8 @@ class Strategy:
             ours = math.ceil(loop.typical / count) * step + 4 + 8 * len(loop.carried)
             if ours < total:
                 total = ours
-                for inner in walk(loop.body.statements):
-                    self.vectors.pop(inner, None)  # type: ignore[arg-type]
+                inner = set(walk(loop.body.statements))
+                self.vectors = {x: how for x, how in self.vectors.items() if x not in inner}
                 self.vectors[loop] = Vectors(lanes, count * self._copies(loop, lanes, count), count)
         self.cycles[loop] = total / max(loop.typical, 1)
         return total
