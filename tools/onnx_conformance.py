@@ -29,7 +29,7 @@ from fusery.onnx import Backend
 from fusery.onnx.call import RULES
 from fusery.onnx.tensors import DTYPES, SUB_BYTE_TYPES
 
-REQUIRED = 1998
+REQUIRED = 2000
 TABLE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 
