@@ -7,7 +7,7 @@ import fusery as fy
 from fusery import trees
 from fusery.errors import UnsupportedError
 from fusery.graph.interpreter import interpret
-from tests.compiler.test_linalg import expanded, la, normal
+from tests.compiler.test_linalg import compiled, expanded, la, normal
 
 
 def null_space(basis):
@@ -82,3 +82,20 @@ def test_vmap_and_hessian_compose_with_it():
     )
     hessian = expanded(fy.hessian(lambda a: la.slogdet(a).logabsdet), a)(a)
     np.testing.assert_allclose(hessian, -np.einsum("jk,li->ijkl", la.inv(a), la.inv(a)))
+
+
+@pytest.mark.slow
+def test_a_solve_in_a_loop_is_differentiated_and_raises_only_if_it_runs():
+    def total(a, steps):
+        x = np.ones(3)
+        for _ in range(steps):
+            x = la.solve(a + np.diag(x * x), x)
+        return x.sum()
+
+    a, way = normal(3, 3) + 3 * np.eye(3), normal(3, 3).T * 1e-6
+    gradient = compiled(fy.grad(total), a, 4)
+    change = (total(a + way, 4) - total(a - way, 4)) / 2
+    np.testing.assert_allclose((gradient(a, 4) * way).sum(), change, 1e-6)
+    assert not gradient(-np.eye(3), 0).any()
+    with pytest.raises(la.LinAlgError, match=r"^test_linalg\.py:\d+: Singular matrix"):
+        gradient(-np.eye(3), 1)
