@@ -12,7 +12,7 @@ import pytest
 from fusery.graph import Graph, Spec, control, ops
 from fusery.graph import primitives as p
 from fusery.sizes import Dim
-from tests.compiling import program_of
+from tests.compiling import artifact_of, program_of
 from tests.guarded_calls import guarded_call
 
 N = p.Input("n", control.COUNT)()
@@ -58,6 +58,12 @@ def test_one_long_kernel_stops_and_runs_again():
     with signalled():
         program(np.ones(400_000, "float32"))
     assert not program(np.ones(9, "float32")).any()
+
+
+def test_a_kernel_of_minutes_has_tasks_of_moments():
+    x = p.Input("x", Spec((10**6,)))()
+    graph = Graph([ops.reduce("max", ops.reshape(x, (*x.shape, 1)) * x, [1])])
+    assert max(kernel.tasks for kernel in artifact_of(graph).manifest.kernels) > 10**12 / 2**28
 
 
 def test_a_call_through_the_c_abi_says_that_it_was_stopped():

@@ -16,7 +16,8 @@ from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
 from fusery_compiler.machines import Machine
 
 TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thread
-MOST_TASKS = 256
+MOST_TASKS = 256  # unless each would be longer than this, which an interrupt has to wait for
+LONGEST_TASK = 2**28
 BAND = 256  # deep enough that loading and storing a tile's sums costs little
 ROOMY = 96
 
@@ -52,7 +53,10 @@ class Blocking:
     @property
     def _tasks_wanted(self) -> int:
         work = sum(math.prod(stage.sizes) * stage.step_work for stage in self.kernel.stages)
-        return minimum(maximum(work // TASK_WORK, 1), MOST_TASKS)
+        usual = minimum(maximum(work // TASK_WORK, 1), MOST_TASKS)
+        if largest(work) <= MOST_TASKS * LONGEST_TASK:
+            return usual
+        return maximum(usual, minimum(work // LONGEST_TASK, 2**20))
 
 
 def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
@@ -150,6 +154,7 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
         wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 512}.get(nest.form, 0)
         if products:
             wanted = min(wanted, 16)
+        wanted = min(wanted, max(_most_points(kernel), 64))
         if nest.form == "line" and not products:
             _join_short_lines(stage, nest.inner[0].size, grid, block)
         for loop in nest.inner:
@@ -180,6 +185,11 @@ def _chain_block(kernel: Kernel) -> Shape:
     return tuple(block)
 
 
+def _most_points(kernel: Kernel) -> int:
+    """Of a block that is no longer than a task may be."""
+    return math.prod(kernel.grid) * LONGEST_TASK // max(kernel.work, 1)
+
+
 def _join_short_lines(stage: Stage, length: int, grid: Shape, block: list[int]) -> None:
     """Where lines are cut from longer rows, as in packing, read the rows in long pieces."""
     for access in stage.reads:
@@ -199,6 +209,7 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
     else:
         wanted = points
     wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))
+    wanted = min(wanted, _most_points(kernel))
     for axis in reversed(range(len(grid))):
         room = wanted * block[axis] // math.prod(block)
         if room > block[axis]:
