@@ -49,6 +49,13 @@ class Recording(Protocol):
     def speculative(self) -> bool:
         """Whether jit has opened axes by itself, and can trace again with their numbers."""
 
+    @property
+    def last_scope(self) -> int:
+        """When the innermost loop or branch began, by the clock of memories. Inputs are from 0."""
+
+    def is_fine(self) -> Node | None:
+        """Whether the call has passed no `raise` so far, or None if there is none to pass."""
+
     def capture(self, array: Array) -> Node:
         """The input that stands for an array from outside."""
 
@@ -94,6 +101,11 @@ def is_exact() -> bool:
 
 def has_control() -> bool:
     return (recording := active.get()) is not None and (recording.has_control or recording.in_body)
+
+
+def meets_control() -> bool:
+    """The same, or the present code is part of a loop that may yet become a traced one."""
+    return has_control() or ((recording := active.get()) is not None and recording.last_scope > 0)
 
 
 def in_body() -> bool:
@@ -195,6 +207,7 @@ def unknown(node: Node, need: str, hint: str) -> TraceError:
         f"{need} needs the value of a traced {node.spec}{source}, which is only known at run time",
         hint=hint,
         where=current_origin(),
+        details={"need": need},
     )
 
 

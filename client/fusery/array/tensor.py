@@ -18,6 +18,7 @@ from fusery.graph.spec import INT64, Array, DType, Shape
 from fusery.sizes import is_open
 
 ESCAPED = "make the other array traced too, with fy.asarray(a), and use NumPy's functions on both"
+POSITION = "a size, axis or position"
 _STATIC = "if it is an argument, list that in static_argnums"
 _BRANCH = (
     "test it with `if`, `while`, `and` or `or`, in a function whose source is in a file and that "
@@ -86,10 +87,16 @@ class Tensor(Operators):
         return spec.shape
 
     @shape.setter
-    def shape(self, _: Any) -> None:
-        raise UnsupportedAttributeError(
-            "an array's shape cannot be set", hint="use .reshape", where=current_origin()
-        )
+    def shape(self, new: Any) -> None:
+        memory, trace = self.storage.memory, recording.active.get()
+        view = self.reshape(new)
+        # It is no argument, and no loop or branch has to take this back.
+        is_own = trace and not self.scalar and memory.born > trace.last_scope
+        if not is_own or view.storage.memory is not memory or type(self) is not Tensor:
+            problem = "this array's shape cannot be set here"
+            error = UnsupportedAttributeError(problem, hint="use .reshape", where=current_origin())
+            raise recording.limit(error)
+        self.storage = view.storage
 
     @property
     def layout(self) -> Layout:
@@ -165,7 +172,7 @@ class Tensor(Operators):
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
             raise ArgumentError(f"{self.node.spec} is not an integer", where=current_origin())
-        return int(self._number("a size, axis or position", _INDEX))
+        return int(self._number(POSITION, _INDEX))
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None and self.scalar and recording.is_left_to_program(self.node):

@@ -147,8 +147,10 @@ def dim_of(node: Node, bound: int = DEFAULT_BOUND, key: Hashable = None) -> Dim:
     key, defined = key or spelling(node, depth=8), _facts.get().defined
     if (dim := defined.get(key)) is None:
         low, high = range_of(node)
-        high = int(max(high, 0)) if high <= _LARGEST_BOUND else bound
+        is_guessed = high > _LARGEST_BOUND
+        high = bound if is_guessed else int(max(high, 0))
         dim = defined[key] = ops.define_size(node, high, int(min(max(low, 0), high)))
+        dim.is_guessed = is_guessed
     return dim
 
 

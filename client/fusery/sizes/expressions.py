@@ -89,6 +89,7 @@ class Dim(Atom):
     """A size that each call chooses, from `min` to `max`."""
 
     source: Any = None  # the node that defines it, if it depends on data
+    is_guessed = False  # whether nothing in the data gave its bound
     serial = 0  # larger for one that was defined later
 
     def __init__(self, name: str, max: int, min: int = 1) -> None:

@@ -66,7 +66,7 @@ def _reached(*functions: Function) -> list[Any]:
 
 
 def _flag(value: Any, what: str) -> Flag:
-    if not kinds.is_numeric(value) or kinds.shape_of(value):
+    if not kinds.is_number(value):
         raise ArgumentError(
             f"{what} must be one bool, not {kinds.describe(value)}",
             hint="use .any() or .all(), or np.where to choose for each element",

@@ -8,14 +8,14 @@ from fusery.array.memory import ArrayMemory
 from fusery.errors import OutOfRangeError, RaisedError
 from fusery.graph import Node, ops
 from fusery.graph.node import origin
-from fusery.graph.primitives import Assert
+from fusery.graph.primitives import Assert, Constant
 from fusery.sizes import largest
 
 
 class Failures:
     def __init__(self) -> None:
         self.memory = ArrayMemory(ops.constant(0))  # the number of the first that a call met
-        self.memory.born, self._clear = 0, self.memory.value
+        self.memory.born = 0
         self._errors: dict[tuple[str, str], Exception] = {}  # by the graph's message and line
 
     def number_of(self, error: Exception, where: str) -> int:
@@ -31,7 +31,11 @@ class Failures:
 
     @property
     def may_happen(self) -> bool:
-        return self.memory.value is not self._clear
+        return self.memory.value.op != Constant.of(0)
+
+    def is_fine(self) -> Node | None:
+        """Whether nothing has failed, or None if nothing can have."""
+        return ops.compare("eq", self.memory.value, 0) if self.may_happen else None
 
     def attach(self, outputs: list[Node], apart: bool) -> None:
         """Have the program raise what it met: in an output `apart`, or else in its smallest."""

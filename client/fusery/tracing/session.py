@@ -45,6 +45,7 @@ class Journal(Protocol):
 
     is_traced: bool  # or else it runs as in Python, so far
     can_undo: bool
+    born: int
 
     def note_write(self, memory: ArrayMemory) -> None: ...
 
@@ -95,6 +96,7 @@ class Session:
         self.scopes: list[Journal] = []
         self.loops: set[Node] = set()
         self.unknown: set[Node] = set()
+        self.choices: dict[ArrayMemory, tuple[Node, Any, Any]] = {}  # between two arrays
         self.failures = Failures()
         self.frozen: list[Callable[[], None]] = []  # each raises if a container has changed
         self.handlers = 0  # of the `try` statements around the present code
@@ -112,6 +114,13 @@ class Session:
     @property
     def in_body(self) -> bool:
         return any(scope.is_traced for scope in self.scopes)
+
+    @property
+    def last_scope(self) -> int:
+        return self.scopes[-1].born if self.scopes else 0
+
+    def is_fine(self) -> Node | None:
+        return self.failures.is_fine()
 
     def again(self, **changes: Any) -> "Session":
         """A new one with the same settings, but for these."""

@@ -1,4 +1,4 @@
-"""Which of its numbers `jit` compiles into a function that has loops or traced branches.
+"""Which of its numbers `jit` compiles in: sizes, and what loops and branches need.
 
 Such code asks for sizes and counts as freely as Python lets it. A count of steps stays an input
 where it can. A size is worth a build of its own, until it keeps changing.
@@ -8,6 +8,8 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
+from fusery.array.tensor import POSITION
+from fusery.errors import TraceError
 from fusery.graph import Graph, Node, topological
 from fusery.graph import primitives as p
 from fusery.tracing import blame
@@ -28,7 +30,8 @@ class Specialiser:
             trace = record(())
         except Exception as error:
             first = made[0]
-            if not (first.has_loops or first.has_branches) or blame.is_deliberate(error):
+            is_size = isinstance(error, TraceError) and error.details.get("need") == POSITION
+            if not (first.has_loops or first.has_branches or is_size) or blame.is_deliberate(error):
                 raise
             return self._after_refusal(record, first, error)
         session = trace.capture.session

@@ -125,6 +125,30 @@ def swaps(x, n):
 
 
 @case
+def swaps_unless_it_stops(x, n):
+    a, b = first, second = x.copy(), np.ndarray(x.shape, dtype=x.dtype)
+    b[:] = 0
+    for step in range(50):
+        b[1:-1] = (a[2:] + a[:-2]) / 3
+        if abs(b).max() < 0.1 ** (n + 1):
+            break
+        if step % 3:
+            a, b = b, a
+    return a, first, second
+
+
+@case
+def tables(x, n):
+    moves, total, grid = [1, 0, -1.5], 0, x.copy()
+    grid.shape = 8, 5
+    for value in x:
+        k = int(value * 2.9)
+        if k not in (0, n) and k + 1 in range(3):
+            total += moves[k] * (4, 5, 6)[k]
+    return total, grid
+
+
+@case
 def pivots(x, n):
     x = x.copy()
     for i in range(len(x)):
@@ -318,8 +342,8 @@ def test_scalars_get_the_dtypes_that_they_have_in_numpy():
 @pytest.mark.slow
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 def test_compiled(function):
-    ours, expected = (fy.trees.flatten(f(X.copy(), 3))[0] for f in (fy.jit(function), function))
-    for a, b in zip(ours, expected, strict=True):
+    results = fy.jit(function)(X.copy(), 3), in_numpy(function, X, 3)
+    for a, b in zip(*(fy.trees.flatten(x)[0] for x in results), strict=True):
         np.testing.assert_allclose(a, b, 1e-6)
 
 
@@ -351,6 +375,18 @@ def test_a_nest_of_short_ranges_stays_loops():
     loops = nodes_of(Loop, product, np.ones((20, 20)))
     assert [(x.op.is_counted, len(x.op.results)) for x in loops] == [(True, 1)] * 3
     assert len(nodes_of(p.Scatter | p.SetSlice, product, np.ones((20, 20)))) == 1
+
+
+def test_a_few_steps_over_large_arrays_keep_their_shapes_fixed():
+    def halves(x):
+        for level in range(12):
+            for _ in range(100):
+                x = x[::-1] * 0.5
+            x[: 4096 >> level] += 1
+        return x
+
+    graph = fy.trace(halves, np.ones(4096))
+    assert sum(isinstance(x.op, Loop) for x in graph.nodes) == 12 and not graph.every_dim
 
 
 def test_a_long_while_on_python_s_numbers_is_a_loop():
@@ -417,6 +453,16 @@ def test_jit_raises_the_function_s_own_exceptions():
     assert run(X, 5) == X[1]
 
 
+def test_an_index_behind_a_raise_does_not_fail_first():
+    def lookup(x, n):
+        if n >= len(x):
+            raise KeyError(n)
+        return x[n]
+
+    with pytest.raises(RaisedError, match="KeyError"):
+        interpret(fy.trace(lookup, X, 1), X, 40)
+
+
 def test_an_example_of_vmap_may_raise():
     graph = fy.trace(fy.vmap(guarded, (None, 0)), X, np.array([1, 2]))
     assert interpret(graph, X, np.array([4, 2]))[0].tolist() == [X[1]] * 2
@@ -462,6 +508,7 @@ def test_jit_compiles_in_a_number_that_a_loop_needs():
         return np.stack(found)
 
     assert fy.jit(powers).graph(X, 3).outputs[0].shape == (3, 40)
+    assert fy.jit(lambda x, n: x[::n]).graph(X, 4).outputs[0].shape == (10,)
     assert fy.trace(powers, X, 3, static_argnums=1).outputs[0].shape == (3, 40)
 
 
@@ -541,6 +588,13 @@ def write_to_either(x, n):
     chosen = a if n else b
     chosen[0] = 1
     return a
+
+
+@refused("whose dtype.*astype", 2)
+def write_to_either_dtype(x, n):
+    chosen = np.arange(40) if n else x * 2
+    chosen[0] = 0.5
+    return chosen
 
 
 @refused("container is changed", 2)

@@ -225,7 +225,7 @@ def _in_control(x: Tensor, items: list[Any]) -> tuple[Tensor, list[Any]]:
 
     A traced step becomes a view. Traced integers become sizes, unless they pick a whole row.
     """
-    if not recording.has_control():
+    if not recording.meets_control():
         return x, items
     axes = list(itertools.accumulate(map(width, items), initial=0))
     for place, (item, axis) in enumerate(zip(items, axes)):
@@ -233,6 +233,8 @@ def _in_control(x: Tensor, items: list[Any]) -> tuple[Tensor, list[Any]]:
             perm = [axis, *(other for other in range(x.ndim) if other != axis)]
             selection = _Selection(x, perm, [places.stepped(x.shape[axis], item)], axis, None)
             x, items[place] = x.viewed(selection.read, selection.write, None), ALL
+        elif isinstance(item, Tensor) and width(item):
+            items[place] = places.unless_failed(item, x.shape[axis])
     arrays = [item for item in items if isinstance(item, Tensor)]
     rest = itertools.dropwhile(lambda item: isinstance(item, Tensor | int), items)
     is_row = all(item is Ellipsis or is_whole(item) for item in rest)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from fusery.array import recording
+from fusery.array.memory import ArrayMemory
 from fusery.array.tensor import Tensor, traced
 from fusery.graph import integers, ops
 from fusery.graph.node import Node
@@ -32,6 +33,16 @@ def _is_inside(index: Node, extent: int) -> bool:
 def inside(index: Node, extent: int) -> Node:
     """An int64 index as one from 0 up. A call fails if it is out of range."""
     return index if _is_inside(index, extent) else ops.gather(ops.iota([extent], 0), index)
+
+
+def unless_failed(index: Tensor, extent: int) -> Tensor:
+    """An index that a `raise` may guard. The program goes on past that, and must not fail here."""
+    trace = recording.active.get()
+    if trace is None or index.dtype.kind == "b" or type(index) is not Tensor:
+        return index
+    if (fine := trace.is_fine()) is None or (not index.ndim and _is_inside(index.node, extent)):
+        return index
+    return Tensor.over(ArrayMemory(ops.select(fine, index.node, 0)), index.scalar)
 
 
 def position(index: Node, extent: int) -> int:

@@ -185,7 +185,7 @@ class _Extreme(Wrapper):
             return traced_size(
                 functools.reduce(sizes.maximum if real is max else sizes.minimum, found)
             )
-        if not (items and all(kinds.is_numeric(x) and not kinds.shape_of(x) for x in items)):
+        if not (items and all(map(kinds.is_number, items))):
             return real(items)
         return functools.reduce(functools.partial(folds.extreme, real is max), items)
 

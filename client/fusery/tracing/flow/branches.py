@@ -13,7 +13,7 @@ from fusery.graph.node import collecting
 from fusery.graph.spec import BOOL
 from fusery.tracing import session as sessions
 from fusery.tracing.flow import failures
-from fusery.tracing.flow.kinds import Rules
+from fusery.tracing.flow.kinds import Rules, is_array
 from fusery.tracing.flow.merging import Key, Merger
 from fusery.tracing.flow.scopes import END, Exit, Flag, Outcome, Scope, Site
 
@@ -78,7 +78,12 @@ def _merged(condition: Node, scope: Scope, paths: list[Outcome], rules: Rules) -
         scope.write(memory, node)
     for memory, doubt in doubts.items():
         scope.write(memory, memory.value, doubt)
-    exit = merger.assign(merger.tensors(results[len(written) :]))
+    tensors = merger.tensors(results[len(written) :])
+    for column, tensor in zip(merger.columns, tensors):
+        if all(map(is_array, column.values)):
+            yes, no = (x.storage for x in column.values)
+            scope.session.choices[tensor.storage.memory] = condition, yes, no
+    exit = merger.assign(tensors)
     merger.freeze_sources()
     return exit
 
@@ -90,7 +95,7 @@ def _chosen(condition: Node, paths: list[Outcome], rows: list[list[Node | None]]
     results = {
         i: _select(condition, *pair)
         for i, pair in enumerate(pairs)
-        if all(x is None or _is_cheap(x, inside) for x in pair)
+        if all(x is None or is_cheap(x, inside) for x in pair)
     }
     if rest := [i for i in range(len(pairs)) if i not in results]:
         regions = []
@@ -107,7 +112,7 @@ def _zeros_like(node: Node | None) -> Node:
     return ops.full_like(node, 0)
 
 
-def _is_cheap(node: Node, inside: set[Node]) -> bool:
+def is_cheap(node: Node, inside: set[Node]) -> bool:
     """And harmless: it cannot fail, nor give a gradient of zero a NaN to multiply."""
     if node.shape:
         return False

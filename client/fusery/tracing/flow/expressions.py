@@ -9,6 +9,7 @@ from fusery.tracing.flow import folds, names, sequences
 from fusery.tracing.flow.building import at, call, load, ours, thunk
 
 CONVERSIONS = frozenset({"int", "float", "bool"})
+CONSTRUCTOR = "ndarray"
 
 _OF_THE_FRAME = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 FRAME_READERS = frozenset({"locals", "vars", "dir", "eval", "exec"})
@@ -64,6 +65,10 @@ class Expressions(ast.NodeTransformer):
             return at(
                 node, self._chain(node.op, [call("truth", self.test(x)) for x in node.values])
             )
+        match node:
+            case ast.Compare(item, [ast.In() | ast.NotIn() as op], [items]):
+                found = call(ours("is_among", folds), self.visit(item), self.visit(items))
+                return at(node, call("not_", found) if isinstance(op, ast.NotIn) else found)
         return self.visit(node)  # type: ignore[no-any-return]
 
     def _can_move(self, *nodes: ast.AST) -> bool:
@@ -73,6 +78,13 @@ class Expressions(ast.NodeTransformer):
         first, *rest = values
         function = "and_" if isinstance(op, ast.And) else "or_"
         return call(function, first, thunk(self._chain(op, rest))) if rest else first
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        is_plain = isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple)
+        if isinstance(node.ctx, ast.Load) and not is_plain:
+            node.value = at(node.value, call(ours("table", folds), node.value))
+        return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         if not self._can_move(*node.values[1:]):
@@ -114,6 +126,9 @@ class Expressions(ast.NodeTransformer):
         name, args = getattr(node.func, "id", None), node.args
         if name == "super" and not args and self.first:
             node.args = [at(node, load("__class__")), at(node, load(self.first))]
+        if _name_of(node.func) == CONSTRUCTOR:
+            self.generic_visit(node)
+            return ast.Call(call("constructor", node.func), node.args, node.keywords)
         if not args or any(isinstance(x, ast.Starred) for x in args):
             return self.generic_visit(node)
         if name in CONVERSIONS and len(args) == 1 and not node.keywords:

@@ -9,8 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fusery.array import Tensor, recording
-from fusery.array.memory import ArrayMemory
+from fusery.array import Tensor
 from fusery.errors import DTypeError, GraphError, TraceError, UnsupportedError
 from fusery.graph import Node, ops
 from fusery.graph.node import current_origin
@@ -44,7 +43,7 @@ def fail_if(session: Session, flag: Flag, error: Exception, may_be_caught: bool 
 def add(session: Session, number: Node) -> None:
     """The program fails with this number, unless it is 0, or there has been a failure."""
     memory = session.failures.memory
-    if (fine := is_fine(memory)) is not None:
+    if (fine := session.failures.is_fine()) is not None:
         number = ops.select(fine, number, memory.value)
     for scope in session.scopes:
         scope.note_write(memory)
@@ -64,12 +63,6 @@ def apart(session: Session) -> Iterator[list[Node]]:
         found += [memory.value] * (memory.value is not clear)
     finally:
         memory.replace(before)
-
-
-def is_fine(memory: ArrayMemory) -> Node | None:
-    """Whether nothing has failed, or None if nothing can have."""
-    is_clear = recording.obvious_value(memory.value, within=1) == 0
-    return None if is_clear else ops.compare("eq", memory.value, 0)
 
 
 def _line_of(error: Exception) -> str:

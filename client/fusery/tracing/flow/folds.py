@@ -1,12 +1,16 @@
-"""`sum`, `min`, `max`, `any` and `all` as loops, over a comprehension, a range or an array."""
+"""What Python does with many numbers at once: `sum`, `min`, `max`, `any`, `all`, `in`, a table."""
 
 import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from fusery.array import Tensor
+import numpy as np
+
+from fusery.array import Tensor, recording
 from fusery.array.convert import weak_type
+from fusery.array.rules.places import is_unknown
+from fusery.array.tensor import number
 from fusery.graph import ops
 from fusery.graph.spec import INT64, Spec
 from fusery.tracing.flow import kinds, sequences, statements
@@ -91,3 +95,38 @@ def extreme(is_max: bool, best: Any, other: Any) -> Any:
     else:
         node = ops.select(flag.node, kind.node(other), kind.node(best))
     return Tensor.over(kind.tensor(node, ()).storage, scalar=True, weak=kind.weak)
+
+
+def is_among(item: Any, items: Any) -> Any:
+    """`item in items`, as a condition."""
+    if isinstance(items, Tensor):
+        return (items == item).any()
+    if isinstance(item, Tensor) and item.scalar and recording.is_left_to_program(item.node):
+        if type(items) is range and items.step == 1 and item.dtype.kind in "iu":
+            return (item >= items.start) & (item < items.stop)
+        if isinstance(items, list | tuple | set | frozenset) and all(map(kinds.is_number, items)):
+            return functools.reduce(operator.or_, (item == x for x in items), False)
+    return item in items
+
+
+def table(items: Any) -> Any:
+    """What is about to be indexed."""
+    return _Table(items) if isinstance(items, list | tuple) and recording.meets_control() else items
+
+
+class _Table:
+    """A list of Python's numbers, in which a traced integer looks one up."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def __getitem__(self, index: Any) -> Any:
+        items = self.items
+        is_plain = items.__class__ in (list, tuple) and is_unknown(index)
+        if is_plain and set(map(type, items)) in ({bool}, {int}, {float}, {int, float}, {complex}):
+            values = np.array(items)
+            if values.dtype.kind in "bifc" and (
+                values.dtype.kind != "f" or float in map(type, items)
+            ):
+                return number(ops.gather(recording.literal(values), index.node))
+        return items[index]

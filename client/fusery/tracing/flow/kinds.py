@@ -11,7 +11,9 @@ from fusery.array import Tensor
 from fusery.array.convert import NUMBERS, dtype_of, node_as, weak_type
 from fusery.array.layout import dense_strides
 from fusery.array.memory import ArrayMemory
+from fusery.errors import TraceError
 from fusery.graph import Node, ops
+from fusery.graph.node import current_origin
 from fusery.graph.primitives import SetSlice
 from fusery.graph.spec import INT64, SHORT_NAMES, DType, Shape, Spec, as_dtype, kind_of
 
@@ -27,7 +29,7 @@ class Rules:
     first_dim: int  # dims from this serial on are defined inside, and mean nothing outside
     may_shrink: bool = False  # whether an axis may get shorter than it is in the first value
     may_vary: bool = True  # whether open sizes may differ
-    widens_arrays: bool = True
+    widens: bool = True  # whether the dtype of an array or of a NumPy integer may
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Kind:
     scalar: bool
     weak: bool
     strides: Shape | None
+    rounds: bool = (
+        False  # whether on some path it is an array of integers, which would round a write
+    )
 
     def node(self, value: Any) -> Node:
         node = node_as(value.item() if isinstance(value, np.generic) else value, self.spec.dtype)
@@ -51,7 +56,17 @@ class Kind:
         for axis, length in zip(self.varying, lengths):
             node = ops.slice_axis(node, axis, 0, length)
         strides = self.strides and dense_strides(node.shape) if self.varying else self.strides
-        return Tensor.over(ArrayMemory.strided(node, strides), self.scalar, self.weak)
+        memory = ArrayMemory.strided(node, strides)
+        memory.before_write = _refuse_write if self.rounds else None
+        return Tensor.over(memory, self.scalar, self.weak)
+
+
+def _refuse_write() -> None:
+    raise TraceError(
+        "this writes to an array whose dtype a traced branch or loop decides",
+        hint="give it the wider dtype from the start, with .astype",
+        where=current_origin(),
+    )
 
 
 def is_array(value: Any) -> bool:
@@ -74,6 +89,10 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, Tensor) or type(value) in NUMBERS or is_scalar
 
 
+def is_number(value: Any) -> bool:
+    return is_numeric(value) and not shape_of(value)
+
+
 def common(values: Sequence[Any], rules: Rules) -> Kind:
     """Dtypes widen as they do in arithmetic, in which a Python number gives way."""
     shapes = [shape_of(x) for x in values]
@@ -83,12 +102,15 @@ def common(values: Sequence[Any], rules: Rules) -> Kind:
     varying = tuple(i for i, axis in enumerate(axes) if _varies(axis, rules))
     shape = [max(map(sizes.largest, x)) if i in varying else x[0] for i, x in enumerate(axes)]
     scalar, dtype = not all(map(is_array, values)), _common_dtype(values)
-    if not (scalar or rules.widens_arrays) and any(x.dtype != dtype for x in values):
+    changed = [x for x in values if isinstance(x, Tensor | np.generic) and x.dtype != dtype]
+    were_whole = any(x.dtype.kind in "iu" and not weak_type(x) for x in changed)
+    if not rules.widens and (were_whole if scalar else changed):
         raise Mismatch
     weak = all(x.weak if isinstance(x, Tensor) else type(x) in NUMBERS for x in values)
     by_rows = scalar or all(x.storage.strides == dense_strides(shape_of(x)) for x in values)
     strides = dense_strides(tuple(shape)) if by_rows else None
-    return Kind(Spec(shape, dtype), varying, scalar, weak, strides)
+    rounds = not scalar and any(x.dtype.kind in "biu" for x in changed)
+    return Kind(Spec(shape, dtype), varying, scalar, weak, strides, rounds)
 
 
 def is_defined_since(shape: Shape, serial: int) -> bool:

@@ -12,49 +12,21 @@ from typing import Any
 from fusery.array import Tensor
 from fusery.array.recording import UnknownValueError
 from fusery.errors import FuseryError, OpenSizeError, UnsupportedError
-from fusery.graph import Node, control, integers, ops
-from fusery.graph import primitives as p
+from fusery.graph import integers, ops
 from fusery.graph.node import adopt, made_so_far
-from fusery.sizes import largest
 from fusery.tracing.flow import failures
 from fusery.tracing.flow.branches import choose, negated, truth, unless
 from fusery.tracing.flow.kinds import Rules
 from fusery.tracing.flow.rolling import Plan, roll
 from fusery.tracing.flow.scopes import END, Exit, Flag, Outcome, Scope, Site, refusal
+from fusery.tracing.flow.unrolled import SHORT, Unrolled
 from fusery.tracing.session import Session
 
-_FEW, _SHORT = 2, 32  # steps that are always unrolled, and that may be
-_MOST_NODES = 2500  # of an unrolled loop over whole arrays
-_MOST_ELEMENT_NODES = 150  # of one over single elements, which one kernel runs faster
-_LOOP_NODES = 1000  # what a copy of an inner loop counts for
-_SMALL = 1024  # elements
+_FEW = 2  # steps, which are always unrolled
 _PYTHON_STEPS = 20_000  # of a loop that computes nothing but Python's own values
 _WASTE = 50_000  # items to take snapshots of at one statement, for loops that are then unrolled
 _HOPELESS, _HOPELESS_AGAIN = 1_000_000, 100_000  # nodes, in a first trace and in a second
 _TRIES = 3
-
-
-class _Size:
-    """Of the steps that have been unrolled."""
-
-    def __init__(self, made: Sequence[Node]) -> None:
-        self._made, self._counted = made, 0
-        self.nodes, self._has_elements, self._has_arrays = 0, False, False
-
-    def update(self) -> None:
-        for node in self._made[self._counted :]:
-            self.nodes += 1 + sum(len(body.every_node) for body in node.op.bodies)
-            self.nodes += _LOOP_NODES * isinstance(node.op, control.Loop)
-            part = node.operands[1] if isinstance(node.op, p.SetSlice | p.Scatter) else node
-            size = largest(part.spec.size)
-            if isinstance(node.op, p.Slice | p.Gather | p.SetSlice | p.Scatter):
-                self._has_elements |= size == 1
-            self._has_arrays |= size >= _SMALL and not isinstance(node.op, p.Result | p.Input)
-        self._counted = len(self._made)
-
-    @property
-    def limit(self) -> int:
-        return _MOST_ELEMENT_NODES if self._has_elements and not self._has_arrays else _MOST_NODES
 
 
 class Loop:
@@ -75,6 +47,7 @@ class Loop:
         self.is_optional = not isinstance(count, Tensor)  # whether Python can run it
         self.tries = _TRIES * (session.rolls or not self.is_optional)
         self.reason: Exception | None = None  # why it could not be rolled
+        self.fixes_shapes = False
 
     def run(self) -> Exit:
         session, go = self.session, self._goes_on(0)
@@ -106,10 +79,11 @@ class Loop:
         scope, first_dim = Scope(session, self.blocks, self.site), ops.next_serial()
         try:
             with scope.running(outcome):
-                step, exit, go = self._while_small(_Size(outcome.made))
+                step, exit, go = self._while_small(size := Unrolled(outcome.made))
         except BaseException:
             adopt(outcome.made)
             raise
+        self.fixes_shapes = size.has_arrays and isinstance(self.count, int) and self.count <= SHORT
         is_over = go is False or exit.leaves is True
         if not is_over and scope.can_undo and scope.heap.iterator is None and scope.is_in_shape():
             scope.settle(outcome)
@@ -119,7 +93,7 @@ class Loop:
         session.wasted[code] += scope.heap.size
         return self._from(step, exit, go)
 
-    def _while_small(self, size: _Size) -> tuple[int, Exit, Flag | None]:
+    def _while_small(self, size: Unrolled) -> tuple[int, Exit, Flag | None]:
         """How many steps it has run, how the last ended, and whether it goes on, if it asked."""
         session, start = self.session, self.session.steps
         for step in itertools.count(1):
@@ -130,10 +104,9 @@ class Loop:
                 return step, exit, None
             if (go := self._goes_on(step)) is not True and not isinstance(self.count, int):
                 return step, END, go
-            size.update()
             session.steps += 1
             steps = self.count if isinstance(self.count, int) else step
-            if size.nodes and (steps > _SHORT or size.nodes * steps > size.limit * step):
+            if size.is_too_large(step, steps):
                 break
             if not go or (session.steps - start) * steps > _PYTHON_STEPS * step:
                 break
@@ -178,8 +151,17 @@ class Loop:
         count = self.count - first if first and self.count is not None else self.count
         # A first step that is sure to run is peeled, and so keeps the dtypes that it has in NumPy.
         widens = self.tries < _TRIES or go is not True or isinstance(count, Tensor)
-        rules = Rules(first_dim, may_shrink=not self.is_optional, widens_arrays=widens)
-        plan = Plan(step, count, go, rules, self.has_else, self.is_optional, self._is_pythons)
+        rules = Rules(first_dim, may_shrink=not self.is_optional, widens=widens)
+        plan = Plan(
+            step,
+            count,
+            go,
+            rules,
+            self.has_else,
+            self.is_optional,
+            self._is_pythons,
+            self.fixes_shapes,
+        )
         try:
             return roll(scope, plan, seen)
         except Exception as error:

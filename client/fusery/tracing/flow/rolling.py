@@ -9,18 +9,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusery.array import Tensor
+from fusery.array import Tensor, recording
 from fusery.array.memory import ArrayMemory, Doubt
 from fusery.array.tensor import number
 from fusery.graph import Node, control, integers, ops
 from fusery.graph.bodies import Region, parameters
+from fusery.graph.primitives import DefineSize
 from fusery.graph.spec import INT64
-from fusery.tracing.flow import failures, overflow, swaps
+from fusery.sizes import dims_in
+from fusery.tracing.flow import failures, overflow
 from fusery.tracing.flow.kinds import Rules
 from fusery.tracing.flow.merging import Key, Merger
 from fusery.tracing.flow.scopes import Exit, Flag, Outcome, Scope, refusal
+from fusery.tracing.flow.swaps import Swaps
 
 _PASSES = 12
+_FEW = 1000  # steps, which are still worth unrolling for sizes that have no bound
 _GROWTH = "make an array of the largest size before the loop, write into that, and count"
 
 
@@ -35,6 +39,7 @@ class Plan:
     has_else: bool = False
     is_optional: bool = False  # whether it could be unrolled instead
     is_pythons: bool = False  # whether it could, with the loops around it or in another trace
+    fixes_shapes: bool = False  # whether unrolling is better than shapes that depend on the step
 
     @property
     def surely_runs(self) -> bool:
@@ -106,7 +111,7 @@ def _trace(scope: Scope, plan: Plan, state: _State) -> _Pass:
             scope.write(memory, node)
         for memory, doubt in state.doubts.items():
             scope.write(memory, memory.value, doubt)
-        if failures.is_fine(session.failures.memory):  # a step runs only while nothing has failed
+        if session.failures.is_fine():  # a step runs only while nothing has failed
             scope.write(session.failures.memory, ops.constant(0))
         done.given = merger.tensors(nodes[len(state.written) :])
         merger.assign(done.given, but=state.unread)
@@ -124,13 +129,15 @@ def _trace(scope: Scope, plan: Plan, state: _State) -> _Pass:
 
 def _emit(scope: Scope, plan: Plan, state: _State, last: _Pass) -> Exit:
     session, merger = scope.session, state.merger
-    cycles = swaps.cycles(merger, last.given, state.doubts)
-    swapped = {array.storage for cycle in cycles for _, array in cycle}
+    nested = set(last.outcome.made.nested) - set(last.outcome.made)
+    swaps = Swaps.of(scope, merger, last.given, state.doubts, nested)
+    swapped = {array.storage for array in swaps.arrays.values()}
     for memory, doubt in state.doubts.items():
         if memory.before_write and memory not in swapped:  # an argument, which the caller reads
             raise doubt.error()
-    is_counted = last.again is True and plan.go is True and plan.count is not None
-    results, failure, steps = _loop(scope, plan, state, last, bool(cycles) and not is_counted)
+    is_counted = last.again is True and plan.go is True
+    known = swaps.after(plan.count) if is_counted and isinstance(plan.count, int) else None
+    results, tags, failure = _loop(scope, plan, state, last, swaps if known is None else None)
     for memory, node in zip(state.written, results):
         scope.write(memory, node)
     for memory, doubt in state.doubts.items():
@@ -140,9 +147,10 @@ def _emit(scope: Scope, plan: Plan, state: _State, last: _Pass) -> Exit:
     if plan.surely_runs:
         merger.forget_first_path()
     tensors = merger.tensors(results[len(state.written) :])
-    for cycle in cycles:
-        count = plan.count if isinstance(plan.count, int) else ops.binary("max", _count(plan), 0)
-        swaps.settle(scope, cycle, tensors, steps or count)
+    if known is None:
+        swaps.select(scope, tensors, tags)
+    else:
+        swaps.settle(scope, tensors, known)
     exit = merger.assign(tensors)
     merger.freeze_sources()
     session.has_control |= not plan.is_optional or any(x.dtype.kind in "iu" for x in tensors)
@@ -151,34 +159,48 @@ def _emit(scope: Scope, plan: Plan, state: _State, last: _Pass) -> Exit:
 
 
 def _loop(
-    scope: Scope, plan: Plan, state: _State, last: _Pass, counts_steps: bool
-) -> tuple[list[Node], Node | None, Node | None]:
-    """The last state, the number of a failure if there may be one, and the steps if asked for."""
+    scope: Scope, plan: Plan, state: _State, last: _Pass, swaps: Swaps | None
+) -> tuple[list[Node], list[Node], Node | None]:
+    """The last state, the tags of swapped arrays, and the number of a failure if one may happen."""
     session, merger, (index, *given) = scope.session, state.merger, last.parameters
     failure, made = session.failures.memory, last.outcome.made
     known = [*(x.value for x in state.written), *merger.nodes(0)]
     first = [x or ops.full_like(parameter, 0) for x, parameter in zip(known, given)]
-    go = _both(plan.go, failures.is_fine(failure))
+    go, tags = _both(plan.go, session.failures.is_fine()), swaps.first_tags() if swaps else []
+    *given_tags, given_code = parameters([control.COUNT] * (len(tags) + 1), len(last.parameters))
     with scope.resumed(last.outcome):
         known = [*(x.value for x in state.written), *merger.nodes(-1)]
         new = [x or parameter for x, parameter in zip(known, given)]
-        again = _both(last.again, fine := failures.is_fine(failure))
-        more = [fine and failure.value, index + 1 if counts_steps else None]
+        again = _both(last.again, fine := session.failures.is_fine())
+        outputs = [
+            *new,
+            *(swaps.next_tags(given_tags) if swaps else ()),
+            *[failure.value] * bool(fine),
+        ]
     if plan.is_pythons:
         columns = enumerate(merger.columns, len(state.written))
         ints = (i for i, x in columns if x.kind.weak and x.kind.spec.dtype == INT64)
         carried = {given[i]: (first[i], new[i]) for i in ints}
         overflow.refuse(index, _range_of(plan.count)[1], carried, [again, *new], set(made))
-    results: list[Node] = []
-    if outputs := [*new, *filter(None, more)]:
-        extra = parameters([control.COUNT] * (len(outputs) - len(new)), len(last.parameters))
-        region = Region.of([index, *given, *extra], made, [again, *outputs])
-        first += (ops.constant(0) for _ in extra)
-        results = control.loop_over(region, first, _count(plan), go)
-        session.loops.add(results[0].operands[0])
-    rest = iter(results[len(new) :])
-    code, steps = (x and next(rest) for x in more)
-    return results[: len(new)], code, steps
+    if not outputs:
+        return [], [], None
+    inputs = [index, *given, *given_tags, given_code][: len(outputs) + 1]
+    region = Region.of(inputs, made, [again, *outputs])
+    _refuse_slow_sizes(plan, made, region)
+    start = [*first, *tags, ops.constant(0)][: len(outputs)]
+    results = control.loop_over(region, start, _count(plan), go)
+    session.loops.add(results[0].operands[0])
+    return results[: len(new)], results[len(new) :][: len(tags)], fine and results[-1]
+
+
+def _refuse_slow_sizes(plan: Plan, made: Sequence[Node], region: Region) -> None:
+    """Leave to Python a loop whose sizes have no bound, or that is faster with fixed ones."""
+    dims = [x.op.dim for x in region.definitions if isinstance(x.op, DefineSize)]
+    is_few = not plan.is_optional or _range_of(plan.count)[1] <= _FEW
+    guessed = [dim for dim in dims if dim.is_guessed and plan.is_pythons and is_few]
+    shaping = dims_in(size for x in made for size in x.shape) if plan.fixes_shapes else []
+    for dim in (*guessed, *(dim for dim in shaping if dim in dims)):
+        raise recording.limit(recording.needs_number(dim, "the shape of an array in this loop"))
 
 
 def _count(plan: Plan) -> Node:

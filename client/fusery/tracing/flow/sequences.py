@@ -185,6 +185,12 @@ def _ndindex(*shape: Any) -> Found:
     return _product(*map(range, sizes)) if is_plain else None
 
 
+def _ndenumerate(array: Any) -> Found:
+    if not (isinstance(array, Tensor) and (places := _ndindex(array.shape))):
+        return None
+    return places[0], lambda k: (place := places[1](k), array[place])
+
+
 def _count(start: Any = 0, step: Any = 1) -> Found:
     if not (_is_integer(start) and _is_integer(step)):
         return None
@@ -200,5 +206,6 @@ _RULES: list[tuple[Any, Callable[..., Found]]] = [
     (itertools.product, _product),
     (itertools.count, _count),
     (np.ndindex, _ndindex),
+    (np.ndenumerate, _ndenumerate),
 ]
 NAMES = frozenset({*(function.__name__ for function, _ in _RULES), "prange"})

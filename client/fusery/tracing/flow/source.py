@@ -17,7 +17,7 @@ from fusery.tracing.flow.building import BLOCK, MODULES, at, define
 
 _OWN, _AROUND = "<own>", "<around>"
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
-_CALLS = expressions.CONVERSIONS | folds.NAMES
+_CALLS = expressions.CONVERSIONS | folds.NAMES | {expressions.CONSTRUCTOR}
 # These differ with what else the compiler saw of the file.
 _INCIDENTAL = {"PUSH_NULL", "NOP", "EXTENDED_ARG", "RESUME", "MAKE_CELL", "COPY_FREE_VARS"}
 _INCIDENTAL |= {"RETURN_VALUE", "RETURN_CONST", "RETURN_GENERATOR", "POP_TOP", "KW_NAMES"}

@@ -4,7 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fusery.array import Tensor, recording
+import numpy as np
+
+from fusery.array import Tensor, dispatch, recording
 from fusery.array.tensor import number
 from fusery.graph import ops
 from fusery.graph.spec import BOOL, FLOAT64, INT64
@@ -149,6 +151,17 @@ def convert(kind: Any, value: Any) -> Any:
     if dtype is None or not is_real or not recording.is_left_to_program(value.node):
         return kind(value)
     return truth(value) if kind is bool else number(ops.cast(value.node, dtype))
+
+
+def constructor(kind: Any) -> Any:
+    """What to call for `np.ndarray(shape)`. The class has no stand-in, as it may be a base."""
+
+    def make(shape: Any, dtype: Any = float, *rest: Any, **named: Any) -> Any:
+        if rest or named.keys() - {"order"}:
+            return kind(shape, dtype, *rest, **named)
+        return dispatch.call(np.empty, shape, dtype, named.get("order") or "C")
+
+    return make if kind is np.ndarray and sessions.current() else kind
 
 
 @contextlib.contextmanager
