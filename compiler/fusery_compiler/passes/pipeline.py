@@ -11,6 +11,7 @@ from fusery_compiler.passes.float_type import compute_in
 from fusery_compiler.passes.linalg import expand_linalg, has_linalg
 from fusery_compiler.passes.rewriting import Pass, rewrites, run_passes
 from fusery_compiler.passes.splitting import has_complex, split_complex
+from fusery_compiler.passes.unrolling import has_maps_to_unroll, unroll_maps
 
 _RULES = (
     # Known indices are checked before anything can drop them.
@@ -63,4 +64,7 @@ def optimize(
         passes += [compute_in(options.float_type), simplify]
     if has_linalg(graph):
         passes += [expand_linalg, simplify]
-    return run_passes(graph, passes, observe)
+    graph = run_passes(graph, passes, observe)
+    return (
+        run_passes(graph, [unroll_maps, simplify], observe) if has_maps_to_unroll(graph) else graph
+    )
