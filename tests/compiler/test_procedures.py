@@ -1,5 +1,7 @@
 """Light loops as one kernel each."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -74,8 +76,9 @@ def check_random_nest(seed, monkeypatch):
     if seed % 3:  # and vectors, whatever they cost
         monkeypatch.setattr(Strategy, "_side_by_side", lambda *_: 0)
         monkeypatch.setattr(strategy, "_LATENCY", 0.1)
+    monkeypatch.setattr(strategy, "_SHORT_STEP", 1000)
     graph, arguments = graph_and_inputs(seed)
-    target = RUNNABLE[-1] if seed % 5 else RUNNABLE[seed // 5 % len(RUNNABLE)]
+    target = RUNNABLE[-1] if seed % 7 else RUNNABLE[seed // 7 % len(RUNNABLE)]
     try:
         interpret(graph, *arguments)
     except FuseryError as error:
@@ -220,6 +223,25 @@ def test_vectors_and_threads_change_no_bit(name):
     assert has_vectors in (bool(chosen.vectors), None)
     assert bool(chosen.shared) == has_threads
     check_exactly(graph, *arguments)
+
+
+@pytest.mark.parametrize(("ahead", "is_interleaved"), [(0, True), (1, False)])
+def test_rows_take_turns_unless_one_would_overtake_the_last(ahead, is_interleaved):
+    def sweep(u):
+        def point(i, j, u, change):
+            new = (read(u, i, j + 1 + ahead) + read(u, i + 1, j) + read(u, i + 2, j + 1)) / 3
+            change = ops.binary("max", change, new - read(u, i + 1, j + 1))
+            return put(u, new, i + 1, j + 1), change
+
+        def row(i, *state):
+            return tuple(repeated(20, partial(point, i), *state))
+
+        return repeated(11, row, u, ops.constant(0.0))
+
+    graph = graph_of(sweep, u := RANDOM.random((13, 22)))
+    chosen = Strategy(procedure_of(graph), machine("x86-64-v4"), vectorize=True)
+    assert bool(chosen.interleaved) == is_interleaved
+    check_exactly(graph, u)
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ class Register:
 
 
 @dataclass(frozen=True, slots=True)
-class Literal:
+class Immediate:
     dtype: DType
     data: bytes
 
@@ -78,7 +78,7 @@ class Linear:
         return Linear(terms, self.constant * times)
 
 
-Scalar: TypeAlias = Linear | Register | Literal  # an int64 is always a Linear
+Scalar: TypeAlias = Linear | Register | Immediate  # an int64 is always a Linear
 
 
 def scalar_of(register: Register) -> Scalar:
@@ -92,12 +92,12 @@ def as_linear(x: Scalar) -> Linear:
 
 def literal(value: Any, dtype: DType) -> Scalar:
     array = np.asarray(value, dtype)
-    return Linear((), int(array)) if dtype == INT64 else Literal(dtype, array.tobytes())
+    return Linear((), int(array)) if dtype == INT64 else Immediate(dtype, array.tobytes())
 
 
 def value_of(x: Scalar) -> Any:
     """As a NumPy scalar, or None if it is known only at run time."""
-    if isinstance(x, Literal):
+    if isinstance(x, Immediate):
         return np.frombuffer(x.data, x.dtype)[0]
     return np.int64(x.constant) if isinstance(x, Linear) and not x.terms else None
 

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from fusery.errors import CompileError
 from fusery.graph import Primitive, serialize
 from fusery.graph.spec import SHORT_NAMES
-from fusery_compiler.ir.linear import Linear, Literal, Register, scalar_of
+from fusery_compiler.ir.linear import Immediate, Linear, Register, scalar_of
 from fusery_compiler.ir.procedures import Block, Memory, MultiplyAdd, Procedure, Statement
 
 _HEADER = '# fusery.procedure attributes {device = "cpu"}\n'
@@ -38,7 +38,7 @@ def write(procedure: Procedure) -> str:
                 return f"{SHORT_NAMES[x.dtype]}_{number(x)}"
             case Memory():
                 return f"{SHORT_NAMES[x.dtype]}_{number(x)}[{x.size}]"
-            case Literal():
+            case Immediate():
                 return f"{SHORT_NAMES[x.dtype]}('{x.data.hex()}')"
             case Linear():
                 terms = sorted(x.terms, key=lambda term: number(term[0]))
@@ -69,7 +69,7 @@ def read(source: str) -> Procedure:
 
     def call(name: str, arguments: list[ast.expr], keywords: dict[str, Any]) -> Any:
         if name in _DTYPES:
-            return Literal(_DTYPES[name], bytes.fromhex(ast.literal_eval(arguments[0])))
+            return Immediate(_DTYPES[name], bytes.fromhex(ast.literal_eval(arguments[0])))
         if name not in _PARTS:
             return serialize.decode_primitive(name, keywords)
         given = zip(arguments, dataclasses.fields(_PARTS[name]))

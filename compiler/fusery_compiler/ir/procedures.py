@@ -6,15 +6,17 @@ independent iterations. A back end decides which of those get vectors and thread
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from fusery.graph import Primitive
 from fusery.graph.spec import DType
-from fusery_compiler.ir.linear import Linear, Literal, Register, Scalar, registers_in
+from fusery_compiler.ir.linear import TRUE, Immediate, Linear, Register, Scalar, registers_in
 
 # Beside the binary functions that may be applied in any order, a loop may combine values by:
 GREATER, LESS = "greater", "less"  # keeping a value if it compares so, which a NaN never does
 IN_ORDER = "add in order"  # adding floats, at most one in each iteration
+
+Order: TypeAlias = Literal["any", "in step", "interleaved"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +102,12 @@ class Branch:
 class Loop:
     """As the graph's: the body yields whether to go on, and then the next carried values.
 
-    With `combiners`, its iterations are independent: each touches only elements that no other
-    writes, or memories that are `private` to it, and only combines more into each carried value.
-    If they are so only `in_step`, each statement must run for all of them before the next does.
+    With `combiners`, an iteration only combines more into each carried value, and iterations may
+    overlap. The `order` says how far:
+
+    any          none touches an element that another writes, unless its memory is `private`
+    in step      each statement may run for several iterations at once, before the next does
+    interleaved  several may take turns, in their order, at each step of the one loop within
     """
 
     results: tuple[Register, ...]
@@ -116,7 +121,7 @@ class Loop:
     typical: int = field(kw_only=True)  # iterations
     most: int = field(kw_only=True)
     combiners: tuple[str, ...] | None = field(kw_only=True)
-    in_step: bool = field(default=False, kw_only=True)
+    order: Order = field(default="any", kw_only=True)
 
 
 Statement: TypeAlias = Let | Read | Write | Swap | Check | Wrap | Branch | Loop
@@ -170,6 +175,20 @@ def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
             yield from walk(block.statements)
 
 
+def is_tight(loop: Loop) -> bool:
+    """Whether it runs for its whole count, and holds no loop."""
+    is_counted = loop.go == loop.body.yields[0] == TRUE
+    return is_counted and not any(isinstance(each, Loop) for each in walk(loop.body.statements))
+
+
+def only_row(loop: Loop) -> Loop | None:
+    """The one loop within, if it is tight and as long in every iteration."""
+    inner = [each for each in walk(loop.body.statements) if isinstance(each, Loop)]
+    if len(inner) != 1 or inner[0] not in loop.body.statements or not is_tight(inner[0]):
+        return None
+    return inner[0] if defined_in([loop]).isdisjoint(registers_in([inner[0].count])) else None
+
+
 def memories_in(statements: Sequence[Statement]) -> list[Memory]:
     found: list[Memory] = []
     for each in walk(statements):
@@ -202,7 +221,7 @@ Part = TypeVar("Part")
 def changed(part: Part, change: Callable[[Any], Any]) -> Part:
     """A statement, a block or a tuple, with `change` applied to each scalar and memory in it."""
     thing: Any = part
-    if isinstance(thing, Linear | Register | Literal | Memory):
+    if isinstance(thing, Linear | Register | Immediate | Memory):
         thing = change(thing)
     elif isinstance(thing, tuple):
         thing = tuple(changed(x, change) for x in thing)

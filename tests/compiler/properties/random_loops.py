@@ -18,7 +18,9 @@ def graph_and_inputs(seed, deepest=3):
     given = {name: data.integers(0, 7, shape).astype(dtype) for name, shape in shapes.items()}
     given |= {"k": np.array(data.integers(n)), "p": data.integers(-n, n, n)}
     inputs = {name: p.Input(name, Spec(x.shape, x.dtype))() for name, x in given.items()}
-    found = (maker.by_rows if seed % 2 else maker.loop)(dict(inputs), [], 0)
+    found = [maker.loop, maker.by_rows, maker.loop, maker.by_rows, maker.sweep][seed % 5](
+        dict(inputs), [], 0
+    )
     outputs = [found[name] for name in inputs if found[name] is not inputs[name]]
     return Graph(outputs, inputs.values()), list(given.values())
 
@@ -239,6 +241,35 @@ class Maker:
 
         count = self.rng.choice([self.n, self.n, env["k"]])
         return env | dict(zip("aut", control.loop(body, [env[x] for x in "aut"], count)))
+
+    def sweep(self, env, counters, depth):
+        """A recurrence over a table, whose steps and rows read and write their neighbours."""
+        rng, size = self.rng, self.n - 2
+
+        def near(i):
+            return i + rng.choice([0, 1, 1, 2])
+
+        def edge(i, a):
+            spot = [near(i), ops.constant(rng.choice([0, 0, 1, self.n - 1]), I64)]
+            return rng.choice([a, ops.scatter("set", a, ops.gather(env["v"], i), *spot)])
+
+        def row(i, a, u, t):
+            def point(j, a, u, t, s):
+                terms = [ops.gather(a, near(i), near(j)) for _ in range(rng.choice([1, 2, 3]))]
+                s = self.tame(sum(terms, rng.choice([s, s, ops.gather(u, near(j))])))
+                u = rng.choice([u, u, ops.scatter("set", u, s, near(j))])
+                return (
+                    True,
+                    ops.scatter("set", a, s, near(i), near(j)),
+                    u,
+                    ops.binary("max", t, s),
+                    s,
+                )
+
+            a, u, t, s = control.loop(point, [edge(i, a), u, t, ops.gather(env["v"], i)], size)
+            return True, edge(i, a), rng.choice([u, u, ops.scatter("set", u, s, i)]), t
+
+        return env | dict(zip("aut", control.loop(row, [env[x] for x in "aut"], size)))
 
     def branch(self, env, counters, depth):
         def taken():

@@ -16,19 +16,21 @@ from fusery_compiler.ir.linear import (
     scalar_of,
 )
 from fusery_compiler.ir.procedures import (
+    IN_ORDER,
     Block,
     Branch,
     Let,
     Loop,
     Statement,
     Write,
+    is_tight,
+    only_row,
     results_of,
-    walk,
 )
 from fusery_compiler.planner.procedures import promotion
 from fusery_compiler.planner.procedures.accumulators import combiner_of
 from fusery_compiler.planner.procedures.code import Access, Code, Index
-from fusery_compiler.planner.procedures.dependence import never_meet
+from fusery_compiler.planner.procedures.dependence import can_interleave, never_meet
 from fusery_compiler.planner.procedures.scalars import apply, assume, assume_that, binary, exact
 
 UNROLLED = 9  # the most elements of an array that is written out, and so can stay in registers
@@ -62,6 +64,8 @@ def loop(
         code.facts = code.facts.within(index, 0, most - 1)
         assume(code, count - Linear.of(index) - 1)
         body = scope.closed(step(Linear.of(index), *map(scalar_of, carried)))
+    most = min(most, max(scope.facts.bounds(index)[1], 0) + 2)  # a later one would fail a check
+    least = min(least, most)
     is_counted, private = go == body.yields[0] == TRUE, tuple(code.memories[memories:])
     is_regular = is_counted and code.irregular.isdisjoint(registers_in([count]))
     typical = max(least * is_counted, min((least + most + 1) // 2, _LONG if is_regular else _SHORT))
@@ -80,15 +84,21 @@ def loop(
 
 
 def _judged(code: Code, written: Loop, shared: Sequence[Access]) -> Loop:
-    """With `combiners`, if its iterations can be shown to be independent."""
-    body, index = written.body, written.index
+    """With `combiners`, if its iterations can be shown to be free to overlap."""
+    body, index, varies = written.body, written.index, code.is_inner
     found = [combiner_of(body, x, position) for position, x in enumerate(written.carried, 1)]
-    if not all(found) or not never_meet(shared, index, code.is_inner, -1):
+    if not all(found):
         return written
-    in_step = not never_meet(shared, index, code.is_inner, 1)
-    if in_step and any(isinstance(each, Loop) for each in walk(body.statements)):
-        return written
-    return replace(written, combiners=tuple(filter(None, found)), in_step=in_step)
+    free = replace(written, combiners=tuple(filter(None, found)))
+    if never_meet(shared, index, varies, -1):
+        if never_meet(shared, index, varies, 1):
+            return free
+        if is_tight(written):
+            return replace(free, order="in step")
+    row = None if written.private or IN_ORDER in found else only_row(written)
+    if row and can_interleave(shared, written, row, varies):
+        return replace(free, order="interleaved")
+    return written
 
 
 def for_each(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from fusery_compiler.ir.linear import Linear, Register, registers_in
-from fusery_compiler.ir.procedures import Memory, Read
+from fusery_compiler.ir.procedures import Loop, Memory, Read, walk
 from fusery_compiler.planner.procedures.code import Access
 from fusery_compiler.planner.procedures.facts import contradict
 
@@ -55,17 +55,39 @@ def _follow_index(a: Access, b: Access, index: Register, varies: Varies) -> bool
     )
 
 
-def _meet(a: Access, b: Access, index: Register, varies: Varies, sign: int) -> bool:
-    """b is taken from another iteration, which has its own copy of all that varies."""
+def can_interleave(accesses: Iterable[Access], loop: Loop, row: Loop, varies: Varies) -> bool:
+    """Whether no access meets one of a later iteration that would then have overtaken it."""
+    position = loop.body.statements.index(row)
+    parts = loop.body.statements[:position], [row], loop.body.statements[position + 1 :]
+    phases = {each: phase for phase, part in enumerate(parts) for each in walk(part)}
+
+    def overtakes(a: Access, b: Access) -> bool:
+        first, second = phases[a.statement], phases[b.statement]
+        if first == second == 1:
+            return _meet(a, b, loop.index, varies, 1, behind=row.index)
+        return second < first and _meet(a, b, loop.index, varies, 1)
+
+    pairs = pairs_of(x for x in accesses if x.statement in phases)
+    return len(pairs) <= _MOST_PAIRS and not any(
+        overtakes(a, b) or overtakes(b, a) for a, b in pairs
+    )
+
+
+def _meet(
+    a: Access, b: Access, index: Register, varies: Varies, sign: int, behind: Register | None = None
+) -> bool:
+    """b is taken from another iteration, which has its own copy of all that varies, and in which
+    the register `behind` is less."""
     if a.frame is None or a.frame != b.frame:
         return True
-    ours = Linear.of(index)
-    known, theirs = (x.facts.about([*x.subscripts, ours]) for x in (a, b))
-    varying = dict.fromkeys(filter(varies, registers_in([ours, *b.subscripts, *theirs])))
+    signs = {index: sign} | ({behind: -1} if behind else {})
+    counters = list(map(Linear.of, signs))
+    known, theirs = (x.facts.about([*x.subscripts, *counters]) for x in (a, b))
+    varying = dict.fromkeys(filter(varies, registers_in([*counters, *b.subscripts, *theirs])))
     twins = {x: Linear.of(Register(-1 - x.number, x.dtype)) for x in varying}
     known += [claim.at(twins) for claim in theirs]
-    known += _equal(a.subscripts, [x.at(twins) for x in b.subscripts])
-    return not contradict([(twins[index] - ours) * sign - 1, *known])
+    known += [(twins[x] - Linear.of(x)) * way - 1 for x, way in signs.items()]
+    return not contradict([*_equal(a.subscripts, [x.at(twins) for x in b.subscripts]), *known])
 
 
 def _equal(first: Sequence[Linear], second: Sequence[Linear]) -> list[Linear]:

@@ -74,7 +74,7 @@ def _threaded(code: Code, block: Block, own: set[Statement], value: Scalar) -> B
         elif isinstance(each, Branch):
             yes, no = (_threaded(code, x, own, value) for x in (each.yes, each.no))
             result = code.register(value.dtype, irregular=True)
-            statements.append(Branch((*each.results, result), each.condition, yes, no))
+            statements.append(replace(each, results=(*each.results, result), yes=yes, no=no))
             value = scalar_of(result)
         else:
             assert isinstance(each, Loop), "which only reads it"

@@ -57,7 +57,11 @@ def _merged(outer: Loop) -> Loop | None:
     inner, *others = outer.body.statements or [None]
     if others or not isinstance(inner, Loop) or (size := inner.count.known) is None:
         return None
-    if outer.combiners is None or (inner.combiners, inner.in_step) != (outer.combiners, False):
+    if (
+        outer.combiners is None
+        or inner.combiners != outer.combiners
+        or {outer.order, inner.order} != {"any"}
+    ):
         return None
     passed = inner.initial, outer.body.yields[1:]
     if passed != tuple(tuple(map(scalar_of, x)) for x in (outer.carried, inner.results)):

@@ -7,10 +7,12 @@ last lane has left.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from fusery.graph.spec import INT64, accumulator
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu.procedures.flow import Flow
+from fusery_compiler.backends.cpu.procedures.rows import interleaved
 from fusery_compiler.backends.cpu.procedures.signals import Signals
 from fusery_compiler.backends.cpu.procedures.strategy import Strategy, Vectors
 from fusery_compiler.backends.cpu.procedures.totals import totals_of
@@ -23,7 +25,13 @@ from fusery_compiler.backends.cpu.procedures.vectors import (
     spread,
 )
 from fusery_compiler.backends.elementwise.control import lane
-from fusery_compiler.backends.elementwise.number import Number, Scope, at_most, unsigned, where
+from fusery_compiler.backends.elementwise.number import (
+    Number,
+    Scope,
+    at_most,
+    unsigned,
+    where,
+)
 from fusery_compiler.ir.linear import TRUE, Register
 from fusery_compiler.ir.procedures import (
     IN_ORDER,
@@ -37,7 +45,7 @@ from fusery_compiler.ir.procedures import (
     Swap,
     Wrap,
     Write,
-    walk,
+    is_tight,
 )
 
 Share = Callable[["Function", Loop, Sequence[Number]], list[Number]]
@@ -65,7 +73,7 @@ class Function:
 
     def span(self, loop: Loop, begin: Number, end: Number, state: Sequence[Number]) -> list[Number]:
         """Some of a loop's iterations. A tight loop looks for an interrupt between runs of them."""
-        if loop not in self.strategy.watched or not _is_tight(loop) or self.values.group:
+        if loop not in self.strategy.watched or not is_tight(loop) or self.values.group:
             return self._run(loop, begin, end, state)
 
         def step(first: Number, *carried: Number) -> list[Number]:
@@ -80,6 +88,12 @@ class Function:
             return self._in_vectors(loop, vectors, begin, end, state)
         if self.values.group and self.values.group.lanes.diverges(loop):
             return self._diverging(loop, state)
+        if (rows := self.strategy.interleaved.get(loop)) and not self.values.group:
+            cycles = rows * self.strategy.watched.get(loop, 0)
+            spend = partial(self.signals.spend, cycles)
+            begin, *state = interleaved(
+                self.values, self.block, spend, loop, rows, [begin, *state], end
+            )
 
         def step(index: Number, _: Number, *carried: Number) -> list[Number]:
             return [index + 1, *self._iteration(loop, index, carried)]
@@ -184,7 +198,7 @@ class Function:
         self.values.registers.update(zip((loop.index, *loop.carried), (index, *carried)))
         group = self.values.group
         is_inner = group is not None and loop.index is not group.lanes.index
-        if loop in self.strategy.watched and (is_inner or not _is_tight(loop)):
+        if loop in self.strategy.watched and (is_inner or not is_tight(loop)):
             self.signals.spend(self.strategy.watched[loop] * (group.count if group else 1))
         return self.block(loop.body, (None, *loop.carried))
 
@@ -264,8 +278,3 @@ class Function:
             ]
 
         return flow.either(begin < end, run, lambda: state)
-
-
-def _is_tight(loop: Loop) -> bool:
-    is_counted = loop.go == loop.body.yields[0] == TRUE
-    return is_counted and not any(isinstance(each, Loop) for each in walk(loop.body.statements))

@@ -23,6 +23,7 @@ from fusery_compiler.ir.procedures import (
     Write,
     blocks_of,
     memories_in,
+    only_row,
     walk,
 )
 from fusery_compiler.machines import Machine
@@ -33,6 +34,8 @@ _LATENCY = 3  # of an iteration that waits for the float of the one before
 _DIVERGENCE = 1.5  # what lanes that leave a loop early waste
 _LANE_BYTES = 2**10  # of the memories that are private to one lane, which are on the stack
 _FOLLOWING_BYTES = 2**15
+_ROWS, _SHORT_STEP = 4, 16  # that are interleaved, if a step takes no more cycles
+_LONG_ROW = 2**22  # steps, of which several rows still end within a fraction of a second
 _FEW = 8  # iterations, which threads cannot share well
 _UNWATCHED = 2**24  # cycles that may pass in a loop that never looks for an interrupt
 
@@ -51,12 +54,15 @@ class Strategy:
         self.machine, self._vectorize = machine, vectorize
         self.vectors: dict[Loop, Vectors] = {}
         self.shared: dict[Loop, float] = {}  # the part of a task that a typical iteration is
+        self.interleaved: dict[Loop, int] = {}  # how many iterations at a time
         self.cycles: dict[Loop, float] = {}  # of a typical iteration
         self.watched: dict[Loop, int] = {}  # the cycles that each iteration counts as
         self._best(procedure.body.statements)
         self._share(procedure.body)
         self._follow(procedure.body)
         self._watch(procedure.body)
+        for loop in self.interleaved:  # which looks for an interrupt once for each of its rows
+            self.watched[loop] = min(math.ceil(self.cycles[loop]), 2**16)
 
     def _best(self, statements: Sequence[Statement]) -> float:
         total = 0.0
@@ -76,18 +82,39 @@ class Strategy:
         if self._can_vectorize(loop):
             lanes, count = Lanes(loop), self._lane_count(loop)
             in_order = (loop.combiners or ()).count(IN_ORDER) * count * _LATENCY
-            step = max(self._side_by_side(loop.body, lanes, count), in_order) + _STEP
+            step = max(self._side_by_side(loop.body, lanes, count), 1.5 * in_order) + _STEP
             ours = math.ceil(loop.typical / count) * step + 4 + 8 * len(loop.carried)
             if ours < total:
                 total = ours
                 inner = set(walk(loop.body.statements))
                 self.vectors = {x: how for x, how in self.vectors.items() if x not in inner}
                 self.vectors[loop] = Vectors(lanes, count * self._copies(loop, lanes, count), count)
+        if loop not in self.vectors and self._should_interleave(loop):
+            self.interleaved[loop] = _ROWS
         self.cycles[loop] = total / max(loop.typical, 1)
         return total
 
+    def _should_interleave(self, loop: Loop) -> bool:
+        """Rows in which each step waits for the last, as in a table of edit distances, can wait
+        at the same time."""
+        if (
+            not self._vectorize
+            or loop.combiners is None
+            or loop.private
+            or IN_ORDER in loop.combiners
+        ):
+            return False
+        row = only_row(loop)
+        if row is None or row in self.vectors or not _FEW <= row.typical <= row.most <= _LONG_ROW:
+            return False
+        if any(isinstance(each, Branch) for each in walk([row])):
+            return False  # a predicted branch hides the wait already, and rows in turn confuse it
+        return (row.combiners is None or IN_ORDER in row.combiners) and self.cycles[
+            row
+        ] <= _SHORT_STEP
+
     def _can_vectorize(self, loop: Loop) -> bool:
-        if not self._vectorize or loop.combiners is None:
+        if not self._vectorize or loop.combiners is None or loop.order == "interleaved":
             return False
         swaps = any(isinstance(each, Swap) for each in walk(loop.body.statements))
         return not swaps and sum(memory.nbytes for memory in loop.private) <= _LANE_BYTES
@@ -190,7 +217,7 @@ class Strategy:
 
 def _can_share(loop: Loop) -> bool:
     in_any_order = loop.combiners is not None and IN_ORDER not in loop.combiners
-    return in_any_order and not loop.in_step and loop.most >= _FEW
+    return in_any_order and loop.order == "any" and loop.most >= _FEW
 
 
 def _bytes_touched(statement: Statement, memories: Set[Memory]) -> int:

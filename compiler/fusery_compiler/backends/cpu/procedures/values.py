@@ -21,7 +21,7 @@ from fusery_compiler.backends.cpu.procedures.vectors import (
 from fusery_compiler.backends.elementwise.control import lane
 from fusery_compiler.backends.elementwise.number import Number, Scope, where
 from fusery_compiler.ir.emitter import Value
-from fusery_compiler.ir.linear import Linear, Literal, Register, Scalar, value_of
+from fusery_compiler.ir.linear import Immediate, Linear, Register, Scalar, value_of
 from fusery_compiler.ir.procedures import Memory
 
 
@@ -55,7 +55,7 @@ class Values:
         """With `lanes`, as a vector even if it need not be one."""
         if isinstance(x, Register):
             return spread(self.registers[x], lanes)
-        if isinstance(x, Literal) or not x.terms:
+        if isinstance(x, Immediate) or not x.terms:
             held = accumulator(x.dtype)
             number = x.constant if isinstance(x, Linear) else value_of(x).astype(held)
             return Scope(self.flow.emit, lanes).constant(number, held)
