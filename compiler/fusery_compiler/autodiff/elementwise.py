@@ -51,12 +51,12 @@ _UNARY: dict[str, Callable[[Node, Node, Node], Node | None]] = {
 
 def share_of_extreme(fn: str, grad: Node, x: Node, other: Node) -> Node:
     """What x gets of the cotangent of max(x, other) or min(x, other): half, in a tie."""
-    tied = ops.select(ops.compare("eq", x, other), grad * 0.5, 0)
-    return ops.select(ops.compare("gt" if fn == "max" else "lt", x, other), grad, tied)
+    return _extreme(fn, grad, x, other)[0]
 
 
-def _extreme(fn: str, g: Node, a: Node, b: Node) -> Cotangents:
-    return share_of_extreme(fn, g, a, b), share_of_extreme(fn, g, b, a)
+def _extreme(fn: str, g: Node, a: Node, b: Node) -> list[Node]:
+    tied, wins = ops.select(ops.compare("eq", a, b), g * 0.5, 0), "gt" if fn == "max" else "lt"
+    return [ops.select(ops.compare(wins, x, other), g, tied) for x, other in [(a, b), (b, a)]]
 
 
 def _power(g: Node, a: Node, b: Node, y: Node) -> Cotangents:

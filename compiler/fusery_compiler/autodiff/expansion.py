@@ -12,7 +12,7 @@ from fusery.graph.bodies import Body
 from fusery.graph.control import Control, Map
 from fusery.graph.node import collecting
 from fusery.sizes import largest
-from fusery_compiler.autodiff.assembly import definitions_among, in_order, rebuilt
+from fusery_compiler.autodiff.assembly import CycleError, definitions_among, in_order, rebuilt
 from fusery_compiler.autodiff.backward import Backward
 from fusery_compiler.autodiff.forward import push_forward
 from fusery_compiler.autodiff.rules import Setting
@@ -48,7 +48,11 @@ def _expanded(graph: G, room: int) -> G:
                 with origin(node.origin):
                     expansion.add(node)
     roots = [expansion.new[node] for node in graph.roots]
-    roots, definitions = rebuilt(roots, definitions_among([*roots, *made]), expansion.superseded)
+    defined = definitions_among([*roots, *made])
+    try:
+        roots, definitions = rebuilt(roots, defined, expansion.superseded)
+    except CycleError:  # a tangent needs a result of the very loop that it goes through
+        roots, definitions = rebuilt(roots, defined, {})
     return graph.replace(outputs=roots[len(graph.definitions) :], definitions=definitions)
 
 

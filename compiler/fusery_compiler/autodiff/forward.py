@@ -33,10 +33,10 @@ def push_forward(
     for node in dependents(nodes, seeds, has_derivative):
         with origin(node.origin):
             if isinstance(node.op, p.Result):
-                control = superseded.get(node.operands[0], node.operands[0])
+                control = _as_it_will_run(node.operands[0], superseded)
                 if control not in of_results:
                     both, of_results[control] = _with_tangents(control, tangents)
-                    if of_results[control] and control not in superseded:
+                    if of_results[control]:
                         superseded[control] = both
                         of_results[both] = of_results[control]
                 tangent = of_results[control].get(node.op.index)
@@ -47,6 +47,13 @@ def push_forward(
             if tangent is not None:
                 tangents[node] = tangent + seeds[node] if node in seeds else tangent
     return tangents
+
+
+def _as_it_will_run(control: Node, superseded: Mapping[Node, Node]) -> Node:
+    """With the tapes that it fills, unless it then starts from other values."""
+    longer = superseded.get(control, control)
+    floats = (x for x in longer.operands if has_derivative(x) and not ops.is_blank(x))
+    return longer if set(control.operands).issuperset(floats) else control
 
 
 def _tangent(node: Node, given: Sequence[Node | None]) -> Node | None:

@@ -304,6 +304,16 @@ def test_memory_does_not_grow_with_the_number_of_steps():
     np.testing.assert_allclose(found, value(gradient(decay(400))), rtol=1e-12)
 
 
+def test_a_tangent_may_come_from_the_loop_that_it_goes_through():
+    def along_result(x):
+        y = swapped(watched := p.Watch()(x))
+        return p.Tangent()(y, watched, y)
+
+    direction = ops.constant(value(swapped))
+    wanted = value(lambda x: p.Tangent()(swapped(w := p.Watch()(x)), w, direction))
+    close(value(along_result), wanted)
+
+
 def test_open_sizes():
     def program(a):
         step = lambda i, x: put(x, sin(ops.gather(x, i) * total(x)), i)  # noqa: E731

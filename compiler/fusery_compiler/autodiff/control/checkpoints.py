@@ -13,67 +13,72 @@ from fusery.graph.primitives import Gather, Scatter
 from fusery_compiler.autodiff.control.split import blank
 from fusery_compiler.autodiff.control.undoing import bytes_of
 
+# Each takes a state, the number of its step and a count of steps. One gives the state after them,
+# and the other the cotangents before them, from those after.
 Advance: TypeAlias = Callable[[Sequence[Node], Node, Node], list[Node]]
 Reverse: TypeAlias = Callable[[Sequence[Node], Node, Node, Sequence[Node]], list[Node]]
 
 _FEWEST, _MOST = 12, 4096  # states on the stack, whatever their size
 
 
-def in_segments(
-    start: Sequence[Node],
-    cotangents: Sequence[Node],
-    steps: Node,
-    length: int,
-    room: int,
-    advance: Advance,
-    reverse: Reverse,
-) -> list[Node]:
-    """The cotangents before the first step, from those after the last.
+class Checkpoints:
+    """The stack is its top's place, an array of the segments at which the states stand, and an
+    array for each part of the state."""
 
-    Both functions take a state, the number of its step and a count of steps. `advance` gives the
-    state after them, and `reverse` the cotangents before them from those after.
-    """
-    segments = (steps + (length - 1)) / length
-    if not start:
+    def __init__(self, start: Sequence[Node], steps: Node, length: int, room: int) -> None:
+        self._steps, self._length, self._parts = steps, length, len(start)
+        self._segments = (steps + (length - 1)) / length
+        fit = room // max(sum(bytes_of(x.spec) for x in start), 1)
+        self._slots = min(max(fit, _FEWEST), _MOST)
+        used = ops.binary("max", ops.binary("min", self._segments, self._slots + 1), 1)
+        depth, bottom = ops.define_size(used, self._slots + 1, 1), ops.constant(0)
+        arrays = (Scatter("set")(blank([depth], x.spec), x, bottom) for x in (bottom, *start))
+        self._stack = [bottom, *arrays]
 
-        def without_state(done: Node, *cotangents: Node) -> list[Node | bool]:
-            return [True, *reverse([], *_span(segments - 1 - done, length, steps), cotangents)]
+    def fill(self, advance: Advance, others: Sequence[Node]) -> list[Node]:
+        """Take all steps, and leave checkpoints on the way. The state has some other parts too."""
+        last = ops.binary("max", self._segments - 1, 0)
+        carried = self._descend(self._stack, last, advance, others)
+        self._stack, others = carried[: len(self._stack)], carried[len(self._stack) :]
+        return advance([*_top(self._stack)[1:], *others], *self._span(last))
 
-        return control.loop(without_state, cotangents, segments)
+    def go_back(self, cotangents: Sequence[Node], advance: Advance, reverse: Reverse) -> list[Node]:
+        """The cotangents before the first step, from those after the last."""
+        held = len(self._stack) if self._parts else 0
 
-    slots = min(max(room // max(sum(bytes_of(x.spec) for x in start), 1), _FEWEST), _MOST)
-    depth = ops.define_size(
-        ops.binary("max", ops.binary("min", segments, slots + 1), 1), slots + 1, 1
-    )
-    bottom = ops.constant(0)
-    stack = [Scatter("set")(blank([depth], x.spec), x, bottom) for x in (bottom, *start)]
+        def segment(done: Node, *carried: Node) -> list[Node | bool]:
+            target = self._segments - 1 - done
+            if not held:
+                return [True, *reverse([], *self._span(target), carried)]
+            top, *arrays = stack = self._descend(carried[:held], target, advance)
+            earlier = reverse(_top(stack)[1:], *self._span(target), carried[held:])
+            return [True, top - 1, *arrays, *earlier]
 
-    def segment(done: Node, top: Node, *carried: Node) -> list[Node | bool]:
-        """The stack's first array says at which segment each state stands."""
-        stack, cotangents, target = (
-            carried[: len(start) + 1],
-            carried[len(start) + 1 :],
-            segments - 1 - done,
-        )
+        return control.loop(segment, [*self._stack[:held], *cotangents], self._segments)[held:]
 
-        def hop(_: Node, top: Node, *stack: Node) -> list[Node]:
-            place, *state = (Gather()(each, top) for each in stack)
-            stride = _stride(target - place + 1, slots - top)
-            ahead = [place + stride, *advance(state, place * length, stride * length)]
-            pushed = (Scatter("set")(each, x, top + 1) for each, x in zip(stack, ahead))
-            return [ops.compare("lt", ahead[0], target), top + 1, *pushed]
+    def _descend(
+        self, stack: Sequence[Node], target: Node, advance: Advance, others: Sequence[Node] = ()
+    ) -> list[Node]:
+        """Push states until the top one is that of a segment."""
 
-        is_short = ops.compare("lt", Gather()(stack[0], top), target)
-        top, *pushed = control.loop(hop, [top, *stack], go=is_short)
-        state = [Gather()(each, top) for each in pushed[1:]]
-        return [True, top - 1, *pushed, *reverse(state, *_span(target, length, steps), cotangents)]
+        def hop(_: Node, *carried: Node) -> list[Node]:
+            (top, *arrays), (place, *state) = carried[: len(stack)], _top(carried[: len(stack)])
+            stride = _stride(target - place + 1, self._slots - top)
+            span = place * self._length, stride * self._length
+            ahead = [place + stride, *advance([*state, *carried[len(stack) :]], *span)]
+            pushed = [Scatter("set")(array, x, top + 1) for array, x in zip(arrays, ahead)]
+            return [ops.compare("lt", ahead[0], target), top + 1, *pushed, *ahead[len(pushed) :]]
 
-    return control.loop(segment, [bottom, *stack, *cotangents], segments)[len(stack) + 1 :]
+        return control.loop(hop, [*stack, *others], go=ops.compare("lt", _top(stack)[0], target))
+
+    def _span(self, segment: Node) -> tuple[Node, Node]:
+        """Its first step, and how many it has."""
+        first = segment * self._length
+        return first, ops.binary("min", self._steps - first, self._length)
 
 
-def _span(segment: Node, length: int, steps: Node) -> tuple[Node, Node]:
-    """A segment's first step, and how many it has."""
-    return segment * length, ops.binary("min", steps - segment * length, length)
+def _top(stack: Sequence[Node]) -> list[Node]:
+    return [Gather()(array, stack[0]) for array in stack[1:]]
 
 
 def _stride(segments: Node, slots: Node) -> Node:

@@ -1,6 +1,8 @@
 """What computing a node again costs, as the number of bytes that could be recorded in that time."""
 
-from fusery.graph import Node
+from math import inf
+
+from fusery.graph import Node, ops
 from fusery.graph import primitives as p
 from fusery.graph.control import Loop
 from fusery.sizes import largest
@@ -9,6 +11,7 @@ from fusery_compiler.autodiff.control import trips
 from fusery_compiler.autodiff.control.undoing import bytes_of
 
 _USUAL_STEPS = 100  # of a loop without a bound
+_EACH_NODE = 2
 _QUICK = {"neg", "abs", "not", "add", "sub", "mul", "max", "min", "and", "or", "xor"}
 _SLOWER = {"div": 2, "sqrt": 3}
 _FREE = (
@@ -45,12 +48,21 @@ def work(node: Node, ranges: trips.Ranges) -> int:
     return _work_inside(node, ranges) if node.op.bodies else read
 
 
-def _work_inside(control: Node, ranges: trips.Ranges) -> int:
-    known = trips.ranges_inside(control, ranges)
-    once = 0
+def work_of_step(control: Node, ranges: trips.Ranges) -> int:
+    known, total = trips.ranges_inside(control, ranges), 0
     for body in control.op.bodies:
         inside = trips.ranges_of(body.inputs, known)
-        once += sum(1 + work(node, inside) for node in body.nodes if node.operands)
-    steps = trips.most_steps(control, ranges) if isinstance(control.op, Loop) else 1
-    copies = sum(map(bytes_of, control.op.results))
-    return copies + once * int(_USUAL_STEPS if steps == float("inf") else steps)
+        total += sum(_EACH_NODE + work(node, inside) for node in body.nodes if node.operands)
+    return total
+
+
+def _is_copied(control: Node, operand: Node) -> bool:
+    return operand.spec in control.op.results and not ops.is_blank(operand)
+
+
+def _work_inside(control: Node, ranges: trips.Ranges) -> int:
+    steps = 1.0
+    if isinstance(control.op, Loop):  # one that may stop mostly does so long before its limit
+        steps = trips.most_steps(control, ranges) / (8 if trips.may_stop(control) else 1)
+    copies = sum(bytes_of(x.spec) for x in control.operands[2:] if _is_copied(control, x))
+    return copies + int(work_of_step(control, ranges) * (_USUAL_STEPS if steps == inf else steps))

@@ -1,8 +1,10 @@
 """The gradient of a loop is a loop that takes its steps back, the last one first."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from fusery.graph import Node, control, ops
+from fusery.graph.bodies import Body
 from fusery.graph.control import Loop
 from fusery.graph.dependence import inputs_behind, operands_behind, reached
 from fusery.graph.integers import known_size
@@ -10,22 +12,29 @@ from fusery.graph.primitives import Gather, Scatter
 from fusery.sizes import maximum, minimum
 from fusery_compiler.autodiff import views
 from fusery_compiler.autodiff.assembly import body_of
-from fusery_compiler.autodiff.control import trips
-from fusery_compiler.autodiff.control.checkpoints import in_segments
+from fusery_compiler.autodiff.control import costs, trips
+from fusery_compiler.autodiff.control.checkpoints import Checkpoints
 from fusery_compiler.autodiff.control.split import Wishes, blank, corner, split
 from fusery_compiler.autodiff.control.undoing import bytes_of
 from fusery_compiler.autodiff.rules import REVERSALS, Request, Reversal, has_derivative
 
 _INNER_SHARE = 64  # the room is this many times what an inner loop takes for a segment
+_CACHED, _CACHED_SEGMENT = 2**24, 2**20  # bytes of tapes that stay in the last cache, and nearer
+_SHORTEST_SEGMENT = 16  # steps, so that checkpoints cost little beside them
 
 
 def reverse_loop(request: Request) -> Reversal:
     loop, setting = _Loop(request), request.setting
     halves, most = loop.halves, trips.most_steps(request.node, setting.ranges)
     each_step = sum(map(bytes_of, halves.records))
-    if each_step and most * each_step > setting.room and not request.restore:
+    is_quick = not setting.in_body and costs.work_of_step(request.node, setting.ranges) < each_step
+    most_bytes = min(setting.room, _CACHED) if is_quick else setting.room
+    if each_step and most * each_step > most_bytes and not request.restore:
         room = setting.room // (_INNER_SHARE if setting.in_body else 1)
-        forward, shares = loop.from_checkpoints(max(room // each_step, 1), room)
+        length = max(room // each_step, 1)
+        if is_quick:  # to take again than to read back from memory
+            length = min(length, max(_CACHED_SEGMENT // each_step, _SHORTEST_SEGMENT))
+        forward, shares = loop.from_checkpoints(length, room)
         return Reversal(shares, {}, forward, True)
     forward, results = loop.from_tapes(most)
     restored = {i - 1: x for i, x in zip(halves.restored, results)}
@@ -75,44 +84,52 @@ class _Loop:
     def from_checkpoints(self, length: int, room: int) -> tuple[Node | None, dict[int, Node]]:
         """Take the steps again, `length` at a time, to fill the tapes for each segment."""
         forward, steps, _ = self._forward([])
-        halves, specs = self.halves, self.halves.records
+        halves, size = self.halves, _size(steps, length)
         records = range(self._state.stop, len(halves.forward.outputs))
         behind = inputs_behind(halves.forward)
-        read = {*halves.restored, *(i for k in records for i in behind[k])} - {0}
-        replayed = [frozenset(), *(behind[i] for i in self._state)]
-        needed = sorted(reached(replayed, read) & {*self._state})
-        advancing, recording = (
-            body_of(body.inputs, [body.outputs[k] for k in (*needed, *more)], body.defined_dims)
-            for body, more in [(self._body, ()), (halves.forward, records)]
-        )
-        size = _size(steps, length)
-
-        def inputs(index: Node, state: Sequence[Node]) -> list[Node]:
-            return list(
-                (dict(enumerate(self._given)) | {0: index} | dict(zip(needed, state))).values()
-            )
-
-        def advance(state: Sequence[Node], first: Node, count: Node) -> list[Node]:
-            def step(index: Node, *state: Node) -> list[Node | bool]:
-                return [True, *advancing.applied(inputs(first + index, state))]
-
-            return control.loop(step, state, count)
+        read = {*halves.restored, *(i for k in records for i in behind[k])}
+        steps_behind = [frozenset(), *(behind[i] for i in self._state)]  # the count is known by now
+        kept = sorted(reached(steps_behind, read) & {*self._state})
 
         def reverse(
             state: Sequence[Node], first: Node, count: Node, seeds: Sequence[Node]
         ) -> list[Node]:
-            def step(index: Node, *carried: Node) -> list[Node | bool]:
-                results, end = recording.applied(inputs(first + index, carried)), len(needed)
-                return [True, *results[:end], *_stored(carried[end:], results[end:], index)]
+            tapes = [blank([size], spec) for spec in halves.records]
+            last = self._steps(halves.forward, kept, [*state, *tapes], first, count)
+            newest = [last[kept.index(i)] for i in halves.restored]
+            return self._backward(first, count, last[len(kept) :], [*newest, *seeds])[len(newest) :]
 
-            last = control.loop(step, [*state, *(blank([size], spec) for spec in specs)], count)
-            newest = [last[needed.index(i)] for i in halves.restored]
-            results = self._backward(first, count, last[len(needed) :], [*newest, *seeds])
-            return results[len(newest) :]
+        stack = Checkpoints([self._given[i] for i in kept], steps, length, room)
+        if kept and not (forward or self._request.setting.in_body):
+            forward = self._leaving_checkpoints(stack, kept)
+        advance = partial(self._steps, self._body, kept)
+        return forward, self.shares(stack.go_back(self._seeds, advance, reverse))
 
-        start = [self._given[i] for i in needed]
-        cotangents = in_segments(start, self._seeds, steps, length, room, advance, reverse)
-        return forward, self.shares(cotangents)
+    def _leaving_checkpoints(self, stack: Checkpoints, kept: Sequence[int]) -> Node:
+        """The last of the loops that between them take the given one's steps."""
+        order = [*kept, *(i for i in self._state if i not in kept)]
+
+        def advance(state: Sequence[Node], first: Node, count: Node) -> list[Node]:
+            in_place = [state[order.index(i)] for i in self._state]
+            results = self._steps(self._body, self._state, in_place, first, count)
+            return [results[i - 1] for i in order]
+
+        return stack.fill(advance, [self._given[i] for i in order[len(kept) :]])[0].operands[0]
+
+    def _steps(
+        self, body: Body, kept: Sequence[int], start: Sequence[Node], first: Node, count: Node
+    ) -> list[Node]:
+        """Some steps of a part of the state. That is followed by a tape for each of the records."""
+        is_whole = len(kept) == len(self._state) and body is self._body  # and so makes all checks
+        outputs = [*(body.outputs[k] for k in kept), *body.outputs[self._state.stop :]]
+        part = body if is_whole else body_of(body.inputs, outputs, body.defined_dims)
+
+        def step(index: Node, *carried: Node) -> list[Node | bool]:
+            inputs = dict(enumerate(self._given)) | {0: first + index} | dict(zip(kept, carried))
+            results, end = part.applied(list(inputs.values()))[is_whole:], len(kept)
+            return [True, *results[:end], *_stored(carried[end:], results[end:], index)]
+
+        return control.loop(step, start, count)
 
     def _forward(self, tapes: Sequence[Node]) -> tuple[Node | None, Node, list[Node]]:
         """A loop that also fills these tapes and counts its steps, if the given one will not do."""
