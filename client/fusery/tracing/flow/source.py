@@ -105,7 +105,8 @@ def _work(code: CodeType, skipped: set[int]) -> set[tuple[Any, ...]]:
             what = None if step.opcode in _JUMPS else repr(value)
             what = repr(sorted(map(repr, value))) if isinstance(value, frozenset) else what
             name = step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
-            found.add((name, what, place.end_lineno, place.end_col_offset))
+            end = () if isinstance(value, tuple) else (place.end_lineno, place.end_col_offset)
+            found.add((name, what, *end))  # the names of keywords, a tuple, have no fixed place
     return found
 
 
