@@ -22,7 +22,7 @@ from fusery_compiler.passes.linalg.lanes import (
 def forward(lower: Node, diagonal: Node, b: Node) -> Node:
     """Solve a lower triangular system. Only what lies below the diagonal of `lower` is read."""
     strict = ops.select(lanes.triangle(lower, "gt"), lower, 0)
-    if b.shape[0] <= lanes.BLOCK:
+    if b.shape[0] <= lanes.SMALL:
         return _substituted(strict, diagonal, b)
     whole, sides = lanes.padded(lanes.padded(strict, 1)), in_blocks(b)
     diagonals = in_blocks(diagonal, 1)
@@ -60,7 +60,7 @@ def lu(a: Node) -> list[Node]:
     """
     n, _, count = a.shape
     places = ops.full((n, count), n, INT64)
-    if n <= lanes.BLOCK:
+    if n <= lanes.SMALL:
         columns, order, places = _eliminated(transposed(a), places, 0, n)
     else:
         order = in_blocks(ops.full_like(places, 0))
@@ -108,7 +108,7 @@ def _eliminated(columns: Node, places: Node, first: Node | int, count: Node | in
 def cholesky(a: Node) -> list[Node]:
     """The lower factor, which has a 0 on its diagonal if a is not positive definite."""
     n = a.shape[0]
-    if n <= lanes.BLOCK:
+    if n <= lanes.SMALL:
         return [transposed(_roots(transposed(a), n))]
     whole = lanes.padded(lanes.padded(transposed(a), 1))
     blocks = whole.shape[0] // lanes.BLOCK

@@ -15,7 +15,8 @@ from fusery.graph.primitives import Input, SetSlice, Slice
 from fusery.graph.spec import FLOAT64, Spec
 from fusery.sizes import largest
 
-BLOCK = 32  # rows
+SMALL = 32  # rows of a matrix that is worked on whole
+BLOCK = 16  # rows of a block of a larger one
 Algorithm: TypeAlias = Callable[..., Sequence[Node]]
 
 
@@ -24,7 +25,7 @@ def for_stack(function: Algorithm, rank: int, *stacks: Node) -> list[Node]:
     shape = stacks[0].shape[:rank]
     count = math.prod(shape)
     flat = [ops.reshape(x, (count, *x.shape[rank:])) for x in stacks]
-    if count == 1 or all(largest(math.prod(x.shape[1:])) <= BLOCK**2 for x in flat):
+    if count == 1 or all(largest(math.prod(x.shape[1:])) <= SMALL**2 for x in flat):
         results = function(*(ops.move_axis(x, 0, -1) for x in flat))
         results = [ops.move_axis(x, -1, 0) for x in results]
     else:
@@ -58,6 +59,8 @@ def put(x: Node, index: Node, value: Node) -> Node:
 
 def rows_at(x: Node, index: Node) -> Node:
     """`x[index]` for a matrix, with a list of rows for each lane."""
+    if index.shape[1] == 1:
+        return at(x, ops.reshape(index, index.shape[:1]))
     return ops.move_axis(ops.gather(ops.move_axis(x, 2, 1), index, ops.iota(index.shape, 1)), 1, 2)
 
 

@@ -36,7 +36,7 @@ class Reflections(NamedTuple):
         """The vectors x, reflected by the last and so on to the first."""
         vectors, tau = (ops.flip(y, [0]) for y in self)
         one: Callable[..., Node] = _reflected
-        if tau.shape[0] > lanes.BLOCK:
+        if tau.shape[0] > lanes.SMALL:
             vectors, tau, one = in_blocks(vectors), in_blocks(tau), _reflected_by_block
         return repeat(tau.shape[0], lambda k, x: [one(x, at(vectors, k), at(tau, k))], x)[0]
 
@@ -69,7 +69,7 @@ def _reflected_by_block(x: Node, vectors: Node, tau: Node) -> Node:
 def qr(a: Node) -> list[Node]:
     """LAPACK's form: each column with R down to the diagonal and v below it, and each tau."""
     n = a.shape[1]
-    if n <= lanes.BLOCK:
+    if n <= lanes.SMALL:
         return _triangularized(transposed(a), 0)
 
     def step(k: Node, blocks: Node, taus: Node) -> list[Node]:

@@ -31,7 +31,7 @@ def in_strips(x: Node) -> Node:
     """With a first axis for strips of columns, each of which stays in the cache as it is turned."""
     rows, columns, count = x.shape
     strips = -(-columns // STRIP)
-    width = columns if columns <= lanes.BLOCK else -(-columns // (8 * strips)) * 8
+    width = columns if columns <= lanes.SMALL else -(-columns // (8 * strips)) * 8
     whole = ops.pad(x, [0, 0], [strips * width - columns, 0])
     return ops.move_axis(ops.reshape(whole, (rows, strips, width, count)), 1, 0)
 

@@ -96,7 +96,7 @@ def _diagonalized(
 ) -> list[Node]:
     """d once e is 0, and for so many sides the rows that their rotations make of the identity."""
     n, count = d.shape
-    at_once = _AT_ONCE if n > lanes.BLOCK else 1
+    at_once = _AT_ONCE if n > lanes.SMALL else 1
 
     def sweep(
         k: Node, d: Node, e: Node, _: Node, starts: Node, ends: Node, *log: Node
