@@ -43,9 +43,7 @@ def _quantized(graph: fy.Graph, model: str, format: str) -> fy.Graph:
             file.writelines(weights.WeightsFile(narrow().weights).chunks())
 
     sources = Path(quantization.__file__).parent, Path(chat.__file__)
-    name = "-".join([format, *(source_digest(each)[:8] for each in sources)])
-    text = cached(
-        model, f"{name}-{graph.hash[:8]}.json", lambda p: p.write_text(narrow().to_json())
-    )
+    name = "-".join([format, graph.hash[:8], *(source_digest(each)[:8] for each in sources)])
+    text = cached(model, f"{name}.json", lambda path: path.write_text(narrow().to_json()))
     values = weights.view(np.memmap(cached(model, f"{name}.safetensors", write_weights), mode="r"))
     return fy.Graph.from_json(text.read_text()).replace(weights=values)
