@@ -209,6 +209,14 @@ def typed():
         yield line
 
 
+def compiled(options, config):
+    llama = Llama(config, read_weights(options.model, widen=not options.quantize))
+    build = fy.Client().compile(graph_of(llama.step, config, options.quantize))
+    if options.save:
+        fy.Client().tag(options.save, build)
+    return build.load()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("questions", nargs="*", help="by default, they are read from the terminal")
@@ -222,14 +230,7 @@ def main():
     if options.load and (options.quantize or options.save):
         parser.error("a release is built already: leave out --quantize and --save")
     config = read_config(options.model)
-    if options.load:
-        step = fy.load(options.load)
-    else:
-        llama = Llama(config, read_weights(options.model, widen=not options.quantize))
-        build = fy.Client().compile(graph_of(llama.step, config, options.quantize))
-        if options.save:
-            fy.Client().tag(options.save, build)
-        step = build.load()
+    step = fy.load(options.load) if options.load else compiled(options, config)
     questions = options.questions or typed()
     chat(step, options.model, config, questions, options.temperature, options.seed)
 

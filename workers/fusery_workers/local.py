@@ -9,10 +9,11 @@ import getpass
 import os
 import queue
 import threading
+from contextlib import suppress
 from pathlib import Path
 
-from fusery.errors import NotFoundError
-from fusery.service.calls import CancelJob
+from fusery.errors import NotFoundError, UnavailableError
+from fusery.service.calls import CancelJob, SubmitBuild
 from fusery.service.protocol import A, Call
 from fusery_registry.access.actor import Actor
 from fusery_registry.access.limits import NO_LIMITS
@@ -39,7 +40,7 @@ class _Inbox:
 
 class LocalService(RegistryService):
     def __init__(self, store: Store, sandbox: Sandbox, cache: bool = True) -> None:
-        self._inbox = _Inbox()
+        self._inbox, self._sandbox = _Inbox(), sandbox
         super().__init__(
             Registry(store, self._inbox, MemoryStore(), cache), remember_s=0, limits=NO_LIMITS
         )
@@ -49,10 +50,19 @@ class LocalService(RegistryService):
         threading.Thread(target=self._work, name="fusery-worker", daemon=True).start()
 
     def ask(self, call: Call[A], patience: float | None = None) -> A:
-        answer = super().ask(call)
+        try:
+            answer = super().ask(call)
+        except NotFoundError:
+            if isinstance(call, SubmitBuild):  # the compiler warms up while the graph is sent
+                threading.Thread(target=self._warm_up, name="fusery-warm-up", daemon=True).start()
+            raise
         if isinstance(call, CancelJob):
             self._worker_here.renew_leases()  # there is no heartbeat to find that out
         return answer
+
+    def _warm_up(self) -> None:
+        with suppress(UnavailableError):  # which the job meets again, and can report
+            self._sandbox.start()
 
     def _work(self) -> None:
         while True:

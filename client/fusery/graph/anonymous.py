@@ -12,6 +12,7 @@ from fusery.graph.graph import Binding, Graph
 from fusery.graph.node import Node, topological
 from fusery.graph.primitives import Gather, Input, Scatter
 from fusery.sizes import Dim
+from fusery.sizes.effort import remembering
 from fusery.sizes.text import renamed
 
 
@@ -39,6 +40,7 @@ class Anonymous:
         return FuseryError.from_problem(problem | texts)
 
 
+@remembering()
 def anonymize(graph: Graph) -> Anonymous:
     numbered: list[Node] = []
     data = _data(graph, graph.slots, graph.numbered_dims, numbered)

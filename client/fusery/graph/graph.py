@@ -15,6 +15,7 @@ from fusery.graph.node import Node, origin, topological
 from fusery.graph.primitives import DefineSize, Derivative, Input, Result, Watch
 from fusery.graph.spec import Array, Spec
 from fusery.sizes import Condition, Dim, dims_in, is_open, text
+from fusery.sizes.effort import remembering
 from fusery.sizes.solving import Solver
 from fusery.trees import Tree
 
@@ -269,6 +270,7 @@ class Graph:
         return users
 
     @cached_property
+    @remembering()
     def hash(self) -> str:
         """Identifies the computation, whatever its names, origins, weights and build order."""
         return self.digest_of([*self.roots, *self.slots], self.numbered_dims, ())

@@ -13,6 +13,7 @@ from fusery.errors import GraphError, LimitError, VersionError
 from fusery.graph.node import PRIMITIVES, Node, Primitive, origin, topological
 from fusery.graph.spec import DType, Shape, Spec, as_dtype
 from fusery.sizes import Dim, OpenSize, as_size, text
+from fusery.sizes.effort import remembering
 from fusery.trees import Tree
 
 FORMAT, VERSION = "fusery.graph", 4
@@ -153,6 +154,7 @@ def _check_arity(op: Primitive, operands: list[Node]) -> None:
         raise GraphError(f"{op.tag} cannot take {len(operands)} operands") from None
 
 
+@remembering()
 def decode(data: Any, admit: Admit | None = None, depth: int = 0) -> dict[str, Any]:
     """The arguments of `Graph`, every node type-checked. `admit` may raise to refuse one."""
     check_version(data, FORMAT, VERSION)

@@ -217,15 +217,12 @@ def _words(codes: Node, bits: int) -> Node:
     if bits == UNPACKED:
         return codes
     dtype, group = np.dtype("int32" if codes.dtype == INT8 else "uint32"), narrow.group(bits)
-    parts = [
-        ops.binary(
-            "shl",
-            ops.cast(ops.slice_axis(codes, -2, i, None, group), dtype) & 2**bits - 1,
-            narrow.place_in_word(bits, i),
-        )
-        for i in range(group)
-    ]
-    return sum(parts[1:], parts[0])
+    *stack, depth, columns = codes.shape
+    codes = ops.reshape(
+        ops.cast(codes, dtype) & 2**bits - 1, (*stack, depth // group, group, columns)
+    )
+    places = [[narrow.place_in_word(bits, i)] for i in range(group)]
+    return ops.reduce("add", ops.binary("shl", codes, ops.constant(places, dtype)), [-2])
 
 
 def _sums(a: Node, block: int, dtype: np.dtype[np.generic]) -> Node:

@@ -136,6 +136,7 @@ def main(control: str, *warm_ups: str) -> None:
         with suppress(Exception):  # the first job meets the same fault, and can report it
             pkgutil.resolve_name(name)()
     gc.freeze()  # or else each child's first collection copies every page
+    gc.set_threshold(100_000)  # a large graph is millions of objects, and hardly any cycle
     server = Server(socket.socket(fileno=int(control)))
     with suppress(ConnectionError):
         server.serve()
