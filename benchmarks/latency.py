@@ -1,7 +1,8 @@
-"""How long a caller waits, beside the peers: python -m benchmarks.latency [call | cold | start]
+"""How long a caller waits, beside the peers: python -m benchmarks.latency [PART...]
 
 call    one call on arrays of three elements
 cold    from a file or a function to the first result, on a service that has never seen it
+open    the same for one MiniLM of every size, with no service, so with the compiler's start
 start   a new process's first MiniLM result, and its peak memory, with everything compiled
 """
 
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import models, streams
 from benchmarks.engines import FUSERY
 from benchmarks.processes import Process
 from benchmarks.programs import with_numpy
@@ -79,6 +80,24 @@ def cold_torch(workload: Function | Model, cache: str) -> tuple[float, np.ndarra
     return time.perf_counter() - start, result
 
 
+def cold_open_build(realtime: bool) -> Iterator[Line]:
+    example = models.open_minilm()
+    with Process() as process, tempfile.TemporaryDirectory() as cache:
+        ours, theirs = process.call("benchmarks.latency:cold_open", example, cache, realtime)
+    yield "First result of an open MiniLM, cold, with no service", "s", ours, ORT, theirs
+
+
+def cold_open(example: models.Example, cache: str, realtime: bool) -> list[float]:
+    os.environ.update(FUSERY_URL="", FUSERY_CACHE=cache)
+    seconds = []
+    for engine in (streams.on_fusery, streams.on_onnxruntime):
+        with priority(realtime):
+            start = time.perf_counter()
+            engine(example, example.inputs)(example.inputs)
+            seconds.append(time.perf_counter() - start)
+    return seconds
+
+
 def new_process(realtime: bool) -> Iterator[Line]:
     import fusery as fy
 
@@ -123,7 +142,7 @@ def _service() -> Iterator[str]:
         yield service.url
 
 
-PARTS = {"call": tiny_call, "cold": cold_compiles, "start": new_process}
+PARTS = {"call": tiny_call, "cold": cold_compiles, "open": cold_open_build, "start": new_process}
 
 
 def main() -> None:
@@ -131,7 +150,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART")
-    parser.add_argument("--realtime", action="store_true", help="for `call` and `start`")
+    parser.add_argument("--realtime", action="store_true", help="for all but `cold`")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no part {', '.join(unknown)}: choose from {', '.join(PARTS)}")

@@ -19,7 +19,8 @@ def pins() -> dict[str, str]:
         for requirement in map(Requirement, metadata.requires(name) or []):
             if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
                 needed = canonicalize_name(requirement.name)
-                waiting += [(needed, each) for each in ("", *requirement.extras)]
+                if needed != "openvino-telemetry":  # which the Makefile uninstalls
+                    waiting += [(needed, each) for each in ("", *requirement.extras)]
     # A local version, as in torch's 2.13.0+cpu, would tie the pin to one index.
     return {name: Version(metadata.version(name)).public for name, _ in seen if name != "fusery"}
 
