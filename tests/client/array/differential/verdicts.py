@@ -260,6 +260,15 @@ def _partial_result_overflows(call, got, want):
     return bool(overflows)
 
 
+def _running_result_wraps_around(call, got, want):
+    """NumPy keeps it in `out` now and then, which may be too narrow for one of the elements."""
+    if not (call.subject.sums and "out" in call.given and want.dtype.kind in "iu"):
+        return False
+    ends, elements = np.iinfo(want.dtype), call.given.x.ravel().tolist()
+    wraps_alike = any(word in call.source for word in ("sum(", "prod(", "add.", "multiply."))
+    return not wraps_alike and not all(ends.min <= value <= ends.max for value in elements)
+
+
 def _power_of_a_half(call, got, want):
     """NumPy takes a square root for some layouts, which differs at -inf and -0.0."""
     is_power = any(word in call.source for word in ("np.power", "**", "__ipow__"))
@@ -306,6 +315,7 @@ _OPEN = (
     _integer_reciprocal_of_zero,
     _partial_product_overflows,
     _partial_result_overflows,
+    _running_result_wraps_around,
     _power_of_a_half,
     _complex_power_is_not_finite,
     _inverse_is_not_finite,
