@@ -278,9 +278,9 @@ class Jobs:
                 self._failing(job)
             if self._write(job, stored):
                 break
-        self._notify()
         if job.state != old.state:
-            _log_state(job)
+            _log_state(job)  # first, or a waiter might fork while this holds the log file's lock
+        self._notify()
         if job.state == "queued":
             self.ring(job)
         elif job.ended:
