@@ -18,6 +18,7 @@ from fusery_compiler.ir import procedure_text
 from fusery_compiler.ir.plan import Jump
 from fusery_compiler.ir.procedures import Check, Loop, Swap, Wrap, Write, walk
 from fusery_compiler.machines import machine
+from fusery_compiler.passes import optimize
 from tests.client.runtime.test_interrupts import signalled
 from tests.compiler.loops import CASES, build, written
 from tests.compiler.properties.random_loops import graph_and_inputs
@@ -71,6 +72,14 @@ def check_exactly(graph, *arguments, target="host"):
         np.testing.assert_array_equal(x.astype(float), expected.astype(float), strict=True)
 
 
+def failure(graph, arguments):
+    try:
+        interpret(graph, *arguments)
+    except FuseryError as error:
+        return type(error)
+    return None
+
+
 def check_random_nest(seed, monkeypatch):
     monkeypatch.setattr(strategy, "TASK_CYCLES", 20)  # so that short loops get threads too
     if seed % 3:  # and vectors, whatever they cost
@@ -79,10 +88,10 @@ def check_random_nest(seed, monkeypatch):
     monkeypatch.setattr(strategy, "_SHORT_STEP", 1000)
     graph, arguments = graph_and_inputs(seed)
     target = RUNNABLE[-1] if seed % 7 else RUNNABLE[seed // 7 % len(RUNNABLE)]
-    try:
-        interpret(graph, *arguments)
-    except FuseryError as error:
-        with pytest.raises(type(error)):
+    if failure(graph, arguments):
+        graph = optimize(graph)  # which drops an index that nothing needs
+    if error := failure(graph, arguments):
+        with pytest.raises(error):
             run_compiled(graph, *arguments, target=target)
     else:
         check_exactly(graph, *arguments, target=target)

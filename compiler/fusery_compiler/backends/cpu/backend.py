@@ -92,7 +92,7 @@ class CpuBackend(Backend):
         with mlir_context(["arith", "func", "llvm", "ub", "vector"]):
             module = ir.Module.parse(written.text)
             code = object_code(module, self.machine, observe, is_scheduled=False)
-        return CompiledKernel(symbol, code, 1, written.scratch_bytes, is_procedure=True)
+        return CompiledKernel(symbol, code, 1, written.scratch.nbytes, is_procedure=True)
 
     def compile_whole(
         self, source: str, script: Script | None, shared: Sequence[int], observe: Observer | None

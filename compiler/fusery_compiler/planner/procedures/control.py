@@ -36,6 +36,7 @@ from fusery_compiler.planner.procedures.scalars import apply, assume, assume_tha
 UNROLLED = 9  # the most elements of an array that is written out, and so can stay in registers
 _MOST_STEPS = 2**52  # months of the quickest steps. With a limit, sums of an index cannot wrap.
 _LONG, _SHORT = 1000, 24  # guesses at iterations that sizes decide, and that data does
+_PRIVATE_BYTES = 2**26  # of an iteration, for which every thread would need room
 _SPECULATED = 6  # quick operations that cost less than a branch
 
 
@@ -87,7 +88,7 @@ def _judged(code: Code, written: Loop, shared: Sequence[Access]) -> Loop:
     """With `combiners`, if its iterations can be shown to be free to overlap."""
     body, index, varies = written.body, written.index, code.is_inner
     found = [combiner_of(body, x, position) for position, x in enumerate(written.carried, 1)]
-    if not all(found):
+    if not all(found) or sum(memory.nbytes for memory in written.private) > _PRIVATE_BYTES:
         return written
     free = replace(written, combiners=tuple(filter(None, found)))
     if never_meet(shared, index, varies, -1):

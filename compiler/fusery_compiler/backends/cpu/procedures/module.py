@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Callable, Sequence
 
 from fusery.graph.spec import FLOAT64, INT64, accumulator
-from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu.entry import POINTER
 from fusery_compiler.backends.cpu.procedures.flow import Flow
+from fusery_compiler.backends.cpu.procedures.room import SMALL_BYTES, Room, Scratch
 from fusery_compiler.backends.cpu.procedures.signals import Signals
 from fusery_compiler.backends.cpu.procedures.statements import Function, Share
 from fusery_compiler.backends.cpu.procedures.strategy import Strategy
@@ -17,11 +17,8 @@ from fusery_compiler.backends.cpu.procedures.totals import totals_of
 from fusery_compiler.backends.elementwise.number import Number, at_least, at_most
 from fusery_compiler.ir.emitter import Value, declared, names, types
 from fusery_compiler.ir.linear import TRUE, registers_in
-from fusery_compiler.ir.memory import aligned
-from fusery_compiler.ir.plan import ALIGNMENT
 from fusery_compiler.ir.procedures import Loop, Memory, Procedure, free_registers, memories_in
 
-_STACK_BYTES = 512  # of a memory that is on the stack, where it may become registers
 _MOST_TASKS = 256
 _INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
 _KERNEL = (POINTER, POINTER, "i64", "i64")  # the parameters of native/program.h's kernel_function
@@ -31,7 +28,7 @@ class ProcedureModule:
     """Each function gets a table: pointers to memories, the host, and what else it needs."""
 
     def __init__(self, procedure: Procedure, strategy: Strategy, symbol: str) -> None:
-        self.strategy, self.scratch_bytes = strategy, ALIGNMENT  # it starts with the host
+        self.strategy, self.scratch = strategy, Scratch()
         self._functions: list[str] = []
 
         def body(function: Function, table: Value, begin: Number, end: Number) -> None:
@@ -57,32 +54,32 @@ class ProcedureModule:
         """An inner function takes the memories as parameters, to tell LLVM that they are apart."""
         entry, flow = Flow(), Flow()
         table, scratch, *ends = outer = [entry.emit.fresh(type) for type in _KERNEL]
-        large = [memory for memory in own if memory.nbytes > _STACK_BYTES]
+        large = [memory for memory in own if memory.nbytes > SMALL_BYTES]
         pointers = [entry.load(entry.moved(table, i), POINTER) for i in range(len(given))]
-        for memory in large:
-            pointers.append(entry.moved(scratch, self.scratch_bytes, "i8"))
-            self.scratch_bytes += aligned(memory.nbytes)
-        arguments = [scratch if share else entry.moved(table, len(given)), *ends, *pointers]
+        pointers += [self.scratch.place(entry, scratch, memory.nbytes) for memory in large]
+        rest = scratch if share else entry.moved(table, len(given))
+        arguments = [rest, scratch, *ends, *pointers]
         entry.emit.line(f"func.call @{name}.body({names(arguments)}) : ({types(arguments)}) -> ()")
 
-        rest, begin, end, *parameters = (flow.emit.fresh(x.type) for x in arguments)
+        rest, scratch, begin, end, *parameters = (flow.emit.fresh(x.type) for x in arguments)
         if share:
             failures = flow.on_stack("i64")
             flow.store(failures, flow.integer(0).value)
         else:
             failures = flow.load(flow.moved(rest, 1), POINTER)
-        function = Function(
-            flow, self.strategy, Signals(flow, flow.load(rest, POINTER), failures), share
+        signals, room = (
+            Signals(flow, flow.load(rest, POINTER), failures),
+            Room(flow, self.scratch, scratch),
         )
+        function = Function(flow, self.strategy, signals, room, share)
         for memory, pointer in zip([*given, *large], parameters):
             function.values.locate(memory, pointer)
         for memory in (x for x in own if x not in large):
-            element = elementwise.storage_type(memory.dtype)
-            function.values.locate(memory, flow.on_stack(element, memory.size))
+            function.values.locate(memory, room.take(memory.dtype, memory.size))
         body(function, flow.moved(rest, 2), *(Number(flow.scalars, x, INT64) for x in (begin, end)))
 
         listed = [
-            declared([rest, begin, end]),
+            declared([rest, scratch, begin, end]),
             *(f"{declared([x])} {{llvm.noalias}}" for x in parameters),
         ]
         self._add(f"private @{name}.body({', '.join(listed)}) attributes {{{_INTERNAL}}}", flow)
@@ -103,9 +100,9 @@ class ProcedureModule:
         tasks = (count + chunk - 1) / chunk
         numbers = [count, chunk, *(total.start(x) for total, x in zip(totals, state))]
         numbers += [values.registers[x] for x in registers]
-        signals, parts = caller.signals, flow.on_stack("i64", _MOST_TASKS * max(len(totals), 1))
+        signals, parts = caller.signals, caller.room.take(INT64, _MOST_TASKS * len(totals))
         entries = [*map(values.pointer, given), signals.host, signals.failures, parts]
-        table = flow.on_stack("i64", len(entries) + len(numbers))
+        table = caller.room.take(INT64, len(entries) + len(numbers))
         for i, entry in enumerate([*entries, *(x.value for x in numbers)]):
             flow.store(flow.moved(table, i), entry)
 

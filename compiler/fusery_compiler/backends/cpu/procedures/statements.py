@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 
 from fusery.graph.spec import INT64, accumulator
-from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu.procedures.flow import Flow
+from fusery_compiler.backends.cpu.procedures.room import Room
 from fusery_compiler.backends.cpu.procedures.rows import interleaved
 from fusery_compiler.backends.cpu.procedures.signals import Signals
 from fusery_compiler.backends.cpu.procedures.strategy import Strategy, Vectors
@@ -57,10 +57,10 @@ class Function:
     """`share` writes a loop that is for threads. Within a task there is none."""
 
     def __init__(
-        self, flow: Flow, strategy: Strategy, signals: Signals, share: Share | None
+        self, flow: Flow, strategy: Strategy, signals: Signals, room: Room, share: Share | None
     ) -> None:
         self.flow, self.strategy, self.signals, self._share = flow, strategy, signals, share
-        self.values = Values(flow)
+        self.values, self.room = Values(flow), room
 
     def block(self, block: Block, like: Sequence[Register | None] = ()) -> list[Number]:
         """What it yields, each as a vector if the register that will hold it is one."""
@@ -190,9 +190,14 @@ class Function:
     def _loop(self, loop: Loop) -> list[Number]:
         values = self.values
         state = [values.of(x, values.lanes_of(to)) for x, to in zip(loop.initial, loop.carried)]
-        if self._share and loop in self.strategy.shared:
-            return self._share(self, loop, state)
-        return self.span(loop, self.flow.integer(0), values.of(loop.count), state)
+        alone = partial(self.span, loop, self.flow.integer(0), values.of(loop.count), state)
+        if not self._share or loop not in self.strategy.shared:
+            return alone()
+        shared, enough = partial(self._share, self, loop, state), 2 / self.strategy.shared[loop]
+        if loop.private or not is_tight(loop) or loop.typical > enough / 4:
+            return shared()
+        # Mostly it is so short that even the call of one task would show.
+        return self.flow.either(values.of(loop.count) >= int(enough), shared, alone, is_rare=True)
 
     def _iteration(self, loop: Loop, index: Number, carried: Sequence[Number]) -> list[Number]:
         self.values.registers.update(zip((loop.index, *loop.carried), (index, *carried)))
@@ -245,10 +250,7 @@ class Function:
         is_whole: bool,
     ) -> list[Number]:
         flow, totals = self.flow, totals_of(loop)
-        private = {
-            memory: flow.on_stack(elementwise.storage_type(memory.dtype), memory.size * lanes)
-            for memory in loop.private
-        }
+        private = {x: self.room.take(x.dtype, x.size, lanes) for x in loop.private}
 
         def step(index: Number, *carried: Number) -> list[Number]:
             mask = (
