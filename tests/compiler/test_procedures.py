@@ -213,6 +213,17 @@ def totals(x):
     return repeated(x.shape[0], step, *map(ops.constant, (0.0, -1.0, 0)))
 
 
+def histogram(x):
+    def step(i, sums, counts):
+        def taken():
+            k = ops.cast(ops.unary("sqrt", read(x, i) / 3) * 9, int)
+            return put(sums, read(sums, k) - read(x, i), k), put(counts, read(counts, k) + 1, k)
+
+        return tuple(control.cond(less(read(x, i), 0.9), taken, lambda: (sums, counts)))
+
+    return repeated(x.shape[0], step, ops.full((40,), 0, float), ops.full((40,), 0, int))
+
+
 WITH_NANS = np.where(np.arange(301) % 7, RANDOM.random(301), np.nan)
 SPARSE = np.arange(0, 6003, 3), RANDOM.integers(-50, 50, 6000), RANDOM.random(50)
 # Whether each gets vectors and threads.
@@ -220,6 +231,7 @@ PROGRAMS = {
     "escape_times": (escape_times, [np.linspace(-2.1, 0.5, 1003)], True, True),
     "sparse_product": (sparse_product, SPARSE, None, True),
     "knapsack": (knapsack, [np.array([3, 0, 9, -2, 1, 20, -7]), RANDOM.random(7)], True, False),
+    "histogram": (histogram, [WITH_NANS], False, False),
     "totals": (totals, [WITH_NANS], True, False),
 }
 
@@ -277,6 +289,17 @@ def test_every_dtype_moves_in_vectors_and_alone(dtype):
 
     arguments = RANDOM.integers(0, 9, 77).astype(dtype), RANDOM.permutation(77)
     check_exactly(graph_of(steps, *arguments), *arguments)
+
+
+def test_a_float_saturates_into_an_integer():
+    def running(x):
+        def step(i, y):
+            return put(y, read(y, i - 1) ^ ops.cast(read(x, i), "int32"), i)
+
+        return repeated(x.shape[0], step, ops.full(x.shape, 0, "int32"))
+
+    x = np.array([1.9, -1.9, 2**31 - 0.5, 2**31, -(2**31), -(2**31) - 1, np.nan, np.inf, -np.inf])
+    check_exactly(graph_of(running, x), x)
 
 
 def test_an_index_out_of_range_is_named_with_its_line_and_the_program_runs_again():

@@ -53,7 +53,8 @@ def write(procedure: Procedure) -> str:
                 listed = (f"{key}={value!r}" for key, value in serialize.attributes(x).items())
                 return f"{x.tag}({', '.join(listed)})"
         values = [(each, getattr(x, each.name)) for each in dataclasses.fields(x)]
-        listed = (f"{f.name}={value!r}" if f.kw_only else spell(value) for f, value in values)
+        given = ((each, value) for each, value in values if value != each.default)
+        listed = (f"{f.name}={value!r}" if f.kw_only else spell(value) for f, value in given)
         return f"{type(x).__name__}({', '.join(listed)})"
 
     return f"{_HEADER}{spell(procedure)}\n"

@@ -21,7 +21,8 @@ from fusery_compiler.planner import blocks, light_loops
 from fusery_compiler.planner.blocks import Block, Exit
 from fusery_compiler.planner.dims import Dims
 from fusery_compiler.planner.program import Program
-from fusery_compiler.planner.updates import is_large, overwritten_by
+from fusery_compiler.planner.updates import is_large
+from fusery_compiler.planner.versions import overwritten_by
 
 Values: TypeAlias = Sequence[Formula | None]  # an empty array has no formula
 Places: TypeAlias = dict[int, Buffer]  # by the number of a result

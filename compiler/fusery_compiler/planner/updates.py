@@ -7,13 +7,11 @@ an older version is stored before an update, unless the two are proved to be apa
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
-from fusery.graph import Graph, Node, Primitive
+from fusery.graph import Graph, Node
 from fusery.graph import primitives as p
 from fusery.graph.bodies import Body
-from fusery.graph.control import Loop
-from fusery.graph.spec import Shape, accumulator
+from fusery.graph.spec import Shape
 from fusery.sizes import always, dims_in
 from fusery_compiler.ir.estimates import typical, volume
 from fusery_compiler.ir.formulas import Formula, NotStridedError, aligned, are_equal, sliced
@@ -29,27 +27,13 @@ from fusery_compiler.ir.kernel import (
 )
 from fusery_compiler.planner import indexing, procedures
 from fusery_compiler.planner.program import Program
+from fusery_compiler.planner.versions import is_update, overwritten_by, versions_of
 
 LARGE_BYTES = 16 * 1024  # of an array whose copy is worth more kernels to avoid
 
 
 def is_large(buffer: Buffer) -> bool:
     return typical(buffer.size) * buffer.dtype.itemsize >= LARGE_BYTES
-
-
-@lru_cache(maxsize=256)
-def overwritten_by(op: Primitive) -> dict[int, int]:
-    """For the results of a loop or a branch that take the place of an operand, its position."""
-    if isinstance(op, Loop):
-        return {index: 2 + index for index in range(len(op.results))}
-    found: dict[int, int] = {}
-    for body in op.bodies:
-        positions = {node: position for position, node in enumerate(body.inputs, 1)}
-        for index, output in enumerate(body.outputs):
-            oldest = _versions(output)[-1]
-            if oldest.spec == output.spec and positions.get(oldest) not in (None, *found.values()):
-                found.setdefault(index, positions[oldest])
-    return found
 
 
 @dataclass(frozen=True)
@@ -97,36 +81,12 @@ def _read(node: Node) -> set[Node]:
     return {*node.operands, *procedures.read_behind(node)}
 
 
-def _is_update(node: Node) -> bool:
-    """Sums of half floats are kept in float32, so need memory of their own."""
-    if isinstance(node.op, p.Scatter):
-        return node.op.fn == "set" or accumulator(node.dtype) == node.dtype
-    return isinstance(node.op, p.SetSlice)
-
-
-def _versions(node: Node) -> list[Node]:
-    """A node, and those of which it is only an update or a rearrangement, the oldest last."""
-    found = [node]
-    while (older := _older(node)) and older.spec.size == node.spec.size:
-        found.append(node := older)
-    return found
-
-
-def _older(node: Node) -> Node | None:
-    if isinstance(node.op, p.Result):
-        (control,) = node.operands
-        position = overwritten_by(control.op).get(node.op.index)
-        return None if position is None else control.operands[position]
-    moves = _is_update(node) or isinstance(node.op, p.Reshape | p.Transpose)
-    return node.operands[0] if moves else None
-
-
 def _updates(versions: list[Node], outer: tuple[Node, ...] = ()) -> Iterator[tuple[Node, ...]]:
     """Each update, then those that write back the slices within which it lies."""
-    for node in filter(_is_update, versions):
+    for node in filter(is_update, versions):
         yield node, *outer
         if isinstance(node.op, p.SetSlice):
-            inner = _versions(patch := node.operands[1])
+            inner = versions_of(patch := node.operands[1])
             region = p.Slice(node.op.starts, patch.shape, node.op.steps)
             if inner[-1].op == region and inner[-1].operands[0] is node.operands[0]:
                 yield from _updates(inner, (node, *outer))
@@ -150,20 +110,20 @@ class InPlace:
         if any(each.traits.own_memory for each in program.policy.placement.backends.values()):
             return
         for index, donor in graph.donated.items():
-            versions = _versions(graph.outputs[index])
-            changes = any(_is_update(x) or isinstance(x.op, p.Result) for x in versions)
+            versions = versions_of(graph.outputs[index])
+            changes = any(is_update(x) or isinstance(x.op, p.Result) for x in versions)
             if versions[-1] is donor and donor.spec.size and changes:
                 self.buffers[donor] = Buffer(donor.spec.size, donor.dtype, "output", index)
                 self.updates |= {node: outer for node, *outer in _updates(versions)}
 
     def _follow_control(self) -> None:
-        for versions in map(_versions, self._graph.outputs):
+        for versions in map(versions_of, self._graph.outputs):
             self._to_outputs.update(versions)
             self._to_overwrite.update(versions[1:])
             self.updates |= {node: outer for node, *outer in _updates(versions)}
         for node in self._graph.nodes:
             for position in overwritten_by(node.op).values() if node.op.bodies else ():
-                self._to_overwrite.update(_versions(node.operands[position]))
+                self._to_overwrite.update(versions_of(node.operands[position]))
 
     def ordered(self) -> list[Node]:
         """An update, a loop or a branch waits for all that can be done without one, which is then

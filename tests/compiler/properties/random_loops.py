@@ -188,6 +188,7 @@ class Maker:
             },
             lambda: {vector: self.tame(ops.scatter("add", u, env["v"], env["p"]))},
             lambda: {matrix: ops.scatter("max", a, env["u"], index())},
+            lambda: {vector: ops.scatter(rng.choice(["max", "min"]), u, value(), index())},
             lambda: {total: env[total] + ops.binary("min", value(), 2)},
             lambda: {total: value()},
             lambda: {"k": ops.binary("mod", env["k"] + index(), n)},

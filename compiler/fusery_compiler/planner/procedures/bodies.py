@@ -22,6 +22,7 @@ from fusery_compiler.planner.procedures import (
 )
 from fusery_compiler.planner.procedures.arrays import Array, only, splat
 from fusery_compiler.planner.procedures.code import Code, Index
+from fusery_compiler.planner.versions import is_update, overwritten_by
 
 _CHEAP, _DEAR = 1, 120  # the cost of an element that any user may compute again, and that none may
 
@@ -52,7 +53,7 @@ class _Writer:
             writes, later = [], []
             for node in waiting:
                 if node not in self.done and self._is_ready(node):
-                    if updates.is_update(node) or node.op.bodies:
+                    if is_update(node) or node.op.bodies:
                         writes.append(node)
                     elif self._slices_a_patch(node):
                         later.append(node)
@@ -115,7 +116,7 @@ class _Writer:
             self.dims[node.op.dim] = checks.define(code, node.op.dim, given, node.origin)
             self._check_conditions()
             value = splat(self.dims[node.op.dim])
-        elif updates.is_update(node):
+        elif is_update(node):
             value = self._update(node)
         else:
             self._store_operands(node)
@@ -228,7 +229,7 @@ class _Writer:
 def _positions_written(node: Node) -> list[int]:
     if not isinstance(node.op, Loop | Cond):
         return [0]
-    return [i for i in updates.homes_of(node.op).values() if node.operands[i].spec.size != 1]
+    return [i for i in overwritten_by(node.op).values() if node.operands[i].spec.size != 1]
 
 
 def _repeats(node: Node, position: int) -> bool:

@@ -11,7 +11,7 @@ from fusery_compiler.planner.procedures import arrays, control, copies, speculat
 from fusery_compiler.planner.procedures.arrays import Array, only, splat
 from fusery_compiler.planner.procedures.code import Code
 from fusery_compiler.planner.procedures.rules import Sizes
-from fusery_compiler.planner.procedures.updates import homes_of
+from fusery_compiler.planner.versions import overwritten_by
 
 WriteBody = Callable[[Graph, Sequence[Array]], list[Array]]
 
@@ -20,7 +20,7 @@ def results_of(
     code: Code, op: Loop | Cond, operands: Sequence[Array], sizes: Sizes, write_body: WriteBody
 ) -> list[Array]:
     """The operands that are homes must be writable, and no others."""
-    given, specs = homes_of(op), op.results
+    given, specs = overwritten_by(op), op.results
     homes = {
         i: operands[given[i]] if i in given else arrays.blank(code, spec.dtype, sizes(spec.shape))
         for i, spec in enumerate(specs)

@@ -4,17 +4,13 @@ from collections.abc import Sequence
 
 from fusery.graph import Node
 from fusery.graph import primitives as p
-from fusery.graph.control import Cond, Loop
 from fusery_compiler.ir.linear import ZERO
 from fusery_compiler.planner.procedures import arrays, copies, rules
 from fusery_compiler.planner.procedures.arrays import Array
 from fusery_compiler.planner.procedures.code import Code, Index
 from fusery_compiler.planner.procedures.control import for_each, is_tiny
 from fusery_compiler.planner.procedures.rules import Sizes
-
-
-def is_update(node: Node) -> bool:
-    return isinstance(node.op, p.SetSlice | p.Scatter)
+from fusery_compiler.planner.versions import is_update
 
 
 def is_one_region(node: Node) -> bool:
@@ -77,32 +73,3 @@ def with_room(code: Code, node: Node, sizes: Sizes, x: Array) -> Array:
             box = (*shape[:axis], end - begin, *x.shape[axis + 1 :])
             copies.fill(code, *(rules.sliced(code, each, corner, box) for each in (copy, x)))
     return copy
-
-
-def homes_of(op: Loop | Cond) -> dict[int, int]:
-    """For results that are versions of an operand, the position of that operand."""
-    if isinstance(op, Loop):
-        return {i: i + 2 for i in range(len(op.results))}
-    found: dict[int, int] = {}
-    for body in op.bodies:
-        for i, output in enumerate(body.outputs):
-            if (oldest := _oldest(output)) in body.inputs and oldest.spec == output.spec:
-                position = body.inputs.index(oldest) + 1
-                if i not in found and position not in found.values():
-                    found[i] = position
-    return found
-
-
-def _oldest(node: Node) -> Node:
-    """What it is only an update or a rearrangement of."""
-    while True:
-        if is_update(node) or isinstance(node.op, p.Reshape | p.Transpose | p.Require):
-            node = node.operands[0]
-        elif isinstance(node.op, p.Result):
-            control = node.operands[0]
-            assert isinstance(control.op, Loop | Cond)
-            if (position := homes_of(control.op).get(node.op.index)) is None:
-                return node
-            node = control.operands[position]
-        else:
-            return node

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from fusery.graph.spec import INT64, accumulator
+from fusery.graph.primitives import Cast
+from fusery.graph.spec import INT64, DType, accumulator, kind_of
 from fusery_compiler.backends.cpu.procedures.flow import Flow
 from fusery_compiler.backends.cpu.procedures.room import Room
 from fusery_compiler.backends.cpu.procedures.rows import interleaved
@@ -32,7 +33,7 @@ from fusery_compiler.backends.elementwise.number import (
     unsigned,
     where,
 )
-from fusery_compiler.ir.linear import TRUE, Register
+from fusery_compiler.ir.linear import TRUE, Register, Scalar
 from fusery_compiler.ir.procedures import (
     IN_ORDER,
     Block,
@@ -104,6 +105,8 @@ class Function:
     def _statement(self, statement: Statement) -> None:
         values, registers = self.values, self.values.registers
         match statement:
+            case Let(result, Cast(dtype), (x,)) if self._is_conversion(x, dtype):
+                registers[result] = self._converted(values.of(x), dtype)
             case Let(result, op, operands):
                 given = [values.of(x, values.lanes_of(result)) for x in operands]
                 registers[result] = applied(op, given, [x.dtype for x in operands])
@@ -123,6 +126,17 @@ class Function:
                 registers.update(zip(results, self._branch(statement)))
             case Loop(results):
                 registers.update(zip(results, self._loop(statement)))
+
+    def _is_conversion(self, x: Scalar, dtype: DType) -> bool:
+        return kind_of(x.dtype) == "f" and kind_of(dtype) == "i" and not self.values.lanes_of(x)
+
+    def _converted(self, x: Number, dtype: DType) -> Number:
+        """One test stands for all those that make a float saturate."""
+        is_wild = ~(abs(x) < 2.0 ** (8 * dtype.itemsize - 1))
+        careful = partial(applied, Cast(dtype), [x], [x.dtype])
+        return self.flow.either(
+            is_wild, lambda: [careful()], lambda: [x.astype(dtype)], is_rare=True
+        )[0]
 
     def _sides(self, check: Check | Wrap) -> list[Number]:
         lanes = self.values.lanes_of(check.value, check.limit)
