@@ -193,6 +193,28 @@ def set_inside(x, n):
 
 
 @case
+def none_until_found(x, n):
+    found = None
+    for i in range(len(x)):
+        if x[i] > 0.4 * n and (found is None or x[i] > x[found]):
+            found = i
+    if found is None:
+        return -1
+    return found
+
+
+@case
+def integers_that_fit(x, n):
+    masked, reduced, capped = n, 7, 1
+    for value in x:
+        k = int(abs(value) * 99)
+        masked = (masked * 6364136223846793005 + k) & 0xFFFFFFFFFF
+        reduced = (reduced * 31 + k) % 1_000_003
+        capped = capped * 10 if capped < 10**18 and k > n else capped
+    return masked, reduced, capped
+
+
+@case
 def shrinks(x, n):
     while x.size > 3 + n:
         x = x[x > x.min()] * 0.9
@@ -461,6 +483,20 @@ def test_an_index_behind_a_raise_does_not_fail_first():
 
     with pytest.raises(RaisedError, match="KeyError"):
         interpret(fy.trace(lookup, X, 1), X, 40)
+
+
+def test_an_integer_that_data_makes_too_large_is_an_error():
+    def product(x):
+        total = 1
+        for value in x:
+            total *= int(value) + 1
+        return total
+
+    graph = fy.trace(product, X)
+    assert interpret(graph, X * 0 + 1) == [2**40]
+    with pytest.raises(RaisedError, match="64 bits"):
+        interpret(graph, X * 0 + 2)
+    assert len(nodes_of(p.Assert, integers_that_fit, X, 1)) == 1  # for `capped`
 
 
 def test_an_example_of_vmap_may_raise():

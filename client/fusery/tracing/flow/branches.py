@@ -13,6 +13,7 @@ from fusery.graph.node import collecting
 from fusery.graph.spec import BOOL
 from fusery.tracing import session as sessions
 from fusery.tracing.flow import failures
+from fusery.tracing.flow.heap import NONE
 from fusery.tracing.flow.kinds import Rules, is_array
 from fusery.tracing.flow.merging import Key, Merger
 from fusery.tracing.flow.scopes import END, Exit, Flag, Outcome, Scope, Site
@@ -61,7 +62,12 @@ def branch(
             scope.forget()
             failures.fail_if(session, taken, error)
             return (no if path is paths[0] else yes)() or END  # the only way on
-    return _merged(flag.node, scope, paths, Rules(first_dim, may_vary=not strict))
+    # A None that only a loop's index decides is left to Python, which may pass it on.
+    changes = (each for path in paths for each in path.places.items())
+    has_none = any(new is NONE or place.get() is NONE for place, new in changes)
+    by_data = has_none and any(x in session.entries for x in recording.sources_of(flag.node))
+    rules = Rules(first_dim, may_vary=not strict, may_be_none=by_data)
+    return _merged(flag.node, scope, paths, rules)
 
 
 def _merged(condition: Node, scope: Scope, paths: list[Outcome], rules: Rules) -> Exit:

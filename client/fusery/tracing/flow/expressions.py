@@ -103,6 +103,9 @@ class Expressions(ast.NodeTransformer):
         return call(call("conditional", self.test(node.test), *arms))
 
     def visit_Compare(self, node: ast.Compare) -> Any:
+        if (name := names.tested_for_none(node)) in self.doubtful:
+            found = call("is_none", node.left, ast.Constant(name))
+            return call("not_", found) if isinstance(node.ops[0], ast.IsNot) else found
         is_chain = len(node.ops) > 1 and self._can_move(*node.comparators[1:])
         self.generic_visit(node)
         return self._compared(node.left, node.ops, node.comparators) if is_chain else node

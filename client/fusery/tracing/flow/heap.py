@@ -39,9 +39,10 @@ class Unset:
     """In a variable that has no value, or whose values on two paths have no common type."""
 
     reason: TraceError | None = None
+    is_none: bool = False  # it stands for None, in a variable that is tested for that
 
 
-UNSET = Unset()
+UNSET, NONE = Unset(), Unset(is_none=True)
 
 
 @dataclass(frozen=True)

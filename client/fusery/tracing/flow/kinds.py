@@ -29,6 +29,7 @@ class Rules:
     first_dim: int  # dims from this serial on are defined inside, and mean nothing outside
     may_shrink: bool = False  # whether an axis may get shorter than it is in the first value
     may_vary: bool = True  # whether open sizes may differ
+    may_be_none: bool = False  # whether a variable may be None on some paths
     widens: bool = True  # whether the dtype of an array or of a NumPy integer may
 
 

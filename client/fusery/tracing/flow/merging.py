@@ -16,7 +16,7 @@ from fusery.graph.control import COUNT
 from fusery.graph.node import current_origin
 from fusery.graph.spec import Shape, Spec
 from fusery.tracing.flow import kinds
-from fusery.tracing.flow.heap import UNSET, Place, Snapshot, Unset
+from fusery.tracing.flow.heap import NONE, UNSET, Place, Snapshot, Unset
 from fusery.tracing.flow.kinds import Kind, Mismatch, Rules, is_array
 from fusery.tracing.flow.scopes import Exit, Flag, Outcome, Scope, StateError, refusal
 from fusery.tracing.guards import same
@@ -25,8 +25,9 @@ Key = Place | str  # a string names a field of an `Exit`
 
 ANY: Any = object()  # on a path where nothing reads the value
 _ATOMS = (type(None), str, bytes, type, np.dtype, range)
+_NUMBERS = "only numbers and arrays may differ, in one nesting: stand for the rest with a number"
 _SHAPES = (
-    "give it one shape and nesting on every path, as by starting it with np.zeros; for an array "
+    "give it one shape on every path, as by starting it with np.zeros; for an array "
     "that grows, make one of the largest size, write into that, and count"
 )
 
@@ -37,6 +38,7 @@ class Maybe:
 
     value: Any
     is_set: Tensor
+    otherwise: Unset = UNSET
 
 
 def flag_of(value: Any) -> Flag:
@@ -65,6 +67,17 @@ class _Form:
     is_set: int | _Same
     tree: trees.Tree
     leaves: tuple[int | _Same, ...]
+    otherwise: Unset
+
+
+@dataclass(frozen=True)
+class _Set:
+    """What a variable holds on a path that may have set it."""
+
+    given: Any
+    leaves: list[Any]
+    tree: trees.Tree
+    value: Any
 
 
 class Merger:
@@ -101,7 +114,6 @@ class Merger:
         ]
 
     def _read(self, path: Outcome, keys: Sequence[Key]) -> dict[Key, Any]:
-        """Each value as its flag, leaves and nesting."""
         row: dict[Key, Any] = {}
         with self.scope.resumed(path):
             for key in keys:
@@ -109,25 +121,29 @@ class Merger:
                 value = given.value if isinstance(given, Maybe) else given
                 self._sources.append((_name(key), value))
                 is_unset = isinstance(given, Unset)
-                row[key] = given if is_unset else (flag_of(given), *trees.flatten(value), value)
+                row[key] = given if is_unset else _Set(given, *trees.flatten(value), value)
         return row
 
     def _form(self, key: Key, values: list[Any]) -> _Form | Unset:
         unset = [x for x in values if isinstance(x, Unset)]
-        found = [x for x in values if isinstance(x, tuple)]
+        found = [x for x in values if isinstance(x, _Set)]
+        partly = [x.given.otherwise for x in found if isinstance(x.given, Maybe)]
+        otherwise = NONE if {*unset, *partly} == {NONE} else UNSET
         if not found or any(x.reason for x in unset):
-            return next((x for x in unset if x.reason), UNSET)
-        tree, count = found[0][2], len(self.columns)
+            return next((x for x in unset if x.reason), otherwise)
+        tree, count = found[0].tree, len(self.columns)
         try:
-            if other := next((x for x in found if x[2] != tree), None):
-                raise self._mismatch(key, [found[0][3], other[3]])
-            flags = [x[0] if isinstance(x, tuple) else x if x is ANY else False for x in values]
-            rows = [x[1] if isinstance(x, tuple) else [ANY] * tree.size for x in values]
+            if NONE in unset and not (partly or self.rules.may_be_none):
+                raise self._mismatch(key, [None, found[0].value])
+            if other := next((x for x in found if x.tree != tree), None):
+                raise self._mismatch(key, [found[0].value, other.value])
+            flags = [x if x is ANY else flag_of(getattr(x, "given", x)) for x in values]
+            rows = [x.leaves if isinstance(x, _Set) else [ANY] * tree.size for x in values]
             leaves = tuple(self._part(key, column) for column in zip(*rows))
-            return _Form(self._part(key, tuple(flags)), tree, leaves)
+            return _Form(self._part(key, tuple(flags)), tree, leaves, otherwise)
         except StateError as error:
-            if key not in self._checked:
-                raise refusal(error.message, _SHAPES) from None
+            if key not in self._checked or NONE in unset:
+                raise refusal(error.message, error.hint or _SHAPES) from None
             del self.columns[count:]
             self._numbers = {name: i for name, i in self._numbers.items() if i < count}
             return Unset(error)  # which matters only if something reads it
@@ -158,9 +174,10 @@ class Merger:
 
     def _mismatch(self, key: Key, values: Sequence[Any]) -> StateError:
         first, *others = dict.fromkeys(map(kinds.describe, values))
-        then = others[-1] if others else "another"
+        then = others[-1] if others else "a different one"
         message = f"{_name(key)} is {first} on one path through this code and {then} on another"
-        return StateError(message, hint=_SHAPES, where=current_origin())
+        hint = _SHAPES if all(map(kinds.is_numeric, values)) else _NUMBERS
+        return StateError(message, hint=hint, where=current_origin())
 
     def _sharers(self, values: Sequence[Any]) -> set[ArrayMemory]:
         return {y for x in values if is_array(x) for y in x.storage.memory.sharers()}
@@ -183,9 +200,9 @@ class Merger:
             return part if isinstance(part, int) else [id(part.value)]
 
         forms = {
-            key: (form.tree, *map(plain, (form.is_set, *form.leaves)))
+            key: (form.tree, form.otherwise, *map(plain, (form.is_set, *form.leaves)))
             if isinstance(form, _Form)
-            else form.reason is None
+            else (form.reason is None, form.is_none)
             for key, form in self.forms.items()
         }
         older = [{x for x in each if x.born < self.scope.born} for each in self.sharers.values()]
@@ -233,7 +250,7 @@ class Merger:
                 value = form.tree.unflatten(map(value_of, form.leaves))
                 frozen += (_frozen(x, _name(key)) for x in _containers(value))
                 if (is_set := value_of(form.is_set)) is not True:
-                    value = Maybe(value, is_set)
+                    value = Maybe(value, is_set, form.otherwise)
             if isinstance(key, str):
                 fields[key] = value
             elif key not in but:

@@ -78,6 +78,13 @@ def captured(body: Sequence[ast.stmt]) -> Names:
     return loaded(x for x in nodes if isinstance(x, (*SCOPES, ast.GeneratorExp)) and x not in spent)
 
 
+def tested_for_none(node: ast.AST) -> str | None:
+    match node:
+        case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+            return name
+    return None
+
+
 def jumps(statements: Iterable[ast.AST]) -> frozenset[type]:
     """Which of `return`, `break` and `continue` may leave these."""
     found: set[type] = set()

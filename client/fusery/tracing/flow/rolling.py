@@ -172,16 +172,9 @@ def _loop(
         known = [*(x.value for x in state.written), *merger.nodes(-1)]
         new = [x or parameter for x, parameter in zip(known, given)]
         again = _both(last.again, fine := session.failures.is_fine())
-        outputs = [
-            *new,
-            *(swaps.next_tags(given_tags) if swaps else ()),
-            *[failure.value] * bool(fine),
-        ]
-    if plan.is_pythons:
-        columns = enumerate(merger.columns, len(state.written))
-        ints = (i for i, x in columns if x.kind.weak and x.kind.spec.dtype == INT64)
-        carried = {given[i]: (first[i], new[i]) for i in ints}
-        overflow.refuse(index, _range_of(plan.count)[1], carried, [again, *new], set(made))
+        _watch_integers(plan, state, last, first, new, again)
+        outputs = [*new, *(swaps.next_tags(given_tags) if swaps else ())]
+        outputs += [failure.value] * bool(fine)
     if not outputs:
         return [], [], None
     inputs = [index, *given, *given_tags, given_code][: len(outputs) + 1]
@@ -191,6 +184,21 @@ def _loop(
     results = control.loop_over(region, start, _count(plan), go)
     session.loops.add(results[0].operands[0])
     return results[: len(new)], results[len(new) :][: len(tags)], fine and results[-1]
+
+
+def _watch_integers(
+    plan: Plan, state: _State, last: _Pass, first: list[Node], new: list[Node], again: Node
+) -> None:
+    """Python's, which must not wrap around. It adds their checks to `new`."""
+    (index, *given), made = last.parameters, last.outcome.made
+    columns = enumerate(state.merger.columns, len(state.written))
+    ints = [i for i, x in columns if x.kind.weak and x.kind.spec.dtype == INT64]
+    carried = {given[i]: (first[i], new[i]) for i in ints}
+    inside = {*made, *made.nested}
+    if plan.is_pythons:
+        overflow.refuse(index, _range_of(plan.count)[1], carried, [again, *new], inside)
+    for i in ints:
+        new[i] = overflow.checked(carried, inside, given[i])
 
 
 def _refuse_slow_sizes(plan: Plan, made: Sequence[Node], region: Region) -> None:

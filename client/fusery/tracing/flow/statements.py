@@ -13,12 +13,12 @@ from fusery.graph.spec import BOOL, FLOAT64, INT64
 from fusery.tracing import session as sessions
 from fusery.tracing.flow import branches, failures, loops, sequences
 from fusery.tracing.flow.branches import Block, choose, negated, truth
-from fusery.tracing.flow.heap import UNSET, Unset
+from fusery.tracing.flow.heap import NONE, UNSET, Unset
 from fusery.tracing.flow.merging import Maybe, flag_of
 from fusery.tracing.flow.scopes import END, Exit, Flag, Site, refusal
 from fusery.tracing.flow.sequences import sequence
 
-__all__ = ["UNSET", "sequence", "truth"]
+__all__ = ["NONE", "UNSET", "sequence", "truth"]
 
 Names = tuple[tuple[str, ...], ...]  # the fields of a `Site`
 
@@ -65,8 +65,18 @@ def read(value: Any, name: str) -> Any:
     """A variable that may not be set."""
     if type(value) not in (Maybe, Unset):
         return value
+    if value is NONE:
+        return None
+    if isinstance(value, Maybe) and value.otherwise is NONE:
+        return checked(value, lambda: TypeError(f"'{name}' is None, which only `is` may test here"))
     problem = f"cannot access local variable '{name}' where it is not associated with a value"
     return checked(value, lambda: UnboundLocalError(problem))
+
+
+def is_none(value: Any, name: str) -> Flag:
+    if isinstance(value, Maybe) and value.otherwise is NONE and value.value is not None:
+        return negated(value.is_set)
+    return read(value, name) is None
 
 
 def checked(value: Any, error: Callable[[], Exception]) -> Any:

@@ -94,7 +94,8 @@ class _Function:
         deleted = names.stored(x for x in own if isinstance(x, ast.Delete | ast.ExceptHandler))
         chosen = names.stored(x for x in names.own_nodes(statements) if isinstance(x, _CONTROL))
         chosen = self.locals if names.jumps(x for x in statements if names.blocks_of(x)) else chosen
-        self.doubtful = (unset | deleted) & chosen
+        self.optional = chosen & self.locals & set(map(names.tested_for_none, own))
+        self.doubtful = (unset | deleted) & chosen | self.optional
         self.expressions = _expressions(node, in_class, around | self.doubtful)
         self._numbers = itertools.count()
         start: list[ast.stmt] = [*self._declared(self.globals | nonlocals)]
@@ -132,6 +133,8 @@ class _Function:
                 return [ast.Return(call("returning", visit(value) if value else _NONE))]
             case ast.Break() | ast.Continue():
                 return [ast.Return(ours(type(node).__name__.upper()))]
+            case ast.Assign([ast.Name(name)], ast.Constant(None)) if name in self.optional:
+                return [assign([name], ours("NONE"))]
             case ast.AugAssign(ast.Name(name)) if name in self.expressions.doubtful:
                 return [assign([name], visit(at(node, load(name)))), visit(node)]
             case ast.If() | ast.For() | ast.While():
