@@ -100,10 +100,10 @@ class _Example:
     is_traced, can_undo = False, True
 
     def __init__(self, trace: session.Session) -> None:
-        self._born, self._failures = next(clock), trace.failures.memory
+        self.born, self._failures = next(clock), trace.failures.memory
 
     def note_write(self, memory: ArrayMemory) -> None:
-        if memory.born < self._born and memory is not self._failures:
+        if memory.born < self.born and memory is not self._failures:
             raise TraceError(
                 "a function under vmap writes to an array that all examples share",
                 hint="write to a .copy() of it, and return what you need",
