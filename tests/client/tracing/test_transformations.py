@@ -168,6 +168,20 @@ def test_a_hessian_through_a_long_loop():
     np.testing.assert_allclose(twice(x, *rest), rows[0], rtol=1e-6)
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_branch_gives_no_nan_to_the_examples_that_do_not_take_it(shared):
+    def piecewise(x, w):
+        return fy.cond(x[0] > 0, lambda: np.sqrt(w if shared else x[0]) * x, lambda: w * x)
+
+    def total(x, w):
+        return fy.vmap(piecewise, (0, None))(x, w).sum()
+
+    x, w = np.array([[-4 if shared else 4, 2.0], [-1, 3]]), np.float64(-2)
+    by_x, by_w = optimized(fy.grad(total, (0, 1)), x, w)
+    assert by_x.tolist() == [[-2, -2] if shared else [3.5, 2], [-2, -2]]
+    assert by_w == (0 if shared else 2)
+
+
 def guarded_root(a, table, i):
     """Each branch fails, or gives NaN, for the examples that do not take it."""
     if a < 0:

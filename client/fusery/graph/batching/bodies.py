@@ -102,7 +102,13 @@ def _some(values: Sequence[Value], rows: Node) -> list[Value]:
 
 
 def _cond_apart(op: Primitive, condition: Value, *rest: Value) -> list[Node]:
-    """Each branch runs for its own examples, if it has any."""
+    """Each branch runs for its own examples, if it has any, unless it is harmless to the rest."""
+    if all(_is_harmless(body, rest) for body in op.bodies):
+        pairs = zip(*(_applied(body, rest, condition.count) for body in op.bodies))
+        return [
+            ops.select(ops.reshape(condition.node, (a.count, *[1] * a.spec.ndim)), a.each, b.each)
+            for a, b in pairs
+        ]
 
     def fill(body: Body, takes: Node, results: Sequence[Node]) -> list[Node]:
         rows = _rows(takes)
@@ -114,6 +120,14 @@ def _cond_apart(op: Primitive, condition: Value, *rest: Value) -> list[Node]:
         taken = partial(fill, body, takes, results)
         results = control.cond(ops.reduce("max", takes), taken, results.copy)
     return results
+
+
+def _is_harmless(body: Body, values: Sequence[Value]) -> bool:
+    """Elementwise work cannot fail, and a select keeps its NaNs out of each example's gradient.
+    It would not keep out those of work that all examples share."""
+    own = dependents(body.nodes, [x for x, value in zip(body.inputs, values) if value.varies])
+    work = (x for x in body.nodes if x.operands and not isinstance(x.op, p.Broadcast | p.Reshape))
+    return not body.conditions and all(isinstance(x.op, p.Elementwise) and x in own for x in work)
 
 
 def _loop_apart(op: Loop, limit: Value, go: Value, *rest: Value) -> list[Node]:
