@@ -89,7 +89,7 @@ def test_some_arguments_may_stay_on_the_host():
         (lambda: uploaded(X[:4]), r"expected f32\[8,8\], not f32\[4,8\]"),
         (lambda: by_interface(uploaded(X), typestr="<i4"), r"not i32\[8,8\]"),
         (lambda: by_interface(uploaded(X), strides=(4, 32)), "must be contiguous"),
-        (lambda: by_interface(uploaded(X), typestr="<c8"), "cannot use this"),
+        (lambda: by_interface(uploaded(X), typestr="<U2"), "cannot use this"),
     ],
 )
 def test_a_wrong_device_array_is_refused(value, message):
