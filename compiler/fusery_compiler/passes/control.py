@@ -14,6 +14,7 @@ from fusery_compiler.passes.constants import splat_value
 from fusery_compiler.passes.rewriting import Pass
 
 Simplify = Callable[[Body], Body]
+Movable = Callable[[Node], bool]  # whether a node may leave its loop
 Results = dict[int, Node]  # what takes the place of each result that is used
 
 _serials = itertools.count()
@@ -22,9 +23,20 @@ _FEW_ROWS = 16  # of a product that takes as long to read its other operand as t
 _COSTLY = (p.MatMul, p.Fourier, p.Conv, p.Pool, p.Reduce, p.Scan, p.ArgSort)
 _VIEWS = (p.Reshape, p.Transpose, p.Broadcast, p.Slice, p.Windows)
 _CANNOT_FAIL = (*_COSTLY, *_VIEWS, p.Elementwise, p.Concat, p.SetSlice, p.Constant, p.Iota)
+_POLYNOMIAL = ("neg", "add", "sub", "mul")
 
 
-def with_control(outside: Pass, inside: Pass) -> Pass:
+def cannot_fail(node: Node) -> bool:
+    return isinstance(node.op, (*_CANNOT_FAIL, p.SizeValue))
+
+
+def has_finite_slope(node: Node) -> bool:
+    """Outside its loop, `sqrt(0)` would make NaN of the zero gradient of a step that never runs."""
+    is_function = isinstance(node.op, p.Unary | p.Binary) and node.spec.kind == "f"
+    return cannot_fail(node) and not (is_function and vars(node.op)["fn"] not in _POLYNOMIAL)
+
+
+def with_control(outside: Pass, inside: Pass, movable: Movable = cannot_fail) -> Pass:
     """A pass that takes turns at a graph's nodes and at its loops and branches, until neither
     changes. `inside` is for the nodes of bodies."""
 
@@ -41,7 +53,7 @@ def with_control(outside: Pass, inside: Pass) -> Pass:
         def settle(graph: Graph, nodes: Pass) -> Graph:
             while True:
                 before = nodes(graph)
-                if (graph := _tidied(before, simplify)) is before:
+                if (graph := _tidied(before, simplify, movable)) is before:
                     return graph
 
         return settle(graph, inside if isinstance(graph, Body) else outside)
@@ -49,7 +61,7 @@ def with_control(outside: Pass, inside: Pass) -> Pass:
     return Pass(outside.name, run)
 
 
-def _tidied(graph: Graph, simplify: Simplify) -> Graph:
+def _tidied(graph: Graph, simplify: Simplify, movable: Movable) -> Graph:
     if not graph.has_bodies:
         return graph
     new: dict[Node, Node] = {}
@@ -60,16 +72,19 @@ def _tidied(graph: Graph, simplify: Simplify) -> Graph:
         if isinstance(node.op, Control):
             users = {x: x.op.index for x in graph.users[node] if isinstance(x.op, p.Result)}
             with origin(node.origin):
-                if results := _results(new[node], set(users.values()), simplify):
+                if results := _results(new[node], set(users.values()), simplify, movable):
                     new |= {x: results[index] for x, index in users.items()}
     return graph.with_roots(new[node] for node in graph.roots)
 
 
-def _results(node: Node, used: Collection[int], simplify: Simplify) -> Results | None:
+def _results(
+    node: Node, used: Collection[int], simplify: Simplify, movable: Movable
+) -> Results | None:
     assert isinstance(node.op, Control)
     bodies = [simplify(body) for body in node.op.bodies]
-    rule = {Loop: _loop, Cond: _cond}.get(type(node.op))
-    if rule and (results := rule(bodies, node.operands, used)):
+    if isinstance(node.op, Loop) and (results := _loop(bodies, node.operands, used, movable)):
+        return results
+    if isinstance(node.op, Cond) and (results := _cond(bodies, node.operands, used)):
         return results
     if all(new is old for new, old in zip(bodies, node.op.bodies)):
         return None
@@ -77,7 +92,7 @@ def _results(node: Node, used: Collection[int], simplify: Simplify) -> Results |
 
 
 def _loop(
-    bodies: Sequence[Body], operands: Sequence[Node], used: Collection[int]
+    bodies: Sequence[Body], operands: Sequence[Node], used: Collection[int], movable: Movable
 ) -> Results | None:
     (body,), (count, go, *rest) = bodies, operands
     (index, *parameters), (again, *steps) = body.inputs, body.outputs
@@ -91,7 +106,7 @@ def _loop(
     needed = _needed([*body.definitions, again, *wanted], changing)
     state = [i for i, x in enumerate(parameters) if x in changing and x in needed]
     given = {x: value for x, value in zip(parameters, rest) if x in needed and x not in changing}
-    outside = _outside(body, given, needed)
+    outside = _outside(body, given, set(filter(movable, needed)))
     if again.op == p.Constant.of(True) and (ahead := _ahead_of_time(body, count, outside, needed)):
         body = body.substituted(ahead, body.inputs, body.outputs)
         return dict(enumerate(Loop((body,)).every_result(*operands)))
@@ -157,18 +172,15 @@ def _fewest(given: Mapping[Node, Node]) -> tuple[dict[Node, Node], dict[Node, No
     return {node: value for value, node in inputs.items()}, same
 
 
-def _outside(body: Body, given: Mapping[Node, Node], needed: set[Node]) -> dict[Node, Node]:
+def _outside(body: Body, given: Mapping[Node, Node], movable: set[Node]) -> dict[Node, Node]:
     """For the nodes that are the same in every step, their values outside the loop.
 
     Those run even if no step does, so none may fail, or rely on a check that a step makes.
     """
     outside = dict(given)
-    for node in filter(needed.__contains__, body.nodes):
-        if (
-            isinstance(node.op, (*_CANNOT_FAIL, p.SizeValue))
-            and all(x in outside for x in node.operands)
-            and body.checked_dims.isdisjoint(dims_in([*node.shape, *node.op.open_sizes()]))
-        ):
+    for node in filter(movable.__contains__, body.nodes):
+        dims = dims_in([*node.shape, *node.op.open_sizes()])
+        if all(x in outside for x in node.operands) and body.checked_dims.isdisjoint(dims):
             outside[node] = node.with_operands(outside[x] for x in node.operands)
     return outside
 

@@ -6,7 +6,7 @@ from fusery.options import Options
 from fusery_compiler.autodiff import differentiate, needs_differentiating
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.passes import algebra, broadcasts, constants, indexing, movement, outer
-from fusery_compiler.passes.control import with_control
+from fusery_compiler.passes.control import has_finite_slope, with_control
 from fusery_compiler.passes.float_type import compute_in
 from fusery_compiler.passes.linalg import expand_linalg, has_linalg
 from fusery_compiler.passes.rewriting import Pass, rewrites, run_passes
@@ -43,9 +43,9 @@ _RULES = (
     movement.drop_unit_axes,
     broadcasts.reduce_before_broadcast,
 )
-simplify = with_control(
-    rewrites("simplify", *_RULES), rewrites("simplify", *_RULES, may_not_run=True)
-)
+_OUTSIDE, _INSIDE = rewrites("simplify", *_RULES), rewrites("simplify", *_RULES, may_not_run=True)
+simplify = with_control(_OUTSIDE, _INSIDE)
+simplify_for_gradients = with_control(_OUTSIDE, _INSIDE, has_finite_slope)
 fuse_outer = rewrites("fuse_outer", *_RULES, outer.move_factors, outer.select_what_is_written)
 
 
@@ -57,7 +57,7 @@ def optimize(
         graph = run_passes(graph, [Pass("split_complex", split_complex)], observe)
     passes = [simplify]
     if needs_differentiating(graph):
-        passes += [Pass("differentiate", differentiate), simplify]
+        passes = [simplify_for_gradients, Pass("differentiate", differentiate), simplify]
     if any(isinstance(node.op, Map) for node in graph.nodes):  # as of a Jacobian
         passes += [fuse_outer]
     if options and options.float_type:

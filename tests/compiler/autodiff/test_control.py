@@ -8,7 +8,7 @@ from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.sizes import Dim, largest
 from fusery_compiler.autodiff import differentiate
-from fusery_compiler.passes import simplify
+from fusery_compiler.passes import optimize, simplify
 from tests.compiling import program_of
 
 N = 5
@@ -331,3 +331,12 @@ def test_open_sizes():
 def test_compiled(program):
     found = program_of(graph_of(gradient(program))).flat(POINT)
     np.testing.assert_allclose(found, value(gradient(program)), rtol=1e-10, atol=1e-13)
+
+
+def test_a_step_that_never_runs_has_no_say_in_the_gradient():
+    def program(x):
+        count = ops.cast(total(x), "int64")
+        return repeat(count, lambda i, s: s * total(ops.unary("sqrt", x)), total(x))[0]
+
+    [found] = interpret(optimize(graph_of(gradient(program))), np.zeros_like(POINT))
+    np.testing.assert_array_equal(found, 1)
