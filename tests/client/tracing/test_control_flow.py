@@ -399,6 +399,18 @@ def test_a_nest_of_short_ranges_stays_loops():
     assert len(nodes_of(p.Scatter | p.SetSlice, product, np.ones((20, 20)))) == 1
 
 
+def test_two_steps_do_not_copy_an_inner_loop():
+    def nest(x):
+        for i in range(2):
+            for j in range(2):
+                for k in range(40):
+                    x = x * 0.5 + x[k] * i + j
+        return x
+
+    assert len(nodes_of(p.Gather, nest, X)) == 1
+    assert not nodes_of(Loop, stepping(2), X)
+
+
 def test_a_few_steps_over_large_arrays_keep_their_shapes_fixed():
     def halves(x):
         for level in range(12):

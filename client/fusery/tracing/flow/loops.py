@@ -22,7 +22,6 @@ from fusery.tracing.flow.scopes import END, Exit, Flag, Outcome, Scope, Site, re
 from fusery.tracing.flow.unrolled import SHORT, Unrolled
 from fusery.tracing.session import Session
 
-_FEW = 2  # steps, which are always unrolled
 _PYTHON_STEPS = 20_000  # of a loop that computes nothing but Python's own values
 _WASTE = 50_000  # items to take snapshots of at one statement, for loops that are then unrolled
 _HOPELESS, _HOPELESS_AGAIN = 1_000_000, 100_000  # nodes, in a first trace and in a second
@@ -52,7 +51,7 @@ class Loop:
     def run(self) -> Exit:
         session, go = self.session, self._goes_on(0)
         code = getattr(self.blocks[0], "__code__", None)
-        is_short = isinstance(self.count, int) and self.count <= _FEW
+        is_short = isinstance(self.count, int) and self.count <= 1
         if self.is_optional and (is_short or session.wasted[code] > _WASTE):
             self.tries = 0
         if go is not True or not (self.tries and self.is_optional):

@@ -8,6 +8,7 @@ from fusery.graph.control import Loop
 from fusery.sizes import largest
 
 SHORT = 32  # steps
+_FEW = 2  # steps, which are unrolled unless that would copy an inner loop
 _LARGE = 1024  # elements
 _LOOP_NODES = 1000  # what a copy of an inner loop counts for
 _VIEWS = (p.Slice, p.Reshape, p.Transpose, p.Broadcast)
@@ -26,12 +27,15 @@ class Unrolled:
         self._made, self._counted, self._nodes = made, 0, 0
         self._computed: set[Node] = set()
         self.has_arrays = self._has_elements = self._has_weights = self._has_barrier = False
+        self._has_loop = False
 
     def is_too_large(self, taken: int, steps: int) -> bool:
         """Whether it would be with so many steps."""
         for node in self._made[self._counted :]:
             self._count(node)
         self._counted = len(self._made)
+        if steps <= _FEW and not self._has_loop:
+            return False
         most_steps, most_nodes = self._limits
         return bool(self._nodes) and (
             steps > most_steps or self._nodes * steps > most_nodes * taken
@@ -41,6 +45,7 @@ class Unrolled:
         op = node.op
         self._nodes += 1 + sum(len(body.every_node) for body in op.bodies)
         self._nodes += _LOOP_NODES * isinstance(op, Loop)
+        self._has_loop |= isinstance(op, Loop)
         size = largest(
             (node.operands[1] if isinstance(op, p.SetSlice | p.Scatter) else node).spec.size
         )
