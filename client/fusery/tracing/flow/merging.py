@@ -120,8 +120,13 @@ class Merger:
                 given = getattr(path.exit, key) if isinstance(key, str) else key.get()
                 value = given.value if isinstance(given, Maybe) else given
                 self._sources.append((_name(key), value))
-                is_unset = isinstance(given, Unset)
-                row[key] = given if is_unset else _Set(given, *trees.flatten(value), value)
+                if isinstance(given, Unset):
+                    row[key] = given
+                    continue
+                leaves, tree = trees.flatten(value)
+                for leaf in leaves:  # `x[mask]` is gathered when first asked: on its own path
+                    kinds.shape_of(leaf)
+                row[key] = _Set(given, leaves, tree, value)
         return row
 
     def _form(self, key: Key, values: list[Any]) -> _Form | Unset:
