@@ -64,6 +64,25 @@ def jumps(x, n):
 
 
 @case
+def a_selection_is_made_only_in_its_branch(x, n):
+    y = x[x > 0]
+    if n < 2:
+        y = x[x > x[n + 38]]
+    return y.sum()
+
+
+@case
+def a_shrinking_set_marks_its_places(x, n):
+    marks, places = np.zeros(40), np.arange(40)
+    while len(x):
+        x = x * 2 + n / 100 + 0.001
+        gone = abs(x) > 1
+        marks[places[gone]] = x[gone]
+        x, places = x[~gone], places[~gone]
+    return marks
+
+
+@case
 def a_check_runs_only_where_python_runs_it(x, n):
     i = 0
     while i < len(x) and x[i] < 2:

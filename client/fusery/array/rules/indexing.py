@@ -292,6 +292,8 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         view.storage.store(fitted(node_as(value, x.dtype), view.shape))
     elif not ((under := _UnderMask.of(x, items)) and under.write(value)):
         selection = _selection(x, items, value)
+        if selection.axis and selection.axis.mask.spec.is_open and recording.in_body():
+            selection = _selected(x, items, gathered=True)  # or each step would copy all of x
         new = node_as(selection.operand(value), x.dtype)
         selection.view.storage.store(selection.write(selection.view.node, new))
 

@@ -48,10 +48,8 @@ class Kind:
         node = node_as(value.item() if isinstance(value, np.generic) else value, self.spec.dtype)
         if node.shape == self.spec.shape:
             return node
-        return SetSlice((0,) * node.ndim, (1,) * node.ndim)(self.filler(), node)
-
-    def filler(self) -> Node:
-        return ops.full(self.spec.shape, 0, self.spec.dtype)
+        room = ops.blank(self.spec.shape, self.spec.dtype)
+        return SetSlice((0,) * node.ndim, (1,) * node.ndim)(room, node)
 
     def tensor(self, node: Node, lengths: Sequence[int]) -> Tensor:
         for axis, length in zip(self.varying, lengths):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusery.graph import Node
+from fusery.graph import Node, ops
 from fusery.graph import primitives as p
 from fusery_compiler.ir.linear import ZERO
 from fusery_compiler.planner.procedures import arrays, copies, rules
@@ -61,6 +61,8 @@ def in_place(code: Code, node: Node, target: Array, patch: Array, *indices: Arra
 def with_room(code: Code, node: Node, sizes: Sizes, x: Array) -> Array:
     """A copy of x, which may lack what an update will replace."""
     op = node.op
+    if ops.is_blank(node.operands[0]) and not is_tiny(x.shape):
+        return arrays.blank(code, x.dtype, x.shape)
     if not isinstance(op, p.SetSlice) or set(op.steps) != {1} or is_tiny(x.shape) or x.has_checks:
         return copies.stored(code, x)
     starts, shape = sizes(op.starts), sizes(node.operands[1].shape)
