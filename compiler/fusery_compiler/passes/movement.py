@@ -86,6 +86,26 @@ def slice_one_part(node: Node) -> Node | None:
     return None
 
 
+@on(Concat)
+def join_adjacent_slices(node: Node) -> Node | None:
+    """As when an array is made of the list of a loop's rows."""
+    assert isinstance(node.op, Concat)
+    axis, parts = node.op.axis, list(node.operands[:1])
+    for x in node.operands[1:]:
+        match parts[-1], x:
+            case Node(Slice(starts, shape, steps), [whole]), Node(Slice() as op, [other]) if (
+                other is whole
+                and {*steps, *op.steps} == {1}
+                and not node.spec.is_open
+                and op.starts == (*starts[:axis], starts[axis] + shape[axis], *starts[axis + 1 :])
+            ):
+                longer = (*shape[:axis], shape[axis] + x.shape[axis], *shape[axis + 1 :])
+                parts[-1] = Slice(starts, longer, steps)(whole)
+            case _:
+                parts.append(x)
+    return ops.concat(parts, axis) if len(parts) < len(node.operands) else None
+
+
 def _ranges(op: Slice | SetSlice, part: Node) -> list[range]:
     """For each axis, the positions that `part` has in the whole."""
     axes = zip(op.starts, part.shape, op.steps)

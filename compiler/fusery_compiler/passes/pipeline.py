@@ -38,6 +38,7 @@ _RULES = (
     movement.merge_transposes,
     movement.merge_slices,
     movement.slice_one_part,
+    movement.join_adjacent_slices,
     movement.slice_what_was_written,
     movement.drop_needless_writes,
     movement.drop_unit_axes,

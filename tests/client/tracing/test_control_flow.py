@@ -15,7 +15,8 @@ from fusery.errors import OutOfRangeError, RaisedError, TraceError
 from fusery.graph import primitives as p
 from fusery.graph.control import Cond, Loop
 from fusery.graph.interpreter import interpret
-from tests.numpy_checks import assert_same, check, in_numpy, interpreted
+from fusery_compiler.passes import optimize
+from tests.numpy_checks import assert_same, check, in_numpy, interpreted, optimized
 
 X = np.sin(np.arange(40.0) * 3)
 CASES, REFUSALS = [], {}
@@ -428,6 +429,104 @@ def test_two_steps_do_not_copy_an_inner_loop():
 
     assert len(nodes_of(p.Gather, nest, X)) == 1
     assert not nodes_of(Loop, stepping(2), X)
+
+
+def appends(x):
+    states, totals, times, t = [x], [], [], 0
+    for _ in range(50):
+        x = np.sin(x[::-1]) + 1
+        t += 0.5
+        states.append(x)
+        totals.append(x.sum())
+        times.append(t)
+    return np.array(states), np.array(totals), x.astype("f") * times[-1]
+
+
+def appends_copies(x):
+    x, states = x.copy(), []
+    for i in range(50):
+        x[i % 40] += 1
+        states.append(x.copy())
+    states[30][0] = 7
+    return np.stack(states)
+
+
+def comprehends(x):
+    return np.array([a * x[i - 1] for i, a in enumerate(x)])
+
+
+@pytest.mark.parametrize("function", [appends, appends_copies, comprehends])
+def test_a_list_may_grow_in_a_loop_that_stays_one(function):
+    assert len(nodes_of(Loop, function, X)) == 1
+    assert_same(interpreted(function, X), function(X))
+    assert_same(optimized(function, X), function(X))
+
+
+def test_the_rows_of_a_list_become_one_array_again():
+    assert len(optimize(fy.trace(appends, X)).nodes) < 100
+
+
+def test_a_gradient_goes_through_a_growing_list():
+    def loss(x):
+        return np.sum(np.array([np.sin(x[i] * x[i - 1]) for i in range(40)]))
+
+    slopes = np.cos(X * np.roll(X, 1))
+    wanted = slopes * np.roll(X, 1) + np.roll(slopes * X, -1)
+    assert_same(optimized(fy.grad(loss), X), wanted)
+
+
+def appends_one_array(x):
+    x, states = x.copy(), []
+    for i in range(40):
+        x[i] += 1
+        states.append(x)
+    return np.array(states)
+
+
+def writes_the_last_item(x):
+    states = []
+    for _ in range(40):
+        x = np.sin(x[::-1])
+        states.append(x)
+    x[0] = 7
+    return np.array(states)
+
+
+def writes_through_the_list(x):
+    states = []
+    for _ in range(40):
+        x = np.sin(x[::-1])
+        states.append(x)
+    states[-1][0] = 7
+    return x
+
+
+def reads_the_list_by_another_name(x):
+    totals = seen = [x[0]]
+    for i in range(40):
+        totals.append(seen[-1] + x[i])
+    return np.array(totals)
+
+
+def lists_views(x):
+    a = np.outer(x, x)
+    rows = [row[1:] for row in a]
+    a[20] = 0
+    return np.array(rows)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        appends_one_array,
+        writes_the_last_item,
+        writes_through_the_list,
+        reads_the_list_by_another_name,
+        lists_views,
+    ],
+)
+def test_the_items_of_a_list_keep_their_other_names(function):
+    assert_same(interpreted(function, X), function(X))
 
 
 def test_a_few_steps_over_large_arrays_keep_their_shapes_fixed():

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusery.tracing.flow import folds, names, sequences
+from fusery.tracing.flow import folds, histories, names, sequences
 from fusery.tracing.flow.building import at, call, load, ours, thunk
 
 CONVERSIONS = frozenset({"int", "float", "bool"})
@@ -124,6 +124,16 @@ class Expressions(ast.NodeTransformer):
             return self.visit(node)  # type: ignore[no-any-return]
         args = [self.visit(node.func), *map(self.iterable, node.args)]
         return at(node, ast.Call(ours("sequence"), args, list(map(self.visit, node.keywords))))
+
+    def visit_ListComp(self, node: ast.ListComp) -> Any:
+        first, *others = node.generators
+        # A function or a generator in it would see the last value of the target.
+        closes = any(isinstance(x, (*names.SCOPES, ast.GeneratorExp)) for x in ast.walk(node.elt))
+        is_plain = not (others or first.ifs or first.is_async or closes)
+        if not (is_plain and _is_nest_of_names(first.target) and self._can_move(node)):
+            return self.generic_visit(node)
+        element = _binding(first.target, self.visit(node.elt))
+        return call(ours("listed", histories), self.iterable(first.iter), element)
 
     def visit_Call(self, node: ast.Call) -> Any:
         name, args = getattr(node.func, "id", None), node.args

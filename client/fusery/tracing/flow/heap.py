@@ -155,6 +155,7 @@ class Heap:
     def __init__(self, functions: Iterable[Any]) -> None:
         self.snapshots: dict[int, Snapshot] = {}
         self.iterator: str | None = None  # the name of one, which cannot be wound back
+        self.values: list[Any] = []  # all that it has come across
         self._seen: dict[int, Any] = {}
         for function in functions:
             self.add(function, "")
@@ -170,6 +171,7 @@ class Heap:
         pending = [(value, name)]
         while pending:
             value, name = pending.pop()
+            self.values.append(value)
             if type(value) not in _LEAVES and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 pending += reversed(list(self._parts(value, name)))

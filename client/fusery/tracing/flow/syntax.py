@@ -9,16 +9,18 @@ A block gives an `Exit` in place of a jump, and the statements behind it are one
 
 import ast
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from fusery.tracing.flow import names
-from fusery.tracing.flow.building import BLOCK, assign, at, call, define, load, ours
+from fusery.tracing.flow import histories, names
+from fusery.tracing.flow.building import BLOCK, assign, at, call, define, load, ours, thunk
 from fusery.tracing.flow.expressions import Expressions, reads_frame
 from fusery.tracing.flow.names import Names
 
 _CONTROL = (ast.If, ast.For, ast.While)
 _HARMLESS = {"AttributeError", "ImportError", "ModuleNotFoundError", "KeyError", "TypeError"}
+_APPEND = "<append>"
 _NONE = ast.Constant(None)
 
 
@@ -96,6 +98,7 @@ class _Function:
         chosen = self.locals if names.jumps(x for x in statements if names.blocks_of(x)) else chosen
         self.optional = chosen & self.locals & set(map(names.tested_for_none, own))
         self.doubtful = (unset | deleted) & chosen | self.optional
+        self.private = self.locals - self.doubtful - names.captured(statements)
         self.expressions = _expressions(node, in_class, around | self.doubtful)
         self._numbers = itertools.count()
         start: list[ast.stmt] = [*self._declared(self.globals | nonlocals)]
@@ -166,6 +169,11 @@ class _Function:
             return call(call("if_", self.expressions.test(node.test), yes, orelse, site))
         if isinstance(node, ast.For):
             first = at(node.target, ast.Assign([node.target], load("<item>")))
+            if lists := self._take_appends(node):
+                body = self._closure([first, *node.body], before, "<item>", _APPEND)
+                given = thunk(ast.Tuple(list(map(load, lists)), ast.Load()))
+                items = self.expressions.iterable(node.iter)
+                return call(ours("for_", histories), items, body, given, site)
             body = self._closure([first, *node.body], before, "<item>")
             return call("for_", self.expressions.iterable(node.iter), body, orelse, site)
         test = [
@@ -175,6 +183,22 @@ class _Function:
         return call(
             "while_", self._define(test, before), self._closure(node.body, before), orelse, site
         )
+
+    def _take_appends(self, loop: ast.For) -> list[str]:
+        """The variables that a loop names only to append to them in every step. It now calls its
+        second parameter for that."""
+        if loop.orelse or names.jumps(loop.body):
+            return []
+        mentions = Counter(x.id for x in ast.walk(loop) if isinstance(x, ast.Name))
+        lists: list[str] = []
+        for node in loop.body:
+            match node:
+                case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])) if (
+                    name in self.private and mentions[name] == 1 and type(item) is not ast.Starred
+                ):
+                    node.value = at(node, call(load(_APPEND), ast.Constant(len(lists)), item))
+                    lists.append(name)
+        return lists
 
     def _closure(self, block: Sequence[ast.stmt], before: list[ast.stmt], *takes: str) -> ast.expr:
         if not block:
