@@ -148,7 +148,10 @@ class Function:
 
     def _check(self, check: Check | Wrap, value: Number, limit: Number) -> None:
         outside, values = self._outside(value, limit), self.values
-        with self.flow.when(any_of(outside), is_rare=True):
+        fails = any_of(outside)
+        if check.limit.known == 1:  # LLVM would split `a or b`, and branch on an erratic `a`
+            fails = replace(fails, value=self.flow.emit.op("llvm.freeze", fails.value))
+        with self.flow.when(fails, is_rare=True):
             which = first_of(outside) if outside.scope.lanes else self.flow.integer(0)
             index = self.flow.emit.convert("arith.index_cast", which.value, "index")
             with self.signals.failing():
