@@ -191,6 +191,10 @@ class Tensor(Operators):
     def item(self, *index: Any) -> Any:
         if index:
             return (self.ravel() if len(index) == 1 else self)[index].item()
+        is_single = self.node.spec.size == 1 and self.dtype != np.uint64
+        if is_single and recording.meets_control() and recording.is_left_to_program(self.node):
+            dtype = np.dtype(type(np.zeros((), self.dtype).item()))
+            return number(ops.cast(ops.reshape(self.node, ()), dtype))
         return self._number(".item()", _NUMBER)
 
     def tolist(self) -> Any:

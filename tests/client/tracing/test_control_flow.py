@@ -84,6 +84,14 @@ def a_shrinking_set_marks_its_places(x, n):
 
 
 @case
+def items_are_pythons_numbers(x, n):
+    small, total = (x * 100).astype("i1"), 0
+    for i in range(40):
+        total += small[i].item() * 3 + small.item(n) + (x[i] > 0).item()
+    return total
+
+
+@case
 def a_check_runs_only_where_python_runs_it(x, n):
     i = 0
     while i < len(x) and x[i] < 2:
