@@ -474,6 +474,10 @@ def test_the_rows_of_a_list_become_one_array_again():
     assert len(optimize(fy.trace(appends, X)).nodes) < 100
 
 
+def test_a_list_of_views_copies_nothing():
+    assert not nodes_of(Loop, lambda a: [a[i] for i in range(40)][7], np.outer(X, X))
+
+
 def test_a_gradient_goes_through_a_growing_list():
     def loss(x):
         return np.sum(np.array([np.sin(x[i] * x[i - 1]) for i in range(40)]))

@@ -96,6 +96,8 @@ class _History:
         for which, item in items.items():
             if not kinds.is_numeric(item) or (value := asarray(item).node).spec.is_open:
                 raise _refusal("a list grows by something other than a number or a fixed array")
+            if kinds.is_array(item) and item.storage.memory.born < self.born:
+                raise _refusal("a list grows by views, which cost nothing unless they are copied")
             own = _memories([item])
             others = named | _memories(x for i, x in items.items() if i != which)
             if own & others or any(x.born < start for x in own):
