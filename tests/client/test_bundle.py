@@ -181,7 +181,7 @@ def test_what_is_not_a_bundle_is_named(tmp_path, monkeypatch):
     with pytest.raises(IntegrityError, match="cut short"):
         fy.load(path)
     with monkeypatch.context() as newer:
-        newer.setattr(fsy, "version_for", lambda _: 99)
+        newer.setattr(Binding, "version", 99)
         tiny_bundle().save(path)
     with pytest.raises(VersionError, match="version 99"):
         fy.load(path)

@@ -1,7 +1,5 @@
 """vmap, jvp, jacobian and hessian against JAX's, alone and in each other."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -79,16 +77,16 @@ CASES = {
     ),
     "jacobian of vmap": (lambda f, xp: f.jacobian(f.vmap(f.jit(pair(xp)))), X, Y),
 }
-QUICK = ("axes", "per-example gradients", "jvp", "columns", "rows", "aux")
 
 
-@pytest.mark.parametrize(
-    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_against_jax(name):
+    import jax
+
     make, *arguments = CASES[name]
     with jax.enable_x64():
-        wanted = jax.tree.leaves(jax.jit(make(jax, jnp))(*arguments))
+        wanted = jax.tree.leaves(jax.jit(make(jax, jax.numpy))(*arguments))
     for found, each in zip(optimized(make(fy, np), *arguments), wanted, strict=True):
         np.testing.assert_allclose(found, each, rtol=1e-10, atol=1e-12, strict=True)
 
@@ -235,13 +233,14 @@ def test_a_stencil_goes_back_in_one_pass():
 
 
 def test_a_banded_hessian_is_one_formula():
-    def valley(xp):
-        return lambda x: xp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + xp.sin(x[::-2]).sum())
+    def valley(x):
+        return np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + np.sin(x[::-2]).sum())
 
     x = normal(40)
-    with jax.enable_x64():
-        wanted = jax.jit(jax.hessian(valley(jnp)))(x)
-    np.testing.assert_allclose(*optimized(fy.hessian(valley(np)), x), wanted, atol=1e-10)
+    beside = np.diag(-400 * x[:-1], 1)
+    along = np.r_[1200 * x[:-1] ** 2 - 400 * x[1:], 0] + np.r_[0, np.full(39, 200)]
+    wanted = beside + beside.T + np.diag(along - 39 * np.sin(x) * (np.arange(40) % 2))
+    np.testing.assert_allclose(*optimized(fy.hessian(valley), x), wanted, atol=1e-10)
     graph = optimize(fy.trace(fy.hessian(lambda x: np.sum((x[1:] - x[:-1] ** 2) ** 2)), x))
     assert {type(x.op) for x in graph.nodes if x.spec.size > 40}.isdisjoint(
         [p.SetSlice, p.Transpose]

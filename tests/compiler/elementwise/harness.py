@@ -140,21 +140,25 @@ def object_of_cases(cases, target, shape, observe=None):
 class Loaded:
     """An object file, linked into this process."""
 
-    def __init__(self, code):
-        target_machine = llvm.Target.from_default_triple().create_target_machine()
-        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine)
-        self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self.engine.finalize_object()
+    def __init__(self, code, names):
+        # JITLink keeps an object's sections together. Others abort if mmap puts them far apart.
+        self.engine = llvm.create_lljit_compiler(use_jit_link=True)
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        self.library = builder.link(self.engine, "cases")
 
     def call(self, name, *arguments):
         words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(words))
-        signature(self.engine.get_function_address(name))(*words)
+        signature(self.library[name])(*words)
 
 
 def compile_cases(cases, target=HOST, shape=(8,)):
     """For each case, a function from flat arrays to a flat array."""
-    loaded = Loaded(object_of_cases(cases, target, shape))
+    loaded = Loaded(
+        object_of_cases(cases, target, shape), map("kernel{}".format, range(len(cases)))
+    )
     lanes = math.prod(shape or ())
 
     def function(name, case):
