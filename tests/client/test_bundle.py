@@ -16,6 +16,7 @@ from fusery.errors import ArgumentError, FormatError, IntegrityError, TargetErro
 from fusery.formats import fsy
 from fusery.formats import weights as weights_format
 from fusery.formats.artifact import Artifact, Manifest
+from fusery.graph import Binding
 from tests.handmade import adder, layer
 
 X = np.float32([1, 2, 3, 4])
