@@ -12,12 +12,14 @@ import numpy as np
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph import primitives as p
 from fusery.graph.node import on_device
-from fusery.graph.spec import FLOAT32, INT32
-from fusery_compiler.planner.codes import Decoder
+from fusery.graph.spec import FLOAT32, INT32, DType
+from fusery_compiler.passes.constants import splat_value
+from fusery_compiler.planner.codes import Decoder, limits
 from fusery_compiler.planner.internal import NarrowProduct, fixed_nodes
 
 DEEPEST = 12  # steps from a rounding back to its integers
 LARGEST_FACTOR = 2.0**90  # far past every code, and still finite when an int32 multiplies it
+_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is then in the lowest bits
 _MOVES = (p.Reshape, p.Transpose, p.Slice)
 _SHIFTS = (p.Binary("add"), p.Binary("min"), p.Binary("max"))  # by a zero point, and into a range
 
@@ -37,11 +39,18 @@ def fold_scales(graph: Graph) -> Graph:
         return graph
     were_fixed, originals, decoder = fixed_nodes(graph), iter(graph.nodes), Decoder()
     fixed: set[Node] = set()
+    folded: set[Node] = set()
 
     def rule(node: Node) -> Node:
         original = next(originals)
         if original in were_fixed:
             fixed.add(node)
+        match node:
+            case Node(p.Cast(), [Node(p.Binary("add"), [x, zero])]) if (
+                x in folded and zero in fixed
+            ):
+                with origin(node.origin), on_device(node.device):
+                    return _codes(x.operands[0], zero, node.dtype, decoder) or node
         if original not in after_product or node.op != p.Unary("rint") or node.dtype != FLOAT32:
             return node
         if not _becomes_codes(original, graph, were_fixed, DEEPEST):
@@ -50,7 +59,8 @@ def fold_scales(graph: Graph) -> Graph:
             match node.operands[0]:
                 case Node(p.Binary("mul" | "div" as fn), [x, step]) if step in fixed:
                     if terms := _terms(x, fixed, DEEPEST):
-                        return node.op(_folded(terms, fn, decoder.once(step), decoder))
+                        node = node.op(_folded(terms, fn, decoder.once(step), decoder))
+                        folded.add(node)
         return node
 
     return graph.rewrite(rule)
@@ -67,6 +77,19 @@ def _becomes_codes(node: Node, graph: Graph, fixed: set[Node], steps: int) -> bo
         return passes_on and alone and _becomes_codes(user, graph, fixed, steps - 1)
 
     return steps > 0 and node not in graph.roots and all(map(saturates, graph.users[node]))
+
+
+def _codes(x: Node, zero: Node, dtype: DType, decoder: Decoder) -> Node | None:
+    """`rint(x) + zero`, saturated, in fewer float instructions. NaN gives the lowest code, which
+    is a cast's 0 only if that is unsigned."""
+    is_whole = splat_value(zero) == 0 or max(map(abs, limits(zero))) <= 2**16
+    if dtype.kind != "u" or not is_whole:
+        return None
+    ends, zero = np.iinfo(dtype), decoder.once(zero)
+    low, high = ends.min - zero, ends.max - zero
+    x = ops.select(ops.compare("gt", x, low), x, low)
+    x = ops.select(ops.compare("lt", x, high), x, high)
+    return ops.cast(p.Bitcast(INT32)(x + _ROUNDER) + ops.cast(zero, INT32), dtype)
 
 
 def _folded(terms: list[_Term], fn: str, step: Node, decoder: Decoder) -> Node:

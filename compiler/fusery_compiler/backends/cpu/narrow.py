@@ -47,6 +47,8 @@ def tile_rows(machine: Machine, nest: Nest) -> int:
         most = min(most, 6)
     if is_open(rows.size):
         return most
+    if most == 12 and rows.size * sums <= 28:  # which just fits, and spares a second tile
+        return rows.size
     tiles = -(-rows.size // most)
     return -(-rows.size // tiles)
 
