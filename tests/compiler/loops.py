@@ -45,7 +45,8 @@ def wave(n, before, now):
 
 def recurrence(n, xs, w, h):
     def step(t, h, hs):
-        h = ops.unary("tanh", ops.matmul(h, ops.transpose(w, (1, 0))) + ops.gather(xs, t))
+        mixed = ops.matmul(h, ops.transpose(w, (1, 0))) / 5  # or each step would amplify roundings
+        h = ops.unary("tanh", mixed + ops.gather(xs, t))
         return True, h, ops.scatter("set", hs, h, t)
 
     return control.loop(step, [h, ops.full_like(xs, 0)], n)

@@ -97,7 +97,9 @@ def check_random_nest(seed, monkeypatch):
         check_exactly(graph, *arguments, target=target)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 12))]
+)
 def test_a_random_nest_matches_the_reference(seed, monkeypatch):
     check_random_nest(seed, monkeypatch)
 

@@ -67,7 +67,9 @@ def said(*arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [(None, 1e-5), ("int8", 0.05)])
+@pytest.mark.parametrize(
+    ("format", "tolerance"), [pytest.param(None, 1e-5, marks=pytest.mark.slow), ("int8", 0.05)]
+)
 def test_one_build_takes_a_prompt_in_any_pieces_as_numpy_takes_the_whole(small, format, tolerance):
     step, config = compiled(small, format)
     plain = chat.Llama(config, chat.read_weights(small, widen=True))
@@ -78,6 +80,7 @@ def test_one_build_takes_a_prompt_in_any_pieces_as_numpy_takes_the_whole(small, 
         np.testing.assert_allclose(scores, wanted, 0, tolerance * abs(wanted).max())
 
 
+@pytest.mark.slow
 def test_a_conversation_is_the_same_from_a_tag(small, site):
     options = ["--model", small, "--seed", "0", "--temperature", "2"]
     questions = ["w5 w6 w7", "w8"]

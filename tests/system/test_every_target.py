@@ -184,9 +184,10 @@ def test_the_programs_hold_every_primitive():
 
 
 def comparison(target, name):
-    """Each target runs every program. Its variations run only the fused one by default."""
+    """By default, variations and the levels below this machine's run only the fused program."""
     is_quick = name == "fused" or (target in targets.KNOWN and target not in targets.EXTENDED)
     is_quick &= name not in ("factors", "derivatives") or target == targets.host()
+    is_quick &= name == "fused" or target not in targets.runnable() or target == targets.host()
     return pytest.param(target, name, marks=[] if is_quick else pytest.mark.slow)
 
 

@@ -54,12 +54,9 @@ def product(form, rows, depth, left, right, bits):
     return Graph([ops.matmul(x, w)]), a, exact[0] @ exact[1]
 
 
-QUICK = [
-    ("plain", 13, 4099, "uint8", "int8", 8),
-    ("zero points", 1, 37, "int8", "uint8", 8),
-    ("blocks", 5, 77, "int8", "uint8", 4),
-]
+QUICK = [("plain", 13, 4099, "uint8", "int8", 8), ("blocks", 5, 77, "int8", "uint8", 4)]
 MORE = [
+    ("zero points", 1, 37, "int8", "uint8", 8),
     ("plain", 1, 65_001, "int8", "uint8", 8),  # -128 * 255 * depth only just fits
     ("plain", 3, 4099, "int8", "int8", 8),
     ("zero points", 13, 4099, "uint8", "uint8", 8),

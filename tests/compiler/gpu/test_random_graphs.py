@@ -28,7 +28,7 @@ def test_results_match_numpy(on_gpu, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
+    "seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1, *range(3, 60)))]
 )
 def test_open_builds_match_numpy_at_every_size(load_on_gpu, seed):
     problem = problem_of(seed, seed % 3 == 2, samples=5, load=load_on_gpu, place=some_on_cpu(seed))
