@@ -1,5 +1,6 @@
 """Requests for derivatives, which the compiler expands into ordinary nodes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from fusery.errors import GraphError, UnsupportedError
@@ -46,17 +47,25 @@ class StraightThrough(Primitive):
         return rounded
 
 
-class Derivative(Primitive):
+class Derivative(Primitive, ABC):
     """A request for a derivative."""
 
+    @abstractmethod
     def watched(self, operands: Sequence[Node]) -> Sequence[Node]:
         """The operands by which it differentiates."""
-        raise NotImplementedError
 
     def evaluate(self, *operands: Array) -> Array:
         raise UnsupportedError(
             "the reference interpreter cannot differentiate", hint="compile the graph instead"
         )
+
+
+def _check_pairs(first: Spec, rest: tuple[Spec, ...], need: str) -> None:
+    half = len(rest) // 2
+    if not rest or rest[:half] != rest[half:]:
+        raise GraphError(f"{need} of its own type, but got {rest}")
+    for x in (first, *rest):
+        checks.kinds("differentiation", x, "fc")
 
 
 @primitive
@@ -67,11 +76,7 @@ class Gradient(Derivative):
     """
 
     def infer(self, watched: Spec, *rest: Spec) -> Spec:
-        half = len(rest) // 2
-        if not rest or rest[:half] != rest[half:]:
-            raise GraphError(f"each result needs a cotangent of its own type, but got {rest}")
-        for x in (watched, *rest):
-            checks.kinds("differentiation", x, "fc")
+        _check_pairs(watched, rest, "each result needs a cotangent")
         return watched
 
     def watched(self, operands: Sequence[Node]) -> Sequence[Node]:
@@ -88,11 +93,7 @@ class Tangent(Derivative):
     version = 4
 
     def infer(self, result: Spec, *rest: Spec) -> Spec:
-        half = len(rest) // 2
-        if not rest or rest[:half] != rest[half:]:
-            raise GraphError(f"each watched value needs a tangent of its own type, but got {rest}")
-        for x in (result, *rest):
-            checks.kinds("differentiation", x, "fc")
+        _check_pairs(result, rest, "each watched value needs a tangent")
         return result
 
     def watched(self, operands: Sequence[Node]) -> Sequence[Node]:
