@@ -10,7 +10,7 @@ from fusery_compiler.ir.estimates import (
     volume,
 )
 from fusery_compiler.ir.formulas import Formula
-from fusery_compiler.ir.kernel import Stage, loads
+from fusery_compiler.ir.kernel import Stage, extent, loads
 from fusery_compiler.ir.layout import Layout
 
 
@@ -30,6 +30,13 @@ class Product:
     @property
     def sizes(self) -> Shape:
         return self.a.axes
+
+    def describe(self) -> str:
+        """Its sizes, as in "3136 x 576 @ 576 x 64 float32, b fixed"."""
+        m, n, k = (extent(self.sizes, axes) for axes in (self.rows, self.columns, self.depth))
+        batch = f"{extent(self.sizes, self.batch)} of " if self.batch else ""
+        fixed = "".join(f", {x} fixed" for x in "ab" if self.is_fixed(getattr(self, x)))
+        return f"{batch}{m} x {k} @ {k} x {n} {self.a.dtype}{fixed}"
 
     def swapped(self) -> "Product":
         """The transposed product."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fusery.graph import ops
+from fusery.graph import ops, origin
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import accumulator
 from fusery_compiler.ir import formulas
@@ -61,7 +61,10 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
         total = reductions.reduce(program, "add", terms, (len(shape),))
         return total.reshaped(shape).cast(dtype)
 
-    how = Arrangement(product) if program.policy.plain else program.policy.backend.arrange(product)
+    how = Arrangement(product)
+    if not program.policy.plain:
+        with origin(program.source.origin if program.source else ""):  # for its decisions
+            how = program.policy.backend.arrange(product)
     product, layout = how.product, None
     a = view(program, product, product.a, how.copy_a)
     accesses = [*a.reads, *product.b.reads]  # a band of b is a range along one axis

@@ -13,6 +13,7 @@ from fusery.graph import Node, Spec, ops
 from fusery.graph.primitives import Conv
 from fusery.graph.spec import FLOAT32, Array, Shape
 from fusery.sizes import is_open
+from fusery_compiler.ir.decisions import decide
 from fusery_compiler.ir.estimates import (
     typical,
 )
@@ -40,7 +41,10 @@ def best_tile(op: Conv, w: Shape, result: Spec, is_fixed: bool) -> int | None:
         fetching = channels * filters * (0.5 if is_fixed else 2)
         return points * (tiles * channels * filters / 16 + transforms + fetching)
 
-    return min([None, *POINTS], key=cycles)
+    best = min([None, *POINTS], key=cycles) or 0
+    return (
+        decide("winograd", best, [0, *POINTS], lambda: f"{channels} channels -> {result}") or None
+    )
 
 
 def matrices(m: int) -> tuple[Array, Array, Array]:

@@ -4,19 +4,33 @@ import math
 from collections.abc import Sequence
 
 from fusery_compiler.backends.cpu.products import CACHED_BYTES
+from fusery_compiler.ir.decisions import decide
 from fusery_compiler.ir.estimates import (
     modest,
     typical,
     volume,
 )
 from fusery_compiler.ir.grids import Member
-from fusery_compiler.ir.kernel import SMALL_WORK, extent
+from fusery_compiler.ir.kernel import SMALL_WORK, Kernel, extent
+from fusery_compiler.ir.label import label
 
 ENOUGH_BLOCKS = 4
 FEW_ROWS_BYTES = 64 * 1024  # of b, which one thread reads as soon as several could
 
 
 def refusal(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str | None:
+    reason, stages = _objection(old, new, joined), tuple(member.stage for member in old)
+    if min(new.stage.work, sum(stage.work for stage in stages)) <= SMALL_WORK:
+        return reason
+
+    def about() -> str:
+        return f"{label(Kernel((), (new.stage,)))} after {label(Kernel((), stages))}"
+
+    fuses = decide("fuse", not reason, [False, True], about, [new.stage.source, stages[-1].source])
+    return None if fuses else reason or "the schedule keeps them apart"
+
+
+def _objection(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str | None:
     blocks = _blocks(joined)
     for side in (old, [new]):
         busy = sum(member.stage.work for member in side) > SMALL_WORK

@@ -9,6 +9,7 @@ from fusery.sizes import (
     largest,
 )
 from fusery_compiler.backends.cpu import tiles
+from fusery_compiler.ir.decisions import decide
 from fusery_compiler.ir.estimates import (
     is_backward,
     typical,
@@ -32,12 +33,33 @@ def arrange(machine: Machine, product: Product) -> Arrangement:
         product = product.swapped()
     # The other way round, the result must be transposed, at about a cycle for each element.
     turning = product.span(product.batch + product.rows + product.columns)
-    if _time(machine, product.swapped()) + turning < _time(machine, product):
+    swaps = _time(machine, product.swapped()) + turning < _time(machine, product)
+    if decide("swap", swaps, [False, True], product.describe):
         product = product.swapped()
     how = Arrangement(product, _copies_a(product), panel=_shape_of_tile(machine, product)[0])
-    if not _packs_b(machine, product):
-        return how
-    return replace(how, packing="within" if _packs_as_it_goes(product) else "before")
+    if _packs_b(machine, product):
+        how = replace(how, packing="within" if _packs_as_it_goes(product) else "before")
+    return _decided(machine, how)
+
+
+def _decided(machine: Machine, how: Arrangement) -> Arrangement:
+    """What the rules say, unless the schedule knows better."""
+    product, about = how.product, how.product.describe
+    lanes, columns = tiles.lanes(machine, product.b.dtype), product.sizes[product.columns[-1]]
+    widths = range(lanes, min(largest(columns) + lanes, 4 * lanes + 1), lanes)
+    packings = ["before"]
+    if (b := product.b.access) and not (
+        any(map(is_backward, b.strides)) or product.is_fixed(product.b)
+    ):
+        in_place = b.strides[product.columns[-1]] == 1 and not (is_open(columns) or columns % lanes)
+        packings += ["within", "never"] if in_place else ["within"]
+    packing = decide("pack", how.packing or "never", packings, about)
+    return replace(
+        how,
+        copy_a=decide("copy_a", how.copy_a, [False, True], about),
+        panel=decide("panel", how.panel, widths, about),
+        packing=None if packing == "never" else "within" if packing == "within" else "before",
+    )
 
 
 def _depth_step(product: Product, access: Access) -> int:
