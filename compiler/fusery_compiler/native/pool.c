@@ -6,6 +6,9 @@
  * A worker reads the job only after a claim. An unfinished task keeps the job from being replaced,
  * so however late a worker comes, it runs the job that its tasks belong to.
  *
+ * Spinning pays only on processors that nobody else wants. A worker that is often kept from running,
+ * by other processes or by a quota, declares the pool crowded, and for a while all wait asleep.
+ *
  * OpenMP's threads spin between their jobs, and ours would have to share processors with them. So
  * an application that has them can lend them, and they then take the place of the workers.
  */
@@ -25,6 +28,10 @@ enum {
   CLAIM_DIVISOR = 4,        /* a claim takes this part of what is left of a share */
   YIELD_AFTER_NS = 20000,   /* from here on, a spinning thread offers its processor to others */
   SLEEP_AFTER_NS = 500000,  /* long enough to bridge the gaps between kernels and between calls */
+  SPAN_NS = 20000000,       /* of a worker's time awake, from which it judges the crowding */
+  CROWDED_DIVISOR = 4,      /* it is crowded if this part of a span was lost */
+  CROWDED_FACTOR = 16,      /* for this many times as long, so as to outlast a quota's period */
+  MOST_CROWDED_NS = 1000000000,
   QUICK_NS = 10000000,      /* a thread whose tasks took less takes more at once */
   SLEEPER = 1, COUNTED = 2, /* a word that threads wait on is count * COUNTED + SLEEPER */
 };
@@ -49,6 +56,7 @@ static struct {
   OWN_CACHE_LINE _Atomic uint32_t unfinished; /* counts tasks */
   OWN_CACHE_LINE _Atomic uint32_t threads;
   const openmp *_Atomic openmp;
+  _Atomic uint64_t crowded_until;
   share shares[MAX_THREADS];
   share borrowed_shares[MAX_THREADS]; /* apart, since a late worker has the number of one of those */
 } pool;
@@ -90,22 +98,43 @@ static void run_tasks(const job *job, uint32_t thread, range tasks, pace *pace) 
 static void take_part(share *shares, uint32_t thread) {
   uint32_t sharers = atomic_load_explicit(&pool.sharers, memory_order_relaxed);
   if (thread >= sharers) return;
-  uint32_t done = 0;
-  pace pace = {1, rough_nanoseconds()};
   for (uint32_t distance = 0; distance < sharers; distance++) {
+    uint32_t done = 0;
+    pace pace = {1, rough_nanoseconds()};
     range tasks;
     while (claim(&shares[(thread + distance) % sharers].unclaimed, distance == 0, &tasks)) {
       run_tasks(&pool.job, thread, tasks, &pace);
       done += tasks.end - tasks.begin;
     }
+    if (!done) continue;
+    /* Counted at once, since each look at a share is a cache miss that the caller would wait for. */
+    uint32_t before = atomic_fetch_sub(&pool.unfinished, done * COUNTED);
+    if (before == done * COUNTED + SLEEPER) wake_all(&pool.unfinished);
+    if (before / COUNTED == done) return;
   }
-  if (done && atomic_fetch_sub(&pool.unfinished, done * COUNTED) == done * COUNTED + SLEEPER)
-    wake_all(&pool.unfinished);
+}
+
+/* A stretch of a worker's time. */
+typedef struct {
+  uint64_t start;      /* moved on by the time that it has slept since */
+  uint64_t ran_before; /* its processor time */
+} span;
+
+static span new_span(void) { return (span){nanoseconds(), thread_nanoseconds()}; }
+
+static void judge_crowding(span *past) {
+  if (nanoseconds() - past->start < SPAN_NS) return;
+  span next = new_span();
+  int64_t awake = next.start - past->start, lost = awake - (next.ran_before - past->ran_before);
+  int64_t spell = lost * CROWDED_FACTOR;
+  if (lost > awake / CROWDED_DIVISOR)
+    pool.crowded_until = next.start + (spell < MOST_CROWDED_NS ? spell : MOST_CROWDED_NS);
+  *past = next;
 }
 
 /* Spins, and then sleeps, until a word's count differs from `old`. Returns the new count.
  * A caller goes on polling its watch, since the workers rely on that to stop. */
-static uint32_t await_change(_Atomic uint32_t *word, uint32_t old, watch *watch) {
+static uint32_t await_change(_Atomic uint32_t *word, uint32_t old, watch *watch, span *span) {
   uint64_t start = 0;
   for (uint32_t spins = 1;; spins++) {
     uint32_t seen = atomic_load_explicit(word, memory_order_acquire);
@@ -114,28 +143,33 @@ static uint32_t await_change(_Atomic uint32_t *word, uint32_t old, watch *watch)
     if (spins % 64) continue;
     uint64_t now = nanoseconds();
     if (!start) start = now;
-    if (now - start > SLEEP_AFTER_NS) {
-      if (atomic_compare_exchange_strong(word, &seen, seen | SLEEPER))
-        sleep_on(word, seen | SLEEPER, watch ? WATCH_PERIOD_NS : 0);
-      if (watch) watch_stops(watch);
-    } else if (now - start > YIELD_AFTER_NS) {
+    if (now - start < YIELD_AFTER_NS) continue;
+    if (now - start < SLEEP_AFTER_NS && now > pool.crowded_until) {
       yield_processor();
+      continue;
     }
+    if (atomic_compare_exchange_strong(word, &seen, seen | SLEEPER))
+      sleep_on(word, seen | SLEEPER, watch ? WATCH_PERIOD_NS : 0);
+    if (span) span->start += nanoseconds() - now;
+    if (watch) watch_stops(watch);
   }
 }
 
 static void *work(void *thread) {
   set_float_mode(DEFAULT_FLOAT_MODE);
+  span span = new_span();
   for (uint32_t seen = 0;;) {
-    seen = await_change(&pool.announced, seen, NULL);
+    seen = await_change(&pool.announced, seen, NULL, &span);
     take_part(pool.shares, (uint32_t)(uintptr_t)thread);
+    judge_crowding(&span);
   }
   return NULL;
 }
 
 static void lead(share *shares) {
   take_part(shares, 0);
-  for (uint32_t left = UINT32_MAX; left;) left = await_change(&pool.unfinished, left, pool.job.watch);
+  for (uint32_t left = UINT32_MAX; left;)
+    left = await_change(&pool.unfinished, left, pool.job.watch, NULL);
 }
 
 static void work_in_team(void *shares) {

@@ -22,6 +22,8 @@ static uint64_t read_clock(clockid_t clock) {
 
 uint64_t nanoseconds(void) { return read_clock(CLOCK_MONOTONIC_RAW); }
 
+uint64_t thread_nanoseconds(void) { return read_clock(CLOCK_THREAD_CPUTIME_ID); }
+
 bool start_thread(void *(*work)(void *), void *argument, size_t stack_bytes) {
   sigset_t all, previous;
   sigfillset(&all);

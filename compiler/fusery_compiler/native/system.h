@@ -12,6 +12,9 @@ uint64_t nanoseconds(void);
 /* Some milliseconds behind, and several times as quick to read. */
 uint64_t rough_nanoseconds(void);
 
+/* The processor time that this thread has had. */
+uint64_t thread_nanoseconds(void);
+
 /* Whether this is the thread that the process started with. */
 bool is_main_thread(void);
 

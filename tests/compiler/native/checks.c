@@ -1,8 +1,12 @@
 /* Checks of the runtime from the inside. It includes the sources, so as to give the pool more
  * threads than this machine has processors. */
 #define _GNU_SOURCE
+#include <sched.h>
 #include <stdio.h>
 #include <unistd.h>
+
+static _Thread_local int yields;
+#define sched_yield() (yields++, sched_yield())
 
 #include "execute.c"
 #include "pool.c"
@@ -59,6 +63,50 @@ static void sleepers_are_woken(void) {
     pool_run(&(job){meet, operands, scratch[0], sizeof scratch[0], &watch}, THREADS);
     usleep(10 * SLEEP_AFTER_NS / 1000);
   }
+}
+
+static bool is_crowded_by(uint64_t seconds_awake, uint64_t seconds_run) {
+  span past = new_span();
+  past.start -= seconds_awake * 1000000000;
+  past.ran_before -= seconds_run * 1000000000;
+  judge_crowding(&past);
+  REQUIRE(pool.crowded_until <= nanoseconds() + MOST_CROWDED_NS);
+  return pool.crowded_until != 0;
+}
+
+static void only_a_large_loss_is_crowding(void) {
+  REQUIRE(!is_crowded_by(100, 100) && !is_crowded_by(100, 80) && is_crowded_by(100, 70));
+}
+
+/* A worker that sleeps in a task loses that time, as it would to another process. */
+static void dawdle(void *const *operands, void *own, int64_t begin, int64_t end) {
+  (void)operands, (void)begin, (void)end;
+  usleep(own == scratch ? 1000 : SPAN_NS / 1000);
+}
+
+static void workers_notice_crowding(void) {
+  for (int round = 0; !pool.crowded_until; round++) {
+    REQUIRE(round < 1000);
+    watch watch = new_watch(NULL);
+    pool_run(&(job){dawdle, NULL, scratch[0], sizeof scratch[0], &watch}, THREADS);
+  }
+}
+
+static void *change_once_asleep(void *word) {
+  while (!(*(_Atomic uint32_t *)word & SLEEPER)) usleep(100);
+  usleep(2 * SPAN_NS / 1000);
+  *(_Atomic uint32_t *)word = COUNTED;
+  wake_all(word);
+  return NULL;
+}
+
+static void the_crowded_wait_asleep_and_count_no_loss(void) {
+  static _Atomic uint32_t word;
+  pool.crowded_until = UINT64_MAX;
+  span past = {0};
+  REQUIRE(start_thread(change_once_asleep, &word, STACK_BYTES));
+  REQUIRE(await_change(&word, 0, NULL, &past) == 1 && yields == 0 && past.start >= 2 * SPAN_NS);
+  each_task_runs_once();
 }
 
 static int always(void) { return 1; }
@@ -129,6 +177,9 @@ int main(int count, char **arguments) {
   OFFER(each_task_runs_once);
   OFFER(absent_workers_hold_up_nothing);
   OFFER(sleepers_are_woken);
+  OFFER(only_a_large_loss_is_crowding);
+  OFFER(workers_notice_crowding);
+  OFFER(the_crowded_wait_asleep_and_count_no_loss);
   OFFER(a_waiting_caller_stops_its_workers);
   OFFER(kernels_keep_subnormals);
   OFFER(unsound_calls_are_refused);

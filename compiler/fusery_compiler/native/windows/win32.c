@@ -23,6 +23,9 @@ uint64_t nanoseconds(void) {
 
 uint64_t rough_nanoseconds(void) { return GetTickCount64() * MILLION; }
 
+/* Windows counts it in ticks of 16 ms, too coarse to use. So a thread never seems to lose any. */
+uint64_t thread_nanoseconds(void) { return nanoseconds(); }
+
 /* Windows has no name for it, but lists a process's threads in the order of their creation. */
 static DWORD first_thread(void) {
   HANDLE list = CreateToolhelp32Snapshot(TH32CS_SNAPTHREAD, 0);
