@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from fusery.client import Client
-from fusery.errors import CompileError, FallbackWarning
+from fusery.errors import CompileError, FallbackWarning, UnsupportedError
 from fusery.runtime import Program
+from fusery.torch.backend import fallbacks
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("error::fusery.errors.FallbackWarning")
@@ -103,6 +104,65 @@ def test_inputs_are_updated_in_place_and_outputs_alias_as_in_eager():
     assert table.tolist() == [[0] * 6, [0, 0, 1, 0, 2, 0]]
     y.zero_()
     assert (part.tolist(), other.tolist(), head.data_ptr()) == ([0, 0], [6] * 3, x.data_ptr())
+
+
+def write_and_read(a, b, c):
+    return a.add_(1) * b + c
+
+
+VIEWS = {
+    "apart": lambda x: (x[0, :4], x[1, :4].clone(), x[2, :4].clone()),
+    "in one array": lambda x: (x[0, :4], x[1, :4], x[2, :4]),
+    "read twice": lambda x: (x[0, :4], x[1, :4], x[1, 1:5]),
+    "by one": lambda x: (x[0, :4], x[0, 1:5], x[2, :4].clone()),
+    "by two": lambda x: (x[0, :4], x[0, 2:6], x[2, :4].clone()),
+    "through numpy": lambda x: (x[0, :4], torch.from_numpy(x.numpy()[0, 1:5]), x[2, :4].clone()),
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "fitting", "how"),
+    [
+        ("apart", ["apart", "in one array", "read twice"], {}),
+        pytest.param(
+            "apart", ["apart", "in one array", "read twice"], {"dynamic": True}, marks=slow
+        ),
+        pytest.param("by one", ["by one"], {}, marks=slow),
+        pytest.param("through numpy", ["apart", "in one array", "read twice"], {}, marks=slow),
+    ],
+)
+def test_arguments_that_overlap_otherwise_than_in_the_trace_run_in_pytorch(first, fitting, how):
+    fast = compiled(write_and_read, fullgraph=False, **how)
+    for name in first, *VIEWS:
+        fallbacks.forget_warnings()
+        x, expected = torch.arange(18.0).view(3, 6), torch.arange(18.0).view(3, 6)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", FallbackWarning)
+            assert_close(fast(*VIEWS[name](x)), write_and_read(*VIEWS[name](expected)), msg=name)
+        assert_close(x, expected, msg=name)
+        assert any("overlaps" in str(each.message) for each in caught) != (name in fitting), name
+
+
+@slow
+@pytest.mark.parametrize("freezing", [False, True])
+@torch.no_grad()
+def test_with_fullgraph_an_argument_that_overlaps_a_written_buffer_is_refused(freezing):
+    model = nn.BatchNorm1d(2)
+    with torch._inductor.config.patch(freezing=freezing):
+        fast = compiled(lambda x, y: model(x) + y)
+        fast(torch.ones(3, 2), torch.ones(2))
+        with pytest.raises(UnsupportedError, match="overlaps another"):
+            fast(torch.ones(3, 2), model.running_mean[:])
+        fast(torch.ones(3, 2), model.weight[:])
+    assert model.num_batches_tracked == 2
+
+
+@slow
+def test_views_that_interleave_are_compiled():
+    fast = compiled(lambda a, b: a.add_(1) * b)
+    fast(torch.zeros(6)[::2], torch.zeros(6)[1::2])
+    x = torch.arange(6.0)
+    assert fast(x[::2], x[1::2]).tolist() == [1, 9, 25]
 
 
 def test_one_open_build_serves_all_sizes_up_to_its_bound(graphs):

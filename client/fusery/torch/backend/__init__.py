@@ -15,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
-from fusery.torch.backend import fallbacks, lists, saving
+from fusery.torch.backend import fallbacks, lists, overlaps, saving
 from fusery.torch.backend.settings import Settings
 from fusery.torch.backend.splitting import split
 from fusery.torch.decompositions import decompositions
@@ -39,7 +39,7 @@ class Backend:
             decompositions=decompositions() | lists.DECOMPOSITIONS | saving.DECOMPOSITIONS,
             keep_inference_input_mutations=True,
         )
-        return compiler(module, examples)
+        return overlaps.checked(compiler(module, examples), module, examples, settings)
 
     def reset(self) -> None:
         """For `torch.compiler.reset`."""

@@ -44,12 +44,15 @@ def find(modules: Iterable[fx.GraphModule], settings: Settings) -> None:
 
 def is_elsewhere(module: fx.GraphModule, settings: Settings) -> bool:
     """Whether the operators of Dynamo's graph are all on other devices, which is then reported."""
-    calls = [node for node in module.graph.nodes if node.op.startswith("call")]
-    devices = _devices([node.meta.get("example_value") for node in calls])
+    devices = _devices([node.meta.get("example_value") for node in _calls(module)])
     if not devices or "cpu" in devices:
         return False
-    report({f"the whole graph: {_not_the_cpu(devices)}": f"at {place_of(calls[0])}"}, settings)
+    report_whole(module, _not_the_cpu(devices), settings)
     return True
+
+
+def report_whole(module: fx.GraphModule, reason: str, settings: Settings) -> None:
+    report({f"the whole graph: {reason}": f"at {place_of(_calls(module)[0])}"}, settings)
 
 
 def report(places: Mapping[str, str], settings: Settings) -> None:
@@ -82,6 +85,10 @@ def _without_tokens(graph: fx.Graph) -> fx.Graph:
                 graph.erase_node(part)
             node.target, node.args, node.meta["val"] = check, node.args[2:], None
     return graph
+
+
+def _calls(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.op.startswith("call")]
 
 
 def _maker(node: fx.Node) -> fx.Node:
