@@ -7,8 +7,10 @@ import pytest
 from flask import request
 
 from fusery.service import calls
+from fusery.service.http import HttpService
 from fusery.service.protocol import ROUTES
 from fusery_registry.service import HANDLERS, RegistryService
+from tests.relay import Relay
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
@@ -39,3 +41,26 @@ def test_a_client_passes_over_what_is_new_in_an_answer(site):
 def test_each_faulty_field_is_named(http):
     answer = http.post("/v1/revocations", json={"build": "x", "reason": "x" * 1001, "new": 1})
     assert (answer.status_code, set(answer.json["details"])) == (422, {"build", "reason", "new"})
+
+
+def test_a_request_whose_answer_is_lost_acts_once(site):
+    with Relay(site.url) as relay:
+
+        def ask_twice(call, token=None):
+            relay.take()
+            relay.losses = 1
+            answer = HttpService(relay.url, token).ask(call)
+            assert len(relay.take()) == 2
+            return answer
+
+        job = ask_twice(calls.SubmitJob("tune", "x86-64-v2", wait=10))  # which fails at once
+        assert ask_twice(calls.AddEvent(job["id"], {"n": 1})) == {"number": 1}
+        assert len(ask_twice(calls.ChangeKeys())["keys"]) == 2
+        root = HttpService(site.url, None).ask(calls.CreateToken("root", "admin"))
+        made = ask_twice(calls.CreateToken("ada", "admin"), root["token"])
+    ask = HttpService(site.url, made["token"]).ask
+    assert [token["name"] for token in ask(calls.ListTokens())["tokens"]] == ["root", "ada"]
+    actions = [entry["action"] for entry in ask(calls.GetHistory())["entries"]]
+    assert actions == ["token", "token", "keys", "failure"]
+    assert [item.key for item in site.registry.jobs.store.list("jobs")] == [f"jobs/{job['id']}"]
+    assert ask(calls.Verify())["problems"] == []

@@ -187,6 +187,47 @@ def test_cancelling_reaches_running_and_queued_children(jobs):
     assert {jobs.get(each).state for each in (A, B, C)} == {"cancelled"}
 
 
+def logged(registry):
+    return [entry["action"] for entry in registry.audit.snapshot().select()]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_job_that_ends_as_it_is_cancelled_is_logged_as_it_ended(
+    registry, jobs, monkeypatch, fails
+):
+    def end_first(*write):
+        monkeypatch.undo()
+        jobs.fail(held, CompileError("broke")) if fails else jobs.succeed(held, "in time")
+        return jobs.store.replace(*write)
+
+    jobs.submit(job(A))
+    held = jobs.claim(A)
+    monkeypatch.setattr(jobs.store, "replace", end_first)
+    jobs.cancel(A, "ada")
+    expected = ("failed", ["failure"]) if fails else ("done", [])
+    assert (jobs.get(A).state, logged(registry)) == expected
+
+
+@pytest.mark.parametrize("state", ["queued", "running", "waiting"])
+def test_a_cancellation_that_dies_before_the_log_is_finished(
+    registry, jobs, sweep, monkeypatch, state
+):
+    def die(*_):
+        raise UnavailableError("the process has died")
+
+    jobs.submit(job(A))
+    held = take(jobs, A) if state != "queued" else None
+    if state == "waiting":
+        jobs.suspend(held, [job(B, parent=A)], {})
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError):
+        patch.setattr(registry.audit, "record_once", die)
+        jobs.cancel(A, "ada")
+    if state == "queued":
+        assert jobs.claim(A) is None
+    sweep(LEASE_S + 1)
+    assert (jobs.get(A).state, logged(registry), jobs.active()) == ("cancelled", ["cancel"], [])
+
+
 def test_events_keep_their_order_across_attempts(jobs):
     made = job(A)
     assert [jobs.emit(made, {"n": n}) for n in range(3)] == [1, 2, 3]

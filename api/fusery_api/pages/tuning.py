@@ -72,10 +72,8 @@ def searches(events: Sequence[Data]) -> list[Search]:
         match event:
             case {"type": "search_start", "kernels": list(kernels)}:
                 found = found or {k["kernel"]: Search(k["kernel"], k["label"]) for k in kernels}
-            case {"type": "candidate_stop", "kernel": str(kernel)} if kernel in found and _is_trial(
-                event
-            ):
-                found[kernel].trials.append(event)
+            case {"type": "candidate_stop", "kernel": str(kernel)} if kernel in found:
+                found[kernel].trials += filter(_is_trial, [event])
             case {"type": "kernel_stop", "kernel": str(kernel), "best": best} if kernel in found:
                 found[kernel].best, found[kernel].ended = best, True
     return [search for search in found.values() if search.trials]

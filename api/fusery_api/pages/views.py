@@ -124,14 +124,13 @@ def release(reference: str) -> str:
     except NotFoundError as error:
         return _collected("release", Reference.of(reference).digest, error)
     status = answer["status"]["statement"]
+    found = service().ask(calls.Search(f"{answer['release']['name']}@{status['release']}"))
     return render_template(
         "release.html",
         release=answer["release"],
         status=status,
         signers=list(answer["signature"]["signatures"]),
-        tags=service().ask(calls.Search(f"{answer['release']['name']}@{status['release']}"))[
-            "tags"
-        ],
+        tags=found["tags"],
         history=service().ask(calls.GetHistory(release=status["release"], limit=_ROWS)),
     )
 

@@ -44,6 +44,13 @@ class Conditional:
 
 
 @dataclass(kw_only=True)
+class Repeatable:
+    """A request that would act twice if it came twice. An older service passes over its id."""
+
+    request_id: Annotated[Random | None, Field("A repeat does not act again.", "query")] = None
+
+
+@dataclass(kw_only=True)
 class Download:
     start: Annotated[int, Field("The first byte wanted.", ge=0, lt=2**62)] = 0
     direct: Annotated[bool, Field("Allow a redirect to the bucket; use Range there.")] = False
@@ -93,7 +100,7 @@ class GetBlob(Download, Call[Iterator[bytes]]):
 
 
 @route("jobs", "POST /v1/jobs", "build", 202, 400)
-class SubmitJob(Call[answers.JobReport]):
+class SubmitJob(Repeatable, Call[answers.JobReport]):
     """Run a job of a named kind on a worker that serves the target."""
 
     kind: str
@@ -129,7 +136,7 @@ class GetEvents(Call[answers.EventPage]):
 
 
 @route("jobs", "POST /v1/jobs/<job_id>/events", "build")
-class AddEvent(Call[answers.EventNumber]):
+class AddEvent(Repeatable, Call[answers.EventNumber]):
     """Add to a tuning job's events, as a client does that measures its candidates."""
 
     job_id: str
@@ -227,7 +234,7 @@ class GetKeys(Call[answers.KeysReport]):
 
 
 @route("releases", "POST /v1/keys", "admin", 400)
-class ChangeKeys(Call[answers.KeysReport]):
+class ChangeKeys(Repeatable, Call[answers.KeysReport]):
     """Add a new signing key, or retire an old one."""
 
     retire: Annotated[Digest | None, Field("A key to stop trusting. Without it: rotate.")] = None
@@ -301,7 +308,7 @@ class ListTokens(Call[answers.TokenList]):
 
 
 @route("tokens", "POST /v1/tokens", "admin", 201)
-class CreateToken(Call[answers.NewToken]):
+class CreateToken(Repeatable, Call[answers.NewToken]):
     """Make a token. It is shown in this answer, and never again."""
 
     name: Annotated[str, Field("Who holds it, as the audit log will say.")]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import socket
 import warnings
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ import urllib3
 
 from fusery.documents import Data, digest
 from fusery.errors import ArgumentError, FuseryError, UnavailableError
-from fusery.service.calls import Download, PutWeights
+from fusery.service.calls import Download, PutWeights, Repeatable
 from fusery.service.protocol import CLIENT_HEADER, A, Call, Place
 from fusery.service.proxies import Pools, proxy_for
 
@@ -51,6 +52,8 @@ class HttpService:
     def ask(self, call: Call[A], patience: float | None = None) -> A:
         if isinstance(call, Download):
             return cast(A, self._download(call))
+        if isinstance(call, Repeatable) and not call.request_id:
+            call = replace(call, request_id=secrets.token_hex(16))
         with self._reaching():
             if isinstance(call, PutWeights):
                 self._upload(call)

@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -68,13 +68,22 @@ class TokenService(Handler):
         self.store, self.audit, self.actor = store, audit, actor
 
     def create_token(self, call: calls.CreateToken) -> answers.NewToken:
+        """No secret is kept, so a repeat gives the same token a new one in place of the lost."""
         name, role, project = call.name, call.role, call.project
         self.actor.check(project)
         _check(name, role, project)
-        secret = _PREFIX + secrets.token_urlsafe(32)
-        token = Token(secrets.token_hex(6), name, role, project)
-        self._log(token)  # first, so that no token works without its entry
+        secret, request = (
+            _PREFIX + secrets.token_urlsafe(32),
+            call.request_id or secrets.token_hex(),
+        )
+        token_id = records.digest_of(self.actor.name, request, name, role, project)[:12]
+        identity = token_id, name, role, project
+        lost = {k: t for k, t in self._visible().items() if astuple(t)[:4] == identity}
+        token = next(iter(lost.values()), Token(*identity))
+        if not lost:
+            self._log(token)  # first, so that no token works without its entry
         self._write(_key(secret), token)
+        self.store.each(self.store.delete, lost)
         return {**token.report(), "token": secret}
 
     def list_tokens(self, call: calls.ListTokens) -> answers.TokenList:

@@ -41,6 +41,7 @@ class Job:
     result: Any = None
     error: Data | None = None  # a problem document
     cancelled_by: str | None = None
+    ending: JobState | None = None  # the state that it takes once the audit log has the error
     earlier: Sequence[Data] = ()  # how the runs before this one ended, if not well
     logs_after: int | None = None  # all that the audit log says of this run follows that entry
 

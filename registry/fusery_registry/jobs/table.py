@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from fusery.documents import Data
 from fusery.errors import CancelledError, FuseryError, NotFoundError, UnavailableError
-from fusery.service.answers import Event
+from fusery.service.answers import Event, JobState
 from fusery_registry.audit import Audit
 from fusery_registry.jobs import entries
 from fusery_registry.jobs.boards import Broker
@@ -112,8 +112,7 @@ class Jobs:
         """End a job and its children. Whoever runs them finds out at the next renewal."""
         error = CancelledError("the job was cancelled").to_problem()
         fields = {"state": "cancelled", "error": error, "cancelled_by": who, "lease": None}
-        if job := self._change(job_id, lambda job: not job.ended, **fields):
-            self.store.each(partial(self.cancel, who=who), job.pending)
+        self._change(job_id, lambda job: not job.ended, **fields)
 
     def suspend(self, held: Job, children: Sequence[Job], memo: Data) -> None:
         """Start other jobs, and free the worker. The last of them to end queues this one again."""
@@ -190,6 +189,16 @@ class Jobs:
         self._notify()
         return number
 
+    def emit_once(self, job: Job, event: Data, request_id: str | None) -> int:
+        """`emit`, unless the request has come before."""
+        key = f"{_events_folder(job)}/by-{request_id}"
+        if request_id and (earlier := records.read(self.store, key, "event")):
+            return int(earlier["number"])
+        number = self.emit(job, event, self.last_event(job))
+        if request_id:
+            self.store.put(key, records.encode("event", {"number": number}))
+        return number
+
     def last_event(self, job: Job) -> int:
         """The number of the latest event, found by bisection."""
 
@@ -254,16 +263,37 @@ class Jobs:
         return self._update(job_id, lambda job: replace(job, **fields) if allowed(job) else None)
 
     def _update(self, job_id: str, change: Callable[[Job], Job | None]) -> Job | None:
-        """Apply a change to the newest record, and do what follows from its new state."""
+        """Apply a change to the newest record, and do what follows from its new state.
+
+        A requested job that ends badly is first marked as `ending`. That settles any race before
+        the log is told, and whoever finds the mark after a crash finishes the work.
+        """
         while True:
             old, stored = self._read(job_id)
+            if old and old.ending:
+                self._finish(old, old.ending)
+                return None
             if old is None or (job := change(old)) is None:
                 return None
             job = replace(job, updated=time.time())
             if job.error and not job.parent:
-                entries.record_end(self._audit, job)
+                job = replace(job, state=old.state, ending=job.state)
             if self._write(job, stored):
                 break
+        if job.ending:
+            self._finish(job, job.ending)
+        else:
+            self._follow(old, job)
+        return job
+
+    def _finish(self, marked: Job, state: JobState) -> None:
+        job = replace(marked, state=state, ending=None)
+        entries.record_end(self._audit, job)
+        old, stored = self._read(job.id)
+        if old and old.ending and old.run == job.run and self._write(job, stored):
+            self._follow(old, job)
+
+    def _follow(self, old: Job, job: Job) -> None:
         if job.state != old.state:
             _log_state(job)  # first, or a waiter might fork while this holds the log file's lock
         self._notify()
@@ -276,7 +306,8 @@ class Jobs:
             if job.parent:
                 self.settle(job.parent, [job.id])
             self.store.delete(job.marker)
-        return job
+            if job.state == "cancelled":
+                self.store.each(partial(self.cancel, who=job.cancelled_by), job.pending)
 
     def _notify(self) -> None:
         with self._changed:
@@ -298,5 +329,9 @@ def _outcomes(job: Job) -> list[Data]:
     return [*job.earlier, *([own] if job.error else [])][-_EARLIER_KEPT:]
 
 
+def _events_folder(job: Job) -> str:
+    return f"events/{job.id}.{job.run}"
+
+
 def _event_key(job: Job, number: int) -> str:
-    return f"events/{job.id}.{job.run}/{number:09}"
+    return f"{_events_folder(job)}/{number:09}"

@@ -9,6 +9,7 @@ from fusery_registry.jobs.job import Job
 from fusery_registry.jobs.workers import queue_name
 from fusery_registry.service.privacy import job_report, sees_job
 from fusery_registry.service.state import GroupService
+from fusery_registry.stores.records import digest_of
 from fusery_registry.upkeep.reaper import unserved
 
 
@@ -31,9 +32,10 @@ class JobService(GroupService):
             payload["graph"] = upload.hash
         queue = queue_name(backend, worker.toolchains[backend])
         who, share = self.actor.name, self.actor.share
-        job = Job(secrets.token_hex(32), call.kind, queue, payload, who=who, share=share)
+        job_id = digest_of(who, call.request_id or secrets.token_hex(16), call.kind, payload)
+        job = Job(job_id, call.kind, queue, payload, who=who, share=share)
         self.state.backlog.make_room([job.id], share)
-        self.jobs.submit(job)
+        self.jobs.submit(job, needed=lambda: False)
         return job_report(self.actor, self.jobs.await_end(job.id, call.wait))
 
     def list_jobs(self, call: calls.ListJobs) -> answers.JobList:
@@ -63,7 +65,7 @@ class JobService(GroupService):
         job = self._own(call.job_id)
         if job.kind != "tune":
             raise ArgumentError("only a tuning job takes events from a client")
-        return {"number": self.jobs.emit(job, call.event, self.jobs.last_event(job))}
+        return {"number": self.jobs.emit_once(job, call.event, call.request_id)}
 
     def cancel_job(self, call: calls.CancelJob) -> answers.JobReport:
         self.jobs.cancel(self._own(call.job_id).id, self.actor.name)

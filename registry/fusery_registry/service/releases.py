@@ -99,8 +99,13 @@ class ReleaseService(GroupService):
     def change_keys(self, call: calls.ChangeKeys) -> answers.KeysReport:
         self.actor.check(None)
         keyring = self.registry.keyring
+        request = {"request_id": call.request_id} if call.request_id else {}
+        changes = self.audit.snapshot().select(named("action", "keys")) if request else ()
+        if any(request.items() <= entry.items() for entry in changes):
+            return keyring.load().published()
         keys = keyring.rotate() if call.retire is None else keyring.retire(call.retire)
-        self.audit.record("keys", self.actor.name, {"keys": keys.trusted, "retired": keys.retired})
+        fields = {"keys": keys.trusted, "retired": keys.retired, **request}
+        self.audit.record("keys", self.actor.name, fields)
         self.memory.forget()
         return keys.published()
 

@@ -82,9 +82,8 @@ class Reaper:
         ids, steady = {job.id for job in active}, now - self._steady_since > LEASE_S / 2
         for job in active:
             if job.state == "waiting":
-                if (
-                    ended := [child for child in job.pending if child not in ids]
-                ) or not job.pending:
+                ended = [child for child in job.pending if child not in ids]
+                if ended or not job.pending or job.ending:
                     self.jobs.settle(job.id, ended)
             elif job.state == "running" and now - job.updated > LEASE_S and steady:
                 self.jobs.interrupt(job, "its worker died, or lost the store")
