@@ -17,7 +17,8 @@ from fusery_compiler import toolchain
 from fusery_compiler.native import windows, zig
 
 SOURCES = Path(__file__).parent
-GPU_SOURCES = ("gpu", "cuda", "opencl", "vulkan")
+_VULKAN = ("device", "memory", "kernels", "lanes", "commands")
+GPU_SOURCES = ("gpu", "cuda", "opencl", *(f"vulkan/{name}" for name in _VULKAN))
 _RUNTIME = ("execute", "pool", "watch", "system", "blocks", "python", *GPU_SOURCES)
 _RUNNER = ("runner", "npy", "dims", "files", "system")
 _ON_WINDOWS = ("windows/win32", "windows/crt")

@@ -1,4 +1,4 @@
-"""A kernel's code for Vulkan: the `shader` of native/vulkan.c, and then one or two modules."""
+"""A kernel's code for Vulkan: the `shader` of native/vulkan/, and then one or two modules."""
 
 import struct
 from collections.abc import Sequence

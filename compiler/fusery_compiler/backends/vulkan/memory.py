@@ -29,7 +29,7 @@ def _bound(module: Module, block: Id, binding: int) -> Id:
 
 
 class Record:
-    """Binding 0, the `record` of native/vulkan.c."""
+    """Binding 0, the `record` of native/vulkan/driver.h."""
 
     def __init__(self, module: Module) -> None:
         self._module, self._address = module, module.type("i32", 2)

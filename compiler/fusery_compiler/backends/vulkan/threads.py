@@ -17,7 +17,7 @@ from fusery_compiler.backends.vulkan.words import (
 )
 
 MOST_GROUPS = 65_535  # what Vulkan promises along each axis of a launch
-_SUBGROUP_SIZE, _CAPS_LOOPS = range(2)  # the `settings` of native/vulkan.c
+_SUBGROUP_SIZE, _CAPS_LOOPS = range(2)  # the `settings` of native/vulkan/driver.h
 _WORKGROUP, _SUBGROUP = 2, 3  # scopes
 _ALL_MEMORY = 0x8 | 0x40 | 0x100  # acquire and release, in buffers and in shared memory
 

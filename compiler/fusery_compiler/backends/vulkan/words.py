@@ -43,7 +43,7 @@ OPCODES = {
 
 
 class Capability(IntEnum):
-    """native/vulkan.c reads these from a kernel, to learn what it needs of the device."""
+    """native/vulkan/kernels.c reads these, to learn what a kernel needs of the device."""
 
     Shader = 1
     Float64 = 10
