@@ -2,6 +2,7 @@
 
 Steps that Python runs add to the list itself. Those of a traced loop write the rows of an array,
 whose views join the list afterwards. Rows are copies, so a loop stays unrolled if that could show.
+Unlike one in `lists.py`, the list stays Python's own, so anything may be done with it afterwards.
 """
 
 from collections.abc import Callable, Iterable
@@ -9,13 +10,12 @@ from typing import Any, cast
 
 from fusery import trees
 from fusery.array import Tensor, recording
-from fusery.array.convert import asarray, weak_type
+from fusery.array.convert import asarray
 from fusery.array.memory import ArrayMemory, clock
-from fusery.array.tensor import number
 from fusery.errors import UnsupportedError
-from fusery.graph import Spec, ops
 from fusery.tracing import session as sessions
 from fusery.tracing.flow import kinds, loops, sequences
+from fusery.tracing.flow.forms import Form
 from fusery.tracing.flow.heap import Heap
 from fusery.tracing.flow.lists import Rows, made
 from fusery.tracing.flow.merging import Maybe
@@ -26,7 +26,6 @@ _LONGEST = 100_000  # items, each of which takes a few nodes
 
 Append = Callable[[int, Any], None]  # is given the number of a list, and its new item
 Body = Callable[[Any, Append], Any]
-Form = tuple[Spec, bool, bool]  # of an item: its type, whether a scalar, and whether Python's
 
 
 def listed(items: Any, element: Callable[[Any], Any], span: Any, levels: int) -> Any:
@@ -114,26 +113,24 @@ class _History:
                 if writes:
                     raise _refusal("the loop may write to an array that it has put in a list")
                 self.shared[which] = own
-            form = self.forms[which] = value.spec, not kinds.is_array(item), bool(weak_type(item))
+            form = self.forms[which] = Form.of_leaf(item)
             self._rows(which, form)[k] = Tensor(value)
 
     def _rows(self, which: int, form: Form) -> Tensor:
         if (which, form) not in self.rows:
-            shape = (self.count, *form[0].shape)
-            rows = self.rows[which, form] = Tensor(ops.blank(shape, form[0].dtype))
+            rows = self.rows[which, form] = form.blank(self.count)
             rows.storage.memory.born = self.born
         return self.rows[which, form]
 
     def extend_lists(self) -> None:
         for which, form in self.forms.items():
-            items, rows, (_, is_scalar, is_weak) = self.lists[which], self.rows[which, form], form
+            items, rows, kind = self.lists[which], self.rows[which, form], form.kind
             if which in self.shared:
                 rows.storage.memory.before_write = _refuse_write
                 for other in self.shared[which] | _memories(Heap(self.blocks).values):
                     rows.storage.memory.may_be(other)
             for k in range(len(items) - self.lengths[which], len(rows)):
-                row = rows[k] if is_scalar else rows[k, ...]
-                items.append(number(row.node) if is_weak else row)
+                items.append(kind.tensor(rows[k].node, ()) if kind.scalar else rows[k, ...])
 
 
 def _memories(values: Iterable[Any]) -> set[ArrayMemory]:

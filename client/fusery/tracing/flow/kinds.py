@@ -40,9 +40,7 @@ class Kind:
     scalar: bool
     weak: bool
     strides: Shape | None
-    rounds: bool = (
-        False  # whether on some path it is an array of integers, which would round a write
-    )
+    rounds: bool = False  # whether on some path it holds integers, which would round a write
 
     def node(self, value: Any) -> Node:
         node = node_as(value.item() if isinstance(value, np.generic) else value, self.spec.dtype)

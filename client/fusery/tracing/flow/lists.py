@@ -8,12 +8,9 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
-
-import numpy as np
 
 from fusery import trees
 from fusery.array import Tensor, recording
@@ -25,9 +22,9 @@ from fusery.graph.node import current_origin, is_users
 from fusery.graph.spec import INT64
 from fusery.tracing import session as sessions
 from fusery.tracing.flow import failures, kinds, overflow
+from fusery.tracing.flow.forms import Form, list_refusal
 from fusery.tracing.flow.heap import Snapshot
-from fusery.tracing.flow.kinds import Kind
-from fusery.tracing.flow.scopes import Scope, StateError, refusal
+from fusery.tracing.flow.scopes import Scope
 from fusery.tracing.listing import Layout
 
 _SPARE = 64  # items, for those that are appended after a loop
@@ -60,49 +57,6 @@ def _setting(caller: int) -> tuple[Any, ...]:
     return tuple(found)
 
 
-@dataclass(frozen=True)
-class Form:
-    """Of an item: a number or an array, or lists or tuples of numbers."""
-
-    kind: Kind
-    nesting: tuple[tuple[type, int], ...] = ()  # the class and the length of each level
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*(length for _, length in self.nesting), *self.kind.spec.shape)
-
-    def joined(self, other: "Form") -> "Form":
-        if self == other:
-            return self
-        if self.shape != other.shape or self.nesting != other.nesting:
-            raise _refusal("the items of this list differ in shape")
-        if self.kind.spec.shape and self.kind.spec != other.kind.spec:
-            raise _refusal("the arrays in this list differ in dtype")
-        both = self.kind, other.kind
-        examples = [x.tensor(ops.blank(x.spec.shape, x.spec.dtype), ()) for x in both]
-        kind = _kind_of(examples)
-        if not all(np.can_cast(x.spec.dtype, kind.spec.dtype) for x in both):
-            raise _refusal(f"this list holds Python's numbers beside {kind.spec.dtype}")
-        return Form(kind, self.nesting)
-
-    def listed(self, array: Any, level: int) -> Any:
-        """A call's result as the list that it stands for."""
-        if level > len(self.nesting):
-            return array.item() if self.kind.weak else array
-        kind = self.nesting[level - 1][0] if level else list
-        return kind(self.listed(row, level + 1) for row in array)
-
-
-def _kind_of(values: list[Any]) -> Kind:
-    try:
-        kind = kinds.common(values, kinds.Rules(ops.next_serial(), may_vary=False))
-    except kinds.Mismatch:
-        raise _refusal("this list holds more than numbers or arrays of one shape") from None
-    if kind.spec.is_open:
-        raise _refusal("this list holds arrays of an open size")
-    return kind
-
-
 def _form_of(item: Any) -> Form:
     if isinstance(item, Rows):
         inner = item.form
@@ -112,13 +66,13 @@ def _form_of(item: Any) -> Form:
         inner, *others = dict.fromkeys(map(_form_of, item))
         for other in others:
             if type(item) is tuple and other.kind.spec.kind != inner.kind.spec.kind:
-                raise _refusal("a tuple in this list holds numbers of several kinds")
+                raise list_refusal("a tuple in this list holds numbers of several kinds")
             inner = inner.joined(other)
         form = Form(inner.kind, ((type(item), len(item)), *inner.nesting))
     else:
-        return Form(_kind_of([item]))
+        return Form.of_leaf(item)
     if not form.kind.scalar:
-        raise _refusal("this list holds lists or tuples of arrays")
+        raise list_refusal("this list holds lists or tuples of arrays")
     return form
 
 
@@ -139,17 +93,16 @@ class Rows:
             return
         if 0 < layout.room < len(items):
             self._make_room(len(items))
-        shape, dtype = (layout.room or len(items), *self.form.shape), self.form.kind.spec.dtype
-        self._array = Tensor(ops.blank(shape, dtype))
+        self._array = self.form.blank(layout.room or len(items))
         if items:
-            self._array[: len(items)] = asarray(arrays_for_lists(items), dtype)
+            self._array[: len(items)] = asarray(arrays_for_lists(items), self._array.dtype)
             for item in items * (levels <= len(self.form.nesting) or not self.form.kind.scalar):
                 _freeze(item)
 
     @property
     def form(self) -> Form:
         if not isinstance(self._layout.form, Form):
-            raise _refusal("nothing shows what this list holds")
+            raise list_refusal("nothing shows what this list holds")
         return self._layout.form
 
     @property
@@ -213,9 +166,9 @@ class Rows:
 
     def __setitem__(self, index: Any, item: Any) -> None:
         if isinstance(index, slice) or len(self.place) < len(self.form.nesting):
-            raise _refusal("this replaces a slice of a list, or a list within one")
+            raise list_refusal("this replaces a slice of a list, or a list within one")
         if self.place and (self._layout.shares_rows or self._levels <= len(self.place)):
-            raise _refusal("this writes to a list within a list, which may have another name")
+            raise list_refusal("this writes to a list within a list, which may have another name")
         form = _form_of(item)
         self._widen(Form(form.kind, self.form.nesting + form.nesting))
         self._store((*self.place, self._position(index)), item)
@@ -223,7 +176,9 @@ class Rows:
     def append(self, item: Any, is_new: bool = False) -> None:
         """An item that `is_new` has no other name."""
         if self.place or self._is_iterated:
-            raise _refusal("this appends to a list within a list, or to one that a loop goes over")
+            raise list_refusal(
+                "this appends to a list within a list, or to one that a loop goes over"
+            )
         form = _form_of(item)
         self._widen(form)
         if not is_new and any(kind is list for kind, _ in form.nesting):
@@ -245,7 +200,7 @@ class Rows:
 
     def _position(self, index: Any) -> Any:
         if isinstance(index, Tensor) and (index.ndim or index.dtype.kind not in "iu"):
-            raise _refusal("a list is indexed by something other than an integer")
+            raise list_refusal("a list is indexed by something other than an integer")
         index = index if isinstance(index, Tensor) else operator.index(index)
         if self.place or self._count is None:
             return index  # which the array checks
@@ -273,7 +228,7 @@ class Rows:
 
     def _make_room(self, count: float) -> None:
         if count * self.form.kind.spec.dtype.itemsize * math.prod(self.form.shape) > _MOST_BYTES:
-            raise _refusal("this list grows without a bound")
+            raise list_refusal("this list grows without a bound")
         if count > self._layout.room:
             self._learn(room=int(count) + _SPARE)
 
@@ -283,7 +238,7 @@ class Rows:
 
     def _learn(self, **facts: Any) -> None:
         if isinstance(self._layout, _Fixed):
-            raise _refusal("this changes the type or the length of a slice of a list")
+            raise list_refusal("this changes the type or the length of a slice of a list")
         vars(self._layout).update(facts)
         raise sessions.required().listing.again()
 
@@ -301,7 +256,9 @@ class Rows:
         return [*other, *self] if is_sum else NotImplemented
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise _refusal("a list that a traced loop changes is used in a way that needs Python's own")
+        raise list_refusal(
+            "a list that a traced loop changes is used in a way that needs Python's own"
+        )
 
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __repr__ = __array__ = __reduce_ex__ = _refuse
     __iadd__ = __mul__ = __rmul__ = __delitem__ = _refuse
@@ -347,7 +304,7 @@ def check_identity(a: Any, b: Any) -> None:
     are_rows = len(rows) == 2 and any(getattr(x, "place", ()) for x in rows)
     are_items = sum(x.storage.memory.before_write is _refuse_write for x in arrays) == 2
     if a is not b and (are_rows or are_items):
-        raise _refusal("this asks whether an item of a list is another one")
+        raise list_refusal("this asks whether an item of a list is another one")
 
 
 def _freeze(item: Any) -> None:
@@ -370,8 +327,4 @@ def _check_unchanged(snapshot: Snapshot) -> None:
 
 
 def _refuse_write() -> None:
-    raise _refusal("this changes an item of a list that may have another name")
-
-
-def _refusal(problem: str) -> StateError:
-    return refusal(problem, "make an array of the largest size, write into that, and count")
+    raise list_refusal("this changes an item of a list that may have another name")

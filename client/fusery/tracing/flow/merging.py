@@ -98,9 +98,8 @@ class Merger:
         self._sources: list[tuple[str, Any]] = []
         rows = [self._read(path, keys) for path in paths]
         # Every read of these checks that they are set, and so can also refuse.
-        self._checked = {x for row in rows for x in keys if isinstance(row[x], Unset)} - {
-            "returned"
-        }
+        self._checked = {x for row in rows for x in keys if isinstance(row[x], Unset)}
+        self._checked.discard("returned")
         rows[0] |= dict.fromkeys(unread, ANY)
         self.forms = {key: self._form(key, [row[key] for row in rows]) for key in keys}
         self._lengths: dict[Shape, int] = {}  # with their bounds
