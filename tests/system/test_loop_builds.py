@@ -41,6 +41,32 @@ def test_a_build_runs_from_a_tag_and_from_a_file(site, tmp_path):
     assert explanation.text() and explanation.to_dot() and explanation.to_svg()
 
 
+def with_lists(x, k):
+    sums, table, errors = [x[0]], [[0] * 2 for _ in range(40)], []
+    for i in range(40):
+        sums.append(sums[-1] / 2 + x[i])
+        table[i][i % 2] = i
+    for i in range(40):
+        errors.append(x[i] - sums[i])
+    return sums[k], table, errors
+
+
+def test_lists_in_loops_run_from_a_tag_and_from_a_file(site, tmp_path):
+    x, client = np.sin(np.arange(40.0)), site.client()
+    graph = fy.trace(with_lists, x, np.int64(0))
+    assert sum(isinstance(node.op, control.Loop) for node in graph.nodes) >= 2
+    built = client.compile(graph)
+    client.tag("lists:prod", built)
+    built.save(tmp_path / "lists.fsy")
+    for run in (built.load(), fy.load("lists:prod"), fy.load(tmp_path / "lists.fsy")):
+        results = run(x, -2)
+        assert [type(each) for each in results[1:]] == [list, list]
+        for result, expected in zip(results, with_lists(x, -2), strict=True):
+            np.testing.assert_allclose(result, expected, rtol=1e-12)
+        with pytest.raises(IndexError, match=r"test_loop_builds\.py:\d+"):
+            run(x, 41)
+
+
 def test_only_a_manifest_with_jumps_needs_their_version():
     unrolled = build(lambda _, x: [x * 2], (3,))[0]
     assert [artifact_of(x).manifest.encode()["version"] for x in (unrolled, GRAPH)] == [1, 3]

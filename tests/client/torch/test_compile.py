@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
+from torch.autograd.graph import increment_version
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -241,6 +242,20 @@ def test_inductors_settings_and_ours_are_accepted(how):
 
 
 @slow
+def test_max_autotune_tunes_each_build(monkeypatch):
+    budgets, real = [], Client.tune
+
+    def briefly(self, graph, seconds, **how):
+        budgets.append(seconds)
+        return real(self, graph, 1, **how)
+
+    monkeypatch.setattr(Client, "tune", briefly)
+    x = torch.randn(8)
+    assert_close(compiled(lambda x: x * 2 + 1, mode="max-autotune")(x), x * 2 + 1)
+    assert budgets == [60]
+
+
+@slow
 @pytest.mark.parametrize("by_switch", [False, True])
 @torch.no_grad()
 def test_frozen_parameters_are_weights_and_are_loaded_again_when_they_change(graphs, by_switch):
@@ -254,6 +269,7 @@ def test_frozen_parameters_are_weights_and_are_loaded_again_when_they_change(gra
             lambda: models[0][0].weight.mul_(2),
             lambda: models[0].load_state_dict(models[1].state_dict()),
             lambda: models[0][0].bias.data.add_(1),
+            lambda: (models[0][0].weight.data[2].zero_(), increment_version(models[0][0].weight)),
             lambda: setattr(models[1][0].weight, "data", torch.randn(3, 4)),
             lambda: setattr(models[1][0].weight, "data", torch.randn(3, 4)),
         ):
