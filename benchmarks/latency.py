@@ -1,7 +1,8 @@
 """How long a caller waits, beside the peers: python -m benchmarks.latency [PART...]
 
 call    one call on arrays of three elements
-cold    from a file or a function to the first result, on a service that has never seen it
+cold    from a file or a function to the first result, on a service that has never seen it,
+        beside a torch.compile that has already compiled another function
 open    the same for one MiniLM of every size, with no service, so with the compiler's start
 start   a new process's first MiniLM result, and its peak memory, with everything compiled
 """
@@ -44,12 +45,13 @@ def tiny_call(realtime: bool) -> Iterator[Line]:
 
 
 def cold_compiles(realtime: bool) -> Iterator[Line]:
-    with _service() as url:
+    """Each side has started its compiler on another function, and has cached nothing else."""
+    with _service() as url, Process() as peer, tempfile.TemporaryDirectory() as peers_cache:
+        peer.call("benchmarks.latency:start_torch", peers_cache)
         for workload in (WORKLOADS[name] for name in COLD):
             with Process() as process, tempfile.TemporaryDirectory() as cache:
                 ours, result = process.call("benchmarks.latency:cold_fusery", workload, url, cache)
-            with Process() as process, tempfile.TemporaryDirectory() as cache:
-                theirs, expected = process.call("benchmarks.latency:cold_torch", workload, cache)
+            theirs, expected = peer.call("benchmarks.latency:cold_torch", workload)
             if problem := disagreement(result, expected):
                 sys.exit(f"{workload.name}: {problem}")
             yield f"First result of {workload.name}, cold", "s", ours, "torch.compile", theirs
@@ -69,9 +71,17 @@ def cold_fusery(workload: Function | Model, url: str, cache: str) -> tuple[float
     return time.perf_counter() - start, result
 
 
-def cold_torch(workload: Function | Model, cache: str) -> tuple[float, np.ndarray]:
-    """Importing PyTorch and loading the model are left out, in its favour."""
+def start_torch(cache: str) -> None:
+    """Have `torch.compile` pay what it pays once: its imports, and trying out the C++ compiler."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    import torch
+
+    with torch.no_grad():
+        torch.compile(lambda x: (x @ x).cos().sum(0))(torch.ones(64, 64))
+
+
+def cold_torch(workload: Function | Model) -> tuple[float, np.ndarray]:
+    """Loading the model is left out, in its favour."""
     from benchmarks.engines import on_torch
 
     [call], inputs = on_torch.prepare_compiled(workload, freezing=False), workload.inputs()
