@@ -23,7 +23,7 @@ LOAD_AND_RUN = """
 import sys, numpy as np, fusery as fy
 run = fy.load("model.fsy")
 np.save("y.npy", run(np.load("x.npy")))
-print(run.target, *{"fusery_compiler", "llvmlite", "mlir", "urllib3"} & set(sys.modules))
+print(run.target, *{"fusery_compiler", "mlir", "urllib3"} & set(sys.modules))
 """
 
 

@@ -1,5 +1,6 @@
 """MLIR contexts, their diagnostics as plain data, and walks over their operations."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -21,6 +22,29 @@ def mlir_context(dialects: Sequence[str] | None = None) -> Iterator[ir.Context]:
     """
     with ir.Context(load_on_create_dialects=dialects) as context, ir.Location.unknown():
         context.enable_multithreading(False)
+        yield context
+
+
+class _Kept(threading.local):
+    def __init__(self) -> None:
+        self.contexts: dict[Callable[[], None], ir.Context] = {}
+
+
+_kept = _Kept()
+
+
+@contextmanager
+def kept_context(set_up: Callable[[], None]) -> Iterator[ir.Context]:
+    """Make current the context that `set_up` has run in, once for each thread.
+
+    Loading dialects and freeing them takes as long as a small kernel does. Nothing that a user
+    wrote should be parsed in such a context, which never forgets a type or an attribute.
+    """
+    if set_up not in _kept.contexts:
+        with mlir_context([]) as context:
+            set_up()
+        _kept.contexts[set_up] = context
+    with _kept.contexts[set_up] as context, ir.Location.unknown():
         yield context
 
 

@@ -20,7 +20,7 @@ from fusery.graph.node import PRIMITIVES
 from fusery.graph.primitives import Constant, Elementwise
 from fusery.graph.spec import REAL_DTYPES, SHORT_NAMES, DType, Shape
 from fusery.sizes import Dim, is_open, text
-from fusery_compiler.ir.context import mlir_context
+from fusery_compiler.ir.context import kept_context
 from fusery_compiler.ir.emitter import Emitter, Value, declared, names, shaped, types
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Kind, Load, Stage, load
 from fusery_compiler.ir.layout import Layout
@@ -184,10 +184,13 @@ def device_of(source: str) -> str:
     raise CompileError("a kernel has no device")
 
 
+def _load() -> None:
+    irdl.load_dialects(ir.Module.parse(definition()))
+
+
 def read(source: str) -> Kernel:
     """Parse and verify a kernel."""
-    with mlir_context([]), origin(""):
-        irdl.load_dialects(ir.Module.parse(definition()))
+    with kept_context(_load), origin(""):
         module = ir.Module.parse(source)
         function = module.body.operations[0]
         block = function.regions[0].blocks[0]

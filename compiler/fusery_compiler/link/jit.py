@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-import llvmlite.binding as binding
-
 from fusery.graph import Spec
 from fusery.placement import CPU
 from fusery.runtime import abi
@@ -83,18 +81,13 @@ class JitProgram:
     ) -> None:
         processor = machine(target)
         table = llvm.emit_data(tables(plan, {NAME: compiled}, target, backends), processor)
-        builder = binding.JITLibraryBuilder()
-        for code in (native.parts(processor.platform).entry, table, compiled.code):
-            builder.add_object_img(code)
-        builder.export_symbol("fusery_run").export_symbol("fusery_arena_bytes")
-        self._engine = binding.create_lljit_compiler()
-        self._library = builder.link(self._engine, "kernel")
+        self._linked = llvm.Linked([native.parts(processor.platform).entry, table, compiled.code])
         self.runtime = _runtime(processor.platform)
         self.run = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(abi.Call))(
-            self._library["fusery_run"]
+            self._linked.address("fusery_run")
         )
         self.arena_bytes = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_int)(
-            self._library["fusery_arena_bytes"]
+            self._linked.address("fusery_arena_bytes")
         )
 
 

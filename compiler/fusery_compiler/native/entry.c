@@ -7,7 +7,8 @@
 #include "windows/probe.h"
 #endif
 
-extern const fusery_program fusery_tables __attribute__((visibility("hidden")));
+/* Not hidden here, so that it is reached through a pointer: a JIT may put it more than 2 GB away. */
+extern const fusery_program fusery_tables __attribute__((visibility("default")));
 
 uint32_t fusery_abi_version(void) { return FUSERY_ABI_VERSION; }
 

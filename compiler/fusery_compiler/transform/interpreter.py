@@ -1,14 +1,13 @@
 """Runs a script on a payload."""
 
-import ctypes
-import functools
-from pathlib import Path
+from ctypes import c_bool, c_int8
 
-from mlir import _mlir_libs, ir
+from mlir import ir
 
 from fusery.errors import DefiniteError, ScheduleError, SilenceableError
 from fusery.schedule import Schedule
 from fusery.schedule.choices import MAIN
+from fusery_compiler.ir.c_api import call, handle_of
 from fusery_compiler.ir.context import Diagnostic, failure, listening, operations
 from fusery_compiler.ir.pass_events import listener
 from fusery_compiler.transform.script import Script, ScriptLike
@@ -132,31 +131,14 @@ def _traced(script: Script) -> Script:
     return script
 
 
-@functools.cache
-def _c_api() -> ctypes.PyDLL:
-    """The Python wrapper flattens diagnostics into a string and prints warnings, so we call C."""
-    folder = Path(_mlir_libs.__file__).parent
-    library = ctypes.PyDLL(str(next(folder.glob("libMLIRPythonCAPI.*"))))
-    library.mlirTransformOptionsCreate.restype = ctypes.c_void_p
-    library.mlirTransformApplyNamedSequence.restype = ctypes.c_int8
-    return library
-
-
-def _pointer(op: ir.Operation) -> ctypes.c_void_p:
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    return ctypes.c_void_p(unwrap(op._CAPIPtr, b"mlir.ir.Operation._CAPIPtr"))
-
-
 def _interpret(
     payload: ir.Operation, entry: ir.Operation, module: ir.Module, expensive_checks: bool
 ) -> bool:
-    api = _c_api()
-    options = ctypes.c_void_p(api.mlirTransformOptionsCreate())
+    """The Python wrapper flattens diagnostics into a string and prints warnings, so we call C."""
+    options = call("mlirTransformOptionsCreate")
     try:
-        api.mlirTransformOptionsEnableExpensiveChecks(options, ctypes.c_bool(expensive_checks))
-        ops = map(_pointer, (payload, entry, module.operation))
-        return bool(api.mlirTransformApplyNamedSequence(*ops, options))
+        call("mlirTransformOptionsEnableExpensiveChecks", options, c_bool(expensive_checks))
+        ops = map(handle_of, (payload, entry, module.operation))
+        return bool(call("mlirTransformApplyNamedSequence", *ops, options, gives=c_int8))
     finally:
-        api.mlirTransformOptionsDestroy(options)
+        call("mlirTransformOptionsDestroy", options)

@@ -5,10 +5,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import llvmlite.binding as llvm
 import numpy as np
 from mlir import ir
-from mlir.dialects.llvm import translate_module_to_llvmir
 from mlir.dialects.transform import interpreter
 from mlir.passmanager import PassManager
 
@@ -16,7 +14,7 @@ from fusery import targets
 from fusery.graph.spec import Spec, as_dtype
 from fusery_compiler.backends import elementwise
 from fusery_compiler.ir.emitter import Emitter, declared, typed
-from fusery_compiler.llvm import emit_object
+from fusery_compiler.llvm import Linked, emit_object
 from fusery_compiler.machines import machine
 
 # With and without FMA, F16C and AVX-512, as far as this machine goes.
@@ -119,10 +117,7 @@ def object_of(text, target, vectorize=False, observe=None):
         run_passes(module, "convert-linalg-to-loops, fold-memref-alias-ops, canonicalize, cse")
         elementwise.expand(module, fma=cpu.fma, features=cpu.features)
         run_passes(module, TO_LLVM)
-        # The translation crashes on an op that was not lowered.
-        left = {word for word in str(module).split() if word.startswith(("math.", "vector."))}
-        assert not left, left
-        return emit_object(translate_module_to_llvmir(module.operation), cpu, observe)
+        return emit_object(module, cpu, observe)
 
 
 def run_passes(module, pipeline):
@@ -137,28 +132,16 @@ def object_of_cases(cases, target, shape, observe=None):
     return object_of(str(emit), target, shape is not None, observe)
 
 
-class Loaded:
-    """An object file, linked into this process."""
-
-    def __init__(self, code, names):
-        # JITLink keeps an object's sections together. Others abort if mmap puts them far apart.
-        self.engine = llvm.create_lljit_compiler(use_jit_link=True)
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name in names:
-            builder.export_symbol(name)
-        self.library = builder.link(self.engine, "cases")
-
+class Loaded(Linked):
     def call(self, name, *arguments):
         words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(words))
-        signature(self.library[name])(*words)
+        signature(self.address(name))(*words)
 
 
 def compile_cases(cases, target=HOST, shape=(8,)):
     """For each case, a function from flat arrays to a flat array."""
-    loaded = Loaded(
-        object_of_cases(cases, target, shape), map("kernel{}".format, range(len(cases)))
-    )
+    loaded = Loaded([object_of_cases(cases, target, shape)])
     lanes = math.prod(shape or ())
 
     def function(name, case):

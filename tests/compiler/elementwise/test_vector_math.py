@@ -120,7 +120,7 @@ func.func @{kind}(%in: memref<{lanes}xf32>, %out: memref<2xf32>) {{
 @pytest.mark.parametrize("lanes", [1, 7, 32])
 @pytest.mark.parametrize("kind", ["maximum", "minimum"])
 def test_reductions_see_every_lane_and_keep_nan(kind, lanes):
-    loaded = Loaded(object_of(REDUCE.format(kind=kind, lanes=lanes), RUNNABLE[0]), [kind])
+    loaded = Loaded([object_of(REDUCE.format(kind=kind, lanes=lanes), RUNNABLE[0])])
     reduce = getattr(np, kind).reduce
     for position in range(lanes + 1):
         for odd_one in (np.nan, np.inf, -np.inf):

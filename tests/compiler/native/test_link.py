@@ -1,21 +1,32 @@
+import ctypes
+import mmap
 import re
 import shutil
 import struct
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from mlir import ir
 
+import fusery as fy
 from fusery import runtime, targets
 from fusery.errors import CompileError
 from fusery.formats.artifact import Manifest
 from fusery.graph import Spec
-from fusery_compiler import native, toolchain
+from fusery.options import Options
+from fusery.tuning.bench import Bench
+from fusery_compiler import driver, native, toolchain
 from fusery_compiler.driver import link
-from fusery_compiler.ir import plan_format
+from fusery_compiler.ir import dialect, plan_format, reference
+from fusery_compiler.ir.context import mlir_context
 from fusery_compiler.ir.plan import Check, CompiledKernel, Location
+from fusery_compiler.link import jit
 from fusery_compiler.llvm import emit_object
 from fusery_compiler.machines import machine
+from tests import compiling
 from tests.compiling import BASE_TARGETS
 from tests.handmade import at, build, kernel, launch, layer, plan_of
 
@@ -70,6 +81,51 @@ def test_faulty_code_is_a_compile_error():
     importing = CompiledKernel("k", emit_object(text, machine("host")), 1, 0)
     with pytest.raises(CompileError, match="undefined symbol: sinf"):
         link(one_launch(), {"add:4": importing}, "host")
+    with mlir_context(), pytest.raises(CompileError, match=r"LLVM rejected.*func\.func"):
+        emit_object(ir.Module.parse("func.func @f() { return }"), machine("host"))
+
+
+def test_a_kernels_code_does_not_depend_on_those_compiled_before_it():
+    def softmax(x):
+        e = np.exp(x @ x.T)
+        return e / e.sum(0)
+
+    sources = list(compiling.plan_of(fy.trace(softmax, Spec((40, 24)))).kernels.values())
+
+    def codes(order):
+        return {x: driver.compile_kernel(x, "host", Options()).code for x in order}
+
+    with ThreadPoolExecutor(1) as new_thread:  # which has contexts of its own
+        assert codes(sources) == new_thread.submit(codes, sources[::-1]).result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
+def test_the_jit_links_objects_that_lie_far_apart():
+    libc, size = ctypes.CDLL(None), 3 * 2**30
+    libc.mmap.restype = ctypes.c_void_p
+
+    def reserve(length):
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        return libc.mmap(None, ctypes.c_size_t(length), 0, flags, -1, ctypes.c_long(0)), length
+
+    def release(start, length):
+        libc.munmap(ctypes.c_void_p(start), ctypes.c_size_t(length))
+
+    source = next(iter(compiling.plan_of(fy.trace(np.negative, SPEC)).kernels.values()))
+    plan = jit.plan_of(dialect.read(source), source)
+    compiled = compiling.compile_kernel(source, "host", Options())
+    driver.link_in_process(plan, compiled, "host")
+    # Fill every gap, and then open some that each take only one object.
+    wide, gap = reserve(64 * size), 3 * mmap.PAGESIZE
+    fillers = [reserve(mmap.PAGESIZE)]
+    while fillers[-1][0] > wide[0]:
+        fillers.append(reserve(mmap.PAGESIZE))
+    for index in range(1, 64):
+        release(wide[0] + index * size, gap)
+    program = driver.link_in_process(plan, compiled, "host")
+    Bench(reference.sample_of(dialect.read(source), [])).check(program)
+    for mapping in fillers:
+        release(*mapping)
 
 
 def test_thousands_of_steps_run_in_order_with_their_constants():

@@ -10,7 +10,7 @@ from fusery.options import Options
 from fusery_compiler.backends.cpu import fusion, narrow, products
 from fusery_compiler.backends.cpu.attention.tasks import AttentionModule
 from fusery_compiler.backends.cpu.blocks import blocking
-from fusery_compiler.backends.cpu.lowering import lower, object_code
+from fusery_compiler.backends.cpu.lowering import load_dialects, lower, object_code
 from fusery_compiler.backends.cpu.procedures.module import ProcedureModule
 from fusery_compiler.backends.cpu.procedures.strategy import Strategy
 from fusery_compiler.backends.cpu.schedule import space_of
@@ -18,6 +18,7 @@ from fusery_compiler.backends.cpu.tasks import BlockedModule
 from fusery_compiler.backends.cpu.whole import WholeModule, payload_of
 from fusery_compiler.ir import dialect, procedure_text
 from fusery_compiler.ir.backend import Backend, Traits
+from fusery_compiler.ir.context import kept_context
 from fusery_compiler.ir.dialect import symbol_of
 from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.ir.llvm_data import structure
@@ -26,7 +27,7 @@ from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.machines import Machine
-from fusery_compiler.transform import Script, apply, mlir_context, policy
+from fusery_compiler.transform import Script, apply, policy
 
 
 class CpuBackend(Backend):
@@ -60,7 +61,7 @@ class CpuBackend(Backend):
         show("fusery", source)
         if procedure_text.is_procedure(source):
             return self._compile_procedure(source, options, observe)
-        with mlir_context(["arith", "func", "llvm", "memref", "ub", "vector"]):
+        with kept_context(load_dialects):
             kernel = dialect.read(source)
             space = space_of(kernel, self.machine, options.vectorize)
             chosen = space.defaults | dict(choices)
@@ -89,7 +90,7 @@ class CpuBackend(Backend):
         written = ProcedureModule(procedure, strategy, symbol)
         if observe:
             observe("scheduled", written.text)
-        with mlir_context(["arith", "func", "llvm", "ub", "vector"]):
+        with kept_context(load_dialects):
             module = ir.Module.parse(written.text)
             code = object_code(module, self.machine, observe, is_scheduled=False)
         return CompiledKernel(symbol, code, 1, written.scratch.nbytes, is_procedure=True)

@@ -3,9 +3,7 @@
 from typing import Any
 
 from mlir import ir
-from mlir.dialects.llvm import translate_module_to_llvmir
 
-from fusery.errors import CompileError
 from fusery_compiler import llvm
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu import leftovers, prefetching, rewrites, strided
@@ -27,6 +25,14 @@ TO_LLVM = """func.func(convert-vector-to-scf{full-unroll=true}),
     convert-scf-to-cf, convert-math-to-llvm, finalize-memref-to-llvm, convert-func-to-llvm,
     convert-arith-to-llvm, convert-index-to-llvm, convert-cf-to-llvm, convert-ub-to-llvm,
     reconcile-unrealized-casts"""
+_DIALECTS = """affine arith bufferization cf func index linalg llvm math memref scf smt tensor
+    transform ub vector"""
+
+
+def load_dialects() -> None:
+    """All that a kernel passes through, so that its code cannot depend on the kernels before it."""
+    for name in _DIALECTS.split():
+        ir.Context.current.get_dialect_descriptor(name)
 
 
 def lower(
@@ -70,20 +76,4 @@ def object_code(
     module.operation.verify()
     if observe:
         observe("llvm dialect", str(module))
-    _check_lowered(module)
-    text = translate_module_to_llvmir(module.operation)
-    return llvm.emit_object(text, machine, observe, is_scheduled)
-
-
-def _check_lowered(module: Any) -> None:
-    """Translation crashes the process, rather than raising, on an op that it does not know."""
-
-    def check(op: Any) -> Any:
-        if not op.name.startswith("llvm.") and op.name != "builtin.module":
-            left.append(op.name)
-        return ir.WalkResult.ADVANCE
-
-    left: list[str] = []
-    module.operation.walk(check)
-    if left:
-        raise CompileError(f"{left[0]} was not lowered to LLVM")
+    return llvm.emit_object(module, machine, observe, is_scheduled)
