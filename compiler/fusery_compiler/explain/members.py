@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from fusery.graph import Graph, Node
 from fusery.graph import primitives as p
 from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
-from fusery_compiler.planner.internal import Attention, Scores
+from fusery_compiler.planner.internal import Attention, Scores, Sort
 
 _NEVER_INLINED = (p.Input, p.Result, p.MatMul, p.Scatter, Attention)
 
@@ -43,7 +43,9 @@ class Members:
     def stored_by(self, stage: Stage) -> Node:
         """A map that is written for a product, a scan or the like stores one of its operands."""
         source = _source(stage)
-        if stage.kind == "map" and isinstance(source.op, p.MatMul | p.Scan | p.ArgSort | Scores):
+        if stage.kind == "map" and isinstance(
+            source.op, p.MatMul | p.Scan | p.ArgSort | Sort | Scores
+        ):
             reached = self._inlined(stage) | self._read_by(stage)
             return next((x for x in source.operands if x in reached), source)
         return source

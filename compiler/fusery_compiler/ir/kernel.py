@@ -181,6 +181,7 @@ def runs(sizes: Shape, accesses: Sequence[Access], axes: Iterable[int]) -> list[
 
 
 TAKE_OVER = "take_over"  # the `fn` of a copy that is left out where both are the same memory
+VALUES = "values"  # the `fn` of a sort that gives no indices
 
 Kind: TypeAlias = Literal[
     "map", "reduce", "matmul", "scan", "sort", "scatter", "suppress", "attention"
@@ -205,7 +206,8 @@ class Stage:
     reduce   target = `fn` of body over the serial axes
     matmul   a sum of `a * b` whose columns are the axis along which the target's stride is 1
     scan     target = the running `fn` of body along the one serial axis
-    sort     target = the indices that sort body, an int64, along the one serial axis
+    sort     target = the indices that sort body, an int64, along the one serial axis;
+             or with `VALUES`, body in that order, which is then a load of 32 or 64 bits
     scatter  target[shift] = `fn` of itself and body, in order of the serial axes
     suppress target = 1 for the rows that `Suppress` keeps of body, which lie along the serial axis
     attention  a softmax between two products, which `attention.py` describes
@@ -274,6 +276,8 @@ class Stage:
         """The time for one index, in units of one vector lane of one instruction."""
         if self.kind == "scatter" and not self.serial:  # a map, to a place that one index gives
             return self.cost
+        if self.fn == VALUES:
+            return 128
         return {"matmul": 1, "scan": 16, "scatter": 16, "sort": 512}.get(self.kind, self.cost)
 
     @property

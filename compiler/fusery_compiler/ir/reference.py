@@ -14,7 +14,7 @@ from fusery.graph.spec import Array, Shape, accumulator, kind_of
 from fusery.tuning.sample import Sample, distance
 from fusery_compiler.ir.attention import Attention
 from fusery_compiler.ir.instances import instance
-from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel, Load, Stage, readdress
+from fusery_compiler.ir.kernel import IOTA, VALUES, Access, Buffer, Kernel, Load, Stage, readdress
 from fusery_compiler.ir.layout import Layout
 
 Arrays = dict[Buffer, Array]
@@ -184,7 +184,7 @@ def _run(stage: Stage, memory: Arrays, noise: int) -> None:
     elif stage.kind == "scan":
         values = COMBINERS[stage.fn].accumulate(wide, -1, wide.dtype)
     elif stage.kind == "sort":
-        values = np.argsort(values, axis=-1, kind="stable")
+        values = (np.sort if stage.fn == VALUES else np.argsort)(values, axis=-1, kind="stable")
     elif stage.kind == "suppress":
         kept = Suppress().evaluate(values.reshape(-1, Suppress.COLUMNS))
         values = np.repeat(kept, Suppress.COLUMNS)

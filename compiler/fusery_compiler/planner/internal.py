@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusery.graph import Graph, Node, Primitive, Spec
-from fusery.graph.primitives import Input, MatMul
+from fusery.graph.primitives import ArgSort, Input, MatMul
 from fusery.graph.spec import FLOAT32, Array
 
 
@@ -20,6 +20,21 @@ class RowMajor(Primitive):
 
     def evaluate(self, x: Array) -> Array:
         return x
+
+
+@dataclass(frozen=True)
+class Sort(Primitive):
+    """x, in the order that `ArgSort` gives."""
+
+    axis: int
+
+    tag = "sort"
+
+    def infer(self, x: Spec) -> Spec:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return np.take_along_axis(x, ArgSort(self.axis).evaluate(x), self.axis)
 
 
 @dataclass(frozen=True)

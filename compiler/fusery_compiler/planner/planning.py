@@ -43,6 +43,7 @@ from fusery_compiler.planner.requantizing import fold_scales
 from fusery_compiler.planner.rows import skip_unused_rows
 from fusery_compiler.planner.scales import absorb_scales
 from fusery_compiler.planner.softmaxes import find_attention
+from fusery_compiler.planner.sorts import without_indices
 from fusery_compiler.planner.staging import stage_graph
 from fusery_compiler.planner.symmetry import halve_symmetric
 from fusery_compiler.planner.transfers import Move, Work, measure_crossings, with_transfers
@@ -122,7 +123,8 @@ def _set_apart_for_load(program: Program) -> Block:
 def _expanded(graph: Graph, policy: Policy) -> Graph:
     def rule(node: Node) -> Node:
         with origin(node.origin), on_device(node.device):
-            return policy.on(node.device).backend.rewrite(halve_symmetric(node, policy))
+            simpler = without_indices(halve_symmetric(node, policy), policy)
+            return policy.on(node.device).backend.rewrite(simpler)
 
     return fold_scales(keep_narrow(expand_windows(graph, policy), policy)).rewrite(rule)
 

@@ -1,13 +1,9 @@
-"""Stages for reductions, scans and sorts."""
+"""Stages for reductions and scans."""
 
 import math
 from dataclasses import replace
 
-import numpy as np
-
-from fusery.graph import Node, ops
-from fusery.graph.primitives import Bitcast
-from fusery.graph.spec import BOOL, INT64, Shape, accumulator
+from fusery.graph.spec import BOOL, Shape, accumulator
 from fusery.sizes import (
     is_open,
     largest,
@@ -28,7 +24,6 @@ from fusery_compiler.ir.kernel import (
     readdress,
     strides_in_order,
 )
-from fusery_compiler.planner import merging
 from fusery_compiler.planner.program import Program
 
 # How many elements are added in one go. Longer sums become sums of sums, which keeps them accurate
@@ -134,25 +129,16 @@ def scan(program: Program, fn: str, x: Formula, axis: int) -> Formula:
     terms = x.cast(accumulator(x.dtype))
     if program.policy.simd:  # a map is vectorised, but a scan's own body would not be
         terms = program.stored(terms)
-    return _along(program, "scan", fn, terms, axis).cast(x.dtype)
-
-
-def argsort(program: Program, x: Formula, axis: int) -> Formula:
-    if x.shape[axis] == 1:
-        return replace(x, body=ops.constant(0, INT64))
-    keys, run = replace(x, body=_sort_key(x.body)), program.policy.backend.traits.longest_sort
-    if run and largest(x.shape[axis]) > run:
-        return merging.argsort(program, keys, axis, run)
-    return _along(program, "sort", "", program.stored(keys) if program.policy.simd else keys, axis)
+    return along(program, "scan", fn, terms, axis).cast(x.dtype)
 
 
 def suppress(program: Program, rows: Formula) -> Formula:
-    flags = _along(program, "suppress", "", rows.reshaped([rows.size]), 0)
+    flags = along(program, "suppress", "", rows.reshaped([rows.size]), 0)
     first = Access(flags.reads[0].buffer, 0, rows.shape[1:])
     return Formula(rows.shape[:1], rows.shape[:1], load(first)).coalesced().cast(BOOL)
 
 
-def _along(program: Program, kind: Kind, fn: str, x: Formula, dimension: int) -> Formula:
+def along(program: Program, kind: Kind, fn: str, x: Formula, dimension: int) -> Formula:
     x, dimensions = x.by_dimension()
     if len(dimensions[dimension]) > 1:
         raise NotStridedError
@@ -163,14 +149,3 @@ def _along(program: Program, kind: Kind, fn: str, x: Formula, dimension: int) ->
     stage = Stage(kind, x.axes, x.body, target, fn=fn)
     program.add(stage.regrouped([[i] for i in axes if i != axis], [[axis]]))
     return replace(x, body=load(target))
-
-
-def _sort_key(x: Node) -> Node:
-    """An int64 that sorts as x does, with NaNs last and the two zeros equal."""
-    limits = np.iinfo(INT64)
-    if x.spec.kind != "f":
-        return ops.cast(x, INT64) ^ limits.min if x.dtype == np.uint64 else ops.cast(x, INT64)
-    x = ops.cast(x, accumulator(x.dtype))
-    magnitude = ops.cast(Bitcast(np.dtype(f"i{x.dtype.itemsize}"))(ops.unary("abs", x)), INT64)
-    key = ops.select(ops.compare("lt", x, 0), -magnitude, magnitude)
-    return ops.select(ops.compare("ne", x, x), limits.max, key)

@@ -15,11 +15,19 @@ from fusery.sizes import Condition
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import IOTA, Buffer, cost, gathered
-from fusery_compiler.planner import assembly, attention, control, indexing, products, reductions
+from fusery_compiler.planner import (
+    assembly,
+    attention,
+    control,
+    indexing,
+    products,
+    reductions,
+    sorts,
+)
 from fusery_compiler.planner.blocks import read_by_exits
 from fusery_compiler.planner.checks import Requirement
 from fusery_compiler.planner.dims import CallDims, Dims, size_value
-from fusery_compiler.planner.internal import Attention, NarrowProduct, RowMajor, Scores
+from fusery_compiler.planner.internal import Attention, NarrowProduct, RowMajor, Scores, Sort
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.sharing import shared_nodes
@@ -196,7 +204,9 @@ class _Stager:
             case p.Scan(fn, axis):
                 rule = partial(reductions.scan, program, fn, axis=axis)
             case p.ArgSort(axis):
-                rule = partial(reductions.argsort, program, axis=axis)
+                rule = partial(sorts.argsort, program, axis=axis)
+            case Sort(axis):
+                rule = partial(sorts.sort, program, axis=axis)
             case p.Suppress():
                 rule = partial(reductions.suppress, program)
             case Scores() if node in self.attending:

@@ -108,7 +108,7 @@ class CpuBackend(Backend):
             show("schedule", script.text)
             _apply_guarded(script, payload)
             show("scheduled", str(payload))
-        written = WholeModule(kernel, symbol_of(source), payload, shared)
+        written = WholeModule(kernel, self.machine, symbol_of(source), payload, shared)
         return lower(ir.Module.parse(written.text), written, self.machine, observe)
 
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:

@@ -18,6 +18,7 @@ from fusery_compiler.backends.cpu.payload import Operands, Starts
 from fusery_compiler.ir.emitter import Emitter, Value, declared, names, shaped, types
 from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Kernel
 from fusery_compiler.ir.memory import aligned
+from fusery_compiler.machines import Machine
 
 POINTER = "!llvm.ptr"
 _DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
@@ -50,7 +51,8 @@ class Room(NamedTuple):
 class KernelModule:
     """Finds the operands. A subclass writes the rest of the entry point on construction."""
 
-    def __init__(self, kernel: Kernel, symbol: str) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, symbol: str) -> None:
+        self.machine = machine
         self.kernel, self.symbol, self.tasks, self.counts_tasks = kernel, symbol, 1, False
         self.scripted: dict[str, str] = {}  # the functions that a user's script saw, by name
         self.room: Room | None = None  # for their temporaries, if sizes are open
@@ -73,8 +75,7 @@ class KernelModule:
 
     @property
     def text(self) -> str:
-        body = textwrap.indent(f"{self.emit}return\n", "  ")
-        text = f"func.func @{self.symbol}({declared(self._parameters)}) {{\n{body}}}\n"
+        text = f"func.func @{self.symbol}({declared(self._parameters)}) {_braced(self.emit)}"
         text += "".join(f"func.func private @{name}{rest}" for rest, name in self._nests.items())
         return "".join([text, *self.scripted.values(), *_routines_called_in(text)])
 
@@ -119,7 +120,7 @@ class KernelModule:
                 self.call_nest(
                     nest.form,
                     starts,
-                    lambda e, o: sequences.emit_sequence(e, nest, o, space),
+                    lambda e, o: sequences.emit_sequence(e, self.machine, nest, o, space),
                     extra,
                 )
             else:
@@ -169,12 +170,15 @@ class KernelModule:
         )
         attributes = f'form = "{form}", llvm.linkage = #llvm.linkage<internal>'
         attributes += ', passthrough = ["alwaysinline"]' if inline else ""
-        with inner.region(f"({declared(parameters)}) attributes {{{attributes}}}"):
-            paces = {access: pace for access, pace in self.paces.items() if access in starts}
-            prefetching.emit_cursors(inner, paces, operands)
-            body(inner, operands)
-            inner.line("return")
-        self.call(self._nests.setdefault(str(inner), f"nest{len(self._nests)}"), arguments)
+        paces = {access: pace for access, pace in self.paces.items() if access in starts}
+        prefetching.emit_cursors(inner, paces, operands)
+        body(inner, operands)
+        text = f"({declared(parameters)}) attributes {{{attributes}}} {_braced(inner)}"
+        self.call(self._nests.setdefault(text, f"nest{len(self._nests)}"), arguments)
+
+
+def _braced(body: Emitter) -> str:
+    return "{\n" + textwrap.indent(f"{body}return\n", "  ") + "}\n"
 
 
 def _routines_called_in(text: str) -> list[str]:

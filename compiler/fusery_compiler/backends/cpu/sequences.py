@@ -11,14 +11,15 @@ from fusery_compiler.backends.cpu import scans, sorting, tensors
 from fusery_compiler.backends.cpu.nests import Loop, Nest
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.ir.emitter import Emitter, Value
-from fusery_compiler.ir.kernel import IOTA, Access, Buffer
+from fusery_compiler.ir.kernel import IOTA, VALUES, Access, Buffer
+from fusery_compiler.machines import Machine
 
 
 def workspace(nest: Nest) -> Buffer | None:
     """The scratch that a nest needs: running totals, or room to order its items."""
     stage = nest.stage
     if stage.kind == "sort":
-        return Buffer(sorting.room(nest.inner[0].size), stage.body.dtype)
+        return Buffer(sorting.room(nest.inner[0].size, stage.fn == VALUES), stage.body.dtype)
     if stage.kind == "suppress":
         return Buffer(2 * nest.inner[0].size, FLOAT32)
     if stage.kind == "scan":
@@ -55,6 +56,11 @@ class _Loops:
         bodies.emit_nodes(self.emit, roots, self.read, values)
         return [values[root] for root in roots]
 
+    def row(self, access: Access, loop: Loop) -> sorting.Row:
+        memory, start = self.operands.memory[access.buffer], self.operands.starts[access]
+        window = tensors.window(self.emit, memory, start, (loop.size,), (loop.stride(access) or 1,))
+        return sorting.Row(self.emit, window, loop.size, access.buffer.dtype)
+
     def load(self, buffer: Buffer, address: Value) -> Value:
         return tensors.load(self.emit, self.operands.memory[buffer], address)
 
@@ -67,14 +73,19 @@ class _Loops:
         self.emit.line(f"memref.store {raw}, {memory}[{address}] : {memory.type}")
 
 
-def emit_sequence(emit: Emitter, nest: Nest, operands: Operands, space: Buffer | None) -> None:
+def emit_sequence(
+    emit: Emitter, machine: Machine, nest: Nest, operands: Operands, space: Buffer | None
+) -> None:
     loops = _Loops(emit, nest, operands)
     if space is None:
         _scatter(emit, loops, nest)
     elif nest.stage.kind == "scan":
         _scan(emit, loops, nest, space)
+    elif nest.stage.fn == VALUES:
+        source, target = (loops.row(x, *nest.inner) for x in (*nest.stage.loads, nest.stage.target))
+        sorting.sort_values(machine, source, target, operands.memory[space])
     else:
-        _by_routine(emit, loops, nest, space)
+        _by_routine(emit, machine, loops, nest, space)
 
 
 def _scatter(emit: Emitter, loops: _Loops, nest: Nest) -> None:
@@ -116,14 +127,14 @@ def _scan(emit: Emitter, loops: _Loops, nest: Nest, totals: Buffer) -> None:
         loops.put(stage.target.buffer, loops.address(stage.target), total)
 
 
-def _by_routine(emit: Emitter, loops: _Loops, nest: Nest, space: Buffer) -> None:
+def _by_routine(emit: Emitter, machine: Machine, loops: _Loops, nest: Nest, space: Buffer) -> None:
     """Fill the workspace, and copy the results from where the routine says that they are."""
     stage, (loop,) = nest.stage, nest.inner
     count, memory = emit.constant(loop.size), loops.operands.memory[space]
     with loops.over(loop) as (index,):
         loops.put(space, index, *loops.compute(stage.body))
     if stage.kind == "sort":
-        results = sorting.sort(emit, memory, count)
+        results = sorting.sort_indices(emit, machine, memory, loop.size)
     else:
         call = f"func.call @suppress({memory}, {count}) : ({memory.type}, index) -> index"
         results = emit.value(call, "index")

@@ -39,8 +39,8 @@ class BlockedModule(KernelModule):
     def __init__(
         self, blocking: Blocking, machine: Machine, symbol: str, choices: Mapping[str, int]
     ) -> None:
-        super().__init__(blocking.kernel, symbol)
-        emit, self.blocking, self.machine = self.emit, blocking, machine
+        super().__init__(blocking.kernel, machine, symbol)
+        emit, self.blocking = self.emit, blocking
         self.tasks, self.scratch_bytes = largest(blocking.tasks), blocking.scratch_bytes
         self.choices, lanes = choices, machine.vector_bytes // 4
         self.nests = OpenNests(self, choices.get("line_width", lanes), lanes)

@@ -18,6 +18,7 @@ from fusery_compiler.backends.cpu.nests import nest_of
 from fusery_compiler.backends.cpu.whole_payload import Function, Window, is_gathered
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import Buffer, Kernel, Load, Stage
+from fusery_compiler.machines import Machine
 
 
 def payload_of(kernel: Kernel) -> ir.Module:
@@ -32,9 +33,14 @@ class WholeModule(KernelModule):
     """
 
     def __init__(
-        self, kernel: Kernel, symbol: str, payload: ir.Module, shared: Sequence[int]
+        self,
+        kernel: Kernel,
+        machine: Machine,
+        symbol: str,
+        payload: ir.Module,
+        shared: Sequence[int],
     ) -> None:
-        super().__init__(kernel, symbol)
+        super().__init__(kernel, machine, symbol)
         self.scripted = {function.name.value: str(function) for function in payload.body}
         if kernel.dims:
             spans = (filter(is_open, _simplified(stage).sizes) for stage in kernel.stages)

@@ -11,15 +11,41 @@ from fusery_compiler.backends.elementwise.number import Number, signed, unsigned
 from fusery_compiler.ir.emitter import Value, declared, typed, types
 
 
+class Variable:
+    """A number on the stack, which LLVM turns into a register."""
+
+    def __init__(self, first: Number) -> None:
+        self._first, self._emit = first, first.scope.emit
+        with self._emit.at_start():
+            text = f"llvm.alloca {self._emit.constant(1, 'i64')} x {first.value.type}"
+            self._place = self._emit.value(f"{text} : (i64) -> !llvm.ptr", "!llvm.ptr")
+        self.set(first)
+
+    def get(self) -> Number:
+        type = self._first.value.type
+        value = self._emit.value(f"llvm.load {self._place} : !llvm.ptr -> {type}", type)
+        return replace(self._first, value=value)
+
+    def set(self, x: Number) -> None:
+        self._emit.line(f"llvm.store {typed([x.value, self._place])}")
+
+
 def _yield(*results: Number) -> None:
     results[0].scope.emit.line(f"scf.yield {typed([x.value for x in results])}")
 
 
+def reduced(x: Number, how: str) -> Number:
+    """All the lanes combined, by one of MLIR's kinds of reduction."""
+    if x.scope.lanes is None:
+        return x
+    scalars = replace(x.scope, lanes=None)
+    type = scalars.type(x.dtype)
+    text = f"vector.reduction <{how}>, {typed([x.value])} into {type}"
+    return Number(scalars, scalars.emit.value(text, type), x.dtype)
+
+
 def _any(condition: Number) -> Value:
-    if condition.scope.lanes is None:
-        return condition.value
-    text = f"vector.reduction <or>, {condition.value} : {condition.value.type} into i1"
-    return condition.scope.emit.value(text, "i1")
+    return reduced(condition, "or").value
 
 
 def rarely(condition: Number, slow: Algorithm, operands: Sequence[Number], usual: Number) -> Number:
@@ -80,10 +106,15 @@ def lane(x: Number, index: Value | int) -> Number:
     return Number(scalars, extract(scalars.emit, x.value, index, scalars.type(x.dtype)), x.dtype)
 
 
-def some_lanes(x: Number, indices: range) -> Number:
-    scope = replace(x.scope, lanes=len(indices))
-    text = f"vector.shuffle {x.value}, {x.value} {list(indices)} : {types([x.value, x.value])}"
-    return Number(scope, scope.emit.value(text, scope.type(x.dtype)), x.dtype)
+def shuffled(a: Number, b: Number, indices: Sequence[int]) -> Number:
+    """Lanes of either. Those of `b` count on from those of `a`."""
+    scope = replace(a.scope, lanes=len(indices))
+    text = f"vector.shuffle {a.value}, {b.value} {list(indices)} : {types([a.value, b.value])}"
+    return Number(scope, scope.emit.value(text, scope.type(a.dtype)), a.dtype)
+
+
+def some_lanes(x: Number, indices: Sequence[int]) -> Number:
+    return shuffled(x, x, indices)
 
 
 def look_up(words: Sequence[int], index: Number) -> Number:

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusery_compiler.backends.cpu.attention.softmax import Position, Softmax, higher, term
-from fusery_compiler.backends.cpu.attention.vectors import Index, Variable, Vectors
+from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
 from fusery_compiler.backends.cpu.narrow import LINE_BYTES
+from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma, where
 from fusery_compiler.ir.attention import Attention
 from fusery_compiler.ir.estimates import divides

@@ -17,7 +17,8 @@ from fusery.graph import Node, topological
 from fusery.graph.primitives import Constant, Elementwise
 from fusery.graph.spec import BOOL, FLOAT32, accumulator
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.cpu.attention.vectors import Index, Variable, Vectors
+from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
+from fusery_compiler.backends.elementwise.control import Variable, reduced
 from fusery_compiler.backends.elementwise.number import Number, at_least, fma, where
 from fusery_compiler.backends.elementwise.vector_math.exponentials import capped_exp
 from fusery_compiler.ir.attention import Attention
@@ -83,7 +84,7 @@ class Softmax(ABC):
         found = Variable(self.code.vectors.constant(False, BOOL))
         for heights, exist in self.heights(first, count, dot):
             found.set(found.get() | (~(heights < floor) & exist))
-        return self.code.any(found.get())
+        return reduced(found.get(), "or")
 
     def _worst(self, first: Number, count: Number, query_sum: Variable) -> Number:
         """What stands for every dot product of the block. See `Attention.masking`."""

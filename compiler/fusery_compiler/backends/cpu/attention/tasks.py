@@ -21,7 +21,7 @@ VECTORS = 2  # of queries in a block
 
 class AttentionModule(KernelModule):
     def __init__(self, kernel: Kernel, machine: Machine, symbol: str) -> None:
-        super().__init__(kernel, symbol)
+        super().__init__(kernel, machine, symbol)
         self.parts = parts = Attention(kernel.stages[0])
         self.sizes, lanes = parts.stage.sizes, tiles.lanes(machine, parts.score.dtype)
         self.code = Vectors(self, machine, lanes)

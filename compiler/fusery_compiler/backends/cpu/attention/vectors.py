@@ -2,37 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 
 from fusery.graph.spec import BOOL, INT64, accumulator
 from fusery.sizes import is_open
 from fusery_compiler.backends import elementwise, linalg
-from fusery_compiler.backends.cpu.entry import POINTER, KernelModule
+from fusery_compiler.backends.cpu.entry import KernelModule
+from fusery_compiler.backends.elementwise.control import shuffled
 from fusery_compiler.backends.elementwise.number import Number, Scope
-from fusery_compiler.ir.emitter import Value, typed
+from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import IOTA, Buffer
 from fusery_compiler.machines import Machine
 
 Index = Number | int
-
-
-class Variable:
-    """A number on the stack, which LLVM turns into a register."""
-
-    def __init__(self, first: Number) -> None:
-        self._first, self._emit = first, first.scope.emit
-        with self._emit.at_start():
-            text = f"llvm.alloca {self._emit.constant(1, 'i64')} x {first.value.type}"
-            self._place = self._emit.value(f"{text} : (i64) -> {POINTER}", POINTER)
-        self.set(first)
-
-    def get(self) -> Number:
-        type = self._first.value.type
-        value = self._emit.value(f"llvm.load {self._place} : {POINTER} -> {type}", type)
-        return replace(self._first, value=value)
-
-    def set(self, x: Number) -> None:
-        self._emit.line(f"llvm.store {typed([x.value, self._place])}")
 
 
 class Vectors:
@@ -81,10 +62,6 @@ class Vectors:
         type = self.vectors.type(BOOL)
         mask = self.emit.value(f"vector.create_mask {self._index(count)} : {type}", type)
         return Number(self.vectors, mask, BOOL)
-
-    def any(self, x: Number) -> Number:
-        text = f"vector.reduction <or>, {x.value} : {x.value.type} into i1"
-        return Number(self.scalars, self.emit.value(text, "i1"), BOOL)
 
     def scalar(self, buffer: Buffer, address: Number) -> Number:
         if buffer is IOTA:
@@ -141,7 +118,7 @@ class Vectors:
         zipped = [lane for i in range(half) for lane in (i, self.lanes + i)]
         halves = zipped, [lane + half for lane in zipped]
         for _ in range(half.bit_length()):
-            rows = [self._shuffled(a, b, x) for a, b in zip(rows, rows[half:]) for x in halves]
+            rows = [shuffled(a, b, x) for a, b in zip(rows, rows[half:]) for x in halves]
         return list(rows)
 
     def totals(self, rows: Sequence[Number]) -> Number:
@@ -149,19 +126,14 @@ class Vectors:
         even, odd = (range(first, 2 * self.lanes, 2) for first in (0, 1))
         while len(rows) > 1:
             pairs = zip(rows[::2], rows[1::2])
-            rows = [self._shuffled(a, b, even) + self._shuffled(a, b, odd) for a, b in pairs]
+            rows = [shuffled(a, b, even) + shuffled(a, b, odd) for a, b in pairs]
         return rows[0]
 
     def across(self, combine: Callable[[Number, Number], Number], x: Number) -> Number:
         """All the lanes combined, in every lane."""
         for bit in range(self.lanes.bit_length() - 1):
-            x = combine(x, self._shuffled(x, x, [lane ^ (1 << bit) for lane in range(self.lanes)]))
+            x = combine(x, shuffled(x, x, [lane ^ (1 << bit) for lane in range(self.lanes)]))
         return x
-
-    def _shuffled(self, a: Number, b: Number, lanes: Sequence[int]) -> Number:
-        type = a.value.type
-        text = f"vector.shuffle {a.value}, {b.value} {list(lanes)} : {type}, {type}"
-        return Number(self.vectors, self.emit.value(text, type), a.dtype)
 
     def _is_whole(self, count: Index | None) -> bool:
         return count is None or (

@@ -1,0 +1,73 @@
+"""Stages that sort: the indices of an axis, or its values alone."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fusery.graph import Node, ops
+from fusery.graph import primitives as p
+from fusery.graph.spec import INT64, accumulator
+from fusery.sizes import largest
+from fusery_compiler.ir import formulas
+from fusery_compiler.ir.formulas import Formula
+from fusery_compiler.ir.kernel import VALUES
+from fusery_compiler.passes.constants import is_splat
+from fusery_compiler.planner import merging
+from fusery_compiler.planner.internal import Sort
+from fusery_compiler.planner.policy import Policy
+from fusery_compiler.planner.program import Program
+from fusery_compiler.planner.reductions import along
+
+
+def without_indices(node: Node, policy: Policy) -> Node:
+    """An array that is read in its own order, as `np.sort` spells it, is sorted."""
+    if not (isinstance(node.op, p.Gather) and policy.on(node.device).simd):
+        return node
+    x, *indices = node.operands
+    for axis, order in enumerate(indices):
+        if order.op == p.ArgSort(axis) and order.operands[0] is x and len(indices) == x.ndim:
+            others = [_is_place(index, i) for i, index in enumerate(indices) if i != axis]
+            return Sort(axis)(x) if all(others) else node
+    return node
+
+
+def _is_place(index: Node, axis: int) -> bool:
+    """Whether each element is its own index along an axis."""
+    size = index.shape[axis]
+    line = index.operands[0] if isinstance(index.op, p.Broadcast) else index
+    match line:
+        case Node(p.Reshape(shape), [Node(p.Iota(count))]):
+            return count == shape[axis] == size
+    return size == 1 and is_splat(index, 0)
+
+
+def sort(program: Program, x: Formula, axis: int) -> Formula:
+    """The back end gets adjacent elements of at least 32 bits."""
+    if x.shape[axis] == 1:
+        return x
+    order = [*(i for i in range(len(x.shape)) if i != axis), axis]
+    wide = accumulator(x.dtype) if x.body.spec.kind == "f" else np.dtype(np.int32)
+    rows = formulas.transposed(x, order).cast(wide if x.dtype.itemsize < 4 else x.dtype)
+    result = along(program, "sort", VALUES, program.stored(rows, row_major=True), len(order) - 1)
+    return formulas.transposed(result, [order.index(i) for i in range(len(order))]).cast(x.dtype)
+
+
+def argsort(program: Program, x: Formula, axis: int) -> Formula:
+    if x.shape[axis] == 1:
+        return replace(x, body=ops.constant(0, INT64))
+    keys, run = replace(x, body=_key(x.body)), program.policy.backend.traits.longest_sort
+    if run and largest(x.shape[axis]) > run:
+        return merging.argsort(program, keys, axis, run)
+    return along(program, "sort", "", program.stored(keys) if program.policy.simd else keys, axis)
+
+
+def _key(x: Node) -> Node:
+    """An int64 that sorts as x does, with NaNs last and the two zeros equal."""
+    if x.spec.kind != "f":
+        key = ops.cast(x, INT64)
+        return key ^ np.iinfo(INT64).min if x.dtype == np.uint64 else key
+    x = ops.cast(x, accumulator(x.dtype))
+    bits = np.dtype(f"i{x.dtype.itemsize}")
+    magnitude = ops.cast(p.Bitcast(bits)(ops.unary("abs", x)), INT64)
+    key = ops.select(ops.compare("lt", x, 0), -magnitude, magnitude)
+    return ops.select(ops.compare("ne", x, x), np.iinfo(bits).max, key)
