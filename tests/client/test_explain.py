@@ -240,10 +240,24 @@ def test_names_stay_text():
     assert "script" not in re.sub(r'"(\\.|[^"\\])*"', "", explanation.to_dot())
 
 
+def test_each_kernels_tasks_and_the_serial_share():
+    def program(long, short):
+        return np.cumsum(long), np.tanh(short)
+
+    explanation = fy.jit(program).explain(np.ones(100_000, "f4"), np.ones(300_000, "f4"))
+    scan, tanh = sorted(explanation.kernels, key=lambda kernel: kernel.tasks)
+    assert scan.tasks == 1 and tanh.tasks > 16 and scan.share + tanh.share == pytest.approx(1)
+    assert explanation.threads.serial == pytest.approx(scan.share)
+    assert explanation.threads.busy_on_16 < 1 / (16 * scan.share)
+    assert f"  1 task, {scan.share:.1%} of a call's work\n" in str(explanation)
+    assert f"threads: {scan.share:.1%} of a call's work is serial; 16 cores" in str(explanation)
+    assert explanation.to_data(listings=False)["kernels"][tanh.number]["tasks"] == tanh.tasks
+
+
 def test_a_graph_with_no_kernel():
     explanation = fy.Client().explain(fy.trace(np.sin, fy.Spec(0, "float32")))
     assert explanation.kernels == [] and explanation.stages[-1] == "memory"
-    assert explanation.to_data()["listings"] == {}
+    assert explanation.to_data()["listings"] == {} and explanation.threads is None
     assert boxes_in(explanation.to_svg()) == []
 
 

@@ -6,18 +6,22 @@ from typing import Any
 from fusery.documents import Data
 from fusery.graph import Graph
 from fusery.options import Options
-from fusery_compiler.explain import Recorder, describe_plan
+from fusery_compiler.explain import Recorder, describe_plan, describe_threads
 from fusery_compiler.scheduling import Recipe, compile_recipe, plan_scheduled
 
 
 def describe(graph: bytes, schedule: Any, place: Data, target: str, options: Data) -> Data:
-    parsed, recorder = Graph.from_json(graph), Recorder()
-    plan, recipes = plan_scheduled(parsed, target, Options.of(options), schedule, recorder, place)
+    parsed, settings, recorder = Graph.from_json(graph), Options.of(options), Recorder()
+    plan, recipes = plan_scheduled(parsed, target, settings, schedule, recorder, place)
+    recipes = {name: recipes.get(name, Recipe()) for name in plan.kernels}
     kernels = {
-        name: {"source": source, "recipe": asdict(recipes.get(name, Recipe()))}
+        name: {"source": source, "recipe": asdict(recipes[name])}
         for name, source in plan.kernels.items()
     }
-    return {"explanation": describe_plan(parsed, plan, recorder, target), "kernels": kernels}
+    choices = {name: recipe.choices for name, recipe in recipes.items() if not recipe.plain}
+    explanation = describe_plan(parsed, plan, recorder, target)
+    explanation["threads"] = describe_threads(plan, target, settings, choices)
+    return {"explanation": explanation, "kernels": kernels}
 
 
 def listings(source: str, recipe: Data, target: str, options: Data) -> list[Data]:

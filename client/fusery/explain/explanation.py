@@ -38,7 +38,7 @@ class Explanation:
         self._listings: dict[str, dict[str, str]] = {}  # by kernel hash and stage
         self._keep(data)
         self.kernels, self.refusals, self.memory = facts.kernels, facts.refusals, facts.memory
-        self.values = facts.values
+        self.values, self.threads = facts.values, facts.threads
         promotions = promotion_notes(graph) if options.float_type in (None, "float64") else []
         self.notes = promotions + facts.notes
 
@@ -105,6 +105,7 @@ class Explanation:
             f"graph {self.graph_hash:.12} for {self.target}\n{texts.overview(self._facts)}",
             texts.kernels(self._facts, per_call, brief=True),
             texts.memory_totals(self._facts),
+            texts.threads(self._facts),
             *(f"note: {note}" for note in self.notes),
             f"stages: {', '.join(self.stages)}",
         ]

@@ -70,6 +70,8 @@ class Kernel:
     computes: list[int]  # values of the last graph
     serves: list[int]  # values that others compute from what this lays out or checks
     loops: int = 0  # how many it lies in
+    tasks: int | None = None  # unless it is on a GPU or under a user's script
+    share: float | None = None  # of a call's work, if it has `tasks` and runs in each call
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,15 @@ class MemoryPlan:
 
 
 @dataclass(frozen=True)
+class Threads:
+    """Estimates for one call, from the kernels that have a `share`."""
+
+    serial: float  # the share of the work that one thread does alone
+    busy_on_16: float  # the share of 16 cores' time that they would work
+    busy_on_mixed: float  # the same, if 8 of them were half as fast
+
+
+@dataclass(frozen=True)
 class Facts:
     stages: list[GraphStage]
     output_names: list[str]
@@ -125,6 +136,7 @@ class Facts:
     memory: MemoryPlan
     notes: list[str]
     dims: dict[str, list[int]]  # the bounds of each
+    threads: Threads | None
 
     @cached_property
     def values(self) -> dict[int, Value]:
@@ -153,8 +165,11 @@ class Facts:
         def named(text: Any) -> Any:
             return renamed(text, anonymous.dims) if isinstance(text, str) else text
 
+        # Apart from the kernels, of which a released client takes no further fields.
+        threads = data.get("threads", {"kernels": {}, "call": None})
+
         def kernel(item: Data) -> Kernel:
-            found = Kernel(**item)
+            found = Kernel(**item, **threads["kernels"].get(str(item["number"]), {}))
             return replace(found, label=named(found.label), grid=list(map(named, found.grid)))
 
         def buffer(item: Data) -> Buffer:
@@ -179,6 +194,7 @@ class Facts:
             MemoryPlan(**data["memory"] | {"buffers": buffers, "transfers": transfers}),
             [printable(anonymous.restore(note)) for note in data["notes"]],
             {dim.name: list(dim.range) for dim in graph.dims},
+            threads["call"] and Threads(**threads["call"]),
         )
 
 

@@ -38,12 +38,22 @@ def kernels(facts: Facts, chosen: Iterable[Kernel], brief: bool = False) -> str:
         apart.setdefault(refusal.kernel, []).append(line)
     blocks = []
     for kernel in chosen:
-        lines = [title(kernel)]
+        lines = [title(kernel), *_tasks(kernel)]
         values = facts.brief_lines(kernel) if brief else [facts.values[x] for x in kernel.computes]
         lines += [f"  {value}" for value in values]
         lines += [f"  - lays out or checks operands of {_named(facts, x)}" for x in kernel.serves]
         blocks.append("\n".join(lines + apart.get(kernel.number, [])))
     return "\n\n".join(blocks)
+
+
+def threads(facts: Facts) -> str:
+    if not (call := facts.threads):
+        return ""
+    return (
+        f"threads{' at typical sizes' if facts.dims else ''}: {call.serial:.1%} of a call's work "
+        f"is serial; 16 cores would be {call.busy_on_16:.0%} busy, or {call.busy_on_mixed:.0%} if "
+        "8 were half as fast"
+    )
 
 
 def memory_totals(facts: Facts) -> str:
@@ -87,6 +97,13 @@ def brief(value: object) -> str:
     """Any JSON value, with a digest cut short."""
     text = value if isinstance(value, str) else json.dumps(value)
     return text[:12] if re.fullmatch("[0-9a-f]{64}", text) else text
+
+
+def _tasks(kernel: Kernel) -> list[str]:
+    if kernel.tasks is None:
+        return []
+    share = "" if kernel.share is None else f", {kernel.share:.1%} of a call's work"
+    return [f"  {kernel.tasks} task{'s' * (kernel.tasks != 1)}{share}"]
 
 
 def _buffer_row(facts: Facts, buffer: Buffer) -> Iterator[str]:

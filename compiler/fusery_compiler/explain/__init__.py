@@ -8,11 +8,12 @@ from fusery.placement import CPU
 from fusery.targets import CPU_TARGETS
 from fusery_compiler.driver import REAL_PORTS, backend_of
 from fusery_compiler.explain.kernels import PlanReader
+from fusery_compiler.explain.threads import describe_threads
 from fusery_compiler.explain.values import Numbering
 from fusery_compiler.ir.plan import Plan
 from fusery_compiler.planner.planning import Fusion
 
-__all__ = ["Recorder", "describe_plan"]
+__all__ = ["Recorder", "describe_plan", "describe_threads"]
 
 
 class Recorder:

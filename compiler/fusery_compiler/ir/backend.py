@@ -12,6 +12,7 @@ from fusery_compiler.ir.narrow import Panels
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
+from fusery_compiler.ir.sharing import Sharing
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Backend(Protocol):
         self, source: str, options: Options, choices: Mapping[str, int], observe: Observer | None
     ) -> CompiledKernel:
         """A kernel in the `fusery` dialect, with these choices in place of the defaults."""
+
+    def sharing(self, source: str, options: Options, choices: Mapping[str, int]) -> Sharing | None:
+        """How the pool's threads share what `compile` makes, if they do. Only `explain` asks."""
+        return None
 
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
         """Lines of LLVM IR that list its kernels for the runtime, as native/program.h has it."""

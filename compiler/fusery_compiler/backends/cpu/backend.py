@@ -7,13 +7,13 @@ from mlir import ir
 
 from fusery.errors import ScheduleError
 from fusery.options import Options
-from fusery_compiler.backends.cpu import fusion, narrow, products
+from fusery_compiler.backends.cpu import fusion, narrow, products, sharing
 from fusery_compiler.backends.cpu.attention.tasks import AttentionModule
-from fusery_compiler.backends.cpu.blocks import blocking
+from fusery_compiler.backends.cpu.blocks import Blocking, blocking
 from fusery_compiler.backends.cpu.lowering import load_dialects, lower, object_code
 from fusery_compiler.backends.cpu.procedures.module import ProcedureModule
 from fusery_compiler.backends.cpu.procedures.strategy import Strategy
-from fusery_compiler.backends.cpu.schedule import space_of
+from fusery_compiler.backends.cpu.schedule import Space, space_of
 from fusery_compiler.backends.cpu.tasks import BlockedModule
 from fusery_compiler.backends.cpu.whole import WholeModule, payload_of
 from fusery_compiler.ir import dialect, procedure_text
@@ -26,6 +26,7 @@ from fusery_compiler.ir.narrow import Panels
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Plan
 from fusery_compiler.ir.product import Arrangement, Product
+from fusery_compiler.ir.sharing import Sharing
 from fusery_compiler.machines import Machine
 from fusery_compiler.transform import Script, apply, policy
 
@@ -66,13 +67,11 @@ class CpuBackend(Backend):
             space = space_of(kernel, self.machine, options.vectorize)
             chosen = space.defaults | dict(choices)
             schedule = Script(space.script).resolve(chosen)
-            block = tuple(chosen[knob.name] for knob in space.blocks)
-            bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
             symbol = symbol_of(source)
             written = (
                 AttentionModule(kernel, self.machine, symbol)
                 if kernel.stages[0].kind == "attention"
-                else BlockedModule(blocking(kernel, block, bands), self.machine, symbol, chosen)
+                else BlockedModule(_blocking(kernel, space, chosen), self.machine, symbol, chosen)
             )
             show("linalg", written.text)
             module = ir.Module.parse(written.text)
@@ -111,12 +110,28 @@ class CpuBackend(Backend):
         written = WholeModule(kernel, self.machine, symbol_of(source), payload, shared)
         return lower(ir.Module.parse(written.text), written, self.machine, observe)
 
+    def sharing(self, source: str, options: Options, choices: Mapping[str, int]) -> Sharing:
+        if procedure_text.is_procedure(source):
+            procedure = procedure_text.read(source)
+            strategy = Strategy(procedure, self.machine, options.vectorize)
+            return sharing.of_procedure(procedure, strategy)
+        kernel = dialect.read(source)
+        if kernel.stages[0].kind == "attention":
+            return sharing.of_attention(kernel, self.machine)
+        space = space_of(kernel, self.machine, options.vectorize)
+        return sharing.of_blocks(_blocking(kernel, space, space.defaults | dict(choices)))
+
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
         declarations, fields = [], []
         for kernel in kernels:
             declarations.append(f'declare hidden void @"{kernel.symbol}"(ptr, ptr, i64, i64)')
             fields += [f'ptr @"{kernel.symbol}"', f"i64 {kernel.tasks}"]
         return [*dict.fromkeys(declarations), f"@kernels = private constant {structure(fields)}"]
+
+
+def _blocking(kernel: Kernel, space: Space, chosen: Mapping[str, int]) -> Blocking:
+    block = tuple(chosen[knob.name] for knob in space.blocks)
+    return blocking(kernel, block, {i: chosen[knob.name] for i, knob in space.bands.items()})
 
 
 def _apply_guarded(script: Script, payload: ir.Module) -> None:

@@ -57,7 +57,7 @@ class Strategy:
         self.interleaved: dict[Loop, int] = {}  # how many iterations at a time
         self.cycles: dict[Loop, float] = {}  # of a typical iteration
         self.watched: dict[Loop, int] = {}  # the cycles that each iteration counts as
-        self._best(procedure.body.statements)
+        self.total_cycles = self._best(procedure.body.statements)
         self._share(procedure.body)
         self._follow(procedure.body)
         self._watch(procedure.body)
