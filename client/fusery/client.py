@@ -59,7 +59,7 @@ class Client:
         return Job(request, self.connection)
 
     def tune(self, graph: Graph, budget_s: float = 60, **how: Any) -> "TuneResult":
-        """Search for the fastest schedule of each costly kernel; docs/schedules.md gives `how`."""
+        """Search for the fastest way to build a model; docs/tuning.md gives `how`."""
         from fusery.tuning.session import tune
 
         return tune(self, graph, budget_s, **how)

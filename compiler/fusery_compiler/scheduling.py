@@ -19,6 +19,7 @@ from fusery_compiler import driver
 from fusery_compiler.backends.cpu.backend import CpuBackend
 from fusery_compiler.backends.cpu.whole import payload_of
 from fusery_compiler.ir import dialect, instances, reference
+from fusery_compiler.ir.decisions import Decision, answering
 from fusery_compiler.ir.pass_events import Observer
 from fusery_compiler.ir.plan import CompiledKernel, Launch, Location, Plan
 from fusery_compiler.link import jit
@@ -53,11 +54,31 @@ def plan_scheduled(
     place: Mapping[str, str] | None = None,
 ) -> tuple[Plan, dict[str, Recipe]]:
     """The plan, and the recipes of those of its kernels that `schedule` bears on."""
+    if schedule is None and observe is None:
+        return driver.plan_graph(graph, target, options, place=place), {}
     if schedule is None:
-        return driver.plan_graph(graph, target, options, observe, place=place), {}
+        return plan_decided(graph, target, options, {}, observe, place=place)[0], {}
     with mlir_context():
         planner = _Planner(graph, target, options, queries.read(schedule), place or {})
         return planner.plan(observe)
+
+
+def plan_decided(
+    graph: Graph,
+    target: str,
+    options: Options,
+    answers: Mapping[str, Selection],
+    observe: Observer | None = None,
+    plain_nodes: frozenset[int] | None = frozenset(),
+    place: Mapping[str, str] | None = None,
+) -> tuple[Plan, dict[str, Decision]]:
+    """The plan with those of the answers that are on offer, and all that was decided for it."""
+    with answering(answers) as decisions:
+        plan = driver.plan_graph(graph, target, options, observe, plain_nodes, place)
+    if observe:
+        observe("decisions", decisions)
+    taken = {key: each.answer for key, each in decisions.items() if each.answer != each.default}
+    return replace(plan, decisions=taken), decisions
 
 
 def compile_recipe(
@@ -113,6 +134,7 @@ class _Planner:
         self.graph, self.target, self.options, self.place = graph, target, options, place
         self.names, self.selections = scope.named_kernels(script), scope.selections(script)
         self.suits_target = scope.suits(script, target)
+        self.answers = scope.decisions(script) if self.suits_target else {}
         self.script = scope.without_scope(script)
         self._matches: dict[str, bool] = {}
 
@@ -169,7 +191,14 @@ class _Planner:
             if observe:
                 observe(stage, thing)
 
-        plan = driver.plan_graph(self.graph, self.target, self.options, watch, nodes, self.place)
+        build = self.graph, self.target, self.options
+        plan, decisions = plan_decided(*build, self.answers, watch, nodes, self.place)
+        for key, answer in self.answers.items():
+            if key in decisions and answer not in decisions[key].options:
+                raise ScheduleError(
+                    f"the decision {key!r} cannot be {answer!r:.60}",
+                    hint=f"choose from {decisions[key].options}, or tune again",
+                )
         [fusion] = fusions
         positions = {node: position for position, node in enumerate(fusion.graph.every_node)}
         marks: dict[str, _Marks] = {}

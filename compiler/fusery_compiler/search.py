@@ -1,23 +1,24 @@
-"""Which kernels to tune, and which candidate to try next: always the nearest to the best so far."""
+"""What there is to tune: a model's decisions and knobs, or one kernel's candidates in order."""
 
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fusery.documents import Data
 from fusery.errors import ArgumentError, ScheduleError
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.placement import CPU
 from fusery.schedule.choices import OTHERS, Selection
 from fusery_compiler import driver
-from fusery_compiler.ir import instances
+from fusery_compiler.ir import instances, procedure_text
 from fusery_compiler.ir.kernel import Kernel
-from fusery_compiler.ir.plan import Launch, loop_depths
+from fusery_compiler.ir.plan import Launch, Plan, loop_depths
 from fusery_compiler.planner.planning import Fusion
-from fusery_compiler.scheduling import Recipe, plan_scheduled
+from fusery_compiler.scheduling import Recipe, plan_decided, plan_scheduled
 from fusery_compiler.transform import Script, mlir_context, queries, scope
 
 Choices = dict[str, Selection]
@@ -40,6 +41,50 @@ class Subject:
     recipe: dict[str, Any]
     default: Choices
     sizes: list[list[int]]  # its dims: where it is timed, and then where it must not be much slower
+
+
+def outline(graph: Graph, target: str, options: Options, answers: Choices) -> tuple[Plan, Data]:
+    """The plan under these answers; and its `launches` and `decisions`, with the nodes of each.
+
+    Nodes go by their places in the graph, which are the same whatever is decided.
+    """
+    seen: dict[str, Any] = {}
+    plan, decisions = plan_decided(graph, target, options, answers, seen.__setitem__)
+    places = {node.origin: place for place, node in enumerate(graph.every_node)}
+
+    def nodes(origins: Iterable[str]) -> list[int]:
+        return sorted({places[origin] for origin in origins if origin in places})
+
+    steps = [step for step in plan.run if isinstance(step, Launch)]
+    launches = [
+        {"kernel": step.kernel, "nodes": nodes(x.source.origin for x in kernel.stages if x.source)}
+        for step, kernel in zip(steps, seen["fuse"].run, strict=True)
+    ]
+    described = {
+        key: {
+            "default": each.default,
+            "options": sorted(each.options),
+            "nodes": nodes(each.origins),
+        }
+        for key, each in decisions.items()
+    }
+    return plan, {"launches": launches, "decisions": described}
+
+
+def knobs(source: str, target: str, options: Options) -> Data:
+    """The `default` of each of a kernel's knobs, and the `options` that its constraints allow."""
+    if procedure_text.is_procedure(source):
+        return {}
+    text, defaults = driver.kernel_space(source, target, options)
+    with mlir_context():
+        script = Script(text)
+        return {
+            name: {
+                "default": defaults[name],
+                "options": [x for x in each if script.active(defaults | {name: x}) is not None],
+            }
+            for name, each in _open_choices(script).items()
+        }
 
 
 def subjects(
@@ -124,11 +169,7 @@ def outward(script: Script, centre: Mapping[str, Selection]) -> Iterator[Choices
 
     A step to the neighbouring option counts 1, and each choice that differs at all counts 1 more.
     """
-    axes = {
-        choice.name: choice.options
-        for choice in script.choices()
-        if choice.options and choice.selected is None
-    }
+    axes = _open_choices(script)
     start = tuple(
         options.index(centre[name]) if centre.get(name) in options else 0
         for name, options in axes.items()
@@ -147,6 +188,10 @@ def outward(script: Script, centre: Mapping[str, Selection]) -> Iterator[Choices
                 visited.add(near)
                 distance = sum(abs(a - b) + (a != b) for a, b in zip(near, start))
                 heapq.heappush(pending, (distance, near))
+
+
+def _open_choices(script: Script) -> dict[str, tuple[Selection, ...]]:
+    return {x.name: x.options for x in script.choices() if x.options and x.selected is None}
 
 
 def _identity(choices: Choices) -> str:

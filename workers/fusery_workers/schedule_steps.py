@@ -20,7 +20,7 @@ from fusery_compiler import driver, search
 from fusery_compiler.ir import dialect, plan_format, reference
 from fusery_compiler.ir.pass_events import reporting_to
 from fusery_compiler.link import jit
-from fusery_compiler.scheduling import Recipe, compile_recipe
+from fusery_compiler.scheduling import Recipe, compile_recipe, plan_decided
 from fusery_compiler.transform import Script, mlir_context, policy, queries, scope
 
 
@@ -36,15 +36,43 @@ def settle(schedule: Data) -> Data | None:
         return _alias(script)
 
 
-def settle_tuned(bests: Data, sources: dict[str, str], target: str, options: Data) -> Data | None:
-    """The same for the built-in schedule with these choices, less those that no longer fit it."""
+def plan_tuned(graph: bytes, target: str, options: Data, answers: Data, place: Data | None) -> Data:
+    """The `sources` of the kernels under recorded answers, and the `answers` that still count."""
+    parsed, settings = Graph.from_json(graph), Options.of(options)
+    plan, _ = plan_decided(parsed, target, settings, answers, place=place)
+    return {"sources": plan.kernels, "answers": plan.decisions}
+
+
+def settle_tuned(
+    bests: Data, sources: dict[str, str], answers: Data, target: str, options: Data
+) -> Data | None:
+    """`settle` for the built-in schedule with these choices, less those that no longer fit it."""
     chosen = {
         name: choices
         for name, choices in bests.items()
         if search.still_allowed(sources[name], target, Options.of(options), choices)
     }
     with mlir_context():
-        return _alias(scope.with_selections(Script(EMPTY), chosen, target))
+        script = scope.with_selections(Script(EMPTY), chosen, target)
+        return _alias(scope.with_decisions(script, answers))
+
+
+def outline(graph: bytes, target: str, options: Data, answers: Data) -> Data:
+    plan, found = search.outline(Graph.from_json(graph), target, Options.of(options), answers)
+    return found | {"plan": plan_format.encode_plan(plan)}
+
+
+def knobs(sources: dict[str, str], target: str, options: Data) -> Data:
+    return {
+        f"{name}: {kernel}": knob
+        for kernel, source in sources.items()
+        for name, knob in search.knobs(source, target, Options.of(options)).items()
+    }
+
+
+def compile_unchecked(source: str, choices: Data, target: str, options: Data) -> bytes:
+    compiled = driver.compile_kernel(source, target, Options.of(options), choices)
+    return plan_format.encode_kernel(compiled)
 
 
 def survey(
@@ -103,7 +131,7 @@ def measure(
 def _alias(script: Script) -> Data | None:
     """None for a script that asks for nothing, and so stands for the default build."""
     script = scope.settled(script)
-    if script.is_empty and not scope.selections(script):
+    if script.is_empty and not (scope.selections(script) or scope.decisions(script)):
         return None
     return {"digest": script.digest, "schedule": script.to_data()}
 

@@ -108,4 +108,5 @@ class Job:
 
 def _unscheduled(build: Build) -> bool:
     artifacts = (each.artifact(target) for each in build.variants for target in each.targets)
-    return all(artifact.manifest.notes.get("scheduled") == [] for artifact in artifacts)
+    notes = [artifact.manifest.notes for artifact in artifacts]
+    return all(each.get("scheduled") == [] and "decisions" not in each for each in notes)

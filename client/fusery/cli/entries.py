@@ -54,7 +54,8 @@ def _what(entry: Data) -> str:
             return f"{entry['build']} {entry['reason']}".rstrip()
         case "tune":
             choices = json.dumps(entry["best"]["choices"]) if entry["best"] else "the default"
-            return f"kernel {entry['kernel'][:_SHORT]} for {entry['target']}: {choices}"
+            what = "graph" if "graph" in entry else "kernel"
+            return f"{what} {entry['kernel'][:_SHORT]} for {entry['target']}: {choices}"
         case "delete":
             if "reason" in entry:  # a repair
                 return f"{entry['keys'][0]}: {entry['reason']}"

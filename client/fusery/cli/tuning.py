@@ -7,6 +7,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
+from fusery.cli.arrays import read_inputs
 from fusery.cli.command import Command, client_of, positive, progress, report
 from fusery.cli.compiling import add_at_option, add_model_options, build_settings, read_model
 from fusery.documents import Data
@@ -25,9 +26,21 @@ def _options(parser: ArgumentParser) -> None:
         help="how long to search (default: %(default)s)",
     )
     parser.add_argument(
+        "-i",
+        "--inputs",
+        action="append",
+        metavar="FILE",
+        help="a .npz file of one call's inputs; repeat it for more calls (default: made up)",
+    )
+    parser.add_argument(
+        "--scope",
+        choices=("model", "kernels"),
+        help="time the whole model, or its kernels one by one (default: the model, if it can)",
+    )
+    parser.add_argument(
         "--on",
         choices=("worker", "client"),
-        help="where candidates are timed (default: a worker, if it can)",
+        help="where single kernels are timed (default: a worker, if it can)",
     )
     parser.add_argument(
         "--concurrency",
@@ -86,6 +99,8 @@ def _tune(arguments: Namespace) -> None:
     with progress() as show:
         show(f"reading {arguments.model}")
         graph = read_model(arguments)
+        names = [port.name for port in graph.binding.inputs if not port.weight]
+        calls = arguments.inputs and [read_inputs([path], names) for path in arguments.inputs]
         usual = signal.signal(signal.SIGINT, interrupted)
         try:
             result = client_of(arguments).tune(
@@ -94,6 +109,8 @@ def _tune(arguments: Namespace) -> None:
                 target=settings["targets"][0],
                 schedule=settings["schedule"],
                 options=settings["options"],
+                scope=arguments.scope,
+                inputs=calls,
                 on=arguments.on,
                 concurrency=arguments.concurrency,
                 timeout_s=arguments.timeout,

@@ -19,7 +19,7 @@ FORMAT, VERSION = "fusery.explanation", 1
 Ask: TypeAlias = Callable[[list[str] | None], Data]
 Which: TypeAlias = int | str | None  # a kernel's number, the start of its hash, or all kernels
 
-_PLAN_STAGES = ("fuse", "memory")
+_PLAN_STAGES = ("decisions", "fuse", "memory")
 _NOT_THE_PROGRAM = (*_PLAN_STAGES, "schedule")  # so that nothing is diffed against these
 
 
@@ -38,7 +38,7 @@ class Explanation:
         self._listings: dict[str, dict[str, str]] = {}  # by kernel hash and stage
         self._keep(data)
         self.kernels, self.refusals, self.memory = facts.kernels, facts.refusals, facts.memory
-        self.values, self.threads = facts.values, facts.threads
+        self.values, self.threads, self.decisions = facts.values, facts.threads, facts.decisions
         promotions = promotion_notes(graph) if options.float_type in (None, "float64") else []
         self.notes = promotions + facts.notes
 
@@ -56,6 +56,8 @@ class Explanation:
             return self._each(self.text, kernel)
         if stage in self._graphs:
             return str(self._graphs[stage])
+        if stage == "decisions":
+            return texts.decisions(self.decisions) or "none"
         if stage == "fuse":
             return texts.kernels(self._facts, chosen)
         if stage == "memory":
@@ -104,6 +106,7 @@ class Explanation:
         parts = [
             f"graph {self.graph_hash:.12} for {self.target}\n{texts.overview(self._facts)}",
             texts.kernels(self._facts, per_call, brief=True),
+            texts.decisions(each for each in self.decisions if each.answer != each.default),
             texts.memory_totals(self._facts),
             texts.threads(self._facts),
             *(f"note: {note}" for note in self.notes),

@@ -86,6 +86,16 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Decision:
+    """A question of the planner's, which a schedule may answer."""
+
+    key: str
+    answer: Any
+    default: Any
+    options: list[Any]
+
+
+@dataclass(frozen=True)
 class Buffer:
     id: int  # which its copy on the other device shares
     value: int | None  # what it holds, or what it is made for
@@ -133,6 +143,7 @@ class Facts:
     output_names: list[str]
     kernels: list[Kernel]
     refusals: list[Refusal]
+    decisions: list[Decision]
     memory: MemoryPlan
     notes: list[str]
     dims: dict[str, list[int]]  # the bounds of each
@@ -191,6 +202,7 @@ class Facts:
             list(map(printable, graph.output_names)),
             list(map(kernel, data["kernels"])),
             [Refusal(**item) for item in data["refusals"]],
+            [Decision(**item) for item in data.get("decisions", [])],
             MemoryPlan(**data["memory"] | {"buffers": buffers, "transfers": transfers}),
             [printable(anonymous.restore(note)) for note in data["notes"]],
             {dim.name: list(dim.range) for dim in graph.dims},

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
 
-from fusery.explain.facts import AT_LOAD, EACH_CALL, Buffer, Facts, Kernel
+from fusery.explain.facts import AT_LOAD, EACH_CALL, Buffer, Decision, Facts, Kernel
 from fusery.placement import CPU
 
 
@@ -54,6 +55,16 @@ def threads(facts: Facts) -> str:
         f"is serial; 16 cores would be {call.busy_on_16:.0%} busy, or {call.busy_on_mixed:.0%} if "
         "8 were half as fast"
     )
+
+
+def decisions(chosen: Iterable[Decision]) -> str:
+    """As a schedule's `fusery.decisions` spells them."""
+    lines = []
+    for each in chosen:
+        key, answer, default, options = map(json.dumps, astuple(each))
+        overruled = f", in place of {default}" if answer != default else ""
+        lines.append(f"{key} = {answer}  # of {options}{overruled}")
+    return "\n".join(lines)
 
 
 def memory_totals(facts: Facts) -> str:

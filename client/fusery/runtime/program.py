@@ -90,23 +90,28 @@ class Program:
             values = self._signature.bind(arguments, named)
         else:
             values = list(self.made_up_inputs().values())
+        timed = self.timed(values)
+        steps = [replace(x, label=renamed(x.label, self._callee.names)) for x in self.manifest.run]
+        return profile.measure(steps, lambda: timed()[1])
+
+    def timed(self, values: Sequence[Any]) -> Callable[[], tuple[Any, Array]]:
+        """A call of `flat` that updates nothing, and also gives the nanoseconds of each step."""
         given = [self._as_called(value, port) for value, port in zip(values, self.ports)]
         nanoseconds = np.zeros(len(self.manifest.run), np.uint64)
         timed = self._callee.function(nanoseconds)
 
-        def time_steps() -> Array:
+        def time_steps() -> tuple[Any, Array]:
             donors = self._donors.values()
             copies = [array.copy() if i in donors else array for i, array in enumerate(given)]
             state = [self.state[name].copy() for name in self._kept]
             views = [x if isinstance(x, DeviceArray) else None for x in (*copies, *state)]
             if any(views):
-                DeviceCaller(self._callee, nanoseconds)([*copies, *state], views)
+                result = DeviceCaller(self._callee, nanoseconds)([*copies, *state], views)
             else:
-                self._convert_and_call(lambda *dense: timed(*dense, *state), copies)
-            return nanoseconds.copy()
+                result = self._convert_and_call(lambda *dense: timed(*dense, *state), copies)
+            return result, nanoseconds.copy()
 
-        steps = [replace(x, label=renamed(x.label, self._callee.names)) for x in self.manifest.run]
-        return profile.measure(steps, time_steps)
+        return time_steps
 
     def _as_called(self, value: Any, port: Port) -> AnyArray:
         """The value as an array, on the GPU if a call would use it there."""

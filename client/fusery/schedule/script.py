@@ -102,15 +102,19 @@ class Schedule:
         return ResolvedSchedule(self, answer, solution.metadata)
 
     def for_kernels(
-        self, selections: Mapping[str, Mapping[str, Selection]], target: str | None = None
+        self,
+        selections: Mapping[str, Mapping[str, Selection]],
+        target: str | None = None,
+        decisions: Mapping[str, Selection] | None = None,
     ) -> "Schedule":
         """A copy that makes its choices kernel by kernel, with "*" for those not listed.
 
         A kernel that this script does not apply to takes them for its built-in schedule, though
-        with a `target` only when it is built for that one.
+        with a `target` only when it is built for that one. So does the planner take `decisions`.
         """
         chosen = {kernel: _plain_all(each) for kernel, each in selections.items()}
-        answer = self._ask("assign", selections=chosen, only=target)
+        answers = _plain_all(decisions or {})
+        answer = self._ask("assign", selections=chosen, only=target, decisions=answers)
         copy = Schedule(answer["text"], self.sequence, name=self.source.name, client=self.client)
         copy._description = answer
         return copy

@@ -4,8 +4,9 @@ import ctypes
 import statistics
 import time
 import weakref
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from fusery.graph.spec import Array
 from fusery.runtime import abi, memory
 from fusery.runtime.library import Library, Runtime
 from fusery.tuning.sample import Sample
+
+T = TypeVar("T")
 
 _MARGIN, _CANARY = 4096, 0xA5  # around each operand, to show a write out of bounds
 _TURN_S = 0.004  # how long one contender runs before the next has its turn
@@ -59,6 +62,27 @@ def _succeed(runtime: Runtime, status: int) -> None:
         raise TargetError(f"the kernel cannot run: {runtime.status_text(status).decode()}")
 
 
+def in_turns(contenders: Sequence[Callable[[], T]], seconds: float) -> list[list[T]]:
+    """Each contender's time in each round. They take turns, so that noise hits all alike."""
+    times: list[list[T]] = [[] for _ in contenders]
+    order = list(zip(contenders, times))
+    deadline = time.perf_counter() + seconds
+    while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for turn, own in order:
+            own.append(turn())
+        order.reverse()
+    return times
+
+
+def verdict(own: Sequence[float], usual: Sequence[float]) -> Data:
+    """From a candidate's seconds in each round, and those of what it raced."""
+    ratios = [ours / theirs for ours, theirs in zip(own, usual)]
+    score, default_seconds = statistics.median(ratios), statistics.median(usual)
+    wins = sum(ratio < 1 for ratio in ratios) / len(ratios)
+    metadata = {"default_seconds": default_seconds, "wins": wins, "turns": len(ratios)}
+    return {"status": "ok", "value": score * default_seconds, "score": score, "metadata": metadata}
+
+
 class Bench:
     """One set of operands, on which every contender runs."""
 
@@ -83,17 +107,7 @@ class Bench:
         if rejection := self.rejection(code):
             return rejection
         own, *others = self.race([code, default] if default else [code], seconds)
-        usual = others[0] if others else own
-        ratios = [ours / theirs for ours, theirs in zip(own, usual)]
-        score, default_seconds = statistics.median(ratios), statistics.median(usual)
-        wins = sum(ratio < 1 for ratio in ratios) / len(ratios)
-        metadata = {"default_seconds": default_seconds, "wins": wins, "turns": len(ratios)}
-        return {
-            "status": "ok",
-            "value": score * default_seconds,
-            "score": score,
-            "metadata": metadata,
-        }
+        return verdict(own, others[0] if others else own)
 
     def rejection(self, code: Code) -> Data | None:
         try:
@@ -118,17 +132,9 @@ class Bench:
         return max(int(self._nanoseconds[code.launch]), 1) * 1e-9
 
     def race(self, contenders: Sequence[Code], seconds: float) -> list[list[float]]:
-        """Each contender's time in each round. They take turns, so that noise hits all alike."""
-        times: list[list[float]] = [[] for _ in contenders]
         for code in contenders:
             self._steps(code, 0, 0)
-        order = list(zip(contenders, times))
-        deadline = time.perf_counter() + seconds
-        while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-            for code, own in order:
-                own.append(self._turn(code))
-            order.reverse()
-        return times
+        return in_turns([partial(self._turn, code) for code in contenders], seconds)
 
     def _steps(self, code: Code, first: int, end: int) -> None:
         """An end of 0 means all of them."""

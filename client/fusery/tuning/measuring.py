@@ -19,6 +19,7 @@ from fusery.schedule.choices import Selection
 from fusery.service.calls import GetBlob
 from fusery.service.protocol import Service
 from fusery.tuning.bench import Bench, Loaded
+from fusery.tuning.model_bench import ModelBench
 from fusery.tuning.sample import Sample
 
 _GLANCE_S = 0.05
@@ -48,27 +49,24 @@ class Measurer:
     """Answers the questions of a search."""
 
     def __init__(
-        self, service: Service, evaluator: Evaluator | None, stopped: threading.Event
+        self,
+        service: Service,
+        evaluator: Evaluator | None,
+        model: ModelBench | None,
+        stopped: threading.Event,
     ) -> None:
+        self._model = model
         self._service, self._evaluator, self._stopped = service, evaluator, stopped
         self._bench = functools.lru_cache(1)(
             lambda name: Bench(Sample.from_bytes(self._blob(name)))
         )
-        self._library = functools.lru_cache(2)(self._load)
+        self._artifact = functools.lru_cache(2)(self._fetch)
+        self._library = functools.lru_cache(2)(lambda name: Loaded(self._artifact(name)))
         self._runtime = functools.cache(self._blob)
 
     def answer(self, question: Data) -> Data:
-        bench = self._bench(question["sample"])
-        default = self._library(question["default"]) if question["default"] else None
-        code = self._library(question["code"])
         cancelled, verdict = threading.Event(), Future[Data]()
-
-        def judge() -> Data:
-            if self._evaluator is None:
-                return bench.judge(code, default, question["seconds"])
-            naming = {name: question[name] for name in ("index", "kernel", "choices", "digest")}
-            candidate = Candidate(**naming, run=lambda: bench.run(code), cancelled=cancelled)
-            return bench.rejection(code) or _evaluated(self._evaluator, candidate)
+        judge = self._judge(question, cancelled)
 
         def work() -> None:
             try:
@@ -92,11 +90,26 @@ class Measurer:
         error = WaitError(f"measuring took more than {question['timeout_s']:g} s")
         return {"status": "timeout", "error": error.to_problem()}
 
-    def _load(self, name: str) -> Loaded:
+    def _judge(self, question: Data, cancelled: threading.Event) -> Callable[[], Data]:
+        """What is to be measured is fetched now, since the time for that does not count."""
+        if self._model and "sample" not in question:
+            builds = self._artifact(question["code"]), self._artifact(question["default"])
+            how = question["seconds"], question["elsewhere"]
+            return functools.partial(self._model.judge, *builds, *how)
+        bench = self._bench(question["sample"])
+        default = self._library(question["default"]) if question["default"] else None
+        code, evaluator = self._library(question["code"]), self._evaluator
+        if evaluator is None:
+            return lambda: bench.judge(code, default, question["seconds"])
+        naming = {name: question[name] for name in ("index", "kernel", "choices", "digest")}
+        candidate = Candidate(**naming, run=lambda: bench.run(code), cancelled=cancelled)
+        return lambda: bench.rejection(code) or _evaluated(evaluator, candidate)
+
+    def _fetch(self, name: str) -> Artifact:
         manifest = Manifest.from_bytes(self._blob(name))
         library, runtime = manifest.blobs["library"], manifest.blobs["runtime"]
         blobs = {library: self._blob(library), runtime: self._runtime(runtime)}
-        return Loaded(Artifact(manifest, blobs))
+        return Artifact(manifest, blobs)
 
     def _blob(self, name: str) -> bytes:
         """Not through the cache, as nothing will want it again."""

@@ -8,6 +8,7 @@ from fusery.documents import Data
 from fusery.errors import FuseryError
 from fusery.schedule import Schedule
 from fusery.schedule.choices import Selection
+from fusery.tuning import keys
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class KernelResult:
 
 @dataclass(frozen=True, repr=False)
 class TuneResult:
-    """It prints as a table of each kernel before and after."""
+    """It prints as the times before and after, with what has changed."""
 
     schedule: Schedule
     kernels: list[KernelResult]
@@ -56,6 +57,7 @@ class TuneResult:
     cancelled: bool
     job: str
     timed: bool  # whether the values are seconds, rather than an evaluator's
+    scope: str  # "kernels"; or "model", which then stands in `kernels` as the only one
 
     @property
     def speedup(self) -> float:
@@ -67,6 +69,7 @@ class TuneResult:
         trials = [vars(t) | {"error": t.error and t.error.to_problem()} for t in self.trials]
         return {
             "job": self.job,
+            "scope": self.scope,
             "cancelled": self.cancelled,
             "speedup": self.speedup,
             "schedule": self.schedule.text,
@@ -75,6 +78,19 @@ class TuneResult:
         }
 
     def __repr__(self) -> str:
+        return self._changes() if self.scope == "model" else self._table()
+
+    def _changes(self) -> str:
+        before, after = self._totals()
+        times = f"{before * 1e3:.4g} ms before and {after * 1e3:.4g} ms after"
+        lines = [f"{self.speedup:.2f}× from {len(self.trials)} trials: {times}"]
+        choices = self.kernels[0].choices
+        for kernel, knobs in keys.knobs_in(choices).items():
+            lines.append(f"  kernel {kernel:.8}: {' '.join(f'{k}={v}' for k, v in knobs.items())}")
+        lines += [f"  {key} = {answer}" for key, answer in keys.decisions_in(choices).items()]
+        return "\n".join(lines)
+
+    def _table(self) -> str:
         unit, scale = (" µs", 1e6) if self.timed else ("", 1)
 
         def row(name: str, before: float, after: float, tried: int, rest: str) -> str:

@@ -1,13 +1,16 @@
 """Follows a search's events: answers its questions, and makes a result of the rest."""
 
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, Protocol, TypeAlias
 
 from fusery import targets
 from fusery.documents import Data
 from fusery.errors import ArgumentError, CancelledError, FuseryError
+from fusery.formats.artifact import Artifact
 from fusery.graph import Graph
 from fusery.options import Options
 from fusery.schedule import Schedule
@@ -19,7 +22,9 @@ from fusery.service.connection import Connected, Connection
 from fusery.service.protocol import ENDED
 from fusery.sizes.solving import check_range
 from fusery.sizes.text import renamed
+from fusery.tuning import keys
 from fusery.tuning.measuring import Evaluator, Measurer
+from fusery.tuning.model_bench import ModelBench
 from fusery.tuning.processors import processor_for
 from fusery.tuning.results import KernelResult, Trial, TuneResult
 from fusery.tuning.settings import Settings
@@ -31,11 +36,17 @@ _GLANCE_S = 0.1
 _LOOK_EVERY = 5  # glances
 
 
+class Compiling(Connected, Protocol):
+    def compile(self, graph: Graph, *, targets: Sequence[str], options: Any) -> Any: ...
+
+
 def tune(
-    client: Connected,
+    client: Compiling,
     graph: Graph,
     budget_s: float,
     *,
+    scope: str | None = None,
+    inputs: Any = None,
     target: str = "host",
     schedule: Any = None,
     options: Any = None,
@@ -53,24 +64,78 @@ def tune(
         raise ArgumentError(f"tune takes no argument '{min(unknown)}'")
     target = targets.resolve(target)
     here = processor_for(target)
-    settings = Settings(budget_s, processor=here, evaluated=evaluator is not None, **how)
+    settings = Settings(
+        budget_s, processor=here, evaluated=evaluator is not None, scope=scope or "model", **how
+    )
     script = None if schedule in (None, TUNED) else Schedule(as_schedule(schedule), client=client)
+    sizes = _numbered(settings.sizes or {}, graph)
+    obstacles = {
+        'scope="kernels"': settings.scope == "kernels",
+        "a GPU target": targets.backend(target) != "cpu",
+        "a target that does not run here": here is None,
+        'on="worker"': settings.on == "worker",
+        "a script": script is not None,
+        "an evaluator or a selector": bool(evaluator or selector),
+        "trace": settings.trace,
+    }
+    obstacle = next((name for name, holds in obstacles.items() if holds), None)
+    insists, model = scope == "model" or inputs is not None, None
+    if obstacle and insists:
+        raise ArgumentError(
+            f"with {obstacle}, kernels are tuned one by one, and not the whole model",
+            hint="leave that out, or else leave out scope and inputs",
+        )
+    if not obstacle:
+        [default] = client.compile(graph, targets=[target], options=options).variants
+        model = _model_bench(graph, default.artifact(target), inputs, settings.sizes or {}, insists)
+    settings = replace(settings, scope="model" if model else "kernels", sizes=sizes)
     payload = vars(settings) | {
         "options": Options.of(options).to_data(),
         "schedule": script and script.source.to_data(),
-        "sizes": _numbered(settings.sizes or {}, graph),
+        "calls": model.digest if model else "",
     }
     session = _Session(client.connection, graph, target, payload, on_event or (lambda event: None))
-    session.follow(evaluator, cancel or threading.Event())
+    session.follow(evaluator, model, cancel or threading.Event())
     selector = selector or (_lowest if evaluator else None)
     kernels = [session.outcome(kernel, selector) for kernel in session.kernels.values()]
     chosen = {each.kernel: each.choices for each in kernels if each.choices != each.default}
-    if script is None:
+    if session.is_whole:
+        choices = kernels[0].choices
+        tuned = Schedule(EMPTY, client=client).for_kernels(
+            keys.knobs_in(choices), target, keys.decisions_in(choices)
+        )
+    elif script is None:
         tuned = Schedule(EMPTY, client=client).for_kernels(chosen, target)
     else:
         tuned = script.for_kernels({OTHERS: kernels[0].default, **chosen})
     trials = [Trial.from_data(data) for _, data in sorted(session.trials.items())]
-    return TuneResult(tuned, kernels, trials, session.cancelled, session.task.id, not evaluator)
+    return TuneResult(
+        tuned,
+        kernels,
+        trials,
+        session.cancelled,
+        session.task.id,
+        not evaluator,
+        "model" if session.is_whole else "kernels",
+    )
+
+
+def _model_bench(
+    graph: Graph, default: Artifact, inputs: Any, sizes: Mapping[str, int], insists: bool
+) -> ModelBench | None:
+    """None if the model does not run on made-up inputs, though its kernels still can."""
+    if inputs is not None and sizes:
+        raise ArgumentError("the inputs have their own sizes", hint="give inputs or sizes")
+    try:
+        return ModelBench(graph, default, inputs, sizes)
+    except FuseryError as error:
+        if inputs is None:
+            error.hint = "it was given made-up inputs, so pass real ones"
+        if insists:
+            raise
+        message = f"tuning kernels one by one, since on made-up inputs {error.message}; pass inputs"
+        warnings.warn(message, stacklevel=4)
+        return None
 
 
 def _numbered(sizes: Mapping[str, int], graph: Graph) -> dict[str, int]:
@@ -110,13 +175,15 @@ class _Session:
         self._names = {new: own for own, new in graph.numbered_dims.items()}
         self.kernels: dict[str, Data] = {}
         self.trials: dict[int, Data] = {}
-        self.cancelled = False
+        self.cancelled = self.is_whole = False
         self._stopped, self._over = threading.Event(), threading.Event()
 
-    def follow(self, evaluator: Evaluator | None, cancel: threading.Event) -> None:
+    def follow(
+        self, evaluator: Evaluator | None, model: ModelBench | None, cancel: threading.Event
+    ) -> None:
         watcher = threading.Thread(target=self._watch, args=(cancel,), daemon=True)
         watcher.start()
-        measurer = Measurer(self.service, evaluator, self._stopped)
+        measurer = Measurer(self.service, evaluator, model, self._stopped)
         try:
             for event in self.task.events():
                 if event.get("type") != "question":
@@ -154,6 +221,7 @@ class _Session:
             case "answer":
                 return
             case "search_start":
+                self.is_whole = event.get("scope") == "model"
                 for kernel in event["kernels"]:
                     kernel["label"] = renamed(kernel["label"], self._names)
                 self.kernels = {kernel["kernel"]: dict(kernel) for kernel in event["kernels"]}

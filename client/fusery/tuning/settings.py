@@ -21,6 +21,8 @@ class Settings:
     processor: str | None = None  # the client's, if it can run the target
     evaluated: bool = False  # by the user's own function, whose values are not shared
     sizes: dict[str, int] | None = None  # at which open ones are timed, by the dims' names
+    scope: str = "kernels"  # or "model"
+    calls: str = ""  # a digest of the shapes at which a whole model is timed
 
     def __post_init__(self) -> None:
         limits = {
@@ -36,6 +38,8 @@ class Settings:
                 )
         if self.on not in (None, "worker", "client"):
             raise ArgumentError(f'on is "worker" or "client", not {self.on!r:.40}')
+        if self.scope not in ("model", "kernels"):
+            raise ArgumentError(f'scope is "model" or "kernels", not {self.scope!r:.40}')
         if self.evaluated and self.on == "worker":
             raise ArgumentError("an evaluator runs on the client", hint='leave out on="worker"')
         if not isinstance(self.processor, str | None):

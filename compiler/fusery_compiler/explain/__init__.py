@@ -47,6 +47,10 @@ def describe_plan(graph: Graph, plan: Plan, recorder: Recorder, target: str) -> 
         "stages": stages,
         "kernels": reader.kernels(),
         "refusals": reader.refusals(),
+        "decisions": [
+            {"key": key, "answer": x.answer, "default": x.default, "options": sorted(x.options)}
+            for key, x in recorder.stages["decisions"].items()
+        ],
         "memory": reader.memory(),
         "notes": _fallbacks(fusion.graph, target),
     }

@@ -13,7 +13,7 @@ from fusery.graph import Node
 from fusery.graph.node import current_origin
 from fusery.schedule.choices import Selection
 
-T = TypeVar("T", bool, int, str)
+T = TypeVar("T", bound=int | str)
 
 
 @dataclass

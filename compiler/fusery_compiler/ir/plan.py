@@ -146,6 +146,7 @@ class Plan:
     given_dims: tuple[Dim, ...] = ()  # their values are one more input
     defined_dims: tuple[Dim, ...] = ()  # and theirs one more output
     largest_buffers: tuple[int, ...] = ()  # open bytes that the arena holds at once
+    decisions: dict[str, Any] = field(default_factory=dict)  # those that overruled their defaults
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ def encode_plan(plan: Plan) -> bytes:
         "defined_dims": list(map(text.to_data, plan.defined_dims)),
         "largest_buffers": list(map(text.to_data, plan.largest_buffers)),
     }
+    if not plan.decisions:
+        del fields["decisions"]
     steps = (*plan.prepare, *plan.run)
     has_bodies = any(isinstance(step, Jump) or getattr(step, "origin", "") for step in steps)
     return _document(PLAN_FORMAT, fields, 3 if has_bodies else 2)

@@ -101,6 +101,7 @@ def link(
         given_dims=plan.given_dims,
         defined_dims=plan.defined_dims,
         largest_buffers=plan.largest_buffers,
+        notes={"decisions": plan.decisions} if plan.decisions else {},
     )
     return Artifact(manifest, {digests[role]: data for role, data in blobs.items()})
 

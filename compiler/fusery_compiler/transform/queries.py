@@ -64,7 +64,8 @@ def _assign(script: Script, request: Data) -> Data:
     if not all(isinstance(each, dict) for each in chosen.values()):
         raise ArgumentError("selections must give a dictionary for each kernel")
     target = _field(request, "only", str, None)
-    return _describe(scope.with_selections(script, chosen, target), request)
+    script = scope.with_selections(script, chosen, target)
+    return _describe(scope.with_decisions(script, _field(request, "decisions", dict, {})), request)
 
 
 def _apply(script: Script, request: Data) -> Data:

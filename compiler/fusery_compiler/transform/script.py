@@ -20,7 +20,9 @@ from fusery_compiler.transform.smt import Undecided
 ScriptLike: TypeAlias = "str | bytes | ir.Module | ir.Operation | ir.OpView"
 KERNELS = "fusery.kernels"  # on the module: the kernels that the script is for
 SELECTIONS = "fusery.selections"  # on the module: choices made kernel by kernel
+DECISIONS = "fusery.decisions"  # on the module: answers to the planner's questions
 TARGET = "fusery.target"  # on the module: the one whose built-in schedules those are for
+SCOPE = KERNELS, SELECTIONS, DECISIONS, TARGET
 _NAMED_SEQUENCE = "transform.named_sequence"
 _TOP_LEVEL = ("transform.sequence", "transform.with_pdl_patterns")
 
@@ -45,7 +47,7 @@ class Script:
         self.sequences: dict[str, ir.Operation] = {}
         self.strays: list[str | None] = []  # where top-level transforms lie that would not run
         holder = _entry(root, sequence).parent
-        for key in (KERNELS, SELECTIONS, TARGET):
+        for key in SCOPE:
             if key in holder.attributes:
                 self.module.operation.attributes[key] = holder.attributes[key]
         for view in holder.regions[0].blocks[0]:

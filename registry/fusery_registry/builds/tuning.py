@@ -1,4 +1,4 @@
-"""What the tuner has learnt: a record for each kernel, target and processor model."""
+"""What the tuner has learnt: a record for each kernel or model, target and processor."""
 
 import secrets
 import time
@@ -9,15 +9,15 @@ from fusery.documents import Data
 from fusery_registry.stores import Store, records
 from fusery_registry.stores.records import digest_of
 
-BUILT_IN = "built-in"
+BUILT_IN, WHOLE_MODEL = "built-in", "whole model"
 GENERATION = "tuning/generation"
 
 
 @dataclass(frozen=True)
 class TuningKey:
-    kernel: str
+    kernel: str  # its hash, or for a WHOLE_MODEL the graph's
     target: str
-    script: str  # the digest of a user's, or BUILT_IN
+    script: str  # the digest of a user's, BUILT_IN or WHOLE_MODEL
     options: Data
     processor: str
 

@@ -1,7 +1,7 @@
 """Every kind of job, by name."""
 
-from fusery_workers.kinds import building, explaining, schedules
-from fusery_workers.kinds.tuning import candidates, search
+from fusery_workers.kinds import building, explaining, schedules, tuning
+from fusery_workers.kinds.tuning import candidates, variants
 from fusery_workers.run import Kind
 
 KINDS = {
@@ -12,6 +12,7 @@ KINDS = {
     "kernels": Kind(building.compile_batch),
     "schedule": Kind(schedules.query, public=True),
     "alias": Kind(schedules.alias),
-    "tune": Kind(search.tune, public=True),
+    "tune": Kind(tuning.tune, public=True),
     "candidate": Kind(candidates.compile_candidate),
+    "variant": Kind(variants.build_variant),
 }

@@ -8,9 +8,9 @@ from fusery.documents import Data
 from fusery.errors import CompileError, ScheduleError
 from fusery.formats.artifact import Manifest
 from fusery.service.protocol import DEFAULT_SCHEDULE
-from fusery_compiler.ir.plan_format import decode_plan
+from fusery.tuning.keys import decisions_in
 from fusery_registry.builds.catalog import ArtifactKey
-from fusery_registry.builds.tuning import BUILT_IN, TuningKey
+from fusery_registry.builds.tuning import BUILT_IN, WHOLE_MODEL, TuningKey
 from fusery_workers.run import Run
 
 STEPS = "fusery_workers.schedule_steps"
@@ -74,16 +74,18 @@ def settle(run: Run, question: Data) -> Data:
 
 
 def _tuned(run: Run, question: Data) -> Data | None:
-    """The best known choices for the kernels of a graph."""
+    """The best known decisions for a graph, and choices for the kernels that those lead to."""
     target, options = question["target"], question["options"]
+
+    def best(subject: str, script: str) -> Data:
+        key = TuningKey(subject, target, script, options, question["processor"])
+        return dict((run.registry.tuning.best(key) or {}).get("choices", {}))
+
     where = {"target": target, "options": options}
     arguments = {"graph": run.graph(question["graph"]), "place": question.get("place"), **where}
-    sources = decode_plan(run.isolated("fusery_workers.steps:plan", arguments)["plan"]).kernels
-    bests = {}
-    for name in sources:
-        key = TuningKey(name, target, BUILT_IN, options, question["processor"])
-        if best := run.registry.tuning.best(key):
-            bests[name] = best["choices"]
-    arguments = {"bests": bests, "sources": {name: sources[name] for name in bests}, **where}
-    settled: Data | None = run.isolated(f"{STEPS}:settle_tuned", arguments)
+    answers = decisions_in(best(question["graph"], WHOLE_MODEL))
+    planned = run.isolated(f"{STEPS}:plan_tuned", arguments | {"answers": answers})
+    bests = {name: found for name in planned["sources"] if (found := best(name, BUILT_IN))}
+    planned["sources"] = {name: planned["sources"][name] for name in bests}
+    settled: Data | None = run.isolated(f"{STEPS}:settle_tuned", planned | where | {"bests": bests})
     return settled

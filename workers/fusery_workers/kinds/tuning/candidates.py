@@ -10,6 +10,7 @@ from fusery_registry.builds.catalog import KernelKey
 from fusery_workers.kinds.schedules import STEPS, blaming_script
 from fusery_workers.run import Run
 
+NOT_MEASURED = FuseryError("the client's answer is not a measurement").to_problem()
 _ABSENCE_S = 30.0  # beyond a candidate's timeout, after which a silent client is taken to be gone
 
 
@@ -35,10 +36,22 @@ def compile_candidate(run: Run) -> Data:
         return {"code": registry.blobs.put(kernel), "events": events}
     arguments = {"source": subject["source"], "kernel": kernel, "target": target}
     linked = run.isolated(f"{STEPS}:link_candidate", arguments)
+    return {"code": put_program(run, linked), "events": events}
+
+
+def put_program(run: Run, linked: Data) -> str:
+    """Store it for a client to fetch, and give the blob of its manifest."""
     for digest, blob in linked["blobs"].items():
-        if not registry.blobs.has(digest):
-            registry.blobs.put(blob)
-    return {"code": registry.blobs.put(linked["manifest"]), "events": events}
+        if not run.registry.blobs.has(digest):
+            run.registry.blobs.put(blob)
+    return run.registry.blobs.put(linked["manifest"])
+
+
+def stored(run: Run, digest: str) -> bytes:
+    data = run.registry.blobs.find(digest)
+    if data is None:
+        raise UnavailableError("a candidate is no longer in the store")
+    return data
 
 
 def failed(problem: Data) -> Data:
@@ -52,18 +65,12 @@ def failed(problem: Data) -> Data:
 
 
 def measure_here(run: Run, source: str, dims: list[int], question: Data) -> Data:
-    def blob(digest: str) -> bytes:
-        data = run.registry.blobs.find(digest)
-        if data is None:
-            raise UnavailableError("a candidate is no longer in the store")
-        return data
-
     arguments = {
         "source": source,
         "dims": dims,
         "target": run.payload["target"],
-        "code": blob(question["code"]),
-        "default": question["default"] and blob(question["default"]),
+        "code": stored(run, question["code"]),
+        "default": question["default"] and stored(run, question["default"]),
         "seconds": question["seconds"],
     }
     try:
@@ -105,4 +112,4 @@ def _verdict(answer: Data) -> Data:
                 return {"status": "ok", "value": value, "score": score, "metadata": metadata}
         case {"status": "failed" | "timeout" | "cancelled" as status}:
             return {"status": status, "error": answer.get("error")}
-    return failed(FuseryError("the client's answer is not a measurement").to_problem())
+    return failed(NOT_MEASURED)

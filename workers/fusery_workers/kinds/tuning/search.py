@@ -1,4 +1,4 @@
-"""A search, round by round: candidates compile as child jobs, and are then measured one by one.
+"""A search of single kernels, in rounds: candidates compile as child jobs, and are then measured.
 
 The job is suspended while its children run, so nothing of its own compiles while it times.
 """
@@ -21,11 +21,7 @@ _TRIAL_S, _CONFIRMATION_S = 0.08, 0.4  # how long a candidate races the default
 _OVERHEAD_S = 0.3  # of each measurement, roughly
 
 
-def tune(run: Run) -> Data | Suspend:
-    return _Search(run).advance()
-
-
-class _Search:
+class KernelsSearch:
     def __init__(self, run: Run) -> None:
         self.run, self.settings = run, Settings.of(run.payload)
         options = Options.of(run.payload.get("options")).to_data()

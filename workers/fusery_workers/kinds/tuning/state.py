@@ -7,7 +7,16 @@ from fusery.documents import Data
 MARGIN = 0.97  # of the default's time, which a winner must stay under
 _WINS = 0.75  # the share of the turns in which it must be faster, too
 _FINALISTS = 3
-_MOST_ELSEWHERE = 1.1  # of the default's time, at other values of open sizes
+MOST_ELSEWHERE = 1.1  # of the default's time, at other values of open sizes
+
+
+def stands(trial: Data, is_holder: bool) -> bool:
+    """A newcomer has to be clearly faster than the default; the holder only no slower."""
+    if trial["metadata"].get("elsewhere", 0) > MOST_ELSEWHERE:
+        return False
+    if is_holder:
+        return bool(trial["score"] <= 1)
+    return bool(trial["score"] < MARGIN and trial["metadata"].get("wins", 0) >= _WINS)
 
 
 @dataclass
@@ -42,16 +51,8 @@ class KernelSearch:
         return [{"choices": trial["choices"], "digest": digest} for digest, trial in found.items()]
 
     def winner(self, retimed: list[Data]) -> Data | None:
-        """A newcomer has to be clearly faster than the default; the holder only no slower."""
-
-        def stands(trial: Data) -> bool:
-            if trial["metadata"].get("elsewhere", 0) > _MOST_ELSEWHERE:
-                return False
-            if self.best and trial["digest"] == self.best["digest"]:
-                return bool(trial["score"] <= 1)
-            return bool(trial["score"] < MARGIN and trial["metadata"].get("wins", 0) >= _WINS)
-
-        standing = [trial for trial in retimed if trial["status"] == "ok" and stands(trial)]
+        holder = self.best and self.best["digest"]
+        standing = [x for x in retimed if x["status"] == "ok" and stands(x, x["digest"] == holder)]
         return min(standing, key=lambda trial: trial["score"], default=None)
 
 

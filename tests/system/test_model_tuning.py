@@ -1,0 +1,140 @@
+"""The search of a whole model, through the service. A rigged clock says which choices are fast."""
+
+import numpy as np
+import pytest
+
+import fusery as fy
+from fusery import targets
+from fusery.cli import main
+from fusery.errors import ArgumentError, FuseryError, ScheduleError
+from fusery.runtime import Program
+from fusery.schedule.source import EMPTY
+from fusery.tuning import model_bench
+
+TARGET, FOREVER = targets.host(), 600
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture
+def client(service, tmp_path):
+    return service.client(tmp_path)
+
+
+def layer(rows):
+    """Each test has a shape, and so records, of its own."""
+    x, w = fy.Spec((rows, 24), "float32"), RANDOM.standard_normal((24, 16), np.float32)
+    return fy.trace(lambda x: np.tanh(x @ w), x), w
+
+
+def rig(monkeypatch, seconds):
+    """A product takes what `seconds` makes of the manifest and the shape of the first input."""
+    timed = Program.timed
+
+    def rigged(program, values):
+        call, each = timed(program, values), seconds(program.manifest, values[0].shape)
+        steps = [each * 1e9 if "matmul" in step.label else 1 for step in program.manifest.run]
+        return lambda: (call()[0], np.array(steps))
+
+    monkeypatch.setattr(Program, "timed", rigged)
+    monkeypatch.setattr(model_bench, "in_turns", lambda turns, _: [[turn()] for turn in turns])
+
+
+def is_decided(manifest, name):
+    return any(key.startswith(name) for key in manifest.notes.get("decisions", ()))
+
+
+@pytest.mark.slow
+def test_what_is_faster_is_found_shared_and_shipped(client, service, tmp_path, monkeypatch):
+    def seconds(manifest, shape):
+        unrolled = any(x.notes["choices"].get("unroll_0") == 2 for x in manifest.kernels)
+        return (1 - 0.8 * is_decided(manifest, "copy_a")) * (1 - 0.2 * unrolled)
+
+    rig(monkeypatch, seconds)
+    (graph, w), x = layer(40), RANDOM.standard_normal((40, 24), np.float32)
+    usual = client.compile(graph).id
+    result = client.tune(graph, FOREVER, inputs=(x,))
+    assert result.scope == "model"
+    assert result.speedup == pytest.approx(1 / 0.2 / 0.8)
+    assert result.kernels[0].exhausted
+    assert "copy_a: 40 x 24 @ 24 x 16 float32, b fixed = True" in str(result)
+
+    other = service.client(tmp_path / "other")
+    build = other.compile(graph, schedule="tuned")
+    assert build.id == client.compile(graph, schedule=result.schedule).id != usual
+    assert client.compile(graph).id == usual
+    build.save(tmp_path / "tuned.fsy")
+    other.tag("tuning/layer:fast", build)
+    for run in fy.load(tmp_path / "tuned.fsy"), other.load("tuning/layer:fast"):
+        assert is_decided(run.manifest, "copy_a")
+        np.testing.assert_allclose(run(x), np.tanh(x @ w), atol=1e-5)
+    assert "in place of false" in other.explain(graph, schedule="tuned").text("decisions")
+
+    again = client.tune(graph, FOREVER, inputs=(x,))  # has nothing left to try
+    assert [each.choices for each in again.trials[1:]] == [result.kernels[0].choices] * 2
+
+    rig(monkeypatch, lambda manifest, shape: 1 + len(manifest.notes.get("decisions", ())))
+    assert client.tune(graph, 0.01, inputs=(x,)).speedup == 1
+    assert client.compile(graph, schedule="tuned").id == usual
+
+
+@pytest.mark.slow
+def test_what_is_much_slower_at_other_sizes_is_not_kept(client, monkeypatch):
+    def seconds(manifest, shape):
+        return (0.1 if shape[0] == 30 else 2) if is_decided(manifest, "copy_a") else 1
+
+    rig(monkeypatch, seconds)
+    graph, _ = layer(fy.Dim("n", max=200))
+    result = client.tune(graph, FOREVER, sizes={"n": 30})
+    assert any(trial.score < 0.5 for trial in result.trials if trial.status == "ok")
+    assert not any(key.startswith("copy_a") for key in result.kernels[0].choices)
+
+
+def test_a_short_search_tries_decisions_and_leaves_the_default(
+    service, tmp_path, capsys, monkeypatch
+):
+    rig(monkeypatch, lambda manifest, shape: 1)
+    model, inputs, saved = (tmp_path / name for name in ("model.json", "x.npz", "tuned.mlir"))
+    x = np.ones((20, 12), np.float32)
+    model.write_text(fy.trace(lambda x: x @ x.T, x).to_json())
+    np.savez(inputs, x=x)
+    how = ["--budget", "0.01", "--concurrency", "1", "-i", str(inputs), "-o", str(saved)]
+    assert not main(["tune", str(model), "--url", service.url, *how])
+    assert capsys.readouterr().out.startswith("1.00× from 2 trials")
+    assert "fusery.decisions" not in saved.read_text()
+
+
+def test_a_schedule_answers_decisions_for_its_own_target(client):
+    (graph, w), x = layer(48), np.ones((48, 24), np.float32)
+    key, empty = "swap: 48 x 24 @ 24 x 16 float32, b fixed", fy.Schedule(EMPTY, client=client)
+    run = client.compile(graph, schedule=empty.for_kernels({}, TARGET, {key: True})).load()
+    assert run.manifest.notes["decisions"] == {key: True}
+    np.testing.assert_allclose(run(x), np.tanh(x @ w), atol=1e-5)
+    with pytest.raises(ScheduleError, match=r"choose from \[False, True\]"):
+        client.compile(graph, schedule=empty.for_kernels({}, TARGET, {key: "yes"}))
+    with pytest.warns(RuntimeWarning, match="matches no kernel"):
+        client.compile(graph, schedule=empty.for_kernels({}, "opencl", {key: True}))
+
+
+def test_what_rules_out_the_whole_model_is_named(client):
+    graph, x = layer(8)[0], np.ones((8, 24), np.float32)
+    for how, cause in [
+        ({"scope": "model", "target": "opencl"}, "with a GPU target"),
+        ({"inputs": (x,), "on": "worker"}, 'with on="worker"'),
+        ({"scope": "all"}, 'scope is "model" or "kernels"'),
+        ({"inputs": x}, r"write inputs=\(x,\)"),
+        ({"inputs": {"y": x}}, "there is no input 'y'"),
+        ({"inputs": (x[:4],)}, r"\[4,24\]"),
+    ]:
+        with pytest.raises(FuseryError, match=cause):
+            client.tune(graph, 1, **how)
+    with pytest.raises(ArgumentError, match="give inputs or sizes"):
+        client.tune(layer(fy.Dim("n", max=9))[0], 1, inputs=(x,), sizes={"n": 8})
+
+
+@pytest.mark.slow
+def test_a_model_that_fails_on_made_up_inputs_has_its_kernels_tuned(client):
+    graph = fy.trace(lambda x, i: x[i - 9] @ x.T, fy.Spec((8, 16), "float32"), np.ones(4, int))
+    with pytest.warns(UserWarning, match="tuning kernels one by one"):
+        assert client.tune(graph, 0.01, concurrency=1).scope == "kernels"
+    with pytest.raises(FuseryError, match="pass real ones"):
+        client.tune(graph, 0.01, scope="model")
