@@ -4,7 +4,7 @@ import pytest
 
 import fusery as fy
 from fusery.errors import CancelledError, CompileError, UnsupportedError, WaitError
-from fusery_workers.kinds import KINDS
+from fusery_workers.kinds import KINDS, building
 from fusery_workers.run import Kind, Suspend
 from tests.networks import affine
 
@@ -40,6 +40,15 @@ def test_a_job_fans_out_and_reports_events(client):
     task = client.connection.start("total", {"numbers": list(range(100))})
     assert list(task.events()) == [{"stage": "split"}, {"stage": "join"}]
     assert task.wait() == 328350
+
+
+@pytest.mark.parametrize(("kernels", "slots"), [(2, 2), (11, 2), (81, 2), (81, 16), (249, 1)])
+def test_batches_hold_every_kernel_once_and_shrink_so_that_slots_end_together(kernels, slots):
+    batches = list(building._split(list(range(kernels)), slots))
+    sizes = list(map(len, batches))
+    assert sorted(kernel for batch in batches for kernel in batch) == list(range(kernels))
+    assert sizes == sorted(sizes, reverse=True) and sizes[0] <= 16
+    assert sizes[-slots:] == [1] * slots
 
 
 def test_an_error_names_the_users_line(client):

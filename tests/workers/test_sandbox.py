@@ -1,10 +1,11 @@
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from fusery.errors import CancelledError, ShapeError, UnavailableError
-from fusery_workers.sandbox import Call, Crash, Limits, Sandbox
+from fusery_workers.sandbox import Call, Child, Crash, Limits, Sandbox
 from tests.servers import python_path, wait_until
 
 
@@ -50,6 +51,20 @@ def test_a_crash_costs_one_call(sandbox, name, message, output):
         call(sandbox, name, Limits(memory_mb=1024))
     assert output in caught.value.output
     assert call(sandbox, "echo", value=1) == 1
+
+
+def test_calls_share_a_child_until_one_fails_or_it_is_closed(sandbox):
+    def pid(child=None):
+        return sandbox.call(Call("os:getpid", {}), Limits(), child=child)
+
+    with closing(Child()) as child:
+        first = pid(child)
+        assert first == pid(child) != pid()
+        with pytest.raises(ShapeError):
+            sandbox.call(Call("misbehaving:refuse", {}), Limits(), child=child)
+        second = pid(child)
+    assert second != first
+    wait_until(lambda: not any(Path("/proc", str(each)).exists() for each in (first, second)))
 
 
 @pytest.mark.parametrize("name", ["die", "lose_server"])

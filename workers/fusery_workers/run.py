@@ -11,7 +11,7 @@ from fusery_registry.jobs.job import Job
 from fusery_registry.registry import Registry
 from fusery_registry.stores.records import digest_of
 from fusery_workers import reproducers
-from fusery_workers.sandbox import Call, Crash, Limits, Sandbox
+from fusery_workers.sandbox import Call, Child, Crash, Limits, Sandbox
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,19 @@ class Run:
         self.job, self.payload, self.registry = job, job.payload, registry
         self.stopped = threading.Event()  # set when the job is cancelled or no longer ours
         self._sandbox, self._limits = sandbox, limits
+        self.process = Child()  # which the worker closes
 
-    def isolated(self, function: str, arguments: Data, *, seconds: float | None = None) -> Any:
-        """Call `module:function` in the sandbox."""
+    def isolated(
+        self, function: str, arguments: Data, *, seconds: float | None = None, shared: bool = False
+    ) -> Any:
+        """Call `module:function` in the sandbox.
+
+        The calls that are `shared` take turns in one process, so none may run a user's script.
+        """
         call, longest = Call(function, arguments), self._limits.seconds
         limits = replace(self._limits, seconds=min(seconds or longest, longest))
         try:
-            return self._sandbox.call(call, limits, self.stopped)
+            return self._sandbox.call(call, limits, self.stopped, self.process if shared else None)
         except Crash as crash:
             kept = reproducers.keep(self.registry.store, call, crash)
             raise CompileError(

@@ -113,6 +113,7 @@ class Worker:
         except OSError as error:  # a full disk, or too many processes
             self._hand_back(run, f"the worker met an error: {error}")
         finally:
+            run.process.close()
             with self._changed:
                 count, seconds = self._totals.get((job.kind, outcome), (0, 0.0))
                 self._totals[job.kind, outcome] = count + 1, seconds + time.monotonic() - began

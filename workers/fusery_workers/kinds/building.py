@@ -1,7 +1,8 @@
 """Making one artifact: plan, compile the kernels that the registry lacks, link, publish."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -15,11 +16,12 @@ from fusery_registry.audit.chain import fields
 from fusery_registry.audit.subjects import owner, project_of_caller
 from fusery_registry.builds.catalog import ArtifactKey, KernelKey
 from fusery_registry.stores import records
+from fusery_workers.cores import cores
 from fusery_workers.kinds.schedules import SCRIPT_SECONDS, blaming_script, check_notes
 from fusery_workers.run import Run, Suspend
 
 STEPS = "fusery_workers.steps"
-_BATCHES = 64  # at most this many jobs share a build's kernels
+_BATCH = 16  # kernels in one job, at most, since other requests wait for its slot
 _FEW = 3  # kernels, which compile sooner than jobs for them pass through a bucket
 
 
@@ -44,7 +46,9 @@ def build(run: Run) -> Data | Suspend:
     kernels = _find_kernels(run, key, orders)
     missing = [order for order in orders if order.name not in kernels]
     if len(missing) > (_FEW if run.registry.store.remote else 1) and not children:
-        batches = [{"key": key.to_data(), "orders": batch} for batch in _split(missing)]
+        batches = [
+            {"key": key.to_data(), "orders": batch} for batch in _split(missing, _slots(run))
+        ]
         jobs = [run.child("kernels", batch) for batch in batches]
         return Suspend(jobs, {"plan": run.registry.blobs.put(plan), "recipes": recipes})
     kernels |= {order.name: _compile(run, key, order) for order in missing}
@@ -79,12 +83,14 @@ def rebuild(run: Run) -> Data:
 
 def compile_batch(run: Run) -> int:
     """Compile some of a build's kernels, and count those that no other job has made meanwhile."""
-    key, compiled = ArtifactKey(**run.payload["key"]), 0
-    for order in map(_Order._make, run.payload["orders"]):
-        if run.registry.builds.kernel(_kernel_key(key, order)) is None:
-            run.registry.builds.put_kernel(_kernel_key(key, order), _compile(run, key, order))
-            compiled += 1
-    return compiled
+    key, builds = ArtifactKey(**run.payload["key"]), run.registry.builds
+    with ThreadPoolExecutor(1) as meanwhile:  # so that the compiler does not wait for the store
+        writes = [
+            meanwhile.submit(builds.put_kernel, _kernel_key(key, order), _compile(run, key, order))
+            for order in map(_Order._make, run.payload["orders"])
+            if builds.kernel(_kernel_key(key, order)) is None
+        ]
+    return len([write.result() for write in writes])
 
 
 def _plan(run: Run, key: ArtifactKey, schedule: Data | None) -> tuple[bytes, Data]:
@@ -94,7 +100,9 @@ def _plan(run: Run, key: ArtifactKey, schedule: Data | None) -> tuple[bytes, Dat
     arguments = {"graph": run.graph(key.graph), "target": key.target, "options": key.options}
     with blaming_script(schedule is not None):
         planned = run.isolated(
-            f"{STEPS}:plan", arguments | {"schedule": schedule, "place": key.place}
+            f"{STEPS}:plan",
+            arguments | {"schedule": schedule, "place": key.place},
+            shared=schedule is None,
         )
     if planned["graph"] != key.graph:
         raise IntegrityError("the stored graph does not match its hash", hint="submit it again")
@@ -117,9 +125,19 @@ def _find_kernels(run: Run, key: ArtifactKey, orders: Iterable[_Order]) -> dict[
     return {each.kernel: data for each, data in zip(keys, found) if data}
 
 
-def _split(orders: list[_Order]) -> list[list[_Order]]:
-    size = math.ceil(len(orders) / _BATCHES)
-    return [orders[start : start + size] for start in range(0, len(orders), size)]
+def _slots(run: Run) -> int:
+    """How many jobs could compile at once."""
+    workers = [each for each in run.registry.workers.present() if run.job.queue in each.queues]
+    return sum(worker.slots for worker in workers) or cores()
+
+
+def _split(orders: list[_Order], slots: int) -> Iterator[list[_Order]]:
+    """Few batches, since each costs a job and a process, and ever smaller ones, so that the slots
+    end together. The first kernels of a plan, which pack weights, are light, and so go last."""
+    while orders:
+        size = min(math.ceil(len(orders) / (2 * slots)), _BATCH)
+        yield orders[-size:]
+        orders = orders[:-size]
 
 
 def _compile(run: Run, key: ArtifactKey, order: _Order) -> bytes:
@@ -132,6 +150,7 @@ def _compile(run: Run, key: ArtifactKey, order: _Order) -> bytes:
                 f"{STEPS}:compile_kernel",
                 arguments | {"recipe": recipe},
                 seconds=SCRIPT_SECONDS if scripted else None,
+                shared=not scripted,
             )
     except FuseryError as error:
         error.where = error.where or f"kernel {order.name[:12]} for {key.target}"
@@ -141,7 +160,7 @@ def _compile(run: Run, key: ArtifactKey, order: _Order) -> bytes:
 
 def _link(run: Run, key: ArtifactKey, plan: bytes, kernels: dict[str, bytes]) -> Artifact:
     arguments = {"plan": plan, "kernels": kernels, "target": key.target}
-    linked = run.isolated(f"{STEPS}:link_plan", arguments)
+    linked = run.isolated(f"{STEPS}:link_plan", arguments, shared=True)
     artifact = Artifact(Manifest.from_bytes(linked["manifest"]), linked["blobs"])
     notes = artifact.manifest.notes | check_notes(key, artifact.manifest)
     notes |= {"place": key.place} if key.place else {}

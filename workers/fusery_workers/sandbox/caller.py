@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
@@ -46,6 +46,45 @@ class Crash(Exception):
         self.output = ""  # the end of what the child printed
 
 
+class Child:
+    """A process for one call after another, since a new one spends long on page faults.
+
+    It is forked at the first call, and again after a call that has failed.
+    """
+
+    def __init__(self) -> None:
+        self._held = ExitStack()
+        self._ends: tuple[Connection, socket.socket, IO[bytes]] | None = None
+
+    def call(self, sandbox: "Sandbox", call: Call, limits: Limits, stop: threading.Event) -> Any:
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            channel, lifeline, output = self._ends = self._ends or self._fork(sandbox)
+            try:
+                result = _converse(channel, call, limits, stop)
+            except _Silence:
+                raise _death(lifeline, _tail(output)) from None
+            except Crash as crash:
+                crash.output = _tail(output)
+                raise
+            on_failure.pop_all()
+        return result
+
+    def close(self) -> None:
+        self._ends = None
+        self._held.close()
+
+    def _fork(self, sandbox: "Sandbox") -> tuple[Connection, socket.socket, IO[bytes]]:
+        hold = self._held.enter_context
+        channel, childs_channel = map(hold, Pipe())
+        lifeline, servers_lifeline = map(hold, socket.socketpair())
+        output = hold(tempfile.TemporaryFile())  # noqa: SIM115
+        with childs_channel, servers_lifeline:
+            descriptors = childs_channel.fileno(), servers_lifeline.fileno(), output.fileno()
+            socket.send_fds(sandbox.start(), [b"!"], descriptors)
+        return channel, lifeline, output
+
+
 class Sandbox:
     """Safe from many threads. Its fork server starts on first use, and again if it has died."""
 
@@ -54,21 +93,19 @@ class Sandbox:
         self._lock = threading.Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def call(self, call: Call, limits: Limits, stop: threading.Event | None = None) -> Any:
-        """The function's result, or its FuseryError, or `Crash`. Setting `stop` kills it."""
-        channel, childs_channel = Pipe()
-        lifeline, servers_lifeline = socket.socketpair()
-        with channel, lifeline, tempfile.TemporaryFile() as output:
-            with childs_channel, servers_lifeline:
-                descriptors = childs_channel.fileno(), servers_lifeline.fileno(), output.fileno()
-                socket.send_fds(self.start(), [b"!"], descriptors)
-            try:
-                return _converse(channel, call, limits, stop or threading.Event())
-            except _Silence:
-                raise _death(lifeline, _tail(output)) from None
-            except Crash as crash:
-                crash.output = _tail(output)
-                raise
+    def call(
+        self,
+        call: Call,
+        limits: Limits,
+        stop: threading.Event | None = None,
+        child: Child | None = None,
+    ) -> Any:
+        """The function's result, or its FuseryError, or `Crash`. Setting `stop` kills it.
+
+        Without a `child`, the call has a process to itself.
+        """
+        with nullcontext(child) if child else closing(Child()) as process:
+            return process.call(self, call, limits, stop or threading.Event())
 
     def close(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""The fork server: loads the compiler once, and then forks a child for every call.
+"""The fork server: loads the compiler once, and then forks a child for every caller.
 
 A caller sends three descriptors: a channel to the child, a lifeline, and a file for the child's
 output. The child's exit status comes back on the lifeline, and closing it kills the child.
@@ -104,12 +104,12 @@ def _run_child(descriptor: int, output: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
     channel = Connection(descriptor)
-    request = loads(channel.recv_bytes())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # the machine's own limit is lower
-        resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], request["memory"]))
-    channel.send_bytes(_answer(Call(**request["call"])))
-    os._exit(0)
+    while True:  # until the caller hangs up
+        request = loads(channel.recv_bytes())
+        with suppress(ValueError):  # the machine's own limit is lower
+            resource.setrlimit(resource.RLIMIT_DATA, (request["memory"], request["memory"]))
+        channel.send_bytes(_answer(Call(**request["call"])))
 
 
 def _answer(call: Call) -> bytes:
