@@ -169,7 +169,7 @@ def test_winograd_matrices_correlate(m):
     np.testing.assert_allclose(of_output @ (of_input @ x * (of_filter @ w)), np.correlate(x, w))
 
 
-@pytest.mark.parametrize("image, filters", [((2, 33, 19, 22), 40), ((1, 128, 5, 7), 128)])
+@pytest.mark.parametrize("image, filters", [((2, 33, 19, 22), 40), ((1, 128, 7, 9), 128)])
 def test_winograd_is_used_and_stays_within_its_bound(image, filters):
     graph, arguments = build(conv, image, (filters, image[1], 3, 3), weights=[1])
     assert plan_of(graph).prepared_bytes >= graph.weights["x1"].nbytes * 16 // 9
@@ -196,7 +196,9 @@ def test_winograd_takes_filters_that_change_and_both_gradients(image, filters, p
         winograd.best_tile(conv(*graph.inputs[:2]).op, shapes[1], Spec(shapes[2]), False)
         == side - 2
     )
-    assert sum("matmul" in label and "add" in label for label in labels(graph)) == 2
+    stages = [s for text in plan_of(graph).kernels.values() for s in dialect.read(text).stages]
+    direct = 9 * filters * np.prod(image)
+    assert [stage.work < direct * 0.6 for stage in stages if stage.kind == "matmul"] == [True] * 2
     expected = interpret(differentiate(graph), *arguments)
     check_results(run_compiled(graph, *arguments), expected, tolerance=1e-5)
 

@@ -24,6 +24,7 @@ class Traits:
     widening_loads: bool = False  # a product widens half floats and codes as it reads them
     one_row_products: bool = False  # it reads a large matrix faster in those than in a reduction
     simd: bool = False  # only maps and reductions along contiguous axes run in vectors
+    lanes: int = 0  # of float32 in a vector, if a sum over windows should fill them
     attention: bool = False  # it runs a stage of that kind
     key_parts: bool = False  # few queries keep it busy only if their keys are cut into parts
     longest_sort: int | None = None  # a power of two; the planner merges runs of that length

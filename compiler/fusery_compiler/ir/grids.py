@@ -1,6 +1,6 @@
 """When stages can run block by block over one grid: the legality of fusion."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -49,6 +49,9 @@ class Member:
         ]
         return Member(self.stage, tuple(new))
 
+    def along(self, grid_axes: Iterable[int]) -> "Member":
+        return Member(self.stage, tuple(self.digits[axis] for axis in grid_axes))
+
     def splits_columns(self, grid_axis: int) -> bool:
         """Whether a grid axis is only part of a product's columns."""
         axis, _, size = self.digits[grid_axis]
@@ -70,7 +73,27 @@ class Member:
         return stage.regrouped([[axis] for axis in order], [[axis] for axis in stage.serial_axes])
 
 
-def shared_digits(
+def joined(
+    members: Sequence[Member],
+    index: int,
+    theirs: Access,
+    new: Member,
+    ours: Access,
+    same_memory: dict[Buffer, Buffer],
+) -> list[Member]:
+    """The members and a new one, on the finest grid that keeps their blocks apart.
+
+    Its axes are among those along which `ours` moves as `theirs` does in the member at `index`.
+    """
+    old_parts, new_parts = _shared_digits(members[index], theirs, new, ours)
+    members, new = [member.narrowed(old_parts) for member in members], new.narrowed(new_parts)
+    pairs = [(m, a, b) for m in members for a, b in conflicts(m.stage, new.stage, same_memory)]
+    axes = range(len(new.digits))
+    apart = [i for i in axes if all(keeps_apart(m, a, new, b, i) for m, a, b in pairs)]
+    return [member.along(apart) for member in (*members, new)]
+
+
+def _shared_digits(
     old: Member, theirs: Access, new: Member, ours: Access
 ) -> tuple[list[Digit], list[Digit]]:
     """The parts of each member's grid that move through a buffer in the same steps."""

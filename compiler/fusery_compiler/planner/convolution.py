@@ -10,15 +10,16 @@ from dataclasses import replace
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.node import on_device
 from fusery.graph.primitives import Conv, Pool, Windows, identity
-from fusery.graph.spec import Shape, accumulator
+from fusery.graph.spec import Shape
 from fusery.sizes import (
     is_open,
 )
 from fusery_compiler.autodiff.contractions import filter_product, is_wide
+from fusery_compiler.ir.backend import Traits
 from fusery_compiler.ir.estimates import (
     volume,
 )
-from fusery_compiler.planner import byte_windows, winograd
+from fusery_compiler.planner import byte_windows, taps, winograd
 from fusery_compiler.planner.codes import Decoder
 from fusery_compiler.planner.internal import RowMajor, fixed_nodes
 from fusery_compiler.planner.policy import Policy
@@ -37,9 +38,10 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
             return node
         x, w = node.operands
         op, is_fixed, has_codes = node.op, original.operands[1] in fixed, decoder.decode(w)
-        may_transform = policy.on(node.device).backend.traits.winograd and not (
-            policy.is_scripted or has_codes
+        traits = (
+            Traits() if policy.is_scripted or has_codes else policy.on(node.device).backend.traits
         )
+        may_transform = traits.winograd
         if not (is_fixed or has_codes) and _is_for_filters(op, w, node):
             x, grad = ops.move_axis(x, 0, 1), ops.move_axis(w, 0, 1)
             shape = grad.shape[1], x.shape[1], *node.shape[2:]
@@ -48,7 +50,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
             return ops.move_axis(filter_product(op, grad, x, shape), 0, 1)
         if tile := may_transform and winograd.best_tile(op, w.shape, node.spec, is_fixed):
             return winograd.convolve(op, x, w, node.shape[2:], tile, is_fixed)
-        return _by_phases(op, *byte_windows.with_whole_words(op, x, w, decoder))
+        return _by_phases(op, *byte_windows.with_whole_words(op, x, w, decoder), traits.lanes)
 
     def rule(node: Node) -> Node:
         with origin(node.origin), on_device(node.device):
@@ -72,7 +74,7 @@ def _pool(op: Pool, x: Node, decoder: Decoder) -> Node:
     return byte_windows.on_codes(pooled, op, x, decoder) or pooled(x)
 
 
-def _by_phases(op: Conv, x: Node, w: Node) -> Node:
+def _by_phases(op: Conv, x: Node, w: Node, lanes: int) -> Node:
     """A transposed convolution, without multiplying by the zeros between x's elements.
 
     With those `s` apart, every s-th output meets x under the same taps. So each such phase of the
@@ -87,7 +89,12 @@ def _by_phases(op: Conv, x: Node, w: Node) -> Node:
         or math.prod(op.spacing) > MOST_PHASES
         or work < WORTH_PHASES
     ):
-        return _convolution(op, x, w)
+        match taps.best_direction(op, x, w, result.shape, lanes):
+            case "groups":
+                return taps.across_groups(op, x, w)
+            case "rows":
+                return taps.along_rows(op, x, w, result.shape, lanes)
+        return _product(op, x, w)
     axis = spread[0]
     spacing, size = op.spacing[axis], result.shape[2 + axis]
     count = (size + spacing - 1) // spacing
@@ -95,17 +102,17 @@ def _by_phases(op: Conv, x: Node, w: Node) -> Node:
 
     def phase(number: int) -> Node:
         before, first = divmod(op.before[axis] - number, spacing)
-        taps = ops.sliced(w, [slice(None)] * (2 + axis) + [slice(first, None, spacing)])
-        if not taps.spec.size:
+        kept = ops.sliced(w, [slice(None)] * (2 + axis) + [slice(first, None, spacing)])
+        if not kept.spec.size:
             return ops.full(shape, 0, x.dtype)
-        after = count + taps.shape[2 + axis] - 1 - before - x.shape[2 + axis]
+        after = count + kept.shape[2 + axis] - 1 - before - x.shape[2 + axis]
         plain = replace(
             op,
             before=_with(op.before, axis, before),
             after=_with(op.after, axis, after),
             spacing=_with(op.spacing, axis, 1),
         )
-        return ops.conform(ops.move_axis(_by_phases(plain, x, taps), 1, -1), shape)
+        return ops.conform(ops.move_axis(_by_phases(plain, x, kept, lanes), 1, -1), shape)
 
     apart = (*shape[: 2 + axis], 1, *shape[2 + axis :])
     stack = ops.concat([ops.reshape(phase(n), apart) for n in range(spacing)], 2 + axis)
@@ -117,7 +124,7 @@ def _with(sizes: Shape, axis: int, size: int) -> Shape:
     return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
-def _convolution(op: Conv, x: Node, w: Node) -> Node:
+def _product(op: Conv, x: Node, w: Node) -> Node:
     rank, groups = x.ndim - 2, op.groups
     filters, channels, *window = w.shape
     x = ops.move_axis(x, 1, -1)
@@ -125,20 +132,12 @@ def _convolution(op: Conv, x: Node, w: Node) -> Node:
     windows = Windows(tuple(window), op.strides, op.dilations)(ops.move_axis(x, -1, 1))
     windows = ops.move_axis(windows, 1, -1)  # [batch, *positions, *window, channels]
     positions = windows.shape[: rank + 1]
-    rows, taps = math.prod(positions), math.prod(window)
-
-    if channels == 1 and filters == groups:  # depthwise: no sum over channels, so no product
-        wide = accumulator(x.dtype)
-        w = RowMajor()(ops.move_axis(ops.reshape(w, (filters, *window)), 0, -1))
-        terms = ops.cast(windows, wide) * ops.cast(w, wide)
-        result = ops.cast(ops.reduce("add", terms, range(rank + 1, 2 * rank + 1)), x.dtype)
-    else:
-        a = ops.move_axis(ops.reshape(windows, (rows, taps, groups, channels)), 2, 0)
-        b = ops.reshape(w, (groups, filters // groups, channels, taps))
-        b = ops.transpose(b, (0, 3, 2, 1))
-        product = ops.matmul(
-            ops.reshape(a, (groups, rows, taps * channels)),
-            ops.reshape(b, (groups, taps * channels, filters // groups)),
-        )
-        result = ops.reshape(ops.move_axis(product, 0, 1), (*positions, filters))
+    rows, places = math.prod(positions), math.prod(window)
+    a = ops.move_axis(ops.reshape(windows, (rows, places, groups, channels)), 2, 0)
+    b = ops.transpose(ops.reshape(w, (groups, filters // groups, channels, places)), (0, 3, 2, 1))
+    product = ops.matmul(
+        ops.reshape(a, (groups, rows, places * channels)),
+        ops.reshape(b, (groups, places * channels, filters // groups)),
+    )
+    result = ops.reshape(ops.move_axis(product, 0, 1), (*positions, filters))
     return ops.move_axis(result, -1, 1)

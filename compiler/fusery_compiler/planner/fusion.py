@@ -9,7 +9,7 @@ from fusery_compiler.ir import grids
 from fusery_compiler.ir.estimates import (
     volume,
 )
-from fusery_compiler.ir.grids import Digit, Member
+from fusery_compiler.ir.grids import Member
 from fusery_compiler.ir.kernel import SMALL_WORK, TAKE_OVER, Access, Buffer, Kernel, Stage
 from fusery_compiler.ir.memory import with_fitting_locals
 from fusery_compiler.planner.blocks import Block, crossing
@@ -131,24 +131,12 @@ class _Fuser:
         if _leads_to(group, before - {group}):
             return "another kernel must run between them"
         alone = Member.alone(stage)
-        old_parts, new_parts = grids.shared_digits(group.members[index], theirs, alone, ours)
-        members = [member.narrowed(old_parts) for member in group.members]
-        new = alone.narrowed(new_parts)
-        pairs = [
-            (member, a, b)
-            for member in members
-            for a, b in grids.conflicts(member.stage, stage, self.program.donated)
-        ]
-        members.append(new)
+        members = grids.joined(group.members, index, theirs, alone, ours, self.program.donated)
         backend = self.backends[stage.device]
-        whole_columns = backend.traits.whole_columns
-        grid = [
-            Digit(axis, 1, digit.size)
-            for axis, digit in enumerate(new.digits)
-            if not (whole_columns and any(member.splits_columns(axis) for member in members))
-            and all(grids.keeps_apart(member, a, new, b, axis) for member, a, b in pairs)
-        ]
-        members = [member.narrowed(grid) for member in members]
+        if backend.traits.whole_columns:
+            axes = range(len(members[0].digits))
+            whole = [i for i in axes if not any(member.splits_columns(i) for member in members)]
+            members = [member.along(whole) for member in members]
         return backend.refusal(group.members, alone, members) or members
 
     def _unsuited(self, group: _Group, stage: Stage, ours: Access) -> str | None:
@@ -176,6 +164,8 @@ class _Fuser:
             return "it is much larger, and reads the other's result many times"
         products = [s for s in stages if s.kind == "matmul"]
         feeds = any(s.target.buffer is ours.buffer for s in stages)
+        if feeds and ours.buffer in self.program.finished and ours is not stage.target:
+            return "a convolution is faster if the whole array is stored first"
         if products and not feeds:
             return "a product gains nothing from sharing an operand with other work"
         if stage.kind == "matmul" and not all(s.pieces for s in (stage, *products)):

@@ -38,6 +38,11 @@ class Sort(Primitive):
 
 
 @dataclass(frozen=True)
+class Finished(RowMajor):
+    """x, all of which is stored before anything reads it: no kernel does both."""
+
+
+@dataclass(frozen=True)
 class NarrowProduct(Primitive):
     """The product of ir/narrow.py, summed over the last three axes of operands of one shape."""
 

@@ -36,6 +36,7 @@ class Program:
     source: Node | None = None  # the node being turned into stages
     packed: dict[Hashable, Buffer] = field(default_factory=dict)  # panels, by what they hold
     overwritten: set[Buffer] = field(default_factory=set)  # a loop's state, and the like
+    finished: set[Buffer] = field(default_factory=set)  # no kernel both writes and reads these
     steady: set[Buffer] = field(default_factory=set)  # what the loop being staged only reads
     names_origins: bool = False  # whether a check of indices says which node it is for
 

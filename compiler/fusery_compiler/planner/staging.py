@@ -27,7 +27,14 @@ from fusery_compiler.planner import (
 from fusery_compiler.planner.blocks import read_by_exits
 from fusery_compiler.planner.checks import Requirement
 from fusery_compiler.planner.dims import CallDims, Dims, size_value
-from fusery_compiler.planner.internal import Attention, NarrowProduct, RowMajor, Scores, Sort
+from fusery_compiler.planner.internal import (
+    Attention,
+    Finished,
+    NarrowProduct,
+    RowMajor,
+    Scores,
+    Sort,
+)
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.sharing import shared_nodes
@@ -189,6 +196,10 @@ class _Stager:
                 return program.with_strided(
                     partial(formulas.viewed, op, shape=node.shape), *operands
                 )
+            case Finished():
+                stored = program.stored(operands[0], row_major=True)
+                program.finished.update(access.buffer for access in stored.reads)
+                return stored
             case RowMajor():
                 return program.stored(operands[0], row_major=True)
             case p.Concat(axis):

@@ -5,19 +5,19 @@ points, the values are multiplied and summed over the channels, and the outputs 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fusery.graph import Node, Spec, ops
-from fusery.graph.primitives import Conv
+from fusery.graph.primitives import Conv, Windows
 from fusery.graph.spec import FLOAT32, Array, Shape
 from fusery.sizes import is_open
 from fusery_compiler.ir.decisions import decide
 from fusery_compiler.ir.estimates import (
     typical,
 )
-from fusery_compiler.planner.internal import RowMajor
+from fusery_compiler.planner.internal import ChainedProduct, Finished, RowMajor
 
 # With infinity. Points near 1 in size keep the rounding errors small.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -36,10 +36,12 @@ def best_tile(op: Conv, w: Shape, result: Spec, is_fixed: bool) -> int | None:
     def cycles(m: int | None) -> float:
         points = (m + 2) ** 2 if m else 9
         tiles = batch * math.ceil(height / (m or 1)) * math.ceil(width / (m or 1))
-        transforms = tiles * (channels + filters) if m else 0
-        # Fixed filters come from memory, once. Others are also made in each call.
-        fetching = channels * filters * (0.5 if is_fixed else 2)
-        return points * (tiles * channels * filters / 16 + transforms + fetching)
+        transforms = tiles * (channels + filters) / 2 if m else 0
+        multiplying = tiles * channels * filters / 24
+        # Fixed filters come from memory meanwhile. Others are first made, in each call.
+        fetching = channels * filters * (1 if is_fixed else 1.5)
+        both = max(multiplying, fetching) + 0.2 * fetching if is_fixed else multiplying + fetching
+        return points * (both + transforms)
 
     best = min([None, *POINTS], key=cycles) or 0
     return (
@@ -62,23 +64,47 @@ def matrices(m: int) -> tuple[Array, Array, Array]:
 
 
 def _combined(matrix: Array, parts: Sequence[Node], axis: int) -> Node:
-    """Each row's linear combination of the parts, stacked along a new axis."""
-    rows = []
-    for row in matrix:
-        terms = [x if by == 1 else x * float(by) for by, x in zip(row, parts) if by]
-        total = sum(terms[1:], terms[0])
-        rows.append(ops.reshape(total, (*total.shape[:axis], 1, *total.shape[axis:])))
-    return RowMajor()(ops.concat(rows, axis))
+    """Each row's linear combination of the parts, stacked along a new axis.
+
+    The points come in pairs of opposite sign, so rows are spelled such that they have terms in
+    common, which a kernel computes once.
+    """
+    spell = _by_pairs if len(matrix) < len(parts) else _even_and_odd
+    rows = [spell(row, parts) for row in matrix]
+    apart = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
+    return RowMajor()(ops.concat([ops.reshape(row, apart) for row in rows], axis))
+
+
+def _even_and_odd(row: Array, parts: Sequence[Node]) -> Node:
+    """Of a row that belongs to a point."""
+    even, odd = row[::2], row[1::2]
+    if not (even.any() and odd.any()):
+        return _weighted(row, parts)
+    sign = np.sign(odd[odd != 0][-1])
+    return _weighted([1, sign], [_weighted(even, parts[::2]), _weighted(odd * sign, parts[1::2])])
+
+
+def _by_pairs(row: Array, parts: Sequence[Node]) -> Node:
+    """Of a row that has a column for each point."""
+    pairs = [
+        _weighted([1, np.sign(row[i] * row[i + 1])], parts[i : i + 2])
+        for i in range(1, len(parts) - 1, 2)
+    ]
+    return _weighted([row[0], *row[1:-1:2], row[-1]], [parts[0], *pairs, parts[-1]])
+
+
+def _weighted(factors: Iterable[float], parts: Sequence[Node]) -> Node:
+    terms = [(float(by), x) for by, x in zip(factors, parts) if by]
+    (by, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if by == 1 else total * by
+    for by, x in rest:
+        total = total - x if by == -1 else total + (x if by == 1 else x * by)
+    return total
 
 
 def _unstacked(x: Node, axis: int) -> list[Node]:
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     return [ops.reshape(ops.slice_axis(x, axis, i, i + 1), shape) for i in range(x.shape[axis])]
-
-
-def _every(x: Node, axis: int, step: int, start: int, count: int) -> Node:
-    part = ops.slice_axis(x, axis, start, start + (count - 1) * step + 1, step)
-    return ops.conform(part, (*x.shape[:axis], count))
 
 
 def convolve(op: Conv, x: Node, w: Node, size: Sequence[int], m: int, is_fixed: bool) -> Node:
@@ -97,12 +123,28 @@ def convolve(op: Conv, x: Node, w: Node, size: Sequence[int], m: int, is_fixed: 
         w = _combined(of_filter, [ops.move_axis(part, 2, 0) for part in _unstacked(w, 3)], 1)
         w = _as_matrices(w)
 
-    y = ops.reshape(ops.matmul(x, w), (side, side, batch, down, across, filters))
+    if _in_one_kernel(batch * down * across, channels, filters):
+        y = ChainedProduct(batch * down * across)(x, w)
+    else:
+        y = Finished()(ops.matmul(x, w))
+    y = ops.reshape(y, (side, side, batch, down, across, filters))
     y = ops.transpose(y, (0, 2, 3, 4, 1, 5))
     y = _combined(of_output, _unstacked(y, 0), 2)  # [batch, down, m, across, side, filters]
     y = _combined(of_output, _unstacked(y, 4), 4)
     y = ops.reshape(y, (batch, down * m, across * m, filters))
     return ops.move_axis(ops.sliced(y, [slice(None), slice(size[0]), slice(size[1])]), -1, 1)
+
+
+def _in_one_kernel(tiles: int, channels: int, filters: int) -> bool:
+    """Whether a few tiles at a time go through all three steps, which reads the filters again for
+    each few. Otherwise each step is a kernel, and all the tiles pass through memory."""
+    weight = channels * filters // (channels + filters)
+    default = weight <= 128 and typical(tiles) >= 5 * max(weight, 24)
+
+    def about() -> str:
+        return f"{tiles} tiles of {channels} channels -> {filters}"
+
+    return decide("winograd in one kernel", default, [False, True], about)
 
 
 def for_filters(op: Conv, x: Node, grad: Node, m: int) -> Node:
@@ -120,17 +162,20 @@ def for_filters(op: Conv, x: Node, grad: Node, m: int) -> Node:
 
 def _at_points(op: Conv, x: Node, size: Sequence[int], m: int, width: int) -> Node:
     after = [pad + (n + m - 1) // m * m - n for pad, n in zip(op.after, size)]
-    x = RowMajor()(ops.pad(ops.move_axis(x, 1, -1), (*op.before, 0), (*after, 0)))
+    x = Finished()(ops.pad(ops.move_axis(x, 1, -1), (*op.before, 0), (*after, 0)))
     return _transformed(matrices(m)[0], x, m, size, width)
 
 
 def _transformed(matrix: Array, x: Node, m: int, size: Sequence[int], width: int) -> Node:
     """From [batch, height, width, channels] to [points, tiles, channels], stored in panels."""
     down, across = ((n + m - 1) // m for n in size)
-    taps = range(matrix.shape[1])
-    x = _combined(matrix, [_every(x, 1, m, i, down) for i in taps], 2)
-    columns = [_every(x, 3, m, i, across) for i in taps]  # [batch, down, side, across, channels]
-    parts = [ops.transpose(_in_panels(part, 4, width), (2, 4, 0, 1, 3, 5)) for part in columns]
+    batch, *_, channels = x.shape
+    taps = matrix.shape[1]
+    x = Windows((taps, taps), (m, m), (1, 1))(ops.move_axis(x, -1, 1))
+    x = ops.conform(ops.move_axis(x, 1, -1), (batch, down, across, taps, taps, channels))
+    x = _combined(matrix, _unstacked(x, 3), 3)
+    columns = _unstacked(x, 4)  # each is [batch, down, across, side, channels]
+    parts = [ops.transpose(_in_panels(part, 4, width), (3, 4, 0, 1, 2, 5)) for part in columns]
     return _as_matrices(_combined(matrix, parts, 1))
 
 

@@ -43,7 +43,7 @@ class CpuBackend(Backend):
     refusal = staticmethod(fusion.refusal)
 
     def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+        self.machine, self.traits = machine, replace(self.traits, lanes=machine.vector_bytes // 4)
 
     def narrow_panels(self, columns: int, is_blocked: bool) -> Panels:
         return narrow.panels(self.machine, columns, is_blocked)
@@ -131,7 +131,8 @@ class CpuBackend(Backend):
 
 def _blocking(kernel: Kernel, space: Space, chosen: Mapping[str, int]) -> Blocking:
     block = tuple(chosen[knob.name] for knob in space.blocks)
-    return blocking(kernel, block, {i: chosen[knob.name] for i, knob in space.bands.items()})
+    bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
+    return blocking(kernel, block, bands, vectorize=bool(space.steps))
 
 
 def _apply_guarded(script: Script, payload: ir.Module) -> None:

@@ -1,13 +1,15 @@
 """Cut a kernel's grid into blocks that suit the caches, and its blocks into tasks."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
 from fusery.sizes import is_open, largest, maximum, minimum
-from fusery_compiler.backends.cpu import narrow, tiles
+from fusery_compiler.backends.cpu import narrow, tiles, windows
+from fusery_compiler.backends.cpu.bundles import Bundle, bundled
 from fusery_compiler.backends.cpu.nests import nest_of, streams_b
 from fusery_compiler.ir import memory
 from fusery_compiler.ir.estimates import modest, typical
@@ -20,6 +22,7 @@ MOST_TASKS = 256  # unless each would be longer than this, which an interrupt ha
 LONGEST_TASK = 2**28
 BAND = 256  # deep enough that loading and storing a tile's sums costs little
 ROOMY = 96
+BUNDLED_LINE = 256
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,14 @@ class Blocking:
     block: Shape
     bands: dict[int, int]  # by the number of a product that packs b: the rows that it takes at once
     order: Shape  # the grid's axes, from the one that changes least often
-    stages: tuple[Stage, ...]
+    parts: tuple[Stage | Bundle, ...]
     scratch: dict[Buffer, int]
     scratch_bytes: int
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Those that are in no bundle."""
+        return [part for part in self.parts if isinstance(part, Stage)]
 
     @property
     def counts(self) -> Shape:
@@ -59,7 +67,7 @@ class Blocking:
         return maximum(usual, minimum(work // LONGEST_TASK, 2**20))
 
 
-def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
+def blocking(kernel: Kernel, block: Shape, bands: dict[int, int], vectorize: bool) -> Blocking:
     sizes: dict[Buffer, int] = {}
 
     def shrunk(access: Access) -> Access:
@@ -69,13 +77,21 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
         sizes[access.buffer] = largest(squeeze(access.buffer.size)) * access.buffer.dtype.itemsize
         return Access(access.buffer, squeeze(access.offset), tuple(map(squeeze, access.strides)))
 
-    stages = tuple(stage.reindexed(stage.sizes, shrunk) for stage in kernel.stages)
-    touched = [[access.buffer for access in (*stage.reads, stage.target)] for stage in stages]
+    def within(part: Stage | Bundle) -> Stage | Bundle:
+        if isinstance(part, Stage):
+            return part.reindexed(part.sizes, shrunk)
+        return replace(part, stages=tuple(x.reindexed(x.sizes, shrunk) for x in part.stages))
+
+    parts = tuple(map(within, bundled(kernel) if vectorize else kernel.stages))
+    used = [x.stored if isinstance(x, Bundle) else [*x.reads, x.target] for x in parts]
+    touched = [[access.buffer for access in accesses] for accesses in used]
 
     def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
+        stage = parts[step]
         # LLVM would turn a select over its own operand into a masked store, which is slow.
-        selects = isinstance(stages[step].body.op, Select)
-        return not selects and memory.stage_can_replace(stages[step], new, old)
+        if isinstance(stage, Bundle) or isinstance(stage.body.op, Select):
+            return False
+        return memory.stage_can_replace(stage, new, old)
 
     scratch, size = memory.lay_out(touched, sizes, can_replace)
     return Blocking(
@@ -83,7 +99,7 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int]) -> Blocking:
         block,
         bands,
         _order(kernel.resized(modest) if kernel.dims else kernel),
-        stages,
+        parts,
         scratch,
         size,
     )
@@ -143,12 +159,17 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
     grid = kernel.grid
     block = [1] * len(grid)
     products = _products(kernel)
+    parts = bundled(kernel)
+    if len(products) == 1 and isinstance(parts[0], Bundle):
+        return _transformed_block(kernel)
     if products and (len(products) > 1 or kernel.stages[0].kind != "matmul"):
         return _chain_block(kernel)
     if products:
         _fit_product(kernel, machine, true_grid, block)
-    for stage in kernel.stages:
-        if stage.work * 64 < kernel.work:  # such as a square root for each row
+    for stage in parts:
+        if (
+            isinstance(stage, Bundle) or stage.work * 64 < kernel.work
+        ):  # such as a square root for each row
             continue
         nest = nest_of(stage, stage.sizes)
         wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 512}.get(nest.form, 0)
@@ -165,8 +186,34 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
                 if block[loop.axis] < wanted:
                     block[loop.axis] = _near(grid[loop.axis], wanted, step)
     if not products:
-        _fill_cache(kernel, machine, block)
+        _fill_cache(kernel, machine, block, _fit_bundles(kernel, machine, parts, block))
     return tuple(block)
+
+
+def _fit_bundles(
+    kernel: Kernel, machine: Machine, parts: Sequence[Stage | Bundle], block: list[int]
+) -> Shape:
+    """Grow the block to whole tiles and long lines. Gives the sides of a tile on the grid."""
+    steps = [1] * len(block)
+    for bundle in (part for part in parts if isinstance(part, Bundle)):
+        tile = windows.best_tile(machine, bundle, bundle.frame)
+        for axis, size in enumerate(kernel.grid):
+            is_lanes = axis == bundle.lanes_axis
+            steps[axis] = max(steps[axis], tile.counts[axis] * (tile.width if is_lanes else 1))
+            block[axis] = _near(size, BUNDLED_LINE if is_lanes else block[axis], steps[axis])
+    return tuple(steps)
+
+
+def _transformed_block(kernel: Kernel) -> Shape:
+    """For a batch of products between two transforms, as in Winograd's convolution. Each block
+    reads all of b, so it takes more rows the larger that is beside its own operands."""
+    (stage,) = _products(kernel)
+    depth, columns = stage.depth, stage.columns
+    rows, block = min(max(depth * columns // (depth + columns) // 2, 12), 48), []
+    for size in reversed(kernel.grid):
+        block.append(_near(size, rows, 1))
+        rows = max(round(rows / block[-1]), 1)
+    return tuple(reversed(block))
 
 
 def _chain_block(kernel: Kernel) -> Shape:
@@ -198,7 +245,7 @@ def _join_short_lines(stage: Stage, length: int, grid: Shape, block: list[int]) 
                 block[axis] = max(block[axis], _near(size, 256 // length, 1))
 
 
-def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
+def _fill_cache(kernel: Kernel, machine: Machine, block: list[int], steps: Shape) -> None:
     """Grow the block from the inside, until its stages meet in the first-level cache."""
     grid = kernel.grid
     points = math.prod(grid)
@@ -213,7 +260,9 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int]) -> None:
     for axis in reversed(range(len(grid))):
         room = wanted * block[axis] // math.prod(block)
         if room > block[axis]:
-            block[axis] = _near(grid[axis], room, 32 if room >= 64 else 1)
+            block[axis] = _near(
+                grid[axis], room, 32 if room >= 64 and steps[axis] == 1 else steps[axis]
+            )
 
 
 def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list[int]) -> None:

@@ -1,7 +1,7 @@
 """A kernel under its built-in schedule: each task walks some blocks, through all the stages."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -15,8 +15,18 @@ from fusery.sizes import (
     minimum,
 )
 from fusery_compiler.backends import bodies
-from fusery_compiler.backends.cpu import amx, narrow, packing, payload, prefetching, tensors, tiles
+from fusery_compiler.backends.cpu import (
+    amx,
+    narrow,
+    packing,
+    payload,
+    prefetching,
+    tensors,
+    tiles,
+    unrolling,
+)
 from fusery_compiler.backends.cpu.blocks import Blocking
+from fusery_compiler.backends.cpu.bundles import Bundle
 from fusery_compiler.backends.cpu.entry import KernelModule, advanced
 from fusery_compiler.backends.cpu.nests import (
     UNIT,
@@ -80,8 +90,11 @@ class BlockedModule(KernelModule):
         """Branch on whether the block lies at the grid's edge, for each axis after `sizes`."""
         emit, axis = self.emit, len(sizes)
         if axis == len(corner):
-            for stage in self.blocking.stages:
-                self._stage(stage, corner, sizes + stage.sizes[axis:])
+            for part in self.blocking.parts:
+                if isinstance(part, Bundle):
+                    self._bundle(part, corner, sizes + part.frame[axis:])
+                else:
+                    self._stage(part, corner, sizes + part.sizes[axis:])
             return
         block = self.blocking.block[axis]
         whole, rest = divmod(self.blocking.kernel.grid[axis], block)
@@ -105,14 +118,24 @@ class BlockedModule(KernelModule):
         left = self.emit.op("arith.subi", self.emit.constant(size), start)
         return self.emit.extent(self.emit.op("arith.minsi", left, self.emit.constant(most)), most)
 
-    def _stage(self, stage: Stage, corner: list[Value], sizes: Shape) -> None:
-        emit, nest = self.emit, nest_of(stage, sizes)
-        self.paces = prefetching.streams(self.blocking, nest)
-        self.reserved = self.blocking.scratch_bytes  # what follows the locals lasts for one stage
-        starts = {}
-        for access in (stage.target, *stage.loads, *self.paces):
+    def _starts(self, accesses: Iterable[Access], corner: list[Value]) -> Starts:
+        emit, starts = self.emit, {}
+        for access in accesses:
             terms = [] if access.buffer in self.blocking.scratch else zip(corner, access.strides)
             starts[access] = bodies.affine(emit, emit.constant(access.offset), list(terms))
+        return starts
+
+    def _bundle(self, bundle: Bundle, corner: list[Value], frame: Shape) -> None:
+        self.paces = {}
+        starts = self._starts(dict.fromkeys(map(bundle.base_of, bundle.stored)), corner)
+        body = partial(unrolling.emit_bundle, bundle=bundle, frame=frame, machine=self.machine)
+        self.call_nest("bundle", starts, body)
+
+    def _stage(self, stage: Stage, corner: list[Value], sizes: Shape) -> None:
+        nest = nest_of(stage, sizes)
+        self.paces = prefetching.streams(self.blocking, nest)
+        self.reserved = self.blocking.scratch_bytes  # what follows the locals lasts for one stage
+        starts = self._starts((stage.target, *stage.loads, *self.paces), corner)
         if self.matrices and narrow.suits_amx(self.machine, stage):
             self.matrices.multiply(nest, starts)
         elif stage.bits:
