@@ -174,8 +174,10 @@ def topological(roots: Iterable[Node], enter: Callable[[Node], bool] | None = No
         for node in stack[-1][1]:
             if node not in seen:
                 seen.add(node)
-                stack.append((node, iter(() if enter and not enter(node) else node.operands)))
-                break
+                if (enter is None or enter(node)) and node.operands:
+                    stack.append((node, iter(node.operands)))
+                    break
+                order.append(node)
         else:
             order.append(stack.pop()[0])
     return order[:-1]

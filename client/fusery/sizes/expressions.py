@@ -176,8 +176,8 @@ def as_size(value: Any) -> int:
 
 def dims_in(sizes: Iterable[int]) -> list[Dim]:
     """Each once, in order of appearance."""
-    found = (sorted(x.dims, key=_key) for x in sizes if isinstance(x, OpenSize))
-    return list(dict.fromkeys(dim for dims in found for dim in dims))
+    found = [sorted(x.dims, key=_key) for x in sizes if isinstance(x, OpenSize)]
+    return list(dict.fromkeys(dim for dims in found for dim in dims)) if found else []
 
 
 def terms(size: int) -> Terms:
@@ -240,7 +240,7 @@ def bounds(size: int) -> tuple[int, int]:
 
 
 def largest(size: int) -> int:
-    return bounds(size)[1]
+    return bounds(size)[1] if isinstance(size, OpenSize) else size
 
 
 def always(size: int) -> bool:

@@ -41,12 +41,16 @@ def volume(sizes: Iterable[int]) -> int:
 
 
 def is_backward(stride: int) -> bool:
-    return substitute(stride, {dim: dim.max for dim in dims_in([stride])}) < 0
+    if is_open(stride):
+        stride = substitute(stride, {dim: dim.max for dim in dims_in([stride])})
+    return stride < 0
 
 
 def growth(size: int) -> tuple[int, int]:
     """A key by which sizes and strides sort after those that divide them."""
-    factors, count = next(iter(terms(size).items())) if is_open(size) else ((), size)
+    if not is_open(size):
+        return 0, abs(size)
+    factors, count = next(iter(terms(size).items()))
     return len(factors), abs(count)
 
 

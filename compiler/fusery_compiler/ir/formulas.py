@@ -104,7 +104,7 @@ class Formula:
         return all(access.strides[axis] in (0, 1) for access in self.reads)
 
     def reshaped(self, shape: Sequence[int]) -> "Formula":
-        return replace(self, shape=tuple(shape))
+        return Formula(tuple(shape), self.axes, self.body)
 
     def cast(self, dtype: DType) -> "Formula":
         return self if dtype == self.dtype else replace(self, body=Cast(dtype)(self.body))
@@ -125,14 +125,11 @@ class Formula:
         """This formula over finer axes."""
         if axes == self.axes:
             return self
-        old = list(enumerate(row_major(self.axes)))
-        within = [
-            next((i, unit // u) for i, u in old if divides(u, unit)) for unit in row_major(axes)
-        ]
+        within = _places_within(self.axes, axes)
         return self.reindexed(
             self.shape,
             axes,
-            lambda a: replace(a, strides=tuple(a.strides[i] * n for i, n in within)),
+            lambda a: Access(a.buffer, a.offset, tuple([a.strides[i] * n for i, n in within])),
         )
 
     def by_dimension(self) -> tuple["Formula", list[list[int]]]:
@@ -143,9 +140,7 @@ class Formula:
 
     def axes_within(self, shape: Shape) -> list[list[int]]:
         """For each dimension of a shape that the axes refine, those that make it up."""
-        units = list(enumerate(map(growth, row_major(self.axes))))
-        bounds = [(growth(low), growth(low * n)) for low, n in zip(row_major(shape), shape)]
-        return [[i for i, unit in units if low <= unit < high] for low, high in bounds]
+        return list(map(list, _axes_within(self.axes, tuple(shape))))
 
     def storage_order(self, axes: Iterable[int]) -> list[int]:
         """These axes from the outermost to the innermost, as the largest operand has them."""
@@ -156,6 +151,22 @@ class Formula:
         known = [axis for axis in chosen if largest.strides[axis]]
         ordered = iter(sorted(known, key=lambda axis: growth(largest.strides[axis]), reverse=True))
         return [next(ordered) if axis in known else axis for axis in chosen]
+
+
+@remembered
+def _places_within(coarse: Shape, fine: Shape) -> tuple[tuple[int, int], ...]:
+    """For each fine axis, the coarse one that it is part of, and its step along that."""
+    old = list(enumerate(row_major(coarse)))
+    return tuple(
+        next((i, unit // u) for i, u in old if divides(u, unit)) for unit in row_major(fine)
+    )
+
+
+@remembered
+def _axes_within(axes: Shape, shape: Shape) -> tuple[tuple[int, ...], ...]:
+    units = list(enumerate(map(growth, row_major(axes))))
+    bounds = [(growth(low), growth(low * n)) for low, n in zip(row_major(shape), shape)]
+    return tuple(tuple(i for i, unit in units if low <= unit < high) for low, high in bounds)
 
 
 @remembered
@@ -188,7 +199,7 @@ def are_equal(a: Formula, b: Formula) -> bool:
 
 def applied(op: Primitive, *operands: Formula) -> Formula:
     same = aligned(operands)
-    return replace(same[0], body=op(*[x.body for x in same]))
+    return Formula(same[0].shape, same[0].axes, op(*[x.body for x in same]))
 
 
 def viewed(op: Transpose | Broadcast | Slice | Windows, x: Formula, shape: Shape) -> Formula:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from fusery.graph.spec import Shape
 from fusery.sizes import Dim, always, divide
+from fusery.sizes.effort import remembered
 from fusery_compiler.ir.estimates import common_divisor, divides, growth, is_backward
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, runs
+
+Steps: TypeAlias = tuple[tuple[int, int], ...]  # a stride and a size for each
 
 
 class Digit(NamedTuple):
@@ -33,13 +36,13 @@ class Member:
         digit = self.digits[grid_axis]
         return access.strides[digit.axis] * digit.unit
 
-    def others(self, access: Access, grid_axis: int) -> list[tuple[int, int]]:
+    def others(self, access: Access, grid_axis: int) -> Steps:
         """The stride and size of all that an access walks besides one axis of the grid."""
         axis, unit, size = self.digits[grid_axis]
         steps = list(zip(access.strides, self.stage.sizes))
         stride, whole = steps.pop(axis)
         steps += [(stride, unit), (stride * unit * size, whole // (unit * size))]
-        return [(stride, size) for stride, size in steps if stride and size != 1]
+        return tuple([(stride, size) for stride, size in steps if stride and size != 1])
 
     def narrowed(self, parts: Sequence[Digit]) -> "Member":
         """This member in a grid made of parts of the present grid's axes."""
@@ -127,10 +130,14 @@ def keeps_apart(first: Member, a: Access, second: Member, b: Access, grid_axis: 
         return False
     if a.buffer in first.stage.shifted or b.buffer in second.stage.shifted:
         return False
-    others = [first.others(a, grid_axis), second.others(b, grid_axis)]
+    others = first.others(a, grid_axis), second.others(b, grid_axis)
+    return _stay_in_step(stride, size, b.offset - a.offset, *others)
+
+
+@remembered
+def _stay_in_step(stride: int, size: int, distance: int, *others: Steps) -> bool:
     # The larger strides repeat the pattern; within a period, the smaller must fill just one step.
     period = common_divisor(s for steps in others for s, _ in steps if growth(s) >= growth(stride))
-    distance = b.offset - a.offset
     if always((finer := common_divisor([period, distance])) - stride * size):
         period = finer
     if period and not always(period - stride * size):

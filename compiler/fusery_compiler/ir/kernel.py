@@ -11,7 +11,9 @@ Sizes, strides and offsets may be open. Buffers are dense at every size, with ro
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import accumulate
+from operator import mul
 from typing import Literal, TypeAlias
 
 from fusery.graph import Node, Primitive, Spec, topological
@@ -63,7 +65,7 @@ class Access:
     strides: Shape
 
     def along(self, axes: Iterable[int]) -> "Access":
-        return Access(self.buffer, self.offset, tuple(self.strides[axis] for axis in axes))
+        return Access(self.buffer, self.offset, tuple(map(self.strides.__getitem__, axes)))
 
     @property
     def dims(self) -> list[Dim]:
@@ -100,7 +102,12 @@ class Load(Primitive):
 
 
 def load(access: Access, *shift: Node) -> Node:
-    return Node(Load(access), shift, Spec((), access.buffer.dtype))
+    return Node(Load(access), shift, _scalar(access.buffer.dtype))
+
+
+@cache
+def _scalar(dtype: DType) -> Spec:
+    return Spec((), dtype)
 
 
 def loads(bodies: Iterable[Node]) -> list[Access]:
@@ -152,7 +159,7 @@ def cost_of(op: Primitive) -> int:
 
 
 def row_major(sizes: Sequence[int]) -> Shape:
-    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return tuple(accumulate(sizes[:0:-1], mul, initial=1))[::-1] if sizes else ()
 
 
 def strides_in_order(sizes: Shape, order: Sequence[int]) -> Shape:
@@ -325,6 +332,8 @@ class Stage:
         """This stage with each of these runs of axes as one axis."""
         sizes = [math.prod(self.sizes[axis] for axis in run) for run in parallel + serial]
         inner = [run[-1] for run in parallel + serial]
+        if inner == list(range(len(self.sizes))) and len(serial) == self.serial:
+            return self
         return replace(self.reindexed(sizes, lambda a: a.along(inner)), serial=len(serial))
 
     def coalesced(self) -> "Stage":

@@ -17,7 +17,7 @@ class Policy:
 
     def on(self, device: str) -> "Policy":
         """For a node on that device. An input has none."""
-        return replace(self, device=device) if device else self
+        return replace(self, device=device) if device not in ("", self.device) else self
 
     @property
     def backend(self) -> Backend:
