@@ -6,7 +6,8 @@ rewrites compiler/fusery_compiler/backends/elementwise/vector_math/coefficients.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,6 +84,7 @@ EIGHTH_TURN = 0.80  # a little over π/4, because the count of turns is itself r
 FITS = [
     Fit("EXP", "exp(x) = 1 + x P(x)", exp, {"32": (5, HALF_LN2), "64": (11, HALF_LN2)}, True),
     Fit("SHORT_EXP", "The same, for a float32 result", exp, {"64": (7, HALF_LN2)}, True),
+    Fit("TABLED_EXP", "The same, near a root", exp, {"32": (2, 0.0109), "64": (6, 0.0217)}, True),
     Fit(
         "EXPM1",
         "exp(x) = 1 + x + x² P(x)",
@@ -126,6 +128,9 @@ FITS = [
         {"32": (9, 4.0), "64": (28, 6.0)},
     ),
 ]
+ENTRIES = {"32": 32, "64": 16}  # of a table that fills two of AVX-512's registers
+# In float32: the function, the step between its pieces, and the coefficients of each.
+PIECEWISE = {"TANH": (mp.tanh, 9 / 32, 6), "ERF": (mp.erf, 1 / 8, 5)}
 
 
 def errors(coefficients: list[mp.mpf], samples: list[Sample]) -> list[mp.mpf]:
@@ -174,5 +179,37 @@ def table(fit: Fit) -> Iterator[str]:
     yield "}"
 
 
+def listed(numbers: Iterable[mp.mpf], bits: str, label: str = "") -> Iterator[str]:
+    text = ", ".join(str(np.dtype(f"float{bits}").type(float(x))) for x in numbers)
+    yield from textwrap.wrap(
+        f"{label}({text}),", 100, initial_indent=" " * 4, subsequent_indent=" " * 5
+    )
+
+
+def roots() -> Iterator[str]:
+    yield "# 2 to the power of each fraction"
+    yield "ROOTS_OF_TWO = {"
+    for bits, count in ENTRIES.items():
+        yield from listed([mp.root(2**i, count) for i in range(count)], bits, f"FLOAT{bits}: ")
+    yield "}  # fmt: skip"
+
+
+def piecewise(name: str) -> Iterator[str]:
+    """The first piece is exact at 0, and the last is 1."""
+    function, step, terms = PIECEWISE[name]
+    first = [*mp.chebyfit(lambda r: function(r) / r, [0, step / 2], terms - 1), 0]
+    others = [
+        mp.chebyfit(lambda r, i=i: function(i * step + r), [-step / 2, step / 2], terms)
+        for i in range(1, ENTRIES["32"] - 1)
+    ]
+    yield f"# {name.lower()}(i step + x) = Pᵢ(x) in float32: for each power, a table by i"
+    yield f"{name}_STEP = {step}"
+    yield f"{name}_PIECES = ("
+    for coefficients in reversed(list(zip(first, *others, [0] * (terms - 1) + [1]))):
+        yield from listed(coefficients, "32")
+    yield ")  # fmt: skip"
+
+
 if __name__ == "__main__":
-    OUTPUT.write_text(HEADER + "".join("\n" + "\n".join(table(fit)) + "\n" for fit in FITS))
+    parts = [*map(table, FITS), roots(), *map(piecewise, PIECEWISE)]
+    OUTPUT.write_text(HEADER + "".join("\n" + "\n".join(part) + "\n" for part in parts))

@@ -60,7 +60,7 @@ def expand(module: ir.Module, *, fma: bool, features: frozenset[str]) -> None:
     module.operation.walk(visit)
     if not found:
         return
-    library = Library(fma)
+    library = Library(fma, has_avx512="avx512f" in features)
     uses = Counter((op.name, op.result.type) for op, _ in found if op.name in FUNCTIONS)
     # Users go first, so that the operands that a replacement holds are not yet erased.
     for op, replacement in reversed(found):

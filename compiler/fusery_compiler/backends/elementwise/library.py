@@ -30,9 +30,9 @@ class Function(NamedTuple):
 
 
 class Library:
-    def __init__(self, has_fma: bool, has_64_bits: bool = True) -> None:
+    def __init__(self, has_fma: bool, has_64_bits: bool = True, has_avx512: bool = False) -> None:
         self.emit = Emitter()
-        self._has_fma, self._has_64_bits = has_fma, has_64_bits
+        self._features = has_fma, has_64_bits, has_avx512
         self._functions: dict[str, Function] = {}
 
     def function(
@@ -44,7 +44,7 @@ class Library:
         if name not in self._functions:
             emit, operands = Emitter(), []
             for dtype, lanes in parameters:
-                body = Body(emit, lanes, self._has_fma, self._has_64_bits, library=self)
+                body = Body(emit, lanes, *self._features, library=self)
                 operands.append(Number(body, emit.fresh(body.type(dtype)), dtype))
             result = algorithm(*operands)
             function = Function(name, result.dtype, result.value.type)

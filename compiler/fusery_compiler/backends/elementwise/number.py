@@ -47,6 +47,7 @@ class Scope:
     lanes: int | None = None  # None for scalars
     has_fma: bool = False
     has_64_bits: bool = True  # if not, functions of float32 use neither float64 nor int64
+    has_avx512: bool = False
 
     def type(self, dtype: DType) -> str:
         element = element_type(dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 from fusery.graph.spec import BOOL, INT64, accumulator
 from fusery.sizes import is_open
@@ -20,7 +21,8 @@ class Vectors:
     def __init__(self, module: KernelModule, machine: Machine, lanes: int) -> None:
         self.module, self.emit, self.lanes = module, module.emit, lanes
         self.registers = machine.vector_registers
-        self.scalars, self.vectors = (Scope(self.emit, n, machine.fma) for n in (None, lanes))
+        self.scalars = Scope(self.emit, None, machine.fma, has_avx512="avx512f" in machine.features)
+        self.vectors = replace(self.scalars, lanes=lanes)
 
     def integer(self, x: Index) -> Number:
         return (

@@ -1,12 +1,16 @@
 """exp and the functions made from it, and erf. None of them branches.
 
 They write x as n ln 2 + r with a whole n, so that exp(x) is 2ⁿ times a polynomial in a small r.
+AVX-512 reads a table of two registers in one instruction, which makes the polynomials shorter, and
+saves tanh and erf their divisions.
 """
 
 import math
+from collections.abc import Sequence
 
+from fusery.graph.spec import FLOAT32
 from fusery_compiler.backends.elementwise.number import Number, at_least, at_most, fma, sqrt, where
-from fusery_compiler.backends.elementwise.vector_math import coefficients
+from fusery_compiler.backends.elementwise.vector_math import avx512, coefficients
 from fusery_compiler.backends.elementwise.vector_math.constants import LN2
 from fusery_compiler.backends.elementwise.vector_math.floats import (
     Pair,
@@ -65,7 +69,31 @@ def _small_expm1(r: Number) -> Number:
     return fma(r * r, polynomial(r, coefficients.EXPM1), r)
 
 
+def _tabled_exp(x: Number) -> Number:
+    """Here n has a fraction, whose power is in the table. Too large an x would make r large too."""
+    roots = coefficients.ROOTS_OF_TWO[x.dtype]
+    shifter = 1.5 * 2 ** fraction_bits(x) / len(roots)
+    shifted = fma(x, 1 / math.log(2), shifter)
+    n = shifted - shifter
+    r, root = subtract_multiple(x, n, ln2_parts(x)), avx512.entry(roots, shifted)
+    y = avx512.scaled(fma(root * r, polynomial(r, coefficients.TABLED_EXP), root), n)
+    return where(x < -(exponent_bias(x) + fraction_bits(x) + 1) * math.log(2), 0, y)
+
+
+def _piecewise(x: Number, step: float, tables: Sequence[Sequence[float]]) -> Number:
+    """An odd function that levels off, with a polynomial around each multiple of a step."""
+    a = at_most(abs(x), step * (len(tables[0]) - 1))
+    n = nearest_whole(a, 1 / step)
+    r, index = fma(n.value, -step, a), n.low_bits.view(x.dtype)
+    y, *lower = (avx512.entry(table, index) for table in reversed(tables))
+    for coefficient in lower:
+        y = fma(y, r, coefficient)
+    return flip_sign(y, sign_bit(x))
+
+
 def exp(x: Number) -> Number:
+    if x.scope.has_avx512:
+        return _tabled_exp(at_most(x, 2 * exponent_bias(x) * math.log(2)))
     n, r = _reduce(_clamp(x, math.log(2)), 2 * exponent_bias(x))
     return _scale(_small_exp(r), n.low_bits)
 
@@ -73,6 +101,8 @@ def exp(x: Number) -> Number:
 def capped_exp(x: Number) -> Number:
     """exp for x <= SATURATED. As it cannot overflow, one factor can reach 0: the polynomial is
     made smaller, and 2ⁿ larger by as much."""
+    if x.scope.has_avx512:
+        return _tabled_exp(x)
     lift = 64
     bias = exponent_bias(x) + lift
     n, r = _reduce(at_least(x, -bias * math.log(2)), bias)
@@ -139,6 +169,8 @@ def cosh(x: Number) -> Number:
 
 def tanh(x: Number) -> Number:
     """e / (e + 2), where e = expm1(2 |x|)."""
+    if x.scope.has_avx512 and x.dtype == FLOAT32:
+        return _piecewise(x, coefficients.TANH_STEP, coefficients.TANH_PIECES)
     a = at_most(abs(x), by_width(x, 10, 20))
     a = a + a
     n = nearest_whole(a, 1 / math.log(2), exponent_bias(x))
@@ -151,6 +183,8 @@ def tanh(x: Number) -> Number:
 
 def erf(x: Number) -> Number:
     """u / sqrt(1 + u²) hides the errors of a large u, so one short polynomial serves all x."""
+    if x.scope.has_avx512 and x.dtype == FLOAT32:
+        return _piecewise(x, coefficients.ERF_STEP, coefficients.ERF_PIECES)
     end = by_width(x, 4, 6)
     x = at_most(at_least(x, -end), end)
     u = fma(x, polynomial(x * x, coefficients.ERF), x)
