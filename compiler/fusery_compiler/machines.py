@@ -26,6 +26,14 @@ class Machine:
         return targets.CPU_FEATURES[self.target]
 
     @property
+    def streamed_bytes(self) -> int | None:
+        """A kernel with operands this large does better to write past the cache, if it can.
+
+        The servers that have AVX-512 also have memory that is quicker to write.
+        """
+        return {32: 32 * KIB**2, 64: 24 * KIB**2}.get(self.vector_bytes)
+
+    @property
     def platform(self) -> str:
         return targets.PLATFORMS[self.target]
 

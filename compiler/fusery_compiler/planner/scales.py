@@ -85,11 +85,11 @@ def _by_reciprocal(node: Node) -> Node:
 
 
 def _with_known_sign(node: Node) -> Node:
-    """A minimum with 1 changes nothing here, but tells the back end that a shorter exp will do."""
+    """-|x| changes nothing here, but tells the back end that a shorter exp will do."""
     if not below_peak(node):
         return node
     with origin(node.origin):
-        return ops.unary("exp", ops.binary("min", node.operands[0], 1))
+        return ops.unary("exp", -ops.unary("abs", node.operands[0]))
 
 
 absorb_scales = Pass("absorb_scales", _absorb_scales)

@@ -9,7 +9,7 @@ from mlir import ir
 from fusery.graph.spec import FLOAT32, FLOAT64
 from fusery_compiler.backends.elementwise import expand
 from tests.compiler.elementwise import accuracy
-from tests.compiler.elementwise.harness import RUNNABLE, Loaded, compile_cases, object_of
+from tests.compiler.elementwise.harness import HOST, RUNNABLE, Loaded, compile_cases, object_of
 
 both_widths = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 
@@ -85,6 +85,15 @@ def test_a_slow_lane_does_not_change_its_neighbours(name, dtype):
     mixed[::2] = np.inf
     for kernel in kernels(name, dtype):
         np.testing.assert_array_equal(kernel(mixed)[1::2], kernel(x)[1::2])
+
+
+@both_widths
+@pytest.mark.parametrize("shape", [None, (3,), (41,)], ids=str)
+def test_a_result_does_not_depend_on_the_length_of_its_vector(shape, dtype):
+    names, x = ["exp", "tanh", "erf"], accuracy.spread(dtype, 800, np.random.default_rng(0))
+    cases = [accuracy.case_of(name, dtype) for name in names]
+    for name, kernel in zip(names, compile_cases(cases, shape=shape)):
+        np.testing.assert_array_equal(kernel(x), library(dtype, HOST)[name](x))
 
 
 def test_lanes_past_the_end_hold_zero_rather_than_poison():

@@ -61,6 +61,7 @@ class KernelModule:
         self.memory: dict[Buffer, Value] = {}  # the same, as flat memrefs
         self.stack: set[Buffer] = set()
         self.paces: dict[Access, float] = {}  # what the nest being written prefetches
+        self.streams = False  # whether it writes past the cache
         self._nests: dict[str, str] = {}  # the name of each function, by the rest of its text
         self.emit = emit = Emitter()
         self._parameters = [emit.fresh(type) for type in (POINTER, POINTER, "index", "index")]
@@ -170,6 +171,7 @@ class KernelModule:
         )
         attributes = f'form = "{form}", llvm.linkage = #llvm.linkage<internal>'
         attributes += ', passthrough = ["alwaysinline"]' if inline else ""
+        attributes += ", streams" if self.streams else ""
         paces = {access: pace for access, pace in self.paces.items() if access in starts}
         prefetching.emit_cursors(inner, paces, operands)
         body(inner, operands)

@@ -6,7 +6,7 @@ from mlir import ir
 
 from fusery_compiler import llvm
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.cpu import leftovers, prefetching, rewrites, strided
+from fusery_compiler.backends.cpu import leftovers, prefetching, rewrites, streaming, strided
 from fusery_compiler.backends.cpu.entry import KernelModule
 from fusery_compiler.ir.pass_events import Observer, run_passes
 from fusery_compiler.ir.plan import CompiledKernel
@@ -57,6 +57,8 @@ def lower(
     strided.flatten_pairs(module)
     run_passes(TO_LOOPS, module)
     prefetching.insert(module)
+    streaming.insert(module)
+    rewrites.mark_totals(module)
     rewrites.unroll_products(module)
     rewrites.split_accumulators(module)
     code = object_code(module, machine, observe)

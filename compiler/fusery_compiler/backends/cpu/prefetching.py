@@ -7,6 +7,7 @@ the schedule has made the loops.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from mlir import ir
@@ -26,18 +27,17 @@ from fusery_compiler.ir.emitter import Emitter, typed
 from fusery_compiler.ir.estimates import (
     typical,
 )
-from fusery_compiler.ir.kernel import Access, Buffer, row_major
+from fusery_compiler.ir.kernel import Access, Buffer, Stage, row_major
 from fusery_compiler.ir.narrow import group
 
 CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache already
 LAST_CACHE_BYTES = 32 * 1024 * 1024
-BUSY_COST = 12
 MOST_STREAMS = 4
 ROW_AHEAD = 2048  # bytes
 OPEN_ROWS = 24  # of a product with open rows, this many fetch a whole panel between them
 
 
-def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
+def streams(blocking: Blocking, nest: Nest, streamed: Sequence[Stage]) -> dict[Access, float]:
     """What a nest should fetch, each with the bytes to move on by for a row or lane of a step."""
     stage = nest.stage
     if nest.form == "product":
@@ -57,31 +57,40 @@ def streams(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     if nest.form == "transpose":
         return _next_squares(blocking, nest)
 
-    if nest.form == "row" and stage.work * 2 > blocking.kernel.work:
+    if nest.form not in ("row", "line"):
+        return {}
+    found = _for_other_stages(blocking, stage, streamed)
+    if not found and nest.form == "row" and _is_heavy(blocking, [stage]):
         # One stream keeps too few lines of the last cache in flight. From memory, this is a loss.
-        return {
-            access.moved(ROW_AHEAD // access.buffer.dtype.itemsize): access.buffer.dtype.itemsize
-            for access in stage.reads[:MOST_STREAMS]
+        found = [
+            access.moved(ROW_AHEAD // access.buffer.dtype.itemsize)
+            for access in stage.reads
             if access.strides == row_major(stage.sizes) and _is_far(blocking, access.buffer)
             if access.buffer.nbytes < LAST_CACHE_BYTES
-        }
-
-    stages = blocking.stages
-    busiest = max(stages, key=lambda each: each.work)
-    if nest.form != "line" or stage is not busiest or stage.cost < BUSY_COST or not blocking.order:
-        return {}
-    first_use: dict[Buffer, Access | None] = {}
-    axis, passed = blocking.order[-1], False
-    for other in stages:
-        passed |= other is stage
-        for access in (*other.reads, other.target):
-            alike = other is not stage and other.sizes == stage.sizes
-            streamed = alike and access.strides == row_major(stage.sizes)
-            # What an earlier stage uses is fetched for the next block.
-            ahead = 0 if passed else blocking.block[axis] * access.strides[axis]
-            first_use.setdefault(access.buffer, access.moved(ahead) if streamed else None)
-    found = [access for buffer, access in first_use.items() if access and _is_far(blocking, buffer)]
+        ]
     return {access: access.buffer.dtype.itemsize for access in found[:MOST_STREAMS]}
+
+
+def _for_other_stages(blocking: Blocking, stage: Stage, streamed: Sequence[Stage]) -> list[Access]:
+    """Each buffer is fetched by the busiest of the passes that do not wait for it."""
+    passes = [each for each in blocking.stages if each.sizes == stage.sizes]
+    if not blocking.order or len(passes) < 2 or not _is_heavy(blocking, passes):
+        return []
+    axis, here, found = blocking.order[-1], passes.index(stage), []
+    seen = {each.target.buffer for each in streamed}
+    for position, first in enumerate(passes):
+        host = max((each for each in passes if each is not first), key=lambda each: each.work)
+        for access in (*first.reads, first.target):
+            is_dense = access.strides == row_major(stage.sizes) and access.buffer not in seen
+            seen.add(access.buffer)
+            if host is stage and is_dense and _is_far(blocking, access.buffer):
+                block = blocking.block[axis] * access.strides[axis]
+                found.append(access.moved(block if position < here else 0))
+    return found
+
+
+def _is_heavy(blocking: Blocking, stages: Sequence[Stage]) -> bool:
+    return 2 * sum(stage.work for stage in stages) > blocking.kernel.work
 
 
 def next_narrow_panel(blocking: Blocking, nest: Nest) -> Ahead | None:

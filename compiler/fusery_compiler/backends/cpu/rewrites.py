@@ -59,6 +59,15 @@ def unroll_products(module: Any) -> None:
         loop.attributes["loop_annotation"] = ir.Attribute.parse(hint)
 
 
+def mark_totals(module: Any) -> None:
+    """The lanes of a row's running extreme are combined in the end, so any may hold its NaN."""
+    for function in find(module, "func.func"):
+        if "form" in function.attributes and function.attributes["form"].value == "row":
+            for op in find(function, "arith.maximumf") + find(function, "arith.minimumf"):
+                if any(use.owner.name == "scf.yield" for use in op.result.uses):
+                    op.attributes["total"] = ir.UnitAttr.get()
+
+
 def split_accumulators(module: Any) -> None:
     """Let loops carry vectors in pieces whose length is a power of two.
 

@@ -177,7 +177,7 @@ def _steps(kernel: Kernel, machine: Machine, nests: list[Nest]) -> Iterable[Step
         side = _knob("transpose_side", min(lanes, tiles.SQUARE_SIDE), [])
         yield Step("transpose", "transpose", (side,))
     if "reduce" in kinds:
-        yield Step("row", "row", ())
+        yield Step("row", "wide_row" if lanes == 16 and _has_long_rows(nests) else "row", ())
         across = _knob("columns_width", 4 * lanes, offered("columns", [*widths, 8 * lanes]))
         # Rows far apart are separate streams, of which a core can follow only a few.
         strides = [
@@ -190,3 +190,10 @@ def _steps(kernel: Kernel, machine: Machine, nests: list[Nest]) -> Iterable[Step
             "columns",
             (across, _knob("columns_depth", depth, offered("columns", [4, 8, 16, 32]))),
         )
+
+
+def _has_long_rows(nests: list[Nest]) -> bool:
+    """Four vectors hide the latency of a sum, but cost more to combine at the end of a row."""
+    rows = [nest for nest in nests if nest.form == "row" and not is_open(nest.along.size)]
+    main = max(rows, key=lambda nest: nest.stage.work, default=None)
+    return bool(main and main.along.size >= 256 and main.stage.body.dtype.itemsize <= 4)

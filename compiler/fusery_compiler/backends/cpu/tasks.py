@@ -21,6 +21,7 @@ from fusery_compiler.backends.cpu import (
     packing,
     payload,
     prefetching,
+    streaming,
     tensors,
     tiles,
     unrolling,
@@ -55,6 +56,7 @@ class BlockedModule(KernelModule):
         self.choices, lanes = choices, machine.vector_bytes // 4
         self.nests = OpenNests(self, choices.get("line_width", lanes), lanes)
         self.products = [stage for stage in blocking.stages if stage.kind == "matmul"]
+        self.streamed = streaming.stages(blocking, machine)
         for buffer, offset in blocking.scratch.items():
             self.locate(buffer, advanced(emit, self.scratch, offset))
         counted = blocking.kernel.dims or blocking.kernel.takes_over
@@ -69,6 +71,8 @@ class BlockedModule(KernelModule):
             self._block(number)
         if self.matrices:
             self.matrices.release()
+        if self.streamed:
+            streaming.emit_fence(emit)
 
     def _share(self) -> tuple[Value, Value]:
         """The range of blocks that these tasks are."""
@@ -133,7 +137,7 @@ class BlockedModule(KernelModule):
 
     def _stage(self, stage: Stage, corner: list[Value], sizes: Shape) -> None:
         nest = nest_of(stage, sizes)
-        self.paces = prefetching.streams(self.blocking, nest)
+        self.paces = prefetching.streams(self.blocking, nest, self.streamed)
         self.reserved = self.blocking.scratch_bytes  # what follows the locals lasts for one stage
         starts = self._starts((stage.target, *stage.loads, *self.paces), corner)
         if self.matrices and narrow.suits_amx(self.machine, stage):
@@ -147,8 +151,18 @@ class BlockedModule(KernelModule):
                 self._product(nest, starts, self.products.index(stage))
         elif stage.shift and (line := scattered_line(nest)):
             self._scatter_lines(line, stage.shift, starts)
+        elif stage in self.streamed:
+            self._stream(nest, starts)
         else:
             self.nests.run(nest, starts)
+
+    def _stream(self, nest: Nest, starts: Starts) -> None:
+        target, pointers = nest.stage.target, {b: self.pointers[b] for b in self.kernel.operands}
+        with self.over(nest.outer, starts) as starts:
+            is_possible = streaming.is_possible(self.emit, target.buffer, starts[target], pointers)
+            for self.streams, header in ((True, f"scf.if {is_possible}"), (False, "else")):
+                with self.emit.region(header):
+                    self.nests.run(replace(nest, outer=()), starts)
 
     def _scatter_lines(self, nest: Nest, shift: Node, starts: Starts) -> None:
         emit, target, self.paces = self.emit, nest.stage.target, {}

@@ -92,7 +92,7 @@ def _viewed(value: ir.Value, type: ir.Type) -> ir.Value:
 def _pad_with_zero(read: ir.Operation) -> None:
     """The vectoriser leaves unused lanes as poison. To branch on or divide by that is undefined."""
     padding = read.opview.padding
-    if not isinstance(padding, ir.OpResult) or padding.owner.name != "ub.poison":
+    if not _is_result_of("ub.poison", padding):
         return
     zero = "0.0" if isinstance(padding.type, ir.FloatType) else "0"
     constant = ir.Operation.create(
@@ -138,9 +138,14 @@ def _replacement(op: ir.Operation, fma: bool, features: frozenset[str]) -> _Repl
 
 
 def _is_capped(value: ir.Value) -> bool:
-    is_minimum = isinstance(value, ir.OpResult) and value.owner.name == "arith.minimumf"
-    limits = [_constant(x) for x in value.owner.operands] if is_minimum else []
+    if _is_result_of("arith.negf", value):
+        return _is_result_of("math.absf", value.owner.operands[0])
+    limits = map(_constant, value.owner.operands if _is_result_of("arith.minimumf", value) else [])
     return any(limit is not None and limit <= exponentials.SATURATED for limit in limits)
+
+
+def _is_result_of(name: str, value: ir.Value) -> bool:
+    return isinstance(value, ir.OpResult) and bool(value.owner.name == name)
 
 
 def _power(op: ir.Operation) -> _Replacement:
@@ -179,6 +184,9 @@ def _extreme(op: ir.Operation) -> _Replacement:
         known = _constant(limit)
         if known is not None and not math.isnan(known):
             return _Replacement(partial(extremes.clamp, which=which), [x, limit])
+    if "total" in op.attributes:
+        total_first = sorted(op.operands, key=lambda x: isinstance(x, ir.OpResult))
+        return _Replacement(partial(extremes.accumulate, which=which), total_first)
     return _Replacement(partial(extremes.extreme, which=which), list(op.operands))
 
 
@@ -191,7 +199,7 @@ def _reduction(op: ir.Operation) -> _Replacement | None:
 
 def _constant(value: ir.Value) -> float | None:
     """The number in every lane of a value, if that is known."""
-    if not isinstance(value, ir.OpResult) or value.owner.name != "arith.constant":
+    if not _is_result_of("arith.constant", value):
         return None
     attribute = value.owner.attributes["value"]
     if isinstance(attribute, ir.DenseElementsAttr):

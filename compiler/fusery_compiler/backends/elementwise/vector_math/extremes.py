@@ -4,7 +4,9 @@
 two zeros, which we leave free, and takes about twice as long.
 """
 
-from fusery_compiler.backends.elementwise.control import lane, some_lanes
+import math
+
+from fusery_compiler.backends.elementwise.control import lane, reduced, shuffled, some_lanes
 from fusery_compiler.backends.elementwise.number import Number, at_least, at_most, isnan, where
 
 
@@ -14,15 +16,35 @@ def clamp(x: Number, limit: Number, which: str) -> Number:
 
 
 def extreme(a: Number, b: Number, which: str) -> Number:
-    result = clamp(a, b, which)
-    if a.scope.lanes is None:
-        return where(isnan(b), b, result)
-    return (result.bits | isnan(b).convert("arith.extsi", b.bits.dtype)).view(b.dtype)
+    return _spoilt(clamp(a, b, which), isnan(b))
+
+
+def _spoilt(x: Number, condition: Number) -> Number:
+    if x.scope.lanes is None:
+        return where(condition, math.nan, x)
+    return (x.bits | condition.convert("arith.extsi", x.bits.dtype)).view(x.dtype)
+
+
+def accumulate(total: Number, x: Number, which: str) -> Number:
+    """`extreme`, but a NaN may go to another lane. One comparison looks for it in two registers."""
+    lanes, width = x.scope.lanes or 1, (64 if x.scope.has_avx512 else 32) // x.dtype.itemsize
+    if lanes % (2 * width):
+        return extreme(total, x, which)
+    parts = [some_lanes(x, range(i, i + width)) for i in range(0, lanes, width)]
+    found, *others = (a.compare("uno", b) for a, b in zip(parts[::2], parts[1::2]))
+    for other in others:
+        found |= other
+    result = clamp(total, x, which)
+    first = some_lanes(
+        _spoilt(some_lanes(result, range(width)), found), [*range(width)] * len(parts)
+    )
+    return shuffled(first, result, [*range(width), *range(lanes + width, 2 * lanes)])
 
 
 def reduce(x: Number, start: Number | None = None, *, which: str) -> Number:
     """Fold a vector in half until one lane is left. The halves of an odd length overlap."""
+    has_nan = reduced(isnan(x), "or")
     while (lanes := x.scope.lanes or 1) > 1:
         half = (lanes + 1) // 2
-        x = extreme(some_lanes(x, range(half)), some_lanes(x, range(lanes - half, lanes)), which)
-    return lane(x, 0) if start is None else extreme(lane(x, 0), start, which)
+        x = clamp(some_lanes(x, range(half)), some_lanes(x, range(lanes - half, lanes)), which)
+    return _spoilt(lane(x, 0) if start is None else clamp(start, lane(x, 0), which), has_nan)
