@@ -102,7 +102,7 @@ class Session:
         self.failures = Failures()
         self.frozen: list[Callable[[], None]] = []  # each raises if a container has changed
         self.listing = Listing()
-        self.handlers = 0  # of the `try` statements around the present code
+        self.caught: list[str] = []  # classes, by name, that the code around the present catches
         self.steps = 0  # that loops have taken in Python
         self.wasted: Counter[Any] = Counter()  # work on rolling loops in vain, by their code
         self._first_write: Callable[[], None] | None = None

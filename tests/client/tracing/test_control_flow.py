@@ -1,6 +1,7 @@
 """Python's loops and branches on traced values, against CPython and NumPy."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -45,6 +46,19 @@ def branches(x, n):
     else:
         y = -x
     return y, x[3] if n else x[4], (n and x[5] > 0) or n - 2, n or 7
+
+
+@case
+def a_handler_of_another_class_hinders_nothing(x, n):
+    for _ in range(n):
+        try:
+            if n > 99:
+                raise ValueError
+            x = x + {}["step"]
+        except KeyError:
+            with contextlib.suppress(ZeroDivisionError):
+                x = x * 2
+    return x
 
 
 @case
@@ -795,6 +809,24 @@ def caught(x, n):
             raise ValueError
     except ValueError:
         return -x
+    return x
+
+
+@refused("KeyError, within `try`", 2)
+def caught_key(x, n):
+    try:
+        if n:
+            raise KeyError
+    except (AttributeError, KeyError):
+        return -x
+    return x
+
+
+@refused("ValueError, within `try`", 2)
+def suppressed(x, n):
+    with contextlib.suppress(ValueError):
+        if n:
+            raise ValueError
     return x
 
 

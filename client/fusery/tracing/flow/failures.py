@@ -31,7 +31,7 @@ def can_wait(error: Exception, session: Session) -> bool:
 
 
 def fail_if(session: Session, flag: Flag, error: Exception, may_be_caught: bool = True) -> None:
-    if session.handlers and may_be_caught:
+    if may_be_caught and any(kind.__name__ in session.caught for kind in type(error).__mro__):
         raise refusal(
             f"a traced condition decides whether this raises {type(error).__name__}, within `try`",
             "test for that case with `if`, in place of `except`",

@@ -175,18 +175,18 @@ def constructor(kind: Any) -> Any:
 
 
 @contextlib.contextmanager
-def trying() -> Iterator[None]:
-    """Around the body of a `try` whose handlers may catch what only a call would raise."""
+def trying(caught: tuple[str, ...], may_be_traced: bool) -> Iterator[None]:
+    """Around code whose exceptions of these classes are caught, as a program's cannot be."""
     if (session := sessions.current()) is None:
         yield
         return
-    if session.in_body:
+    if session.in_body and not may_be_traced:
         raise refusal(
             "`except` cannot catch an error under a traced condition or in a traced loop",
             "test for that case with `if`",
         )
-    session.handlers += 1
+    before, session.caught = session.caught, [*session.caught, *caught]
     try:
         yield
     finally:
-        session.handlers -= 1
+        session.caught = before

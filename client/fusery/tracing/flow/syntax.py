@@ -19,6 +19,7 @@ from fusery.tracing.flow.expressions import Expressions, reads_frame
 from fusery.tracing.flow.names import Names
 
 _CONTROL = (ast.If, ast.For, ast.While)
+# Unless the function raises one of these itself, it shows while tracing.
 _HARMLESS = {"AttributeError", "ImportError", "ModuleNotFoundError", "KeyError", "TypeError"}
 _APPEND = "<append>"
 _NONE = ast.Constant(None)
@@ -147,14 +148,16 @@ class _Function:
 
     def _compound(self, node: ast.stmt) -> ast.stmt:
         """A `with`, a `try` or a `match`, which stays what it is."""
-        blocks = [(block, block[:]) for block in names.blocks_of(node)]
+        caught, blocks = _caught_by(node), [(block, block[:]) for block in names.blocks_of(node)]
         for block, _ in blocks:
             block.clear()
         self.expressions.visit(node)
         for block, statements in blocks:
             block += self.block(statements)
-        if isinstance(node, names.TRIES) and not all(map(_is_harmless, node.handlers)):
-            node.body = [at(node, ast.With([ast.withitem(call("trying"))], node.body))]
+        if caught and isinstance(node, (*names.TRIES, ast.With)):
+            may_be_traced = isinstance(node, ast.With) or _HARMLESS.issuperset(caught)
+            trying = call("trying", ast.Constant(caught), ast.Constant(may_be_traced))  # type: ignore[arg-type]
+            node.body = [at(node, ast.With([ast.withitem(trying)], node.body))]
         return node
 
     def _call(self, node: ast.stmt, before: list[ast.stmt]) -> ast.expr:
@@ -216,7 +219,14 @@ class _Function:
         return ast.Constant((tuple(sorted(changed - live)), tuple(sorted(fresh))))  # type: ignore[arg-type]
 
 
-def _is_harmless(handler: ast.ExceptHandler) -> bool:
-    """Whether it catches only what shows while tracing."""
-    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    return all(getattr(kind, "id", None) in _HARMLESS for kind in kinds)
+def _caught_by(node: ast.stmt) -> tuple[str, ...]:
+    """The classes that a `try` or a `with suppress` catches. What a name may hide is any class."""
+    kinds: list[ast.expr | None] = []
+    for handler in getattr(node, "handlers", ()):
+        kinds += handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    for item in getattr(node, "items", ()):
+        match item.context_expr:
+            case ast.Call(ast.Name("suppress") | ast.Attribute(_, "suppress"), args):
+                kinds += args
+    found = (getattr(kind, "id", "") for kind in kinds)
+    return tuple(name if name in _HARMLESS else "BaseException" for name in found)
