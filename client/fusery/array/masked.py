@@ -29,8 +29,6 @@ _ELEMENTWISE = {
     *(np.real, np.imag, np.angle, np.ndarray.conjugate),
     *(np.copy, np.array, np.asarray, np.zeros_like, np.ones_like, np.full_like),
 }
-# These are elementwise in the argument at one place, and take the others as tables.
-_ELEMENTWISE_IN = {np.polyval: 1, np.searchsorted: 1, np.interp: 0, np.digitize: 0, np.isin: 0}
 # These look each element of one argument up in the others.
 _LOOKUPS: dict[Any, int] = {np.interp: 0, np.digitize: 0, np.isin: 0, np.searchsorted: 1}
 
@@ -153,8 +151,6 @@ def mapped(axis: MaskedAxis, function: Any, *args: Any, **kwargs: Any) -> Any:
             raise NeedsSize
         return Masked(result, axis)
 
-    if (at := _ELEMENTWISE_IN.get(function)) is not None:
-        return masked(table.call(function, *args[:at], whole(args[at]), *args[at + 1 :], **kwargs))
     if (at := _LOOKUPS.get(function)) is not None:
         result = table.call(function, *args[:at], whole(args[at]), *args[at + 1 :], **kwargs)
     else:

@@ -48,6 +48,14 @@ def repeat(x: Node, axis: int, count: int) -> Node:
     return ops.reshape(spread, (*before, size * count, *after))
 
 
+def tile(x: Node, counts: Sequence[int]) -> Node:
+    """Copies of x side by side. There is a count for each axis, and more make new leading ones."""
+    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
+    spaced = ops.reshape(x, [n for _, size in pairs for n in (1, size)])
+    spread = ops.broadcast_to(spaced, [n for pair in pairs for n in pair])
+    return ops.reshape(spread, [count * size for count, size in pairs])
+
+
 def extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
     """Padded with its own elements. The mode is edge, wrap or reflect."""
     size = x.shape[axis]

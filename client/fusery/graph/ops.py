@@ -14,9 +14,9 @@ import numpy as np
 from fusery import sizes
 from fusery.errors import FuseryError, ShapeError
 from fusery.graph import primitives as p
-from fusery.graph.node import Node, Operand, current_origin
+from fusery.graph.node import Node, Operand, current_origin, origin
 from fusery.graph.primitives.windows import padded_shape
-from fusery.graph.spec import INT64, Shape, as_dtype
+from fusery.graph.spec import INT64, DType, Shape, Spec, accumulator, as_dtype
 from fusery.sizes import Dim, as_size, is_open, largest, maximum, minimum
 
 _serials = itertools.count(1)
@@ -27,6 +27,12 @@ def constant(value: Any, dtype: Any = None) -> Node:
         return cast(p.SizeValue(value)(), INT64 if dtype is None else dtype)
     with np.errstate(over="ignore"):
         return p.Constant.of(value, dtype)()
+
+
+def new_input(name: str, spec: Spec, weight: bool = False) -> Node:
+    """One of an imported model, which no line of the user's has made."""
+    with origin(""):
+        return p.Input(name, spec, weight)()
 
 
 def next_serial() -> int:
@@ -101,6 +107,10 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     return x if tuple(shape) == x.shape else p.Reshape(_ints(shape))(x)
 
 
+def ravel(x: Node) -> Node:
+    return reshape(x, [x.spec.size])
+
+
 def conform(x: Node, shape: Sequence[int]) -> Node:
     """x with these sizes in place of those of its own that may equal them, spelled otherwise."""
     for axis, (old, new) in enumerate(zip(x.shape, shape)):
@@ -113,6 +123,15 @@ def conform(x: Node, shape: Sequence[int]) -> Node:
 
 def transpose(x: Node, perm: Sequence[int]) -> Node:
     return x if list(perm) == list(range(x.ndim)) else p.Transpose(_ints(perm))(x)
+
+
+def inverse_permutation(perm: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def untranspose(x: Node, perm: Sequence[int]) -> Node:
+    """The array of which x is that transpose."""
+    return transpose(x, inverse_permutation(perm))
 
 
 def move_axis(x: Node, source: int, destination: int) -> Node:
@@ -159,6 +178,11 @@ def broadcast(*operands: Operand) -> list[Node]:
 def cast(x: Node, dtype: Any) -> Node:
     dtype = as_dtype(dtype)
     return x if dtype == x.dtype else p.Cast(dtype)(x)
+
+
+def widen(x: Node) -> Node:
+    """Half-precision floats as float32, and all else as it is."""
+    return cast(x, accumulator(x.dtype))
 
 
 def unary(fn: str, x: Node) -> Node:
@@ -316,6 +340,23 @@ def indices_along(index: Node, axis: int) -> list[Node]:
     """For gather and scatter: `index` along one axis, and each element's own place on the rest."""
     axis = normalize_axis(axis, index.ndim)
     return [index if i == axis else iota(index.shape, i) for i in range(index.ndim)]
+
+
+def take_along(x: Node, index: Node, axis: int) -> Node:
+    return gather(x, *indices_along(index, axis))
+
+
+def argsort(x: Node, axis: int, descending: bool = False) -> Node:
+    """Ties keep their order, and a NaN is the largest."""
+    axis = normalize_axis(axis, x.ndim)
+    if not descending:
+        return p.ArgSort(axis)(x)
+    return x.shape[axis] - 1 - flip(p.ArgSort(axis)(flip(x, [axis])), [axis])
+
+
+def combiner(fn: str, dtype: DType) -> str:
+    """What a reduction or a scatter takes for `fn`: a sum of bools is their maximum."""
+    return {"add": "max", "mul": "min"}.get(fn, fn) if dtype.kind == "b" else fn
 
 
 def mean(x: Node, axes: Iterable[int] | None = None, keepdims: bool = False) -> Node:

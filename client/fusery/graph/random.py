@@ -49,6 +49,11 @@ def survivors(state: Node, shape: Shape, p: float) -> Node:
     return ops.compare("ge", ops.binary("shr", random_bits(state, shape), 1), round(p * 2**31))
 
 
+def survivor_scale(p: float) -> float:
+    """The factor by which dropout makes up for what it drops."""
+    return 1 / (1 - p) if p < 1 else 0
+
+
 def random_words(state: Node, shape: Shape) -> Node:
     """64 bits for each element."""
     high, low = (ops.cast(random_bits(stream(state, i), shape), "uint64") for i in (0, 1))

@@ -13,17 +13,13 @@ from fusery.graph.spec import BOOL, INT64
 Measure: TypeAlias = Callable[[Node], int]  # makes a size of a count
 
 
-def _flat(x: Node) -> Node:
-    return ops.reshape(x, [x.spec.size])
-
-
 def _first(x: Node, count: int) -> Node:
     return ops.slice_axis(x, 0, 0, count)
 
 
 def flat_nonzero(x: Node, measure: Measure = dim_of) -> Node:
     """The places of the elements that are not 0, in row-major order."""
-    mask = _flat(ops.cast(x, BOOL))
+    mask = ops.ravel(ops.cast(x, BOOL))
     ones = ops.cast(mask, INT64)
     if mask.shape == (0,):
         return ones
@@ -70,7 +66,7 @@ def unique(x: Node, equal_nan: bool = True, measure: Measure = dim_of) -> Unique
     rows = ops.reshape(x, [length, math.prod(x.shape[1:])])
     order = places = ops.iota([length], 0)
     for column in reversed(range(rows.shape[1])):  # each sort is stable
-        key = _flat(ops.slice_axis(rows, 1, column, column + 1))
+        key = ops.ravel(ops.slice_axis(rows, 1, column, column + 1))
         by_key = ArgSort(0)(key if order is places else ops.gather(key, order))
         order = by_key if order is places else ops.gather(order, by_key)
     this, previous = (

@@ -170,7 +170,7 @@ def dropout(x: Value, p: float, state: Value) -> Tensor:
     dtype = float_type(x)
     y = wide(x, dtype)
     kept = random.survivors(node_of(state), y.shape, p)
-    return result(ops.select(kept, y * (1 / (1 - p) if p < 1 else 0), 0), dtype)
+    return result(ops.select(kept, y * random.survivor_scale(p), 0), dtype)
 
 
 def attention_weights(

@@ -9,11 +9,11 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helpe
 from onnx.backend import base
 
 from fusery.errors import ArgumentError, TargetError
-from fusery.graph import Graph, Spec
+from fusery.graph import Graph, Spec, ops
 from fusery.graph.graph import input_of
 from fusery.graph.spec import Array
 from fusery.onnx.dims import declared_dtype, declared_shape
-from fusery.onnx.importer import Importer, new_input
+from fusery.onnx.importer import Importer
 from fusery.onnx.model import Model
 from fusery.onnx.static import Dependence
 from fusery.onnx.tensors import SUB_BYTE_TYPES, holder_of
@@ -107,7 +107,7 @@ class PreparedModel(base.BackendRep):
 
     def _specialize(self, feeds: Mapping[str, Array]) -> _Specialization:
         importer, specs = Importer(self._model), _specs(feeds)
-        inputs = {name: new_input(name, spec) for name, spec in specs.items()}
+        inputs = {name: ops.new_input(name, spec) for name, spec in specs.items()}
         for name, node in inputs.items():
             if may_decide_shapes(feeds[name]):
                 importer.statics.offer(node, feeds[name], Dependence.GIVEN)
@@ -155,6 +155,5 @@ class Backend(base.Backend):
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = helper.make_opsetid("", kwargs.pop("opset_version", defs.onnx_opset_version()))
         graph = helper.make_graph([node], node.op_type, declared, outputs)
-        return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(
-            feeds
-        )
+        model = helper.make_model(graph, opset_imports=[opset])
+        return cls.prepare(model, device, **kwargs).run(feeds)

@@ -9,7 +9,8 @@ from onnx import AttributeProto, NodeProto, helper
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
-from fusery.graph.spec import INT64, Array, accumulator
+from fusery.graph.ops import widen
+from fusery.graph.spec import INT64, Array
 from fusery.onnx.dims import Dims
 from fusery.onnx.draws import Draws
 from fusery.onnx.static import StaticValues
@@ -44,11 +45,6 @@ def rule(*operators: str) -> Callable[[R], R]:
         return function
 
     return enter
-
-
-def widen(x: Node) -> Node:
-    """Half-precision floats as float32, and all else as it is."""
-    return ops.cast(x, accumulator(x.dtype))
 
 
 def widened(function: Callable[..., Node]) -> Callable[..., Node]:

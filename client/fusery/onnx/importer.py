@@ -18,7 +18,6 @@ from fusery.errors import FuseryError, GraphError, OpenSizeError, UnsupportedErr
 from fusery.graph import Graph, Node, Spec, ops, origin
 from fusery.graph.graph import input_of, with_conditions_of
 from fusery.graph.node import collecting
-from fusery.graph.primitives import Input
 from fusery.graph.spec import Array
 from fusery.onnx import microsoft, ml, schemas, words
 from fusery.onnx.call import Call, Maps, Value
@@ -87,7 +86,7 @@ class Importer:
                 spec = spec_of(value, self._dims.axes)
             except UnsupportedError as error:
                 self._refusals.add("input", value.name, f'"{value.name}"', error)
-            inputs[value.name] = _BLOCKED if spec is None else new_input(value.name, spec)
+            inputs[value.name] = _BLOCKED if spec is None else ops.new_input(value.name, spec)
         for name, array in (known or {}).items():
             self.statics.offer(inputs[name], array, Dependence.GIVEN)
         return self.with_inputs(inputs)
@@ -164,7 +163,7 @@ class Importer:
         """The one input that stands for the tensor at `place`, however often it is reached."""
         if place not in self._weights:
             name = self.model.weight_name(place, name)
-            node = new_input(name, Spec(array.shape, array.dtype), weight=True)
+            node = ops.new_input(name, Spec(array.shape, array.dtype), weight=True)
             self._weights[place], self._arrays[name] = node, array
             self.statics.offer(node, array, Dependence.WEIGHT if array.ndim else Dependence.SCALAR)
         return self._weights[place]
@@ -341,11 +340,6 @@ class Importer:
                     self._refusals.add(_operator_name(node), place, _describe(node), error)
             for prefix, nodes in bodies.items():
                 pending += [(x, f"{prefix}/{i}", opsets, callers) for i, x in enumerate(nodes)]
-
-
-def new_input(name: str, spec: Spec, weight: bool = False) -> Node:
-    with origin(""):
-        return Input(name, spec, weight)()
 
 
 def _describe(node: NodeProto) -> str:

@@ -110,10 +110,6 @@ def converted(x: Scalar, dtype: DType) -> Node:
     return ops.cast(x, dtype)
 
 
-def widen(x: Node) -> Node:
-    return ops.cast(x, accumulator(x.dtype))
-
-
 def with_an_axis(x: Node) -> Node:
     """PyTorch takes a tensor without axes for a vector, wherever it asks for an axis."""
     return x if x.ndim else ops.reshape(x, [1])

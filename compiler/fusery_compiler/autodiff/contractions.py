@@ -3,19 +3,16 @@
 import math
 
 from fusery.graph import Node, ops
+from fusery.graph.matrices import swapped
 from fusery.graph.primitives import Broadcast, Conv, MatMul, Windows
 from fusery.graph.spec import Shape
 from fusery.sizes import is_open, largest
 from fusery_compiler.autodiff.rules import Cotangents, gradient_of
 
 
-def _swapped(x: Node) -> Node:
-    return ops.move_axis(x, -1, -2)
-
-
 @gradient_of(MatMul)
 def matmul(op: MatMul, grad: Node, out: Node, a: Node, b: Node) -> Cotangents:
-    return _product_for(a, grad, _swapped(b)), _product_for(b, _swapped(a), grad)
+    return _product_for(a, grad, swapped(b)), _product_for(b, swapped(a), grad)
 
 
 def _product_for(x: Node, left: Node, right: Node) -> Node:
@@ -37,7 +34,7 @@ def _product_for(x: Node, left: Node, right: Node) -> Node:
         moved = ops.transpose(y, [*kept, *summed, rows, columns])
         return ops.reshape(moved, (*batch, depth, y.shape[-1]))
 
-    return ops.reshape(MatMul()(_swapped(stacked(_swapped(left))), stacked(right)), source.shape)
+    return ops.reshape(MatMul()(swapped(stacked(swapped(left))), stacked(right)), source.shape)
 
 
 @gradient_of(Conv)
@@ -84,4 +81,4 @@ def filter_product(op: Conv, grad: Node, x: Node, shape: Shape) -> Node:
     taps = (op.groups, math.prod(shape[1:]), places)
     right = ops.reshape(ops.transpose(windows, by_tap), taps)
     left = ops.reshape(ops.move_axis(grad, 1, 0), (op.groups, shape[0] // op.groups, places))
-    return ops.reshape(MatMul()(left, _swapped(right)), shape)
+    return ops.reshape(MatMul()(left, swapped(right)), shape)

@@ -27,7 +27,7 @@ def reshape(op: Reshape | Require, grad: Node, out: Node, x: Node) -> Cotangents
 
 @gradient_of(Transpose)
 def transpose(op: Transpose, grad: Node, out: Node, x: Node) -> Cotangents:
-    return (ops.transpose(grad, [op.perm.index(axis) for axis in range(x.ndim)]),)
+    return (ops.untranspose(grad, op.perm),)
 
 
 @gradient_of(Broadcast)

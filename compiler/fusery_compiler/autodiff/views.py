@@ -33,7 +33,7 @@ def written(view: Node, whole: Node, part: Node) -> Node:
 def put_back(rearranged: Node, value: Node) -> Node:
     """The inverse of a rearrangement, applied to another value."""
     if isinstance(rearranged.op, p.Transpose):
-        return ops.transpose(value, [rearranged.op.perm.index(i) for i in range(value.ndim)])
+        return ops.untranspose(value, rearranged.op.perm)
     return ops.reshape(value, rearranged.operands[0].shape)
 
 

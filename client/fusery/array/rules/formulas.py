@@ -33,7 +33,7 @@ def _rounded_once(formula: Formula) -> Formula:
     """A formula of several steps, which half-precision floats go through in float32."""
 
     def apply(*operands: Node) -> Node:
-        wide = [ops.cast(x, accumulator(x.dtype)) for x in operands]
+        wide = list(map(ops.widen, operands))
         return ops.cast(formula(*wide), operands[0].dtype)
 
     return apply

@@ -85,7 +85,7 @@ class _Selection:
                 return within
             if whole.op == Scatter("set") and whole.operands[1:] == (part, *self.indices):
                 return whole  # `x[i] += y` stores the same row twice
-        updates = ops.transpose(fitted(part, self.shape), _inverse(self.order))
+        updates = ops.untranspose(fitted(part, self.shape), self.order)
         whole = ops.transpose(whole, self.perm)
         if self.axis is None:
             result = ops.scatter(fn, whole, updates, *self.indices)
@@ -95,7 +95,7 @@ class _Selection:
             twice = ops.broadcast_to(whole, (2, *whole.shape))
             twice = ops.scatter(fn, twice, updates, ~kept, *self.indices)
             result = ops.reshape(ops.slice_axis(twice, 0, 0, 1), whole.shape)
-        return ops.transpose(result, _inverse(self.perm))
+        return ops.untranspose(result, self.perm)
 
     @property
     def result_axis(self) -> MaskedAxis | None:
@@ -107,10 +107,6 @@ class _Selection:
         """A value to write, as an ordinary array."""
         axis = self.result_axis
         return operand(axis.whole(value) if axis else value)
-
-
-def _inverse(perm: list[int]) -> list[int]:
-    return [perm.index(axis) for axis in range(len(perm))]
 
 
 def _positions(mask: Tensor, gathered: bool) -> list[Tensor]:

@@ -23,6 +23,7 @@ from fusery.array.sizing import alike, measure, shape_of, size_of
 from fusery.array.table import implements
 from fusery.array.tensor import Tensor
 from fusery.errors import ShapeError
+from fusery.graph import axes as graph_axes
 from fusery.graph import ops, selections
 from fusery.graph.node import Node
 from fusery.graph.spec import BOOL, INT64, as_dtype
@@ -47,7 +48,7 @@ def concatenate(
         check_cast(part, dtype, casting)
     nodes = [node_as(part, dtype) for part in parts]
     if axis is None:
-        nodes, axis = [ops.reshape(x, (x.spec.size,)) for x in nodes], 0
+        nodes, axis = [ops.ravel(x) for x in nodes], 0
     return ops.concat(nodes, axis)
 
 
@@ -147,11 +148,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
 @implements(np.tile, no_axes="array")
 def tile(A: Any, reps: Any) -> Node:
     x, counts = asarray(A).node, shape_of(reps)
-    sizes = (1,) * (len(counts) - x.ndim) + x.shape
-    counts = (1,) * (len(sizes) - len(counts)) + counts
-    spread = ops.reshape(x, [n for size in sizes for n in (1, size)])
-    spread = ops.broadcast_to(spread, [n for pair in zip(counts, sizes) for n in pair])
-    return ops.reshape(spread, [count * size for count, size in zip(counts, sizes)])
+    return graph_axes.tile(x, (1,) * (x.ndim - len(counts)) + counts)
 
 
 @implements(np.repeat, row_major=True)
@@ -165,9 +162,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Node:
     if counts.size != 1:
         known = static(repeats, "the length of np.repeat")
         return ops.take(x, recording.literal(np.arange(x.shape[axis]).repeat(known)), axis)
-    count, before, after = size_of(counts.reshape(())), x.shape[: axis + 1], x.shape[axis + 1 :]
-    spread = ops.broadcast_to(ops.reshape(x, (*before, 1, *after)), (*before, count, *after))
-    return ops.reshape(spread, (*before[:-1], before[-1] * count, *after))
+    return graph_axes.repeat(x, axis, size_of(counts.reshape(())))
 
 
 @implements(np.resize, row_major=True, no_axes="array")
@@ -183,7 +178,7 @@ def resize(a: Any, new_shape: Any) -> Any:
 def roll(a: Any, shift: Any, axis: Axes = None) -> Node:
     x = asarray(a).node
     if axis is None:
-        return ops.reshape(roll(ops.reshape(x, (x.spec.size,)), shift, 0), x.shape)
+        return ops.reshape(roll(ops.ravel(x), shift, 0), x.shape)
     shifts, axes = list(shift) if asarray(shift).ndim else [shift], integers(axis)
     for i, j in np.broadcast(range(len(shifts)), range(len(axes))):
         step, along = shifts[i], ops.normalize_axis(axes[j], x.ndim)

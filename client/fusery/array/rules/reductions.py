@@ -41,9 +41,8 @@ def combiner(ufunc: np.ufunc, dtype: DType) -> str | None:
 def _in_result_type(ufunc: np.ufunc, a: Any, dtype: Any, out: Any = None) -> Node:
     x = asarray(a).node
     if dtype is None and out is not None:  # NumPy works in a dtype that holds both
-        dtype = ufunc.resolve_dtypes((out.dtype, x.dtype, None), reduction=True, casting="unsafe")[
-            0
-        ]
+        given = out.dtype, x.dtype, None
+        dtype = ufunc.resolve_dtypes(given, reduction=True, casting="unsafe")[0]
     return ops.cast(x, as_dtype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype))
 
 
@@ -194,7 +193,7 @@ def _cumulative(
 
 def _position(fn: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Node:
     x = asarray(a).node
-    flat = ops.reshape(x, (x.spec.size,)) if axis is None or not x.ndim else x
+    flat = ops.ravel(x) if axis is None or not x.ndim else x
     (along,) = axes_of(axis or 0, flat.ndim)
     if flat.shape[along] == 0:
         raise ShapeError(f"the arg{fn} of no elements is undefined")

@@ -97,8 +97,8 @@ def transpose(a: Any, axes: Axes = None) -> Tensor:
     perm = tuple(reversed(range(x.ndim))) if axes is None else axes_of(axes, x.ndim)
     if len(perm) != x.ndim:
         raise ShapeError(f"axes {axes} must name each axis of {x.node.spec} once")
-    undo = [perm.index(axis) for axis in range(x.ndim)]
     strides = x.storage.strides and tuple(x.storage.strides[axis] for axis in perm)
+    undo = ops.inverse_permutation(perm)
     return x.viewed(lambda v: ops.transpose(v, perm), lambda _, v: ops.transpose(v, undo), strides)
 
 

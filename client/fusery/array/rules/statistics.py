@@ -57,9 +57,8 @@ def mean(
     total = x.sum(axis, x.dtype, keepdims=keepdims, where=where)
     if out is not None and kind_of(out.dtype) in ("c" if x.dtype.kind == "c" else "fc"):
         dtype = out.dtype
-    elif (
-        out is not None and kind_of(x.dtype) not in "fc"
-    ):  # NumPy stores the sum there, and divides it
+    elif out is not None and kind_of(x.dtype) not in "fc":
+        # NumPy stores the sum there, and divides it.
         total, dtype = total.astype(out.dtype), out.dtype
     return (total / _count(x, axis, keepdims, where)).astype(dtype)
 

@@ -54,7 +54,7 @@ def binarizer(op: Call, x: Node) -> Node:
 
 @rule("ArrayFeatureExtractor")
 def array_feature_extractor(op: Call, x: Node, indices: Node) -> Node:
-    taken = ops.take(x, ops.reshape(indices, [indices.spec.size]), -1)
+    taken = ops.take(x, ops.ravel(indices), -1)
     return taken if x.ndim > 1 else ops.reshape(taken, (1, *taken.shape))
 
 

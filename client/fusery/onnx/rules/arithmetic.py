@@ -7,9 +7,10 @@ import numpy as np
 from onnx import TensorProto
 
 from fusery.graph import Node, ops
+from fusery.graph.ops import widen
 from fusery.graph.primitives import Bitcast
 from fusery.graph.spec import BOOL, FLOAT64
-from fusery.onnx.call import Call, rule, widen, widened
+from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.tensors import dtype_of, element_type
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor Log Log1p Neg Not"

@@ -8,7 +8,8 @@ import math
 from fusery.errors import GraphError, ShapeError, UnsupportedError
 from fusery.graph import Node, composites, ops
 from fusery.graph.axes import along, expand_axes, pick, stack
-from fusery.onnx.call import Call, widen
+from fusery.graph.ops import widen
+from fusery.onnx.call import Call
 from fusery.onnx.microsoft import PLAIN_EXPORT, rule
 from fusery.onnx.rules.qoperators import matmul_to_float
 from fusery.onnx.rules.shapes import cut

@@ -7,8 +7,9 @@ from onnx import numpy_helper
 
 from fusery.errors import GraphError
 from fusery.graph import Node, ops
+from fusery.graph.ops import widen
 from fusery.graph.spec import FLOAT32, INT64
-from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.call import Call, rule
 from fusery.onnx.tensors import dtype_of
 from fusery.sizes import maximum
 

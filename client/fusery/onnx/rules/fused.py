@@ -9,7 +9,8 @@ from fusery.array import Tensor, asarray
 from fusery.errors import UnsupportedError
 from fusery.graph import Node, composites, ops
 from fusery.graph.axes import expand_axes
-from fusery.onnx.call import Call, widen, widened
+from fusery.graph.ops import widen
+from fusery.onnx.call import Call, widened
 from fusery.onnx.microsoft import PLAIN_EXPORT, rule
 from fusery.onnx.rules import convolution, creation, linear, pooling, quantization, sampling, shapes
 from fusery.onnx.rules.activations import NAMED

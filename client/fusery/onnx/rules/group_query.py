@@ -5,8 +5,9 @@ import math
 from fusery.errors import GraphError, UnsupportedError
 from fusery.graph import Node, composites, ops
 from fusery.graph.axes import along, expand_axes
+from fusery.graph.ops import widen
 from fusery.graph.spec import INT64
-from fusery.onnx.call import Call, widen
+from fusery.onnx.call import Call
 from fusery.onnx.microsoft import rule
 from fusery.onnx.rules.attention import mixed, rotated, scores_of, split_heads
 from fusery.onnx.rules.layer_norms import rms_norm

@@ -5,9 +5,9 @@ import numpy as np
 from fusery.errors import ShapeError
 from fusery.graph import Node, ops
 from fusery.graph.axes import along, pick
-from fusery.graph.primitives import ArgSort
+from fusery.graph.ops import widen
 from fusery.graph.spec import INT64
-from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.call import Call, rule
 from fusery.sizes import always, is_open, largest
 
 _LONGEST_RUN = 1 << 16  # of literal indices that are worth a look
@@ -51,9 +51,7 @@ def gather_nd(op: Call, x: Node, indices: Node) -> Node:
 
 
 def _scatter(op: Call, x: Node, updates: Node, indices: list[Node]) -> Node:
-    fn = op.choice("reduction", "none", "add", "mul", "max", "min", "mean")
-    if x.spec.kind == "b":
-        fn = {"add": "max", "mul": "min"}.get(fn, fn)
+    fn = ops.combiner(op.choice("reduction", "none", "add", "mul", "max", "min", "mean"), x.dtype)
     if fn != "mean":
         return ops.scatter("set" if fn == "none" else fn, x, updates, *indices)
     is_float = x.spec.kind == "f"
@@ -91,7 +89,7 @@ def update_cache(op: Call, cache: Node, update: Node, starts: Node | None = None
 def reverse_sequence(op: Call, x: Node, lengths: Node) -> Node:
     time, length = ops.iota(x.shape[:2], op["time_axis"]), along(lengths, op["batch_axis"], 2)
     source = ops.select(ops.compare("lt", time, length), length - 1 - time, time)
-    return ops.gather(x, *ops.indices_along(source, op["time_axis"]))
+    return ops.take_along(x, source, op["time_axis"])
 
 
 @rule("TopK")
@@ -101,11 +99,7 @@ def top_k(op: Call, x: Node, k: Node | None = None) -> tuple[Node, Node]:
     [count] = [op["k"]] if k is None else op.sizes(k, "k", largest(size))
     if largest(count) < 0 or largest(size - count) < 0:
         raise ShapeError(f"cannot take the top {count} along axis {axis} of {x.spec}")
-    if op.get("largest", 1):  # sorted backwards and read backwards, so that ties keep their order
-        backwards = ArgSort(axis)(ops.flip(widen(x), [axis]))
-        order = x.shape[axis] - 1 - ops.flip(backwards, [axis])
-    else:
-        order = ArgSort(axis)(widen(x))
+    order = ops.argsort(widen(x), axis, descending=op.get("largest", 1))
     first = ops.slice_axis(ops.require(order, count, size), axis, 0, count)
     indices = ops.conform(first, (*x.shape[:axis], count))
-    return ops.gather(x, *ops.indices_along(indices, axis)), indices
+    return ops.take_along(x, indices, axis), indices

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from fusery.graph import Node, composites, ops
 from fusery.graph.axes import along
 from fusery.graph.composites import inverse_deviation, moments, normalize
+from fusery.graph.ops import widen
 from fusery.graph.spec import FLOAT32, INT32
-from fusery.onnx.call import Call, widen
+from fusery.onnx.call import Call
 from fusery.onnx.microsoft import rule
 from fusery.onnx.rules import normalization
 from fusery.onnx.rules.quantization import dequantized

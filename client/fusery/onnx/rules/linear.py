@@ -4,8 +4,9 @@ import numpy as np
 
 from fusery.array import Tensor, asarray
 from fusery.graph import Node, ops
+from fusery.graph.ops import widen
 from fusery.graph.spec import FLOAT64
-from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.call import Call, rule
 
 
 @rule("MatMul")

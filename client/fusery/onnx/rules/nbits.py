@@ -5,8 +5,9 @@ import math
 from fusery.errors import GraphError, ShapeError, UnsupportedError
 from fusery.graph import Node, composites, ops
 from fusery.graph.axes import repeat
+from fusery.graph.ops import widen
 from fusery.graph.spec import FLOAT32
-from fusery.onnx.call import Call, widen
+from fusery.onnx.call import Call
 from fusery.onnx.microsoft import rule
 from fusery.onnx.rules.quantization import UINT8, as_literal, dequantized
 from fusery.onnx.subbytes import unpacked
@@ -90,7 +91,7 @@ def table_matmul(op: Call, a: Node, b: Node, scales: Node) -> Node:
     """Its codes are places in a table, so the weights are widened at load."""
     shape, table = (op["N"], op["K"]), ops.constant([_FP4, _NF4][op["quant_type"]], FLOAT32)
     codes = ops.flip(unpacked(ops.reshape(b, (b.spec.size, 1)), 4), [1])  # the high half is first
-    values = ops.gather(table, ops.reshape(codes, [codes.spec.size]))
+    values = ops.gather(table, ops.ravel(codes))
     factors = repeat(widen(scales), 0, op["block_size"])
     x, y = (ops.slice_axis(z, 0, 0, math.prod(shape)) for z in (values, factors))
     w = ops.reshape(x * y, shape)

@@ -4,8 +4,9 @@ from fusery.errors import UnsupportedError
 from fusery.graph import Node, ops
 from fusery.graph.axes import along, expand_axes
 from fusery.graph.composites import inverse_deviation, moments, normalize, normalize_folded
+from fusery.graph.ops import widen
 from fusery.graph.primitives import Pool
-from fusery.onnx.call import Call, rule, widen, widened
+from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.rules.reductions import norm
 from fusery.onnx.tensors import dtype_of
 

@@ -4,14 +4,14 @@ import numpy as np
 
 from fusery.graph import Node, composites, ops
 from fusery.graph.axes import along, repeat
-from fusery.graph.spec import FLOAT32, DType
+from fusery.graph.spec import FLOAT32, INT32, DType
 from fusery.onnx import microsoft
 from fusery.onnx.call import Call, rule
 from fusery.onnx.rules.convolution import conv
 from fusery.onnx.static import Dependence
 from fusery.onnx.tensors import SUB_BYTE_TYPES, dtype_of, element_type, range_of
 
-INT32, UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
+UINT8 = np.dtype(np.uint8)
 
 
 def spread(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:

@@ -2,9 +2,10 @@
 
 from fusery.graph import Node, composites, ops, random
 from fusery.graph.axes import expand_axes
+from fusery.graph.ops import widen
 from fusery.graph.primitives import Scan
 from fusery.graph.spec import BOOL, FLOAT32, DType, Shape, accumulator
-from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.call import Call, rule
 from fusery.onnx.tensors import dtype_of
 
 

@@ -9,9 +9,10 @@ from fusery.graph import Node, control, ops
 from fusery.graph.axes import along, pick, stack
 from fusery.graph.composites import clip
 from fusery.graph.node import Operand
+from fusery.graph.ops import widen
 from fusery.graph.spec import FLOAT32, INT32, INT64
 from fusery.onnx import microsoft
-from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.call import Call, rule
 from fusery.onnx.rules.activations import NAMED
 from fusery.onnx.rules.control import MAX_UNROLLED
 from fusery.onnx.rules.quantization import dequantized, quantize_dynamically

@@ -7,9 +7,10 @@ import numpy as np
 
 from fusery.graph import Node, ops
 from fusery.graph.axes import drop_axes
+from fusery.graph.ops import widen
 from fusery.graph.primitives import Scan, StopGradient, identity
 from fusery.graph.spec import FLOAT64
-from fusery.onnx.call import Call, rule, widen, widened
+from fusery.onnx.call import Call, rule, widened
 
 
 def _sum(x: Node, axes: Sequence[int]) -> Node:

@@ -17,8 +17,9 @@ from fusery.errors import GraphError, OpenSizeError
 from fusery.graph import Node, ops
 from fusery.graph.axes import along, pick, repeat
 from fusery.graph.composites import clip
+from fusery.graph.ops import widen
 from fusery.graph.spec import FLOAT32, FLOAT64, INT64, Array, DType
-from fusery.onnx.call import Call, rule, widen
+from fusery.onnx.call import Call, rule
 from fusery.onnx.dims import DEFAULT_BOUND
 from fusery.onnx.symbolic import is_number
 from fusery.sizes import always, divide, is_open, largest

@@ -4,7 +4,8 @@ import math
 
 from fusery.graph import Node, ops, sampling
 from fusery.graph.axes import stack
-from fusery.onnx.call import Call, rule, widen, widened
+from fusery.graph.ops import widen
+from fusery.onnx.call import Call, rule, widened
 from fusery.sizes import maximum
 
 

@@ -10,13 +10,9 @@ from fusery.onnx.call import Call, rule
 from fusery.onnx.static import Dependence
 
 
-def _flat(x: Node) -> Node:
-    return ops.reshape(x, [x.spec.size])
-
-
 @rule("Compress")
 def compress(op: Call, x: Node, condition: Node) -> Node:
-    source = x if "axis" in op.attributes else _flat(x)
+    source = x if "axis" in op.attributes else ops.ravel(x)
     axis = ops.normalize_axis(op.get("axis", 0), source.ndim)
     if op.statics.is_fixed(condition):
         kept = ops.constant(np.flatnonzero(op.static(condition, "condition")), INT64)
@@ -34,7 +30,7 @@ def non_zero(op: Call, x: Node) -> Node:
 
 @rule("Unique")
 def unique(op: Call, x: Node) -> tuple[Node, ...]:
-    source = x if "axis" in op.attributes else _flat(x)
+    source = x if "axis" in op.attributes else ops.ravel(x)
     axis = ops.normalize_axis(op.get("axis", 0), source.ndim)
     values, indices, inverse, counts = selections.unique(
         ops.move_axis(source, axis, 0), measure=lambda count: op.size(count, axis)
@@ -55,7 +51,7 @@ def non_max_suppression(op: Call, boxes: Node, scores: Node, *optional: Node | N
     if lowest is not None:
         passes = ops.compare("gt", scores, lowest)
         places = selections.flat_nonzero(passes, lambda count: op.size(count, "candidates"))
-    places = ops.gather(places, ArgSort(0)(-ops.gather(_flat(scores), places)))
+    places = ops.gather(places, ArgSort(0)(-ops.gather(ops.ravel(scores), places)))
     places = ops.gather(places, ArgSort(0)(ops.binary("floordiv", places, scores.shape[2])))
     group, box = (ops.binary(fn, places, scores.shape[2]) for fn in ("floordiv", "mod"))
     image, label = (ops.binary(fn, group, scores.shape[1]) for fn in ("floordiv", "mod"))

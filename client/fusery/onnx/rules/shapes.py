@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fusery.errors import OpenSizeError, ShapeError
 from fusery.graph import Node, ops
-from fusery.graph.axes import drop_axes, expand_axes
+from fusery.graph.axes import drop_axes, expand_axes, tile
 from fusery.graph.spec import INT64
 from fusery.onnx.call import Call, Term, Value, rule
 from fusery.sizes import Condition, always, divide, is_open, largest, maximum, minimum
@@ -133,11 +133,10 @@ def _stretched(x: Node, axis: int, size: int) -> Node:
 
 
 @rule("Tile")
-def tile(op: Call, x: Node, repeats: Node) -> Node:
-    pairs = list(zip(op.sizes(repeats, "repeats"), x.shape, strict=True))
-    spaced = expand_axes(x, range(0, 2 * x.ndim, 2))
-    repeated = ops.broadcast_to(spaced, [size for pair in pairs for size in pair])
-    return ops.reshape(repeated, [count * size for count, size in pairs])
+def tiled(op: Call, x: Node, repeats: Node) -> Node:
+    if len(counts := op.sizes(repeats, "repeats")) != x.ndim:
+        raise ShapeError(f"cannot tile {x.spec} by {len(counts)} counts: give one for each axis")
+    return tile(x, counts)
 
 
 @rule("Concat")

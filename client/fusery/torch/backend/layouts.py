@@ -63,7 +63,7 @@ class Layout:
                 left = array.shape[-1] - (shape[axis] - 1) * step
                 array = p.Windows((left,), (step,), (1,))(array)
             array = ops.reshape(array, array.shape[:-1])
-        array = ops.transpose(array, inverse(self.order))
+        array = ops.untranspose(array, self.order)
         kept = [size if axis in self.order else 1 for axis, size in enumerate(shape)]
         return ops.broadcast_to(ops.reshape(array, kept), shape)
 
@@ -86,10 +86,6 @@ def is_fixed(example: torch.Tensor) -> bool:
     return all(isinstance(n, int) for n in (*example.shape, *example.stride()))
 
 
-def inverse(order: Sequence[int]) -> Shape:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
 def order_of(example: torch.Tensor) -> Shape:
     """All its axes, outermost first."""
     sizes, strides = ([*map(optimization_hint, x)] for x in (example.shape, example.stride()))
@@ -98,7 +94,7 @@ def order_of(example: torch.Tensor) -> Shape:
 
 def in_order(tensor: torch.Tensor, order: Shape) -> torch.Tensor:
     """The tensor, or a copy, that lies densely with its axes in that order."""
-    return tensor.permute(order).contiguous().permute(inverse(order))
+    return tensor.permute(order).contiguous().permute(ops.inverse_permutation(order))
 
 
 def sparse_strides(example: Any) -> Shape | None:
@@ -128,7 +124,7 @@ def converter(example: Any, order: Shape) -> Callable[[Array], Any]:
     if not isinstance(example, torch.Tensor):
         return np.ndarray.item
     convert = _from_bfloat16 if example.dtype == torch.bfloat16 else torch.from_numpy
-    back = inverse(order)
+    back = ops.inverse_permutation(order)
     return convert if list(order) == sorted(order) else lambda x: convert(x.transpose(back))
 
 

@@ -117,13 +117,8 @@ def conditions(assumed: list[Any], sizes: Sizes) -> list[Condition]:
     for each in assumed:
         if each.free_symbols and each.free_symbols <= sizes.keys():
             if isinstance(each, sympy.Eq):
-                found.append(
-                    Condition(
-                        size_of_expression(each.lhs, sizes),
-                        "==",
-                        size_of_expression(each.rhs, sizes),
-                    )
-                )
+                left, right = (size_of_expression(side, sizes) for side in (each.lhs, each.rhs))
+                found.append(Condition(left, "==", right))
             else:
                 found.append(Condition(0, "<=", _margin(each, sizes)))
     return found

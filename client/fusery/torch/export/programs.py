@@ -12,10 +12,9 @@ from torch.utils import _pytree as pytree
 
 from fusery import trees
 from fusery.errors import ArgumentError, TraceError, UnsupportedError
-from fusery.graph import Graph, Node, Spec, ops, origin, random
+from fusery.graph import Graph, Node, Spec, ops, random
 from fusery.graph.graph import input_of, nodes_for, numbered, requiring, with_conditions_of
 from fusery.graph.node import collecting
-from fusery.graph.primitives import Input
 from fusery.graph.spec import INT64, Array
 from fusery.runtime import as_array
 from fusery.sizes import Dim
@@ -30,11 +29,6 @@ _OWN_UPDATES = "BUFFER_MUTATION", "PARAMETER_MUTATION"
 def held_tensors(program: ExportedProgram) -> dict[str, Any]:
     """Its parameters, buffers and constants."""
     return {**program.state_dict, **program.constants}
-
-
-def _new_input(name: str, spec: Spec, weight: bool = False) -> Node:
-    with origin(""):
-        return Input(name, spec, weight)()
 
 
 class Weights:
@@ -66,7 +60,7 @@ class Weights:
             self.updated.append(random.STATE_NAME)
         self.frozen.update(self.updated)
         self.nodes = {
-            name: _new_input(name, Spec(x.shape, x.dtype), weight=name not in self.updated)
+            name: ops.new_input(name, Spec(x.shape, x.dtype), weight=name not in self.updated)
             for name, x in self.arrays.items()
         }
 
@@ -149,11 +143,11 @@ def _passed(given: dict[str, Any], weights: Weights, sizes: dims.Sizes) -> dict[
     for name, value in given.items():
         own = f"{name}'" if name in weights.arrays else name
         if isinstance(value, torch.SymInt):
-            passed[name] = _new_input(own, Spec((), INT64))
+            passed[name] = ops.new_input(own, Spec((), INT64))
             if isinstance(dim := sizes.get(value.node.expr), Dim):
                 sizes[value.node.expr] = ops.define_size(passed[name], dim.max, dim.min, dim.name)
         elif isinstance(value, torch.Tensor):
-            passed[name] = _new_input(own, spec_of(value, sizes))
+            passed[name] = ops.new_input(own, spec_of(value, sizes))
     return passed
 
 

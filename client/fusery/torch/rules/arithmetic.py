@@ -7,9 +7,10 @@ import torch
 
 from fusery.array.rules.formulas import isinf, isnan
 from fusery.graph import Node, complexes, ops
+from fusery.graph.ops import widen
 from fusery.graph.primitives import UNARY, Bitcast, StopGradient
 from fusery.graph.spec import BOOL
-from fusery.torch.call import Call, Scalar, converted, differentiated_as, rule, widen
+from fusery.torch.call import Call, Scalar, converted, differentiated_as, rule
 from fusery.torch.tensors import dtype_of
 
 _BINARY = {

@@ -38,7 +38,7 @@ def attend(
         return attention.attention(q, k, v, mask, causal, _scale(op, q, scale))
     scores, blind = attention.scores(q, k, mask, causal, _scale(op, q, scale))
     kept = random.survivors(op.state(), scores.shape, rate)
-    weights = composites.softmax(scores, [-1]) * (1 / (1 - rate) if rate < 1 else 0)
+    weights = composites.softmax(scores, [-1]) * random.survivor_scale(rate)
     return ops.matmul(ops.select(kept if blind is None else kept & ~blind, weights, 0), v)
 
 

@@ -26,18 +26,14 @@ def index_select(op: Call, x: Node, dim: int, index: Node) -> Node:
     return ops.take(with_an_axis(x), from_the_start(with_an_axis(index)), dim)
 
 
-def take_along(x: Node, index: Node, axis: int) -> Node:
-    return ops.gather(x, *ops.indices_along(index, axis))
-
-
 @rule("gather")
 def gather(op: Call, x: Node, dim: int, index: Node, sparse_grad: bool) -> Node:
-    return take_along(with_an_axis(x), from_the_start(with_an_axis(index)), dim)
+    return ops.take_along(with_an_axis(x), from_the_start(with_an_axis(index)), dim)
 
 
 def _scattered(fn: str, x: Node, updates: Node, *indices: Node) -> Node:
     """Of several updates that are set in one place, each gets its gradient."""
-    fn = {"add": "max", "mul": "min"}.get(fn, fn) if x.dtype == BOOL else fn
+    fn = ops.combiner(fn, x.dtype)
     result = ops.scatter(fn, x, updates, *indices)
     if fn != "set" or x.spec.kind != "f":
         return result
@@ -151,18 +147,14 @@ def index_put(
         values, [*range(lead, lead + rank), *range(lead), *range(lead + rank, total)]
     )
     result = _scattered("add" if accumulate else "set", ops.transpose(x, order), values, *places)
-    return ops.transpose(result, [order.index(axis) for axis in range(x.ndim)])
-
-
-def _flat(x: Node) -> Node:
-    return ops.reshape(x, [x.spec.size])
+    return ops.untranspose(result, order)
 
 
 @rule("masked_scatter")
 def masked_scatter(op: Call, x: Node, mask: Node, source: Node) -> Node:
     x, mask = ops.broadcast(x, mask)
-    ranks = ops.reshape(Scan("add", 0)(ops.cast(_flat(mask), INT64)), x.shape)
-    padded = ops.pad(_flat(source), [1], [0])  # for the places that take nothing
+    ranks = ops.reshape(Scan("add", 0)(ops.cast(ops.ravel(mask), INT64)), x.shape)
+    padded = ops.pad(ops.ravel(source), [1], [0])  # for the places that take nothing
     return ops.select(mask, ops.gather(padded, ranks), x)
 
 
@@ -174,7 +166,7 @@ def masked_scatter_backward(op: Call, grad: Node, mask: Node, shape: Sequence[in
 
 @rule("put")
 def put(op: Call, x: Node, places: Node, source: Node, accumulate: bool) -> Node:
-    updated = _scattered("add" if accumulate else "set", _flat(x), _flat(source), _flat(places))
+    updated = _scattered("add" if accumulate else "set", *map(ops.ravel, (x, source, places)))
     return ops.reshape(updated, x.shape)
 
 
@@ -188,7 +180,7 @@ def count_bins(op: Call, x: Node, weights: Node | None, least: int) -> Node:
 @rule("masked_select")
 def masked_select(op: Call, x: Node, mask: Node) -> Node:
     x, mask = ops.broadcast(x, mask)
-    return selections.compress(_flat(x), _flat(mask), 0)
+    return selections.compress(ops.ravel(x), ops.ravel(mask), 0)
 
 
 @rule("nonzero")
@@ -244,7 +236,7 @@ def embedding_bag(
     """The other results are the kernel's notes for its own backward pass."""
     if by_frequency:
         raise UnsupportedError("scale_grad_by_freq is not supported")
-    ids, count = from_the_start(_flat(ids)), offsets.shape[0] - has_end
+    ids, count = from_the_start(ops.ravel(ids)), offsets.shape[0] - has_end
     starts = ops.scatter("add", ops.full([ids.shape[0] + 1], 0, INT64), ops.constant(1), offsets)
     bags = Scan("add", 0)(ops.slice_axis(starts, 0, 0, -1)) - 1
     bags = ops.select(ops.compare("eq", ids, padding), count, bags)  # a spare one

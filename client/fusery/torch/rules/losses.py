@@ -6,7 +6,7 @@ from fusery.graph import Node, composites, ops
 from fusery.graph.axes import expand_axes
 from fusery.graph.primitives import Scan, StopGradient
 from fusery.torch.call import Call, Scalar, differentiated_as, pulled_back, rule, with_an_axis
-from fusery.torch.rules.indexing import from_the_start, take_along
+from fusery.torch.rules.indexing import from_the_start
 
 _LEAST_LOGARITHM, _LEAST_VARIANCE = -100, 1e-12  # PyTorch's
 
@@ -42,7 +42,7 @@ def margin(
 ) -> Node:
     x = with_an_axis(op.wide(x))
     labels = ops.reshape(from_the_start(target), (*x.shape[:-1], 1))
-    shortfalls = composites.relu(op.wide(gap) - take_along(x, labels, -1) + x)
+    shortfalls = composites.relu(op.wide(gap) - ops.take_along(x, labels, -1) + x)
     losses = shortfalls * shortfalls if p == 2 else shortfalls
     losses = losses if weight is None else losses * ops.gather(op.wide(weight), labels)
     others = ops.compare("ne", ops.iota(x.shape, x.ndim - 1), labels)
@@ -62,7 +62,7 @@ def multilabel_margin(op: Call, x: Node, target: Node, reduction: int) -> tuple[
     labels, classes = ops.select(counts, target, 0), ops.iota(x.shape[-1:], 0)
     named = expand_axes(counts, [-1]) & ops.compare("eq", expand_axes(labels, [-1]), classes)
     is_label = ops.reduce("max", named, [-2])
-    gaps = expand_axes(take_along(x, labels, -1), [-1]) - expand_axes(x, [-2])
+    gaps = expand_axes(ops.take_along(x, labels, -1), [-1]) - expand_axes(x, [-2])
     pairs = expand_axes(counts, [-1]) & ~expand_axes(is_label, [-2])
     losses = ops.reduce("add", ops.select(pairs, composites.relu(1 - gaps), 0), [-2, -1])
     return _reduced(losses / x.shape[-1], reduction), is_label

@@ -8,8 +8,9 @@ from fusery.errors import UnsupportedError
 from fusery.graph import Node, ops
 from fusery.graph.axes import along
 from fusery.graph.composites import inverse_deviation, moments, normalize, normalize_folded
+from fusery.graph.ops import widen
 from fusery.graph.primitives import StopGradient
-from fusery.torch.call import Call, rule, widen
+from fusery.torch.call import Call, rule
 
 
 def _like(x: Node, parameter: Node | None) -> Node | None:

@@ -8,42 +8,32 @@ from fusery.array import Tensor, asarray
 from fusery.array.rules.formulas import isnan
 from fusery.graph import Node, ops, selections
 from fusery.graph.axes import drop_axes, expand_axes
-from fusery.graph.primitives import ArgSort
 from fusery.graph.spec import INT64
 from fusery.torch.call import Call, Scalar, differentiated_as, rule, with_an_axis
 from fusery.torch.rules.arithmetic import promoted
-from fusery.torch.rules.indexing import take_along
-
-
-def _order(x: Node, dim: int, descending: bool) -> Node:
-    """Ties keep their order, and a NaN is the largest."""
-    axis = ops.normalize_axis(dim, x.ndim)
-    if not descending:
-        return ArgSort(axis)(x)
-    return x.shape[axis] - 1 - ops.flip(ArgSort(axis)(ops.flip(x, [axis])), [axis])
 
 
 @rule("sort")
 def sort(
     op: Call, x: Node, dim: int, descending: bool, stable: bool | None = None
 ) -> tuple[Node, Node]:
-    order = _order(with_an_axis(x), dim, descending)
-    return take_along(with_an_axis(x), order, dim), order
+    order = ops.argsort(with_an_axis(x), dim, descending)
+    return ops.take_along(with_an_axis(x), order, dim), order
 
 
 @rule("topk")
 def top(op: Call, x: Node, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Node, Node]:
     x = with_an_axis(x)
-    order = _order(x, dim, largest)
+    order = ops.argsort(x, dim, largest)
     order = ops.slice_axis(ops.require(order, k, x.shape[dim]), dim, 0, k)
-    return take_along(x, order, dim), order
+    return ops.take_along(x, order, dim), order
 
 
 @rule("kthvalue")
 def kth_value(op: Call, x: Node, k: int, dim: int, keepdim: bool) -> list[Node]:
     x = with_an_axis(x)
-    place = ops.slice_axis(_order(x, dim, False), dim, k - 1, k)
-    return [y if keepdim else drop_axes(y, [dim]) for y in (take_along(x, place, dim), place)]
+    place = ops.slice_axis(ops.argsort(x, dim), dim, k - 1, k)
+    return [y if keepdim else drop_axes(y, [dim]) for y in (ops.take_along(x, place, dim), place)]
 
 
 @rule("median.dim", "nanmedian.dim")
@@ -54,8 +44,8 @@ def median_along(op: Call, x: Node, dim: int, keepdim: bool) -> list[Node]:
     rank = ops.binary("max", numbers - 1, 0) / 2
     if op.name == "median":
         rank = ops.select(ops.compare("lt", numbers, x.shape[dim]), numbers, rank)
-    place = take_along(_order(x, dim, False), rank, dim)
-    return [y if keepdim else drop_axes(y, [dim]) for y in (take_along(x, place, dim), place)]
+    place = ops.take_along(ops.argsort(x, dim), rank, dim)
+    return [y if keepdim else drop_axes(y, [dim]) for y in (ops.take_along(x, place, dim), place)]
 
 
 @rule("median.default", "nanmedian.default")
@@ -63,7 +53,7 @@ def median(op: Call, x: Node) -> Node:
     """All that equal it share the gradient."""
     if x.spec.size == 0:
         return op.typed(math.nan)
-    value = median_along(op, ops.reshape(x, [x.spec.size]), 0, False)[0]
+    value = median_along(op, ops.ravel(x), 0, False)[0]
     equal = ops.compare("eq", x, value) | (isnan(x) & isnan(value))
     total, count = (ops.reduce("add", ops.select(equal, y, 0)) for y in (x, op.typed(1)))
     return differentiated_as(total / count, value)
@@ -80,7 +70,7 @@ def search(
     sorter: Node | None = None,
 ) -> Node:
     ordered, values = promoted(op, ordered, values)
-    ordered = ordered if sorter is None else take_along(ordered, sorter, -1)
+    ordered = ordered if sorter is None else ops.take_along(ordered, sorter, -1)
     return _searched(ordered, values, right or side == "right")
 
 
@@ -100,5 +90,5 @@ def bucketize(op: Call, values: Scalar, ordered: Node, out_int32: bool, right: b
 
 @rule("_unique", "_unique2")
 def unique(op: Call, x: Node, *wanted: bool) -> tuple[Node, Node, Node]:
-    found = selections.unique(ops.reshape(x, [x.spec.size]), equal_nan=False)
+    found = selections.unique(ops.ravel(x), equal_nan=False)
     return found.values, ops.reshape(found.inverse, x.shape), found.counts

@@ -4,9 +4,10 @@ from typing import Any
 
 from fusery.graph import Node, ops
 from fusery.graph.axes import along
+from fusery.graph.ops import widen
 from fusery.graph.primitives import StopGradient
 from fusery.graph.spec import FLOAT32, DType
-from fusery.torch.call import Call, Scalar, converted, differentiated_as, rule, widen
+from fusery.torch.call import Call, Scalar, converted, differentiated_as, rule
 
 
 def _spread(value: Scalar, x: Node, axis: int | None, dtype: DType) -> Node:

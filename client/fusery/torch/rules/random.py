@@ -7,9 +7,10 @@ from typing import Any
 from fusery.errors import UnsupportedError
 from fusery.graph import Node, ops, random
 from fusery.graph.axes import expand_axes
+from fusery.graph.ops import widen
 from fusery.graph.primitives import ArgSort, StopGradient
 from fusery.graph.spec import BOOL, FLOAT32, INT64, Shape, accumulator
-from fusery.torch.call import Call, Scalar, converted, rule, widen
+from fusery.torch.call import Call, Scalar, converted, rule
 
 
 def _shape(like: Node | Sequence[int]) -> Shape:
@@ -110,7 +111,7 @@ def dropout(op: Call, x: Node, p: float, training: bool | None) -> tuple[Node, N
     if training is False or p == 0:
         return x, ops.full(x.shape, True, BOOL)
     kept = random.survivors(op.state(), x.shape, p)
-    return dropout_backward(op, x, kept, 1 / (1 - p) if p < 1 else 0), kept
+    return dropout_backward(op, x, kept, random.survivor_scale(p)), kept
 
 
 @rule("native_dropout_backward")

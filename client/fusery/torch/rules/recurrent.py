@@ -66,7 +66,7 @@ def recurrent(
     for layer in range(layers):
         if layer and rate and training:
             kept = random.survivors(op.state(), x.shape, rate)
-            x = ops.select(kept, x * (1 / (1 - rate) if rate < 1 else 0), 0)
+            x = ops.select(kept, x * random.survivor_scale(rate), 0)
         outputs = []
         for way in range(ways):
             place = layer * ways + way

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from fusery.array.rules.formulas import isinf, isnan
 from fusery.graph import Node, complexes, ops
 from fusery.graph.axes import drop_axes
+from fusery.graph.ops import widen
 from fusery.graph.primitives import Scan, StopGradient
 from fusery.graph.spec import BOOL
 from fusery.torch.call import (
@@ -16,11 +17,9 @@ from fusery.torch.call import (
     converted,
     differentiated_as,
     rule,
-    widen,
     with_an_axis,
 )
 from fusery.torch.rules.arithmetic import magnitude
-from fusery.torch.rules.indexing import take_along
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -29,8 +28,7 @@ _COMBINERS |= {"any": "max", "all": "min", "cumsum": "add", "cumprod": "mul"}
 
 
 def _combiner(op: Call) -> str:
-    fn = _COMBINERS[op.name]
-    return {"add": "max", "mul": "min"}.get(fn, fn) if op.dtype == BOOL else fn
+    return ops.combiner(_COMBINERS[op.name], op.dtype)
 
 
 @rule("sum", "prod", "amax", "amin", "max.default", "min.default")
@@ -101,7 +99,7 @@ def log_sum_exp(op: Call, x: Node, dims: Axes, keepdim: bool) -> Node:
 @rule("argmax", "argmin")
 def arg_reduce(op: Call, x: Node, dim: int | None, keepdim: bool) -> Node:
     if dim is None or not x.ndim:
-        x, dim = ops.reshape(x, [x.spec.size]), 0
+        x, dim = ops.ravel(x), 0
     return ops.arg_reduce(op.name.removeprefix("arg"), x, dim, keepdim)
 
 
@@ -130,4 +128,4 @@ def running_extreme(op: Call, x: Node, dim: int) -> tuple[Node, Node]:
     axis = ops.normalize_axis(dim, x.ndim)
     reached = ops.compare("eq", x, Scan(op.name.removeprefix("cum"), axis)(x)) | isnan(x)
     places = Scan("max", axis)(ops.select(reached, ops.iota(x.shape, axis), 0))
-    return take_along(x, places, axis), places
+    return ops.take_along(x, places, axis), places

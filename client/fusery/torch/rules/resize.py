@@ -15,9 +15,10 @@ from fusery.graph.axes import along, repeat
 from fusery.graph.composites import clip
 from fusery.graph.interpreter import evaluate
 from fusery.graph.matrices import as_column
+from fusery.graph.ops import widen
 from fusery.graph.spec import FLOAT32, FLOAT64, INT64, DType
 from fusery.sizes import is_open
-from fusery.torch.call import Call, differentiated_as, pulled_back, rule, widen
+from fusery.torch.call import Call, differentiated_as, pulled_back, rule
 
 _NEAREST = [
     f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"

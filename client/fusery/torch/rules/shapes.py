@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusery.graph import Node, ops
-from fusery.graph.axes import drop_axes, expand_axes, extend
+from fusery.graph.axes import drop_axes, expand_axes, extend, tile
 from fusery.graph.primitives import SetSlice, Slice, Windows
 from fusery.graph.spec import INT64
 from fusery.sizes import always, is_open, maximum, minimum
@@ -89,10 +89,7 @@ def flip(op: Call, x: Node, dims: Sequence[int]) -> Node:
 
 @rule("repeat")
 def repeat(op: Call, x: Node, counts: Sequence[int]) -> Node:
-    sizes = (1,) * (len(counts) - x.ndim) + x.shape
-    spaced = ops.reshape(x, [n for size in sizes for n in (1, size)])
-    tiled = ops.broadcast_to(spaced, [n for pair in zip(counts, sizes) for n in pair])
-    return ops.reshape(tiled, [a * b for a, b in zip(counts, sizes)])
+    return tile(x, counts)
 
 
 @rule("cat")
@@ -186,7 +183,7 @@ def diagonal_scatter(op: Call, x: Node, patch: Node, offset: int, first: int, se
     rows, updates = ops.move_axis(flat, -1, 0), ops.move_axis(op.typed(patch), -1, 0)
     flat = ops.move_axis(ops.scatter("set", rows, updates, _places(box)), 0, -1)
     turned = ops.reshape(flat, [x.shape[axis] for axis in order])
-    return ops.transpose(turned, [order.index(axis) for axis in range(x.ndim)])
+    return ops.untranspose(turned, order)
 
 
 @rule("unfold")

@@ -12,7 +12,7 @@ from fusery.torch.call import Call, rule, with_an_axis
 @rule("histc")
 def histogram(op: Call, operand: Node, bins: int, low: float, high: float) -> Node:
     """Without a range it takes the data's, and widens one that is a single number."""
-    x = StopGradient()(ops.reshape(op.wide(operand), [operand.spec.size]))
+    x = StopGradient()(ops.ravel(op.wide(operand)))
     start, end = op.wide(low), op.wide(high)
     if low == high:
         start, end = ops.reduce("min", x), ops.reduce("max", x)

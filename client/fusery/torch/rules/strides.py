@@ -41,7 +41,7 @@ def _memory(op: Call, x: Node) -> tuple[Node, Node]:
         raise UnsupportedError("its operand has gaps or overlaps", hint="call .contiguous() first")
     places = _places(x.shape, [stride(op, x, axis) for axis in range(x.ndim)], 0)
     order = op.example(0).dim_order()
-    return ops.reshape(ops.transpose(x, order), [x.spec.size]), places
+    return ops.ravel(ops.transpose(x, order)), places
 
 
 def _wanted(

@@ -11,11 +11,11 @@ from fusery.array.rules.formulas import isnan
 from fusery.graph import Node, composites, ops
 from fusery.graph.axes import along
 from fusery.graph.composites import Window
+from fusery.graph.ops import widen
 from fusery.graph.primitives import Windows, identity
 from fusery.graph.spec import Shape
 from fusery.sizes import is_open, largest
-from fusery.torch.call import Call, pulled_back, rule, widen
-from fusery.torch.rules.indexing import take_along
+from fusery.torch.call import Call, pulled_back, rule
 
 _MOST_SHIFTS = 16  # of the windows that may have chosen one element
 
@@ -174,7 +174,7 @@ def max_pool_backward(op: Call, grad: Node, x: Node, *settings: Any) -> Node:
 def _at(x: Node, places: Node, rank: int) -> Node:
     lead = x.shape[:-rank]
     flat, wanted = (ops.reshape(y, (*lead, math.prod(y.shape[-rank:]))) for y in (x, places))
-    return ops.reshape(take_along(flat, wanted, -1), places.shape)
+    return ops.reshape(ops.take_along(flat, wanted, -1), places.shape)
 
 
 @rule("adaptive_max_pool2d", "adaptive_max_pool3d")

@@ -12,9 +12,8 @@ import numpy as np
 from fusery import sizes, trees
 from fusery.array import Tensor, asarray, dispatch, erf, sizing, table
 from fusery.array.convert import holds_arrays, provided, weak_type
-from fusery.array.memory import ArrayMemory
 from fusery.array.rules.ufuncs import as_size
-from fusery.array.tensor import serialised
+from fusery.array.tensor import number, serialised
 from fusery.array.tensor import traced as traced_size
 from fusery.errors import DTypeError, UnsupportedError
 from fusery.graph import complexes
@@ -249,7 +248,7 @@ class _MathFunction(Wrapper):
 
 
 def _python_number(x: Tensor) -> Tensor:
-    return Tensor.over(ArrayMemory(x.node), scalar=True, weak=True)
+    return number(x.node)
 
 
 def _has_traced_number(values: Iterable[Any]) -> bool:

@@ -120,11 +120,8 @@ class Operand:
 
     def load(self, at: Id, count: int) -> list[Id]:
         self._is_read = True
-        module, (type, lanes), (place, flags) = (
-            self._module,
-            self._unit(count),
-            self._place(at, count),
-        )
+        module, (type, lanes) = self._module, self._unit(count)
+        place, flags = self._place(at, count)
         parts = [module.op("Load", module.type(type, lanes), place, *flags)]
         if lanes > 1:
             parts = [module.op("CompositeExtract", type, *parts, i) for i in range(lanes)]

@@ -190,9 +190,8 @@ def _for(shader: Shader, op: Any) -> list[Array]:
     begin, end, step, *initial = shader.all(op.operands)
     state, shader.threads.has_loops = _Cells(shader, body.arguments), True
     state.store([begin, *initial])
-    with module.loop(
-        *_unrolling(op, *(module.integers.get(x.item()) for x in (begin, end)))
-    ) as go_on_if:
+    known_ends = (module.integers.get(x.item()) for x in (begin, end))
+    with module.loop(*_unrolling(op, *known_ends)) as go_on_if:
         index, *carried = state.load()
         go_on_if(module.op("SLessThan", "i1", index.item(), end.item()))
         carried = shader.block(body, [index, *carried])

@@ -40,9 +40,8 @@ def _fixed_elements(code: Code, body: Block, accesses: Sequence[Access]) -> list
     """The accesses to each such element. It must be safe to touch before the loop."""
     groups: dict[object, list[Access]] = {}
     for access in accesses:
-        if access.frame is not None and not any(
-            map(code.is_inner, registers_in(access.subscripts))
-        ):
+        registers = registers_in(access.subscripts)
+        if access.frame is not None and not any(map(code.is_inner, registers)):
             groups.setdefault((access.memory, access.frame, access.subscripts), []).append(access)
     inner = {x for each in walk(body.statements) if isinstance(each, Loop) for x in walk([each])}
     found = []

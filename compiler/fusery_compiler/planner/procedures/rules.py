@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fusery.formats.artifact import Assertion
-from fusery.graph import Node
+from fusery.graph import Node, ops
 from fusery.graph import primitives as p
 from fusery.graph.spec import FLOAT32, FLOAT64, INT64, DType, accumulator, kind_of
 from fusery_compiler.ir.kernel import cost_of
@@ -44,7 +44,7 @@ def array_of(code: Code, node: Node, sizes: Sizes, *operands: Array) -> Array:
         case p.Reshape():
             return _reshaped(code, operands[0], node, shape)
         case p.Transpose(perm):
-            undo = [perm.index(axis) for axis in range(len(perm))]
+            undo = ops.inverse_permutation(perm)
             return viewed(code, operands[0], shape, lambda index: tuple(index[i] for i in undo))
         case p.Broadcast():
             real = [int(size != 1) for size in node.operands[0].shape]
