@@ -133,6 +133,16 @@ class Attention:
         return found
 
     @cached_property
+    def scaling(self) -> Node | None:
+        """The dot product's only use, if that is a moderate shrinking, which a factor can take."""
+        uses = [node for node in self.from_dot if self.dot in node.operands]
+        match uses:
+            case [Node(Binary("mul" | "div" as fn), [self.dot, Node(Constant() as literal)])]:
+                low, high = (2**-8, 1) if fn == "mul" else (1, 2**8)
+                return uses[0] if low <= abs(literal.evaluate()) <= high else None
+        return None
+
+    @cached_property
     def masking(self) -> Literal["selected", "added"] | None:
         """How a score can be shown to be low without its dot product.
 

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 
 from fusery_compiler.backends.cpu.attention.softmax import Position, Softmax, higher, term
 from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
-from fusery_compiler.backends.cpu.narrow import LINE_BYTES
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma, where
 from fusery_compiler.ir.attention import Attention
@@ -114,7 +113,7 @@ class FewQueries(Softmax):
         peak, added = Variable(old), Variable(self.constant(0))
         with code.loop(0, count, self.lanes) as start:
             place, left = i * self.key_block + start, count - start
-            score = self._score(code.load(self.terms, place), row, first + start, left)
+            score = self._score(self.scaled(code.load(self.terms, place)), row, first + start, left)
             code.store(self.terms, place, score := where(code.first(left), score, -math.inf))
             peak.set(higher(peak.get(), score))
         code.store(self.peaks, own, new := code.across(higher, peak.get()))
@@ -147,10 +146,7 @@ class FewQueries(Softmax):
 
     def _prefetch(self, access: Access, key: Number, axis: int, part: range) -> None:
         """The same part of the key or the value that is a block further on."""
-        address = self.address(access, self.at_key(key + self.key_block))
-        if access.strides[axis] == 1:
-            for start in part[:: LINE_BYTES // access.buffer.dtype.itemsize]:
-                self.code.prefetch(access.buffer, address + start)
+        self.fetch(access, self.at_key(key + self.key_block), axis, part)
 
     def finish(self) -> None:
         code = self.code

@@ -13,6 +13,7 @@ from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma
 from fusery_compiler.ir.attention import Attention
+from fusery_compiler.ir.estimates import typical
 from fusery_compiler.ir.kernel import Access, Buffer
 
 UNROLL = 4  # steps of a product
@@ -66,7 +67,7 @@ class ManyQueries(Softmax):
                 self.piece(parts.queries, at, parts.depth_axis, d) for at in self._square(start)
             ]
             for i, line in enumerate(code.transposed(lines)):
-                code.store(self.queries, (d + i) * self.rows + start, line)
+                code.store(self.queries, (d + i) * self.rows + start, self.scaled(line))
 
     def _score(self, dot: Number, start: int, key: Number) -> Number:
         return self.score(dot, self._at(start, key), self.axis, self.count - start)
@@ -86,6 +87,7 @@ class ManyQueries(Softmax):
         code = self.code
         element = self._block(self.parts.keys, self.parts.depth_axis, first, count)
         with code.loop(0, count, self.tile) as top:
+            self._prefetch(first + top)
             keys = [code.least(top + i, count - 1) for i in range(self.tile)]
             tile = self._product(
                 self.queries, self.depth, lambda d: [element(j, d) for j in keys], self.tile
@@ -96,11 +98,23 @@ class ManyQueries(Softmax):
                     code.store(self.terms, (top + i) * self.rows + start, score)
                     peak.set(higher(peak.get(), score))
 
+    def _prefetch(self, key: Number) -> None:
+        """The first tiles fetch the next block's queries, and the place of this one's results."""
+        code, parts = self.code, self.parts
+        tiles = -(-max(typical(self.sizes[parts.key_axis]), 1) // self.tile)
+        share = min(-(-self.rows // tiles), self.tile)
+        first = key / self.tile * share
+        with code.when(first < self.rows), code.loop(first, first + share) as row:
+            self.fetch(
+                parts.queries, self._at(row + self.rows), parts.depth_axis, range(self.depth)
+            )
+            self.fetch(parts.stage.target, self._at(row), parts.column_axis, range(self.columns))
+
     def _softmax(self, old: Sequence[Number], count: Number) -> list[Number]:
         """Turn the scores into terms. Gives the factors by which the older sums shrink."""
         code, new = self.code, [peak.get() for peak in self.peaks]
         added = [Variable(self.constant(0)) for _ in self.starts]
-        with code.loop(0, count) as key:
+        with code.loop(0, count, unroll=2) as key:
             for start, peak, total in zip(self.starts, new, added):
                 place = key * self.rows + start
                 code.store(self.terms, place, each := term(code.load(self.terms, place), peak))

@@ -18,6 +18,7 @@ from fusery.graph.primitives import Constant, Elementwise
 from fusery.graph.spec import BOOL, FLOAT32, accumulator
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
+from fusery_compiler.backends.cpu.narrow import LINE_BYTES
 from fusery_compiler.backends.elementwise.control import Variable, reduced
 from fusery_compiler.backends.elementwise.number import Number, at_least, fma, where
 from fusery_compiler.backends.elementwise.vector_math.exponentials import capped_exp
@@ -94,7 +95,7 @@ class Softmax(ABC):
         with self.code.loop(first, first + count) as key:
             self._add_magnitudes(key_sum, self.parts.keys, self.at_key(key))
         queries, keys = (self.code.across(operator.add, x.get()) for x in (query_sum, key_sum))
-        return queries * keys * 2
+        return self.scaled(queries * keys * 2)
 
     def _add_magnitudes(self, total: Variable, access: Access, at: Position) -> None:
         first, *rest = map(abs, self.line(access, at, self.parts.depth_axis))
@@ -111,14 +112,23 @@ class Softmax(ABC):
         for start, total in zip(starts, sums):
             code.store(self.spoilt, start, total.get())
 
+    def scaled(self, x: Number) -> Number:
+        """A query or a dot product, with the scale that `score` leaves out."""
+        if not (node := self._scaling):
+            return x
+        return self._applied(node, [x, self._applied(node.operands[1], [])])
+
+    @property
+    def _scaling(self) -> Node | None:
+        return self.parts.scaling if self.parts.dot.dtype == self.dtype else None
+
     def score(self, dot: Number, at: Position, axis: int | None, count: Index) -> Number:
         """A vector of scores along an axis. What is the same in every lane stays a scalar."""
         code, parts = self.code, self.parts
-        values = {parts.dot: dot.astype(parts.dot.dtype)}
-        needed = [
-            x for node in parts.from_dot[1:] for x in node.operands if x not in parts.from_dot
-        ]
-        for node in (*topological(needed), *parts.from_dot[1:]):
+        first, *steps = parts.from_dot[1 if self._scaling else 0 :]
+        values = {first: dot.astype(first.dtype)}
+        needed = [x for node in steps for x in node.operands if x not in parts.from_dot]
+        for node in (*topological(needed), *steps):
             match node.op:
                 case Load(access) if axis is not None and access.strides[axis]:
                     address = self.address(access, at)
@@ -160,6 +170,13 @@ class Softmax(ABC):
 
     def line(self, access: Access, at: Position, axis: int) -> list[Number]:
         return [self.piece(access, at, axis, i) for i in range(0, self.sizes[axis], self.lanes)]
+
+    def fetch(self, access: Access, at: Position, axis: int, part: range) -> None:
+        """Prefetch part of a line, if its elements are adjacent."""
+        address = self.address(access, at)
+        if access.strides[axis] == 1:
+            for start in part[:: LINE_BYTES // access.buffer.dtype.itemsize]:
+                self.code.prefetch(access.buffer, address + start)
 
     def write(self, at: Position, start: Index, result: Number) -> None:
         code, target = self.code, self.parts.stage.target
