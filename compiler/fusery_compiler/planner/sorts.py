@@ -21,7 +21,7 @@ from fusery_compiler.planner.reductions import along
 
 def without_indices(node: Node, policy: Policy) -> Node:
     """An array that is read in its own order, as `np.sort` spells it, is sorted."""
-    if not (isinstance(node.op, p.Gather) and policy.on(node.device).simd):
+    if not (isinstance(node.op, p.Gather) and policy.on(node.device).backend.traits.simd):
         return node
     x, *indices = node.operands
     for axis, order in enumerate(indices):
