@@ -37,7 +37,7 @@ class Request:
         if not graphs or not all(isinstance(each, Graph) for each in graphs):
             raise ArgumentError(
                 f"expected a Graph, not {type(graph).__name__}",
-                hint="make one with fy.trace or fy.from_onnx",
+                hint="make one with fy.trace, fy.from_onnx or fy.from_torch",
             )
         for each in graphs:
             each.check_dims_are_given()

@@ -31,6 +31,7 @@ CASES = {
     "np.pad takes no function.*outside": lambda x, n: np.pad(x, 1, lambda *_: None),
     "np.matmul.*'axes'.*outside": lambda x, n: np.matmul(x, x, axes=[(0, 1), (1, 0), (0, 1)]),
     "range must be finite": lambda x, n: np.histogram(x, range=(3, 1)),
+    "a rule for bins.*the number of bins": lambda x, n: np.histogram(x, "auto"),
     "no .tobytes": lambda x, n: x.tobytes(),
     "strides.*ascontiguousarray": lambda x, n: (x.T + 1).strides,
     "not supported on complex numbers.*abs": lambda x, n: (x * 1j).max(),

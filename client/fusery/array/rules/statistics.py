@@ -234,7 +234,10 @@ def histogram(
     if weights is not None and conformed(asarray(weights), x.shape).shape != x.shape:
         raise ShapeError(f"weights of shape {np.shape(weights)} do not fit {x.node.spec}")
     if isinstance(bins, str):
-        raise UnsupportedError("a rule for bins gives a shape that depends on the data")
+        raise UnsupportedError(
+            "a rule for bins gives a shape that depends on the data",
+            hint="give the number of bins, or their edges",
+        )
     x, edges = x.ravel(), asarray(bins)
     if edges.ndim:
         edges = provided(~(edges[:-1] > edges[1:]), edges, "the edges of the bins must rise")
