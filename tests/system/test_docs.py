@@ -79,7 +79,8 @@ def test_commands_run(page, tmp_path):
     if ".mlir" in "".join(commands(page)):  # which the page's Python writes
         test_examples_run(page, tmp_path)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    run(["bash", "-euc", "\n".join(commands(page))], tmp_path, PATH=path)
+    cc = 'cc() { python -m ziglang cc "$@"; }'  # the machine need not have a C compiler
+    run(["bash", "-euc", "\n".join([cc, *commands(page)])], tmp_path, PATH=path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
