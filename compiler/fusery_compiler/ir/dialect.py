@@ -227,12 +227,14 @@ def read(source: str) -> Kernel:
 
 
 def _with_layout(stage: Stage) -> Stage:
-    """The text gives a layout's depth as b's stride along the columns, which otherwise is 1."""
+    """The text gives a layout's depth as b's stride along the columns, which otherwise is 1,
+    unless b lies along the depth."""
     if not stage.panel or stage.packs or stage.bits or stage.column_axis is None:
         return stage
     b = stage.factors[1]
     layout = Layout(stage.panel, b.strides[stage.column_axis], b.buffer.dtype)
-    return stage if layout.depth == 1 else dataclasses.replace(stage, layout=layout)
+    is_in_place = 1 in (layout.depth, b.strides[-1])
+    return stage if is_in_place else dataclasses.replace(stage, layout=layout)
 
 
 def _attributes(op: Any, dims: dict[str, Dim]) -> dict[str, Any]:

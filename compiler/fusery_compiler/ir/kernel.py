@@ -221,7 +221,8 @@ class Stage:
     procedure  a whole light loop, whose body is a `Call`
 
     A matmul with a `panel` reads b that many adjacent columns at a time. With a `layout`, b has
-    been packed into such panels. One that `packs` makes them itself, from a strided b. One with
+    been packed into such panels. One that `packs` makes them itself, from a strided b. Otherwise b
+    is contiguous along its columns or else along the depth, and is read where it lies. One with
     `bits` is the product of ir/narrow.py, whose b has that many for each element.
     """
 

@@ -20,7 +20,7 @@ from fusery_compiler.ir import dialect, procedure_text
 from fusery_compiler.ir.backend import Backend, Traits
 from fusery_compiler.ir.context import kept_context
 from fusery_compiler.ir.dialect import symbol_of
-from fusery_compiler.ir.kernel import Kernel
+from fusery_compiler.ir.kernel import Kernel, Stage
 from fusery_compiler.ir.llvm_data import structure
 from fusery_compiler.ir.narrow import Panels
 from fusery_compiler.ir.pass_events import Observer
@@ -51,6 +51,9 @@ class CpuBackend(Backend):
     def arrange(self, product: Product) -> Arrangement:
         return products.arrange(self.machine, product)
 
+    def depth_chunk(self, product: Stage) -> int | None:
+        return products.depth_chunk(product)
+
     def space(self, kernel: Kernel, options: Options) -> tuple[str, dict[str, int]]:
         space = space_of(kernel, self.machine, options.vectorize)
         return space.script, space.defaults
@@ -64,7 +67,7 @@ class CpuBackend(Backend):
             return self._compile_procedure(source, options, observe)
         with kept_context(load_dialects):
             kernel = dialect.read(source)
-            space = space_of(kernel, self.machine, options.vectorize)
+            space = space_of(kernel, self.machine, options.vectorize, choices)
             chosen = space.defaults | dict(choices)
             schedule = Script(space.script).resolve(chosen)
             symbol = symbol_of(source)
@@ -118,7 +121,7 @@ class CpuBackend(Backend):
         kernel = dialect.read(source)
         if kernel.stages[0].kind == "attention":
             return sharing.of_attention(kernel, self.machine)
-        space = space_of(kernel, self.machine, options.vectorize)
+        space = space_of(kernel, self.machine, options.vectorize, choices)
         return sharing.of_blocks(_blocking(kernel, space, space.defaults | dict(choices)))
 
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:

@@ -8,9 +8,17 @@ from functools import partial
 from fusery.graph.primitives import Select
 from fusery.graph.spec import Shape
 from fusery.sizes import is_open, largest, maximum, minimum
-from fusery_compiler.backends.cpu import narrow, tiles, windows
+from fusery_compiler.backends.cpu import epilogues, narrow, tiles, windows
 from fusery_compiler.backends.cpu.bundles import Bundle, bundled
-from fusery_compiler.backends.cpu.nests import nest_of, streams_b
+from fusery_compiler.backends.cpu.epilogues import Tiled
+from fusery_compiler.backends.cpu.nests import (
+    Nest,
+    goes_by_rows,
+    nest_of,
+    runs_along_depth,
+    streams_b,
+    vectors_in_a_row,
+)
 from fusery_compiler.ir import memory
 from fusery_compiler.ir.estimates import modest, typical
 from fusery_compiler.ir.grids import within_block
@@ -21,6 +29,8 @@ TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thre
 MOST_TASKS = 256  # unless each would be longer than this, which an interrupt has to wait for
 LONGEST_TASK = 2**28
 BAND = 256  # deep enough that loading and storing a tile's sums costs little
+STREAMED_BAND = 16  # rows of b that are read in place side by side
+A_TRAFFIC = 1
 ROOMY = 96
 BUNDLED_LINE = 256
 
@@ -31,16 +41,21 @@ class Blocking:
 
     kernel: Kernel
     block: Shape
-    bands: dict[int, int]  # by the number of a product that packs b: the rows that it takes at once
+    bands: dict[int, int]  # by the number of a product: the rows of b that it takes at once
     order: Shape  # the grid's axes, from the one that changes least often
-    parts: tuple[Stage | Bundle, ...]
+    parts: tuple[Stage | Bundle | Tiled, ...]
     scratch: dict[Buffer, int]
     scratch_bytes: int
 
+    def band_of(self, product: Stage) -> int:
+        number = [stage for stage in self.stages if stage.kind == "matmul"].index(product)
+        return self.bands.get(number, largest(product.depth))
+
     @property
     def stages(self) -> list[Stage]:
-        """Those that are in no bundle."""
-        return [part for part in self.parts if isinstance(part, Stage)]
+        """Those that are in no bundle and no tile's epilogue."""
+        parts = (part.product if isinstance(part, Tiled) else part for part in self.parts)
+        return [part for part in parts if isinstance(part, Stage)]
 
     @property
     def counts(self) -> Shape:
@@ -82,14 +97,15 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int], vectorize: boo
             return part.reindexed(part.sizes, shrunk)
         return replace(part, stages=tuple(x.reindexed(x.sizes, shrunk) for x in part.stages))
 
-    parts = tuple(map(within, bundled(kernel) if vectorize else kernel.stages))
-    used = [x.stored if isinstance(x, Bundle) else [*x.reads, x.target] for x in parts]
+    shrunken = [within(part) for part in (bundled(kernel) if vectorize else kernel.stages)]
+    parts = tuple(epilogues.tiled(kernel, block, shrunken))
+    used = [[*x.reads, x.target] if isinstance(x, Stage) else x.stored for x in parts]
     touched = [[access.buffer for access in accesses] for accesses in used]
 
     def can_replace(step: int, new: Buffer, old: Buffer) -> bool:
         stage = parts[step]
         # LLVM would turn a select over its own operand into a masked store, which is slow.
-        if isinstance(stage, Bundle) or isinstance(stage.body.op, Select):
+        if not isinstance(stage, Stage) or isinstance(stage.body.op, Select):
             return False
         return memory.stage_can_replace(stage, new, old)
 
@@ -149,9 +165,43 @@ def estimated(kernel: Kernel) -> Kernel:
     )
 
 
-def default_bands(kernel: Kernel) -> dict[int, int]:
-    packing = {i: stage for i, stage in enumerate(_products(kernel)) if stage.packs}
-    return {i: _near(stage.sizes[-1], BAND, 8) for i, stage in packing.items()}
+def tile_rows(machine: Machine, nest: Nest) -> int:
+    a, tall = nest.stage.factors[0], nest.inner[0]
+    apart = 1 if is_open(tall.stride(a)) else tall.stride(a) * a.buffer.dtype.itemsize
+    return tiles.tile_rows(machine, tall.size, vectors_in_a_row(machine, nest.stage), apart)
+
+
+def default_bands(kernel: Kernel, machine: Machine, block: Shape) -> dict[int, int]:
+    found = {
+        index: _band(machine, stage, block + stage.sizes[len(block) :])
+        for index, stage in enumerate(_products(kernel))
+    }
+    return {index: band for index, band in found.items() if band}
+
+
+def _band(machine: Machine, product: Stage, sizes: Sequence[int]) -> int | None:
+    """How much of its outermost loop of depth a block takes at a time, if it is to have a knob."""
+    if product.bits or not product.serial:
+        return None
+    if streams_b(product):
+        return STREAMED_BAND
+    (a, b), axis = product.factors, product.serial_axes[0]
+    itemsize, size = b.buffer.dtype.itemsize, product.sizes[axis]
+    rows = extent(sizes, [i for i in product.parallel_axes if not b.strides[i]])
+    # The cache holds this panel and the next, and the rows of a if they meet several.
+    most = machine.l2_bytes // (3 if product.layout else 4) // (product.panel * itemsize)
+    if product.packs and sizes[product.column_axis or 0] > product.panel:
+        most = min(most, max(machine.l2_bytes // 2 // (rows * itemsize), BAND))
+    if runs_along_depth(product):
+        most = machine.l1_bytes * 2 // (5 * product.panel * itemsize) * 2
+    for factor in (a,) if product.packs else (a, b):
+        if (apart := factor.strides[-1] * itemsize) >= 1024:  # such rows use few of its sets
+            most = min(most, BAND * 2048 // max(math.gcd(apart, 4096), 1024))
+    if product.depth <= most or (rows <= tiles.FEW_ROWS and product.layout):
+        return size if product.packs else None
+    wanted = max(most * size // product.depth, 1)
+    count, step = -(-size // wanted), 16 if wanted >= 64 else 1
+    return -(-size // (count * step)) * step
 
 
 def default_block(kernel: Kernel, machine: Machine) -> Shape:
@@ -275,7 +325,9 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
     b, column = stage.factors[1], stage.column_axis
     assert column is not None
     itemsize, depth = b.buffer.dtype.itemsize, stage.depth
-    vectors = stage.panel // tiles.lanes(machine, stage.target.buffer.dtype)
+    vectors = vectors_in_a_row(machine, stage)
+    tile = 12 if stage.bits else tile_rows(machine, nest_of(stage, stage.sizes))
+    has_passes = len(list(epilogues.tiled(kernel, grid, kernel.stages))) > 1
     row_axes = [i for i in range(len(grid)) if not any(s.factors[1].strides[i] for s in products)]
     row_axes.sort(key=lambda axis: stage.target.strides[axis])
     b_is_cached = depth * stage.sizes[column] * itemsize <= machine.l2_bytes // 4
@@ -289,7 +341,8 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
                     min(-(-rows // 24) * 24 if rows > 1 else 1, largest(true_grid[axis])), 1
                 )
             else:
-                sizes[axis] = _near(grid[axis], rows, 12 if rows >= 24 else 1)
+                is_tall = rows >= 24 if stage.bits else axis == row_axes[0]
+                sizes[axis] = _near(grid[axis], rows, tile if is_tall else 1)
             rows = max(rows // sizes[axis], 1)
         return sizes
 
@@ -298,25 +351,31 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
         rows, columns = extent(sizes, row_axes), sizes[column]
         tall = nest_of(stage, tuple(sizes)).inner[0].size
         tiling = tiles.best_rows(machine, tall, vectors)[1] / (tall * vectors / 2)
-        traffic = (0.2 if b_is_cached else 2) / rows + 3 / columns * (columns < stage.sizes[column])
+        band = _band(machine, stage, sizes)
+        steps = depth * band // stage.sizes[stage.serial_axes[0]] if band else depth
+        spills_a = rows * steps * itemsize > machine.l2_bytes * 0.6
+        traffic = (12 if stage.packs else 0.2 if b_is_cached else 2) / rows + 8 / steps * (
+            steps < depth
+        )
+        if stage.packs and b.strides[column] != 1:
+            traffic += 4 / rows
+        if stage.bits or goes_by_rows(stage):
+            traffic += 3 / columns * (columns < stage.sizes[column]) + 0.03 * spills_a
+        elif columns < stage.sizes[column] or spills_a:
+            traffic += A_TRAFFIC / (min(stage.panel, columns) if spills_a else columns)
         if streams_b(stage):
             traffic += 256 / columns
         result = extent(sizes, stage.parallel_axes) * itemsize
-        spills = 0.02 * (result > machine.l1_bytes) + 0.1 * max(
-            result * 4 / machine.l2_bytes - 1, 0
-        )
-        if stage.packs:  # once for each block, and only a band of a is needed at a time
-            traffic += 24 / rows + 6 / columns
-            spills += 0.1 * (columns * BAND * itemsize > machine.l2_bytes // 4)
-        else:
-            spills += 0.03 * (rows * depth * itemsize > machine.l2_bytes * 0.6)
+        spills = 0.02 * (result > machine.l1_bytes) * has_passes
+        if has_passes or steps < depth:
+            spills += 0.1 * max(result * 4 / machine.l2_bytes - 1, 0)
         count = math.prod(
-            max(modest(n) // size, 1) if is_open(n) else -(-n // size)
+            max(modest(n) // size, 1) if is_open(n) else n / size
             for n, size in zip(true_grid, sizes)
         )
         edges = sum(not is_open(n) and n % size > 0 for n, size in zip(true_grid, sizes))
         idle = 1.5 / count if kernel.work > 2 * TASK_WORK else 0
-        return tiling * (1 + traffic + spills + 0.01 * edges) * (1 + idle)
+        return tiling * (1 + traffic + spills + 0.01 * edges * has_passes) * (1 + idle)
 
     widths = [stage.sizes[column]]
     if column < len(grid):

@@ -3,11 +3,13 @@
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import resources
 from typing import NamedTuple
 
 from fusery.sizes import (
+    Dim,
+    is_open,
     largest,
     maximum,
 )
@@ -21,6 +23,7 @@ from fusery_compiler.ir.memory import aligned
 from fusery_compiler.machines import Machine
 
 POINTER = "!llvm.ptr"
+LADDER = (4, 2, 1)  # the heights of the tiles that take what whole ones leave of open rows
 _DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
 
 
@@ -142,6 +145,24 @@ class KernelModule:
                 starts = self.moved(starts, loop, stack.enter_context(self.emit.loop(0, loop.size)))
             yield starts
 
+    def up_to(self, most: int, size: int, start: Value) -> AbstractContextManager[Dim]:
+        """As much of an axis as is left from `start`, but no more than `most`."""
+        left = self.emit.op("arith.subi", self.emit.constant(size), start)
+        return self.emit.extent(self.emit.op("arith.minsi", left, self.emit.constant(most)), most)
+
+    def in_tiles(self, rows: int, tile: int) -> Iterator[tuple[int, Value]]:
+        """The height of each tile and its first row, from within the loops that this opens."""
+        emit, lower = self.emit, LADDER if is_open(rows) else [rows % tile]
+        done, count = emit.constant(0), emit.constant(rows)
+        for height in (tile, *(n for n in lower if 0 < n < tile)):
+            if height <= largest(rows):
+                left = emit.op("arith.subi", count, done)
+                rest = emit.op("arith.remui", left, emit.constant(height))
+                end = emit.op("arith.subi", count, rest)
+                with emit.loop(done, end, height) as row:
+                    yield height, row
+                done = end
+
     def moved(self, starts: Starts, loop: Loop, by: Value) -> Starts:
         return {a: bodies.affine(self.emit, x, [(by, loop.stride(a))]) for a, x in starts.items()}
 
@@ -169,13 +190,23 @@ class KernelModule:
         operands = Operands(
             dict(zip(buffers, parameters)), dict(zip(starts, parameters[len(buffers) :]))
         )
-        attributes = f'form = "{form}", llvm.linkage = #llvm.linkage<internal>'
-        attributes += ', passthrough = ["alwaysinline"]' if inline else ""
-        attributes += ", streams" if self.streams else ""
         paces = {access: pace for access, pace in self.paces.items() if access in starts}
         prefetching.emit_cursors(inner, paces, operands)
         body(inner, operands)
-        text = f"({declared(parameters)}) attributes {{{attributes}}} {_braced(inner)}"
+        self.call_function(inner, parameters, arguments, form, "alwaysinline" if inline else "")
+
+    def call_function(
+        self,
+        body: Emitter,
+        parameters: Sequence[Value],
+        arguments: Sequence[Value],
+        form: str,
+        inlining: str = "",
+    ) -> None:
+        attributes = f'form = "{form}", llvm.linkage = #llvm.linkage<internal>'
+        attributes += f', passthrough = ["{inlining}"]' if inlining else ""
+        attributes += ", streams" if self.streams else ""
+        text = f"({declared(parameters)}) attributes {{{attributes}}} {_braced(body)}"
         self.call(self._nests.setdefault(text, f"nest{len(self._nests)}"), arguments)
 
 

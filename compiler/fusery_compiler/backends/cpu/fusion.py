@@ -65,7 +65,9 @@ def _rereads_a_batch(member: Member) -> bool:
     batch = [i for i in stage.parallel_axes if a.strides[i] and b.strides[i] and i not in cut]
     rows = volume(stage.sizes[i] for i in stage.parallel_axes if not b.strides[i])
     count, depth = volume(stage.sizes[i] for i in batch), typical(stage.depth)
-    return count >= 16 and rows > 48 and depth >= 128 and not stage.layout
+    is_large = b.footprint(stage.sizes) * b.buffer.dtype.itemsize > 2 * CACHED_BYTES
+    is_many = (count >= 16 and rows > 48) or (count >= 8 and is_large)
+    return is_many and depth >= 128 and not stage.layout
 
 
 def _unshared_bytes(member: Member) -> int:

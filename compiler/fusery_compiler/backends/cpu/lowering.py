@@ -59,7 +59,6 @@ def lower(
     prefetching.insert(module)
     streaming.insert(module)
     rewrites.mark_totals(module)
-    rewrites.unroll_products(module)
     rewrites.split_accumulators(module)
     code = object_code(module, machine, observe)
     return CompiledKernel(

@@ -1,11 +1,12 @@
 """How a stage runs on one block: which loops become one linalg op, and which stay outside."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import Shape
-from fusery_compiler.backends.cpu.tiles import FEW_ROWS
+from fusery_compiler.backends.cpu.tiles import FEW_ROWS, lanes
 from fusery_compiler.ir.estimates import (
     growth,
     is_backward,
@@ -13,6 +14,7 @@ from fusery_compiler.ir.estimates import (
     volume,
 )
 from fusery_compiler.ir.kernel import IOTA, Access, Stage, extent, load, loads, runs
+from fusery_compiler.machines import Machine
 
 Form: TypeAlias = Literal["line", "transpose", "row", "columns", "product", "sequence"]
 NOMINAL_LANES = 8
@@ -53,17 +55,18 @@ class Nest:
         return self.inner[-1 if self.form == "row" else 0]
 
 
-def nest_of(stage: Stage, sizes: Shape) -> Nest:
-    """The nest that runs a stage over the given sizes of its axes."""
-    accesses = [stage.target, *stage.loads]
+def nest_of(stage: Stage, sizes: Shape, beside: Sequence[Access] = ()) -> Nest:
+    """The nest that runs a stage over the given sizes of its axes. Its parallel loops also suit the
+    accesses `beside` it."""
 
-    def loops(axes: list[int]) -> list[Loop]:
+    def loops(axes: list[int], others: Sequence[Access] = ()) -> list[Loop]:
+        accesses = [stage.target, *stage.loads, *others]
         return [Loop(extent(sizes, run), run[-1]) for run in runs(sizes, accesses, axes)]
 
     column = stage.column_axis if stage.kind == "matmul" else None
     axes = [axis for axis in stage.parallel_axes if axis != column]
     parallel = loops(
-        sorted(axes, key=lambda axis: growth(stage.target.strides[axis]), reverse=True)
+        sorted(axes, key=lambda axis: growth(stage.target.strides[axis]), reverse=True), beside
     )
     serial = loops(list(stage.serial_axes))
     form: Form
@@ -95,19 +98,39 @@ def scattered_line(nest: Nest) -> Nest | None:
     return Nest(plain, "line", (*nest.outer, *serial), (line,))
 
 
+def runs_along_depth(product: Stage) -> bool:
+    """Whether its vectors do, since they cannot run along the columns of its b."""
+    is_packed = product.layout or product.packs or product.bits
+    return not is_packed and product.factors[1].strides[product.column_axis or 0] != 1
+
+
+def vectors_in_a_row(machine: Machine, product: Stage) -> int:
+    """Of a tile's sums."""
+    together = 1 if runs_along_depth(product) else lanes(machine, product.target.buffer.dtype)
+    return product.panel // together
+
+
+def rows_of(product: Stage) -> int:
+    b = product.factors[1]
+    return extent(product.sizes, [i for i in product.parallel_axes if not b.strides[i]])
+
+
 def streams_b(product: Stage) -> bool:
     """Whether b is large and read in place, so best taken a few whole rows at a time."""
-    if product.dims or product.bits:
+    if product.dims or product.bits or product.serial != 1 or product.layout or product.packs:
         return False
-    b = product.factors[1]
+    b, column = product.factors[1], product.column_axis or 0
     span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize
-    rows = extent(product.sizes, [i for i in product.parallel_axes if not b.strides[i]])
-    return not (product.layout or product.packs) and span > 256 * 1024 and rows <= FEW_ROWS
+    is_wide = b.strides[-1] > 2 * product.panel and b.strides[column] == 1
+    return is_wide and span > 256 * 1024 and rows_of(product) <= FEW_ROWS
 
 
 def goes_by_rows(product: Stage) -> bool:
-    """Whether b's panels are so short that the cache holds them all, and writing matters more."""
-    return product.packs or typical(product.depth) <= 128
+    """Whether the cache holds all the panels of b, so that it matters more to go through a and the
+    result in order."""
+    if runs_along_depth(product):
+        return typical(rows_of(product)) >= product.columns
+    return not product.packs and typical(product.depth) <= 128
 
 
 def _padded(loops: list[Loop], count: int) -> list[Loop]:

@@ -23,27 +23,6 @@ class Operands:
     starts: Starts
 
 
-def emit_product(emit: Emitter, nest: Nest, operands: Operands, width: int, adds: bool) -> None:
-    """The product on whole panels, each `width` columns wide, perhaps added to its target."""
-    stage = nest.stage
-    rows, columns, *depth = nest.inner
-    panels, lanes = Loop(columns.size // width, columns.axis, width), Loop(width, None)
-    loops = [*depth, panels, rows, lanes]
-
-    def window(access: Access, used: list[int]) -> Value:
-        strides = tuple(1 if loops[i].axis is None else loops[i].stride(access) for i in used)
-        sizes = tuple(loops[i].size for i in used)
-        memory, start = operands.memory[access.buffer], operands.starts[access]
-        return tensors.window(emit, memory, start, sizes, strides)
-
-    used = [[0, 1, 4, 2], [3, 0, 1, 2, 5], [3, 4, 5]]
-    a, b, out = map(window, (*stage.factors, stage.target), used)
-    values = [tensors.of(emit, a), tensors.of(emit, b), tensors.of(emit, out, writable=True)]
-    if not adds:
-        values[-1] = tensors.cleared(emit, values[-1], stage)
-    tensors.store(emit, linalg.product(emit, *map(Operand, values, used)), out)
-
-
 class _Generic:
     """A map or a reduction as a `linalg.generic`.
 

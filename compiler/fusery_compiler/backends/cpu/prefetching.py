@@ -1,9 +1,8 @@
 """Fetch what will be needed next, a little at each step of a loop that keeps the core busy.
 
-Otherwise memory and arithmetic take turns: the first tile of a product's panel waits for the
-weights, and a softmax waits for its row and then leaves memory idle while it computes. Linalg
-cannot say this, so a nest's function only sets up a *cursor*, and `insert` moves it along once
-the schedule has made the loops.
+Otherwise memory and arithmetic take turns: a softmax waits for its row and then leaves memory idle
+while it computes. Linalg cannot say this, so a nest's function only sets up a *cursor*, and
+`insert` moves it along once the schedule has made the loops.
 """
 
 import math
@@ -19,7 +18,7 @@ from fusery.sizes import (
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.narrow import LINE_BYTES, Ahead
-from fusery_compiler.backends.cpu.nests import Nest, goes_by_rows
+from fusery_compiler.backends.cpu.nests import Nest
 from fusery_compiler.backends.cpu.payload import Operands
 from fusery_compiler.backends.cpu.rewrites import find
 from fusery_compiler.backends.cpu.tiles import FEW_ROWS, SQUARE_SIDE
@@ -40,17 +39,6 @@ OPEN_ROWS = 24  # of a product with open rows, this many fetch a whole panel bet
 def streams(blocking: Blocking, nest: Nest, streamed: Sequence[Stage]) -> dict[Access, float]:
     """What a nest should fetch, each with the bytes to move on by for a row or lane of a step."""
     stage = nest.stage
-    if nest.form == "product":
-        b, rows = stage.factors[1], nest.inner[0]
-        if not stage.layout or goes_by_rows(stage) or not _is_far(blocking, b.buffer):
-            return {}
-        next_panel = b.moved(stage.layout.panel_size)
-        return {
-            next_panel: stage.panel
-            * b.buffer.dtype.itemsize
-            / (OPEN_ROWS if is_open(rows.size) else rows.size)
-        }
-
     if any(is_open(loop.size) for loop in nest.inner):
         return {}
 
@@ -65,7 +53,7 @@ def streams(blocking: Blocking, nest: Nest, streamed: Sequence[Stage]) -> dict[A
         found = [
             access.moved(ROW_AHEAD // access.buffer.dtype.itemsize)
             for access in stage.reads
-            if access.strides == row_major(stage.sizes) and _is_far(blocking, access.buffer)
+            if access.strides == row_major(stage.sizes) and is_far(blocking, access.buffer)
             if access.buffer.nbytes < LAST_CACHE_BYTES
         ]
     return {access: access.buffer.dtype.itemsize for access in found[:MOST_STREAMS]}
@@ -83,7 +71,7 @@ def _for_other_stages(blocking: Blocking, stage: Stage, streamed: Sequence[Stage
         for access in (*first.reads, first.target):
             is_dense = access.strides == row_major(stage.sizes) and access.buffer not in seen
             seen.add(access.buffer)
-            if host is stage and is_dense and _is_far(blocking, access.buffer):
+            if host is stage and is_dense and is_far(blocking, access.buffer):
                 block = blocking.block[axis] * access.strides[axis]
                 found.append(access.moved(block if position < here else 0))
     return found
@@ -99,7 +87,7 @@ def next_narrow_panel(blocking: Blocking, nest: Nest) -> Ahead | None:
     loops = [*(loop for loop in nest.outer if not loop.stride(words)), nest.inner[0]]
     counts = [OPEN_ROWS if is_open(loop.size) else loop.size for loop in loops]
     rows, size = math.prod(counts), stage.panel * stage.depth // group(stage.bits)
-    if rows <= FEW_ROWS or not _is_far(blocking, words.buffer):
+    if rows <= FEW_ROWS or not is_far(blocking, words.buffer):
         return None
     strides = list(words.strides)
     for loop, inner_rows in zip(loops, row_major(tuple(counts))):
@@ -108,11 +96,8 @@ def next_narrow_panel(blocking: Blocking, nest: Nest) -> Ahead | None:
     return Ahead(Access(words.buffer, words.offset + size, tuple(strides)), rows)
 
 
-def _is_far(blocking: Blocking, buffer: Buffer) -> bool:
-    return (
-        buffer not in blocking.scratch
-        and typical(buffer.size) * buffer.dtype.itemsize > CACHED_BYTES
-    )
+def is_far(blocking: Blocking, buffer: Buffer, cached: int = CACHED_BYTES) -> bool:
+    return buffer not in blocking.scratch and typical(buffer.size) * buffer.dtype.itemsize > cached
 
 
 def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:
@@ -122,7 +107,7 @@ def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:
     for access in (*nest.stage.reads, nest.stage.target):
         buffer, strides = access.buffer, (first.stride(access), second.stride(access))
         dense = strides in ((1, first.size), (second.size, 1))
-        if dense and _is_far(blocking, buffer):
+        if dense and is_far(blocking, buffer):
             found[access.moved(first.size * second.size)] = buffer.dtype.itemsize * SQUARE_SIDE
     return found
 
@@ -159,10 +144,7 @@ def insert(module: Any) -> None:
 
 
 def _steps(function: Any) -> tuple[list[tuple[Any, int]], int]:
-    """An op in each step, with the rows or lanes that it takes, and how near to fetch to.
-
-    A panel may not fit in the first-level cache, but a row should.
-    """
+    """An op in each step, with the rows or lanes that it takes, and how near to fetch to."""
 
     def shape(value: Any) -> list[int]:
         return list(value.type.shape) or [1] if isinstance(value.type, ir.VectorType) else [1]
@@ -171,6 +153,4 @@ def _steps(function: Any) -> tuple[list[tuple[Any, int]], int]:
         reads = find(function, "vector.transfer_read")
         looping = [op for op in reads if op.operation.parent.name == "scf.for"]
         return [(op, shape(op.result)[-1]) for op in looping[:1]], 2
-    if products := find(function, "vector.contract"):
-        return [(op, math.prod(shape(op.result)[:-1])) for op in products], 2
     return [(op, shape(op.valueToStore)[0]) for op in find(function, "vector.transfer_write")], 3

@@ -16,14 +16,16 @@ from fusery_compiler.ir.estimates import (
     volume,
 )
 from fusery_compiler.ir.formulas import Formula
-from fusery_compiler.ir.kernel import Access, extent, runs
+from fusery_compiler.ir.kernel import Access, Stage, extent, runs
 from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.machines import Machine
 
 CACHED_BYTES = 512 * 1024  # an operand this small can be reread for every block of rows
-MANY_ROWS = 512  # beyond these, several blocks would each pack the same columns
+MANY_ROWS = 2048  # beyond these, several blocks would each pack the same columns
 PANEL_BYTES = 256  # adjacent rows of b that are no longer are as good as a panel
-DEEP = 2048  # beyond this, the cache holds too few whole rows of a
+MANY_COLUMNS = 2048  # for which it pays to copy an a that is transposed
+SMALL_RESULT = 128 * 128  # too few for threads to share, unless they share the depth too
+ACROSS_LANES = 2.5  # cycles, to add up the lanes of a vector
 
 
 def arrange(machine: Machine, product: Product) -> Arrangement:
@@ -36,10 +38,23 @@ def arrange(machine: Machine, product: Product) -> Arrangement:
     swaps = _time(machine, product.swapped()) + turning < _time(machine, product)
     if decide("swap", swaps, [False, True], product.describe):
         product = product.swapped()
+    lines, time = _along_depth(machine, product)
+    if lines and decide(
+        "along_depth", time < _along_columns(machine, product), [False, True], product.describe
+    ):
+        copy_a, copy_b = (not _lies_along_depth(product, x) for x in (product.a, product.b))
+        return Arrangement(product, copy_a, copy_b, panel=lines)
     how = Arrangement(product, _copies_a(product), panel=_shape_of_tile(machine, product)[0])
     if _packs_b(machine, product):
         how = replace(how, packing="within" if _packs_as_it_goes(product) else "before")
     return _decided(machine, how)
+
+
+def depth_chunk(product: Stage) -> int | None:
+    results = volume(product.sizes[axis] for axis in product.parallel_axes)
+    depth = typical(product.depth)
+    is_deep = depth >= 4096 and results <= SMALL_RESULT and not product.layout
+    return max(512, min(depth // 32 // 512 * 512, 4096)) if is_deep else None
 
 
 def _decided(machine: Machine, how: Arrangement) -> Arrangement:
@@ -47,12 +62,8 @@ def _decided(machine: Machine, how: Arrangement) -> Arrangement:
     product, about = how.product, how.product.describe
     lanes, columns = tiles.lanes(machine, product.b.dtype), product.sizes[product.columns[-1]]
     widths = range(lanes, min(largest(columns) + lanes, 4 * lanes + 1), lanes)
-    packings = ["before"]
-    if (b := product.b.access) and not (
-        any(map(is_backward, b.strides)) or product.is_fixed(product.b)
-    ):
-        in_place = b.strides[product.columns[-1]] == 1 and not (is_open(columns) or columns % lanes)
-        packings += ["within", "never"] if in_place else ["within"]
+    packings = ["before", *["within"] * _can_pack_as_it_goes(product)]
+    packings += ["never"] * _can_read_in_place(machine, product)
     packing = decide("pack", how.packing or "never", packings, about)
     return replace(
         how,
@@ -68,6 +79,11 @@ def _depth_step(product: Product, access: Access) -> int:
     return (typical(stride) | 1 if is_open(stride) else stride) * access.buffer.dtype.itemsize
 
 
+def _is_transposed(product: Product) -> bool:
+    """Whether a's rows lie next to each other, so that a tile can fetch those of the next."""
+    return product.a.is_contiguous(product.rows[-1])
+
+
 def _jumps(product: Product) -> bool:
     """Whether every step along a's depth leads to a part of memory that nothing has fetched."""
     access, itemsize = product.a.access, product.a.dtype.itemsize
@@ -81,7 +97,9 @@ def _copies_a(product: Product) -> bool:
     if access is None:
         return False
     stride = _depth_step(product, access)
-    return (stride % 512 == 0 and stride > 0 and columns >= 128) or _has_short_lines(product)
+    is_kept = product.is_fixed(product.a) or len(product.depth) > 1 or not _is_transposed(product)
+    crowds = stride % 512 == 0 and stride > 0 and columns >= (128 if is_kept else MANY_COLUMNS)
+    return crowds or _has_short_lines(product)
 
 
 def _has_short_lines(product: Product) -> bool:
@@ -93,16 +111,28 @@ def _has_short_lines(product: Product) -> bool:
     return is_short and product.span(product.columns) >= 256
 
 
+def _changing(product: Product) -> Access | None:
+    """b, if it is another in each call and lies forwards in memory."""
+    b = product.b.access
+    return None if not b or any(map(is_backward, b.strides)) or product.is_fixed(product.b) else b
+
+
+def _can_read_in_place(machine: Machine, product: Product) -> bool:
+    b, column = _changing(product), product.columns[-1]
+    if b is None or b.strides[column] != 1 or is_open(product.sizes[column]):
+        return False
+    has_masks = "avx2" in machine.features
+    return has_masks or product.sizes[column] % tiles.lanes(machine, product.b.dtype) == 0
+
+
+def _can_pack_as_it_goes(product: Product) -> bool:
+    b = _changing(product)
+    return b is not None and 1 in (b.strides[product.columns[-1]], b.strides[product.depth[-1]])
+
+
 def _packs_b(machine: Machine, product: Product) -> bool:
     access, column = product.b.access, product.columns[-1]
-    lanes = tiles.lanes(machine, product.b.dtype)
-    if access is None or any(map(is_backward, access.strides)) or product.is_fixed(product.b):
-        return True
-    if (
-        access.strides[column] != 1
-        or is_open(product.sizes[column])
-        or product.sizes[column] % lanes
-    ):
+    if access is None or not _can_read_in_place(machine, product):
         return True
     # In place, a panel is a line or two of each row. Rows a power of two apart share cache sets.
     stride = _depth_step(product, access)
@@ -114,14 +144,21 @@ def _packs_b(machine: Machine, product: Product) -> bool:
 
 
 def _packs_as_it_goes(product: Product) -> bool:
-    """Whether b changes with each call, and is too large for a packed copy to stay in the cache."""
-    b, column = product.b.access, product.columns[-1]
-    if b is None or any(map(is_backward, b.strides)) or product.is_fixed(product.b):
+    """Whether b is too large for a packed copy to stay in the cache, or few rows would share it."""
+    if not _can_pack_as_it_goes(product):
         return False
     rows, depth = product.span(product.rows), product.span(product.depth)
-    if rows > MANY_ROWS and depth <= DEEP:
-        return False
-    return depth * product.span([column]) * b.buffer.dtype.itemsize > CACHED_BYTES
+    nbytes = depth * product.span(product.columns[-1:]) * product.b.dtype.itemsize
+    if nbytes > CACHED_BYTES:
+        return (rows <= MANY_ROWS and (depth > 128 or rows <= 256)) or depth > 2048
+    return rows <= 64 and product.span(product.batch + product.columns) >= 256
+
+
+def _rows_apart(product: Product) -> int:
+    """In bytes, of a as it is read."""
+    a = product.a.access
+    step = a.strides[product.rows[-1]] if a and not _copies_a(product) else 1
+    return 1 if is_open(step) else step * product.a.dtype.itemsize
 
 
 def _shape_of_tile(machine: Machine, product: Product) -> tuple[int, float]:
@@ -134,23 +171,57 @@ def _shape_of_tile(machine: Machine, product: Product) -> tuple[int, float]:
     if is_open(columns):  # the last panel is computed whole, so they are narrow
         usual, columns = typical(columns), 2 * tiles.lanes(machine, product.a.dtype)
         waste = max(columns / usual, 1)
-    depth = product.span(product.depth)
-    panel, cycles = tiles.best_panel(machine, product.a.dtype, rows, columns, depth)
-    return panel, waste * cycles * volume(sizes) / (rows * columns)
+    lanes, most = tiles.lanes(machine, product.a.dtype), 3 if machine.vector_registers <= 16 else 4
+    needed = -(-columns // lanes)
+    vectors, cycles = tiles.best_vectors(machine, rows, needed, _rows_apart(product), most)
+    return vectors * lanes, waste * cycles * volume(sizes) / (rows * columns)
+
+
+def _lies_along_depth(product: Product, x: Formula) -> bool:
+    """And not along the columns too, as sliding windows do."""
+    if x.access is None or any(map(is_backward, x.access.strides)):
+        return False
+    return x.access.strides[product.depth[-1]] == 1 != x.access.strides[product.columns[-1]]
 
 
 def _time(machine: Machine, product: Product) -> float:
-    """Estimated cycles, copies included. Work on weights is free, being done at load."""
+    """Estimated cycles, copies included."""
+    return min(_along_columns(machine, product), _along_depth(machine, product)[1])
 
-    def copying(x: Formula, axis: int) -> float:
-        each = 0.3 if x.is_contiguous(axis) else 1.0
-        return 0 if product.is_fixed(x) else product.size_of(x) * each
 
+def _copying(product: Product, x: Formula, axis: int) -> float:
+    """Work on weights is free, being done at load."""
+    each = 0.3 if x.is_contiguous(axis) else 1.0
+    return 0 if product.is_fixed(x) else product.size_of(x) * each
+
+
+def _along_columns(machine: Machine, product: Product) -> float:
     time = _shape_of_tile(machine, product)[1]
     if _packs_b(machine, product):
-        time += copying(product.b, product.columns[-1])
+        time += _copying(product, product.b, product.columns[-1])
     if product.a.access is None or _copies_a(product):
-        time += copying(product.a, product.depth[-1])
+        time += _copying(product, product.a, product.depth[-1])
     elif _jumps(product):
-        time += product.size_of(product.a) * 1.5
+        time += product.size_of(product.a) * (0.3 if _is_transposed(product) else 1.5)
     return time
+
+
+def _along_depth(machine: Machine, product: Product) -> tuple[int, float]:
+    """The columns of a tile of inner products, and the cycles. 0 if it cannot be."""
+    sizes, lanes = product.sizes, tiles.lanes(machine, product.a.dtype)
+    columns, line = sizes[product.columns[-1]], product.span(product.depth[-1:])
+    of_a, of_b = (set(product.distinct(x)) for x in (product.a, product.b))
+    varies = product.depth[-1] in of_a & of_b and product.columns[-1] in of_b
+    if is_open(columns) or line < 2 * lanes or not varies:
+        return 0, math.inf
+    rows = product.span(product.rows[-1:])
+    lines, cycles = tiles.best_vectors(machine, rows, columns, _rows_apart(product), 5)
+    steps = product.span(product.depth[:-1]) * -(-line // lanes)
+    results = product.span(product.batch + product.rows + product.columns)
+    # Unless the first-level cache holds one of the two, the loads wait for the second.
+    smaller = min(map(product.size_of, (product.a, product.b))) // product.span(product.batch)
+    slower = 1.1 if smaller * product.a.dtype.itemsize <= machine.l1_bytes else 1.4
+    time = results * (slower * cycles / (rows * columns) * steps + ACROSS_LANES)
+    for x in (product.a, product.b):
+        time += 0 if _lies_along_depth(product, x) else _copying(product, x, product.depth[-1])
+    return lines, time

@@ -1,6 +1,5 @@
 """Small rewrites of scheduled code, where upstream MLIR and LLVM would make it slow."""
 
-import math
 from typing import Any
 
 from mlir import ir
@@ -37,26 +36,6 @@ def loop_over_strided_copies(module: Any) -> None:
     for copy in find(module, "memref.copy"):
         if any(x.type.get_strides_and_offset()[0] not in ([], [1]) for x in copy.operands):
             copy_by_loops(copy)
-
-
-def unroll_products(module: Any) -> None:
-    """Pass a function's `unroll` on to LLVM, which copies a loop far sooner than MLIR would.
-
-    A step's counting and branching look free, but not on a core that another thread shares.
-    """
-    for function in find(module, "func.func"):
-        count = function.attributes["unroll"].value if "unroll" in function.attributes else 1
-        steps = find(function, "vector.contract") if count > 1 else []
-        main = max(steps, key=lambda step: math.prod(step.acc.type.shape), default=None)
-        if not main or (loop := main.operation.parent).name != "scf.for":
-            continue
-        end = loop.opview.upperBound.owner
-        depth = end.value.value if isinstance(end, arith.ConstantOp) else 1
-        # LLVM would leave exits between the copies for a remainder, and spill around them.
-        divisors = [n for n in range(1, 2 * count) if depth % n == 0]
-        count = min(divisors, key=lambda n: abs(math.log(n / count)))
-        hint = f"#llvm.loop_annotation<unroll = <count = {count} : i32>>"
-        loop.attributes["loop_annotation"] = ir.Attribute.parse(hint)
 
 
 def mark_totals(module: Any) -> None:

@@ -1,6 +1,6 @@
 """A kernel's built-in schedule: the scripts in schedules/, and the knobs that steer them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -10,7 +10,7 @@ from fusery.sizes import (
     largest,
 )
 from fusery_compiler.backends.cpu import blocks, narrow, tiles
-from fusery_compiler.backends.cpu.nests import Nest, goes_by_rows, nest_of, streams_b
+from fusery_compiler.backends.cpu.nests import Nest, nest_of, vectors_in_a_row
 from fusery_compiler.ir.emitter import Emitter, Value, names, types
 from fusery_compiler.ir.estimates import (
     Extent,
@@ -20,6 +20,7 @@ from fusery_compiler.ir.kernel import Kernel
 from fusery_compiler.machines import Machine
 
 WORTH_UNROLLING = 500_000  # multiply-adds; a smaller product would only compile more slowly
+MOST_CHOSEN = 2**31
 
 _HEADER = """!op = !transform.any_op
 !loop = !transform.op<"scf.for">
@@ -47,7 +48,7 @@ class Step:
 @dataclass(frozen=True)
 class Space:
     blocks: tuple[Knob, ...]  # one for each axis of the grid; they shape the payload itself
-    bands: dict[int, Knob]  # so do these, one for each product that packs its b
+    bands: dict[int, Knob]  # so do these, one for each product that takes b in bands
     tiles: tuple[Knob, ...]  # and these, the rows of the tile of each narrow product
     steps: tuple[Step, ...]
 
@@ -104,7 +105,14 @@ def _knob(name: str, default: int, others: Iterable[int]) -> Knob:
     return Knob(name, default, tuple(sorted({default, *others})))
 
 
-def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
+def space_of(
+    kernel: Kernel,
+    machine: Machine,
+    vectorize: bool = True,
+    choices: Mapping[str, int] | None = None,
+) -> Space:
+    """It offers any of the `choices` of blocks and bands that can work, since those were made
+    around the defaults of some release."""
     if kernel.stages[0].kind == "attention":
         return Space((), {}, (), ())
     block = blocks.default_block(kernel, machine)
@@ -113,11 +121,15 @@ def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
         if is_open(size):  # so no block is known to be the whole axis
             size, default = (-(-n // step) * step for n in (max(largest(size), 1), default))
         scaled = [max(round(default * factor / step), 1) * step for factor in (0.25, 0.5, 2, 4)]
-        sizes.append(_knob(f"block_{axis}", default, [min(n, size) for n in scaled]))
-    bands = {
-        index: _knob(f"band_{index}", band, [64, 128, 256, 512])
-        for index, band in blocks.default_bands(blocks.estimated(kernel)).items()
-    }
+        chosen = [n for n in _chosen(choices, f"block_{axis}") if n % step == 0 or n == size]
+        sizes.append(_knob(f"block_{axis}", default, [min(n, size) for n in scaled + chosen]))
+    usual = blocks.default_bands(blocks.estimated(kernel), machine, block)
+    bands = {}
+    for index, stage in enumerate(x for x in kernel.stages if x.kind == "matmul"):
+        chosen = _chosen(choices, f"band_{index}") if stage.serial and not stage.bits else []
+        if band := usual.get(index) or next(iter(chosen), None):
+            near = [2**n for n in range(13) if band // 4 <= 2**n <= band * 4]
+            bands[index] = _knob(f"band_{index}", band, near + chosen)
     nests = _nests(kernel, block)
     heights = [
         _knob(f"tile_rows_{index}", narrow.tile_rows(machine, nest), [2, 3, 4, 6, 8, 12])
@@ -130,6 +142,11 @@ def space_of(kernel: Kernel, machine: Machine, vectorize: bool = True) -> Space:
         tuple(heights),
         tuple(_steps(kernel, machine, nests)) if vectorize else (),
     )
+
+
+def _chosen(choices: Mapping[str, int] | None, name: str) -> list[int]:
+    value = (choices or {}).get(name)
+    return [value] if type(value) is int and 0 < value <= MOST_CHOSEN else []
 
 
 def _nests(kernel: Kernel, block: tuple[int, ...]) -> list[Nest]:
@@ -153,23 +170,18 @@ def _steps(kernel: Kernel, machine: Machine, nests: list[Nest]) -> Iterable[Step
     for index, nest in enumerate(nest for nest in nests if nest.form == "product"):
         if nest.stage.bits:
             continue
-        vectors = nest.stage.panel // tiles.lanes(machine, nest.stage.body.dtype)
-        a, tall = nest.stage.factors[0], nest.inner[0]
-        apart = 1 if is_open(tall.stride(a)) else tall.stride(a) * a.buffer.dtype.itemsize
-        rows = tiles.tile_rows(machine, tall.size, vectors, apart)
+        vectors, tall = vectors_in_a_row(machine, nest.stage), nest.inner[0].size
+        rows = blocks.tile_rows(machine, nest_of(nest.stage, nest.stage.sizes))
+        if is_open(tall) or tall % rows:  # the blocks are not whole tiles of that height
+            rows = blocks.tile_rows(machine, nest)
         most = tiles.most_rows(machine, vectors)
-        steps = 4 if nest.stage.work > WORTH_UNROLLING else 1
+        steps = tiles.unroll(rows * vectors) if nest.stage.work > WORTH_UNROLLING else 1
         knobs = (
             _knob(f"tile_rows_{index}", rows, range(max(most // 2, 1), 13)),
             _knob(f"unroll_{index}", steps, [1, 2, 4, 8]),
         )
         facts = vectors, machine.vector_registers - tiles.spare_registers(machine)
-        if streams_b(nest.stage):
-            band = _knob(f"band_{index}", 16, [8, 32, 64])
-            yield Step(f"product{index}", "banded_product", (*knobs, band), facts)
-        else:
-            script = "row_by_row_product" if goes_by_rows(nest.stage) else "product"
-            yield Step(f"product{index}", script, knobs, facts)
+        yield Step("tile", "tile", knobs, facts)
     if kinds & {"map", "matmul", "scatter"}:
         # Several vectors at once hide latency, until they no longer fit in the registers.
         width = lanes * (4 if heaviest <= 24 else 2 if heaviest <= 100 else 1)

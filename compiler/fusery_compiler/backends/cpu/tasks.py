@@ -1,25 +1,20 @@
 """A kernel under its built-in schedule: each task walks some blocks, through all the stages."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from fusery.graph import Node
 from fusery.graph.spec import Shape
 from fusery.sizes import (
-    Dim,
     is_open,
     largest,
-    minimum,
 )
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu import (
     amx,
     narrow,
-    packing,
-    payload,
     prefetching,
     streaming,
     tensors,
@@ -29,21 +24,19 @@ from fusery_compiler.backends.cpu import (
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.bundles import Bundle
 from fusery_compiler.backends.cpu.entry import KernelModule, advanced
+from fusery_compiler.backends.cpu.epilogues import Tiled
 from fusery_compiler.backends.cpu.nests import (
-    UNIT,
-    Loop,
     Nest,
-    goes_by_rows,
     nest_of,
     scattered_line,
 )
 from fusery_compiler.backends.cpu.payload import Starts
 from fusery_compiler.backends.cpu.pieces import OpenNests
+from fusery_compiler.backends.cpu.tiled.code import Code
+from fusery_compiler.backends.cpu.tiled.panels import BlockProduct, Turn
 from fusery_compiler.ir.emitter import Value
-from fusery_compiler.ir.kernel import IOTA, Access, Buffer, Stage, load
+from fusery_compiler.ir.kernel import IOTA, Access, Stage
 from fusery_compiler.machines import Machine
-
-LADDER = (4, 2, 1)  # the heights of the tiles that take what whole ones leave of open rows
 
 
 class BlockedModule(KernelModule):
@@ -81,6 +74,13 @@ class BlockedModule(KernelModule):
         return first, emit.op("arith.minsi", last, emit.constant(math.prod(self.blocking.counts)))
 
     def _block(self, number: Value) -> None:
+        corner = self._corner(number)
+        if self.products:
+            following = self.emit.op("arith.addi", number, self.emit.constant(1))
+            self.turn = Turn(number, corner, self._corner(following))
+        self._by_edge(corner, ())
+
+    def _corner(self, number: Value) -> list[Value]:
         emit, blocking = self.emit, self.blocking
         corner = [number] * len(blocking.block)
         for axis in reversed(blocking.order):
@@ -88,15 +88,18 @@ class BlockedModule(KernelModule):
             position = emit.op("arith.remui", number, count)
             corner[axis] = emit.op("arith.muli", position, emit.constant(blocking.block[axis]))
             number = emit.op("arith.divui", number, count)
-        self._by_edge(corner, ())
+        return corner
 
     def _by_edge(self, corner: list[Value], sizes: Shape) -> None:
         """Branch on whether the block lies at the grid's edge, for each axis after `sizes`."""
         emit, axis = self.emit, len(sizes)
         if axis == len(corner):
             for part in self.blocking.parts:
+                self.reserved = self.blocking.scratch_bytes  # what follows lasts for one part
                 if isinstance(part, Bundle):
                     self._bundle(part, corner, sizes + part.frame[axis:])
+                elif isinstance(part, Tiled):
+                    self._product(part, corner, sizes + part.product.sizes[axis:])
                 else:
                     self._stage(part, corner, sizes + part.sizes[axis:])
             return
@@ -106,7 +109,7 @@ class BlockedModule(KernelModule):
             self._by_edge(corner, (*sizes, block))
             return
         if is_open(rest):
-            with self._up_to(block, self.blocking.kernel.grid[axis], corner[axis]) as size:
+            with self.up_to(block, self.blocking.kernel.grid[axis], corner[axis]) as size:
                 self._by_edge(corner, (*sizes, size))
             return
         inside = emit.value(
@@ -116,11 +119,6 @@ class BlockedModule(KernelModule):
             self._by_edge(corner, (*sizes, block))
         with emit.region("else"):
             self._by_edge(corner, (*sizes, rest))
-
-    def _up_to(self, most: int, size: int, start: Value) -> AbstractContextManager[Dim]:
-        """As much of an axis as is left from `start`, but no more than `most`."""
-        left = self.emit.op("arith.subi", self.emit.constant(size), start)
-        return self.emit.extent(self.emit.op("arith.minsi", left, self.emit.constant(most)), most)
 
     def _starts(self, accesses: Iterable[Access], corner: list[Value]) -> Starts:
         emit, starts = self.emit, {}
@@ -138,17 +136,11 @@ class BlockedModule(KernelModule):
     def _stage(self, stage: Stage, corner: list[Value], sizes: Shape) -> None:
         nest = nest_of(stage, sizes)
         self.paces = prefetching.streams(self.blocking, nest, self.streamed)
-        self.reserved = self.blocking.scratch_bytes  # what follows the locals lasts for one stage
         starts = self._starts((stage.target, *stage.loads, *self.paces), corner)
         if self.matrices and narrow.suits_amx(self.machine, stage):
             self.matrices.multiply(nest, starts)
         elif stage.bits:
             self._narrow_product(nest, starts, self.products.index(stage))
-        elif stage.packs:
-            self._product_in_bands(nest, starts)
-        elif nest.form == "product":
-            with self.over(nest.outer, starts) as starts:
-                self._product(nest, starts, self.products.index(stage))
         elif stage.shift and (line := scattered_line(nest)):
             self._scatter_lines(line, stage.shift, starts)
         elif stage in self.streamed:
@@ -181,94 +173,16 @@ class BlockedModule(KernelModule):
             at[target] = emit.op("arith.addi", starts[target], moved)
             self.nests.run(replace(nest, outer=()), at)
 
-    def _product_in_bands(self, nest: Nest, starts: Starts) -> None:
-        """Pack a band of b's rows into the scratch, multiply by it, and go on to the next."""
-        emit, stage = self.emit, nest.stage
-        a, b = stage.factors
-        rows, columns, *_, depth = nest.inner
+    def _product(self, part: Tiled, corner: list[Value], sizes: Shape) -> None:
+        stage = part.product
         index = self.products.index(stage)
-        band = self.blocking.bands[index]
-        panels = packing.Panels(b, depth, columns, band, stage.panel)
-        self.reserve(panels.buffer)
-        packed = panels.factor(len(stage.sizes))
-        part = replace(stage, body=load(a) * load(packed), packs=False, layout=panels.layout)
-
-        def multiply(starts: Starts, steps: int, adds: bool) -> None:
-            for copy in panels.copies(steps):
-                at = {x: emit.constant(x.offset) for x in (copy.stage.target, *copy.stage.reads)}
-                at |= {x: emit.op("arith.addi", at[x], starts[b]) for x in copy.stage.reads}
-                self.nests.run(copy, at)
-            inner = (rows, columns, UNIT, UNIT, Loop(steps, depth.axis))
-            at = {stage.target: starts[stage.target], a: starts[a], packed: emit.constant(0)}
-            with self.over([loop for loop in nest.outer if not loop.stride(b)], at) as at:
-                self._product(Nest(part, "product", (), inner), at, index, adds)
-
-        with self.over([loop for loop in nest.outer if loop.stride(b)], starts) as starts:
-            if is_open(depth.size):
-                multiply(starts, minimum(depth.size, band), adds=False)
-                with (
-                    emit.loop(band, depth.size, band) as done,
-                    self._up_to(band, depth.size, done) as steps,
-                ):
-                    multiply(self.moved(starts, depth, done), steps, adds=True)
-                return
-            first = depth.size % band or band
-            multiply(starts, first, adds=False)
-            if first < depth.size:
-                with emit.loop(first, depth.size, band) as done:
-                    multiply(self.moved(starts, depth, done), band, adds=True)
-
-    def _product(self, nest: Nest, starts: Starts, index: int, adds: bool = False) -> None:
-        """Whole panels, then a narrower one, which goes by way of the scratch unless it is whole
-        vectors too."""
-        emit, stage = self.emit, nest.stage
-        rows, columns, *depth = nest.inner
-
-        def multiply(part: Stage, count: int, width: int, at: Starts, adds: bool) -> None:
-            piece = replace(nest, stage=part, inner=(rows, Loop(count, columns.axis), *depth))
-            self._tiles(piece, at, index, width, adds)
-
-        whole, rest = divmod(columns.size, stage.panel)
-        if whole:
-            multiply(stage, whole * stage.panel, stage.panel, starts, adds)
-        if not rest:
-            return
-        starts = self.moved(starts, columns, emit.constant(whole * stage.panel))
-        dtype = stage.target.buffer.dtype
-        lanes = tiles.lanes(self.machine, dtype)
-        width = stage.panel if is_open(rest) else -(-rest // lanes) * lanes
-        if width == rest:
-            multiply(stage, rest, rest, starts, adds)
-            return
-        strides = {rows.axis: width, columns.axis: 1}
-        wide = self.reserve(Buffer(rows.size * width, dtype))
-        tile = Access(wide, 0, tuple(strides.get(axis, 0) for axis in range(len(stage.sizes))))
-        at = {access: starts[access] for access in stage.factors} | {tile: emit.constant(0)}
-        multiply(replace(stage, target=tile), width * minimum(rest, 1), width, at, adds=False)
-        result = load(stage.target) + load(tile) if adds else load(tile)
-        copy = Stage("map", stage.sizes, result, stage.target)
-        self.nests.run(
-            Nest(copy, "line", (rows,), (Loop(rest, columns.axis),)),
-            {tile: at[tile], stage.target: starts[stage.target]},
+        height, unroll = (self.choices.get(f"{x}_{index}", 0) for x in ("tile_rows", "unroll"))
+        lanes = tiles.lanes(self.machine, stage.body.dtype) if height else 1  # no schedule
+        code = Code(self.emit, self.machine, lanes)
+        product = BlockProduct(
+            self, code, self.blocking, part, sizes, self.turn, height or 1, unroll or 1
         )
-
-    def _tiles(self, nest: Nest, starts: Starts, index: int, width: int, adds: bool) -> None:
-        """A script tiles only what has a fixed size, so open rows and columns are walked here."""
-        emit, (rows, columns, *depth) = self.emit, nest.inner
-        by_panels = is_open(rows.size) and columns.size != width and not goes_by_rows(nest.stage)
-        if by_panels or is_open(columns.size):
-            panel = replace(nest, inner=(rows, columns._replace(size=width), *depth))
-            with emit.loop(0, columns.size, width) as first:
-                self._tiles(panel, self.moved(starts, columns, first), index, width, adds)
-        elif is_open(rows.size):
-            for part, row in self._by_rows(nest, self.choices.get(f"tile_rows_{index}", 1)):
-                self._tiles(part, self._at_row(nest, starts, row), index, width, adds)
-        else:
-            self.call_nest(
-                f"product{index}",
-                starts,
-                lambda e, o: payload.emit_product(e, nest, o, width, adds),
-            )
+        product.run(self._starts(product.tile.accesses, corner))
 
     def _narrow_product(self, nest: Nest, starts: Starts, index: int) -> None:
         words, ahead = nest.stage.factors[1], prefetching.next_narrow_panel(self.blocking, nest)
@@ -277,28 +191,8 @@ class BlockedModule(KernelModule):
             starts = starts | {ahead.access: self.emit.op("arith.addi", starts[words], distance)}
         panels_first = sorted(nest.outer, key=lambda loop: not loop.stride(words))
         with self.over(panels_first, starts) as starts:
-            for part, row in self._by_rows(nest, self.choices[f"tile_rows_{index}"]):
+            rows, *others = nest.inner
+            for height, row in self.in_tiles(rows.size, self.choices[f"tile_rows_{index}"]):
+                part = replace(nest, inner=(rows._replace(size=height), *others))
                 body = partial(narrow.emit_tile, nest=part, machine=self.machine, ahead=ahead)
-                self.call_nest("narrow", self.moved(starts, nest.inner[0], row), body)
-
-    def _by_rows(self, nest: Nest, tile: int) -> Iterator[tuple[Nest, Value]]:
-        """Each tile of a product with its first row, from within the loops that this opens."""
-        emit, (rows, *others) = self.emit, nest.inner
-        lower = LADDER if is_open(rows.size) else [rows.size % tile]
-        done, count = emit.constant(0), emit.constant(rows.size)
-        for height in (tile, *(n for n in lower if 0 < n < tile)):
-            if height <= largest(rows.size):
-                left = emit.op("arith.subi", count, done)
-                end = emit.op(
-                    "arith.subi", count, emit.op("arith.remui", left, emit.constant(height))
-                )
-                with emit.loop(done, end, height) as row:
-                    yield replace(nest, inner=(rows._replace(size=height), *others)), row
-                done = end
-
-    def _at_row(self, nest: Nest, starts: Starts, row: Value) -> Starts:
-        """Each row prefetches the part of the next panel that follows that of the row before."""
-        share = nest.stage.panel * nest.stage.depth // prefetching.OPEN_ROWS
-        cursors = [access for access in self.paces if access in starts]
-        ahead = {a: bodies.affine(self.emit, starts[a], [(row, share)]) for a in cursors}
-        return self.moved(starts, nest.inner[0], row) | ahead
+                self.call_nest("narrow", self.moved(starts, rows, row), body)

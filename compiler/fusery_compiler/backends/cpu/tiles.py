@@ -5,6 +5,7 @@ from fusery.sizes import is_open, largest
 from fusery_compiler.machines import Machine
 
 LATENCY = 4.8  # cycles until an accumulator can be added to again: 4, and some slack
+SECOND_TILE = 1.015  # one for an edge must gain this much, since it is more code to compile
 SQUARE_SIDE = 8  # of the largest tile that a transpose turns in registers
 FEW_ROWS = 16  # with no more than these, a product reads b so few times that packing cannot pay
 
@@ -14,13 +15,20 @@ def lanes(machine: Machine, dtype: DType) -> int:
 
 
 def spare_registers(machine: Machine) -> int:
-    """For the broadcast element of a, and for the product where it is not fused with the sum."""
-    return 1 if machine.fma else 2
+    """For the broadcast element of a, and for the product where it is not fused with the sum.
+    On Arm, LLVM spills a tile that leaves it fewer than three."""
+    return 3 if "neon" in machine.features else 1 if machine.fma else 2
 
 
 def most_rows(machine: Machine, vectors: int) -> int:
     """Each row takes `vectors` accumulators, and so does the line of b."""
     return min((machine.vector_registers - spare_registers(machine)) // vectors - 1, 12)
+
+
+def unroll(sums: int) -> int:
+    """The steps in the body of a tile's loop. Counting and branching look free, but not on a core
+    that another thread shares."""
+    return 2 if sums > 16 else 4
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -33,12 +41,14 @@ def _step_cycles(rows: int, vectors: int) -> float:
 def best_rows(machine: Machine, rows: int, vectors: int, apart: int = 1) -> tuple[int, float]:
     """The rows of a tile, and the cycles that a step then takes for all `rows` of a panel.
 
-    Rows that lie whole pages `apart` compete for one set of the cache, which has eight ways.
+    Rows that lie whole pages `apart` compete for one set of the cache, which has eight ways,
+    and b needs some of those.
     """
-    most = min(most_rows(machine, vectors), 12 if apart % 4096 else 7)
+    most = min(most_rows(machine, vectors), 12 if apart % 4096 else 6)
 
     def cycles(tile: int) -> float:
-        return rows // tile * _step_cycles(tile, vectors) + _step_cycles(rows % tile, vectors)
+        each, last = (_step_cycles(n, vectors) for n in (tile, rows % tile))
+        return (rows // tile * each + last) * (SECOND_TILE if last else 1)
 
     best = min(range(most, 0, -1), key=cycles)
     return best, cycles(best)
@@ -52,22 +62,17 @@ def tile_rows(machine: Machine, rows: int, vectors: int, apart: int) -> int:
     return next(n for n in range(most, 0, -1) if 24 % n == 0)
 
 
-def best_panel(
-    machine: Machine, dtype: DType, rows: int, columns: int, depth: int
+def best_vectors(
+    machine: Machine, rows: int, needed: int, apart: int, most: int
 ) -> tuple[int, float]:
-    """The columns of a panel, and the cycles that a step then takes for the whole product."""
-    width = lanes(machine, dtype)
-    needed = -(-columns // width)
+    """How many of the `needed` vectors a row of a tile takes, and the cycles that a step then takes
+    for the whole product."""
 
     def cycles(vectors: int) -> float:
         whole, rest = divmod(needed, vectors)
-        tile, each = best_rows(machine, rows, vectors)
+        tile, each = best_rows(machine, rows, vectors, apart)
         last = -(-rows // tile) * _step_cycles(tile, rest) if rest else 0
-        return whole * each + last
+        return (whole * each + last) * (SECOND_TILE if last else 1)
 
-    widest = min(needed, 3 if machine.vector_registers <= 16 else 4)
-    cached = int(0.9 * machine.l2_bytes) // (depth * machine.vector_bytes)
-    if rows > FEW_ROWS and cached >= 2:  # since each tile of rows reads the panel again
-        widest = min(widest, cached)
-    best = min(range(1, widest + 1), key=cycles)
-    return best * width, cycles(best)
+    best = min(range(1, min(needed, most) + 1), key=cycles)
+    return best, cycles(best)

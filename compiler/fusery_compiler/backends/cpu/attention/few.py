@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from fusery_compiler.backends.cpu.attention.softmax import Position, Softmax, higher, term
 from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
+from fusery_compiler.backends.cpu.shuffles import sums_of_lanes
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma, where
 from fusery_compiler.ir.attention import Attention
@@ -89,7 +90,7 @@ class FewQueries(Softmax):
         with code.loop(0, self.together) as row, code.loop(0, count, self.lanes) as start:
             place = row * self.key_block + start
             lines = [(place + i) * self.lanes for i in range(self.lanes)]
-            dots = code.totals([code.load(self.parts_of_dots, at) for at in lines])
+            dots = sums_of_lanes([code.load(self.parts_of_dots, at) for at in lines])
             code.store(self.terms, place, dots)
 
     def _dots_along_keys(self, top: Number, first: Number, count: Number) -> None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from fusery.sizes import is_open
 from fusery_compiler.backends.cpu.attention.softmax import Position, Softmax, higher, term
 from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
+from fusery_compiler.backends.cpu.shuffles import transposed
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma
 from fusery_compiler.ir.attention import Attention
@@ -66,7 +67,7 @@ class ManyQueries(Softmax):
             lines = [
                 self.piece(parts.queries, at, parts.depth_axis, d) for at in self._square(start)
             ]
-            for i, line in enumerate(code.transposed(lines)):
+            for i, line in enumerate(transposed(lines)):
                 code.store(self.queries, (d + i) * self.rows + start, self.scaled(line))
 
     def _score(self, dot: Number, start: int, key: Number) -> Number:
@@ -180,7 +181,7 @@ class ManyQueries(Softmax):
             inverse = code.load(inverses, start)
             with code.loop(0, self.columns, self.lanes) as left:
                 places = [(left + i) * self.rows + start for i in range(self.lanes)]
-                results = code.transposed([code.load(self.sums, at) * inverse for at in places])
+                results = transposed([code.load(self.sums, at) * inverse for at in places])
                 # Backwards, so that the last query's own result is written after its stand-ins'.
                 for at, result in reversed(list(zip(self._square(start), results))):
                     self.write(at, left, result)

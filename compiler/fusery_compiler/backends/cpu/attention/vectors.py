@@ -1,6 +1,6 @@
 """Loops, variables and vectors in a kernel's entry point. Indices are int64 `Number`s."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
@@ -114,22 +114,6 @@ class Vectors:
         memory = self.module.memory[buffer]
         place = f"{memory}[{self._index(address)}]"
         self.emit.line(f"memref.prefetch {place}, read, locality<2>, data : {memory.type}")
-
-    def transposed(self, rows: Sequence[Number]) -> list[Number]:
-        half = self.lanes // 2
-        zipped = [lane for i in range(half) for lane in (i, self.lanes + i)]
-        halves = zipped, [lane + half for lane in zipped]
-        for _ in range(half.bit_length()):
-            rows = [shuffled(a, b, x) for a, b in zip(rows, rows[half:]) for x in halves]
-        return list(rows)
-
-    def totals(self, rows: Sequence[Number]) -> Number:
-        """The sum of each vector, in a lane of its own."""
-        even, odd = (range(first, 2 * self.lanes, 2) for first in (0, 1))
-        while len(rows) > 1:
-            pairs = zip(rows[::2], rows[1::2])
-            rows = [shuffled(a, b, even) + shuffled(a, b, odd) for a, b in pairs]
-        return rows[0]
 
     def across(self, combine: Callable[[Number, Number], Number], x: Number) -> Number:
         """All the lanes combined, in every lane."""
