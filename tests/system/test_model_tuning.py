@@ -36,7 +36,7 @@ def rig(monkeypatch, seconds):
         return lambda: (call()[0], np.array(steps))
 
     monkeypatch.setattr(Program, "timed", rigged)
-    monkeypatch.setattr(model_bench, "in_turns", lambda turns, _: [[turn()] for turn in turns])
+    monkeypatch.setattr(model_bench, "in_turns", lambda turns, *_: [[turn()] for turn in turns])
 
 
 def is_decided(manifest, name):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fusery_workers.kinds.tuning.climb import Climb
-from fusery_workers.kinds.tuning.credit import Variant, owners
+from fusery_workers.kinds.tuning.credit import Variant, parts
 
 A, B, C, D = (letter * 64 for letter in "abcd")
 FIRST, SECOND, LAST = "swap: first", "swap: second", "swap: last"
@@ -36,33 +36,36 @@ def test_a_trial_has_changes_that_share_no_launch():
 
 
 def test_a_change_answers_for_its_launches_and_the_next():
-    theirs, ours = owners(BASE, SWAPPED, [FIRST, LAST])
-    assert theirs == [FIRST, FIRST, None, None, LAST]
-    assert ours == [FIRST, FIRST, FIRST, None, None, LAST]
+    assert parts(BASE, SWAPPED, [FIRST, LAST]) == {
+        FIRST: {"base": [0, 1], "own": [0, 1, 2]},
+        LAST: {"base": [4], "own": [5]},
+    }
+    turned = replace(BASE, choices={f"rows: {C}": 6})
+    assert parts(BASE, turned, [f"rows: {C}", "rows: gone"]) == {
+        f"rows: {C}": {"base": [2, 3, 4], "own": [2, 3, 4]}
+    }
 
 
-def test_a_gain_is_kept_only_if_it_comes_twice_and_costs_little_elsewhere():
-    race = {"base": [3, 2, 1, 1, 2], "own": [1, 1, 2, 1, 1, 3]}
-    worse = race | {"own": [3, 1, 2, 1, 1, 2]}
-    for races, kept in ([race], {FIRST: True}), ([worse], {}), ([race, worse], {}):
-        found = climb()
-        ratios = found.learn(found.next_trial(BASE), BASE, SWAPPED, [race])
-        assert ratios == pytest.approx({FIRST: 0.8, LAST: 1.5})
-        assert not found.choices
-        again = found.next_trial(BASE)
-        assert again == {"changes": {FIRST: True}, "again": True}
-        alone = replace(SWAPPED, launches=[*SWAPPED.launches[:-1], BASE.launches[-1]])
-        fair = [each | {"own": [*each["own"][:-1], 2]} for each in races]
-        found.learn(again, BASE, alone, fair)
-        assert found.choices == kept
+def verdict(score, wins=1, elsewhere=0):
+    return {"score": score, "value": score, "metadata": {"wins": wins, "elsewhere": elsewhere}}
 
 
-def test_a_build_that_is_faster_throughout_was_only_lucky():
-    found = climb(knobs={f"rows: {A}": {"default": 4, "options": [4, 6]}})
-    trial = {"changes": {f"rows: {A}": 6}, "again": False}
-    race = {"base": [3, 2, 1, 1, 2], "own": [2.7, 1.8, 0.9, 0.9, 1.8]}
-    built = replace(BASE, choices=trial["changes"])
-    assert found.learn(trial, BASE, built, [race]) == pytest.approx({f"rows: {A}": 1})
+@pytest.mark.parametrize(
+    ("second", "kept"),
+    [
+        (verdict(0.9), {FIRST: True}),
+        (verdict(1), {}),
+        (verdict(0.9, wins=0.6), {}),
+        (verdict(0.9, elsewhere=1.2), {}),
+    ],
+)
+def test_a_gain_is_kept_only_if_it_comes_twice_and_costs_little_elsewhere(second, kept):
+    found = climb()
+    found.learn(found.next_trial(BASE), BASE, {FIRST: verdict(0.8), LAST: verdict(1.5)})
+    again = found.next_trial(BASE)
+    assert (again, found.choices) == ({"changes": {FIRST: True}, "again": True}, {})
+    found.learn(again, BASE, {FIRST: second})
+    assert found.choices == kept
 
 
 def test_a_trial_that_fails_is_halved():

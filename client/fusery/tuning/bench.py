@@ -62,12 +62,14 @@ def _succeed(runtime: Runtime, status: int) -> None:
         raise TargetError(f"the kernel cannot run: {runtime.status_text(status).decode()}")
 
 
-def in_turns(contenders: Sequence[Callable[[], T]], seconds: float) -> list[list[T]]:
+def in_turns(
+    contenders: Sequence[Callable[[], T]], seconds: float, rounds: int = _FEWEST_ROUNDS
+) -> list[list[T]]:
     """Each contender's time in each round. They take turns, so that noise hits all alike."""
     times: list[list[T]] = [[] for _ in contenders]
     order = list(zip(contenders, times))
     deadline = time.perf_counter() + seconds
-    while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+    while len(times[0]) < rounds or time.perf_counter() < deadline:
         for turn, own in order:
             own.append(turn())
         order.reverse()

@@ -94,7 +94,7 @@ class Measurer:
         """What is to be measured is fetched now, since the time for that does not count."""
         if self._model and "sample" not in question:
             builds = self._artifact(question["code"]), self._artifact(question["default"])
-            how = question["seconds"], question["elsewhere"]
+            how = question["parts"], question["seconds"], question["thorough"]
             return functools.partial(self._model.judge, *builds, *how)
         bench = self._bench(question["sample"])
         default = self._library(question["default"]) if question["default"] else None

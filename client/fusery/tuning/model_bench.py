@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from fusery.tuning.sample import distance
 Calls: TypeAlias = list[list[Any]]  # each with a value for every port
 
 _TURN_S = 0.01
+_ROUNDS, _THOROUGH_ROUNDS = 5, 12  # at the least
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2  # of an output's largest value
 _OTHER_SCALES = (1 / 6, 3)
 
@@ -47,24 +49,29 @@ class ModelBench:
         """Of the shapes that it times."""
         return digest(canonical_json([[np.shape(x) for x in values] for values in self._calls]))
 
-    def judge(self, code: Artifact, base: Artifact, seconds: float, elsewhere: bool) -> Data:
-        """The verdict on a build, with its `races` against the base, and perhaps `elsewhere`."""
+    def judge(
+        self, code: Artifact, base: Artifact, parts: Data, seconds: float, thorough: bool
+    ) -> Data:
+        """The verdict on a build against another, and on each of its `parts`.
+
+        A part is some launches of each. A thorough race is longer, and run at other sizes too.
+        """
         try:
             rival = self._loaded(base)
             self._base = self._base if rival is self._default else rival
             program = self._loaded(code)
             for results in zip(self._results(program), self._expected, strict=True):
                 _compare(*results)
-            first, *others = (
-                _race(program, rival, calls, seconds / (3 if number else 1))
-                for number, calls in enumerate([self._calls, *self._elsewhere * elsewhere])
-            )
+            race = partial(_race, program, rival, parts)
+            main = race(self._calls, seconds, _THOROUGH_ROUNDS if thorough else _ROUNDS)
+            others = [race(calls, seconds / 4, _ROUNDS) for calls in self._elsewhere if thorough]
         except FuseryError as error:
             return {"status": "failed", "error": error.to_problem()}
-        races = [each["metadata"].pop("race") for each in (first, *others)]
-        first["metadata"] |= {"elsewhere": max(each["score"] for each in others)} if others else {}
-        first["metadata"]["races"] = races
-        return first
+        for own, *elsewhere in zip(
+            *([x, *x["metadata"]["parts"].values()] for x in (main, *others))
+        ):
+            own["metadata"]["elsewhere"] = max((each["score"] for each in elsewhere), default=0)
+        return main
 
     def _loaded(self, artifact: Artifact) -> runtime.Program:
         """Builds that share their prepared weights also find them in the same caches."""
@@ -118,11 +125,27 @@ def _compare(result: Array, expected: Array) -> None:
         raise WrongResultError(f"an output differs from the default build's by {worst:.3g}")
 
 
-def _race(own: runtime.Program, base: runtime.Program, calls: Calls, seconds: float) -> Data:
-    ours, theirs = in_turns([_turn_of(own, calls), _turn_of(base, calls)], seconds)
-    outcome = verdict(*([float(turn.sum()) for turn in each] for each in (ours, theirs)))
-    race = {"own": np.median(ours, axis=0).tolist(), "base": np.median(theirs, axis=0).tolist()}
-    outcome["metadata"]["race"] = race
+def _race(
+    own: runtime.Program,
+    base: runtime.Program,
+    parts: Data,
+    calls: Calls,
+    seconds: float,
+    rounds: int,
+) -> Data:
+    turns = in_turns([_turn_of(own, calls), _turn_of(base, calls)], seconds, rounds)
+    ours, theirs = map(np.array, turns)  # [rounds, launches]
+    times = {k: (ours[:, x["own"]].sum(1), theirs[:, x["base"]].sum(1)) for k, x in parts.items()}
+    # What nothing has changed shows how much luckier one build was, as with its pages of memory.
+    now, usual = (
+        x.sum(1) - sum(each[i] for each in times.values()) for i, x in enumerate((ours, theirs))
+    )
+    luck = usual / now if usual.sum() > theirs.sum() / 4 else 1
+    outcome = verdict(ours.sum(1).tolist(), theirs.sum(1).tolist())
+    outcome["metadata"] |= {
+        "parts": {key: verdict((a * luck).tolist(), b.tolist()) for key, (a, b) in times.items()},
+        "launches": np.median(ours, axis=0).tolist(),
+    }
     return outcome
 
 

@@ -92,13 +92,13 @@ def ask_client(run: Run, question: Data, emit: Callable[[Data], int]) -> Data:
     deadline = time.monotonic() + question["timeout_s"] + _ABSENCE_S
     while not run.stopped.is_set():
         if answer := jobs.watch(look, bool, 0.2):
-            return _verdict(answer)
+            return verdict_of(answer)
         if time.monotonic() > deadline:
             raise WaitError("the client stopped measuring", hint="tune again to resume the search")
     raise CancelledError("the job was cancelled")
 
 
-def _verdict(answer: Data) -> Data:
+def verdict_of(answer: object) -> Data:
     """What a client says is not trusted to be well formed."""
     match answer:
         case {
@@ -110,6 +110,6 @@ def _verdict(answer: Data) -> Data:
             numbers = (metadata.get(name, 0) for name in ("wins", "elsewhere"))
             if math.isfinite(value + score) and all(isinstance(x, int | float) for x in numbers):
                 return {"status": "ok", "value": value, "score": score, "metadata": metadata}
-        case {"status": "failed" | "timeout" | "cancelled" as status}:
-            return {"status": status, "error": answer.get("error")}
+        case {"status": "failed" | "timeout" | "cancelled" as status, **rest}:
+            return {"status": status, "error": rest.get("error")}
     return failed(NOT_MEASURED)

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from fusery.documents import Data
 from fusery.schedule.choices import Selection
 from fusery.tuning.keys import Choices, is_knob, name_of, subject_of
-from fusery_workers.kinds.tuning.credit import Variant, owners, times_of
-from fusery_workers.kinds.tuning.state import MOST_ELSEWHERE
+from fusery_workers.kinds.tuning.credit import Variant
+from fusery_workers.kinds.tuning.state import stands
 
-_LEAST_GAIN = 0.015  # of the time of a change's own launches
+_MARGIN = 0.985  # of the time of a change's own launches, which it must stay under
+_HOPEFUL_WINS = 0.65  # the share of the turns in which it must be faster, to be tried again
 _LEAST_SHARE = 0.002  # of a call, for launches to be worth any change
 _MOST_CHANGES = 16  # in one trial
 _SPREAD = 8  # a trial leaves for later what promises this much less than its first change
@@ -84,29 +85,20 @@ class Climb:
         items = list(changes.items())
         self.suspects += [dict(items[0::2]), dict(items[1::2])] if len(items) > 1 else []
 
-    def learn(self, trial: Data, base: Variant, built: Variant, races: Sequence[Data]) -> Data:
-        """Gives each change's time as a share of that before, in the first of the races.
-
-        A race has the `base`'s and its `own` seconds for each launch. The rest are at other sizes.
-        """
-        changes = trial["changes"]
-        theirs, ours = owners(base, built, list(changes))
-        self.note_times(built, races[0]["own"])
-        self.note_times(base, races[0]["base"])
-        ratios = {}
-        for key, value in changes.items():
-            (before, after), *elsewhere = (times_of(key, race, theirs, ours) for race in races)
-            if not (before and key in self._offers(base)):
+    def learn(self, trial: Data, base: Variant, verdicts: Data) -> None:
+        """From the verdict on each change's part of the model."""
+        for key, value in trial["changes"].items():
+            if key not in verdicts or key not in self._offers(base):
                 continue
-            ratios[key] = after / before
-            gains = ratios[key] < 1 - _LEAST_GAIN
-            if not trial["again"]:
-                kind = self._kind(base, key, value)
-                self.gains.setdefault(kind, []).append(max(1 - ratios[key], 0))
-                self.hopefuls += [{"key": key, "value": value, "saved": before - after}] * gains
-            elif gains and all(late <= early * MOST_ELSEWHERE for early, late in elsewhere):
-                self._keep(base, key, value)
-        return ratios
+            score, metadata = verdicts[key]["score"], verdicts[key]["metadata"]
+            if trial["again"]:
+                if stands(verdicts[key], _MARGIN):
+                    self._keep(base, key, value)
+                continue
+            self.gains.setdefault(self._kind(base, key, value), []).append(max(1 - score, 0))
+            if score < _MARGIN and metadata.get("wins", 0) > _HOPEFUL_WINS:
+                saved = verdicts[key]["value"] * (1 - score)
+                self.hopefuls.append({"key": key, "value": value, "saved": saved})
 
     def _keep(self, base: Variant, key: str, value: Selection) -> None:
         self.choices[key] = value

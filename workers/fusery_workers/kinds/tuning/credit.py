@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from fusery.documents import Data
 from fusery.tuning.keys import Choices, is_knob, knobs_in, subject_of
-
-Owners: TypeAlias = list[str | None]
 
 
 @dataclass(frozen=True)
@@ -35,34 +32,27 @@ class Variant:
         return [repr((x, sorted(knobs.get(x["kernel"], {}).items()))) for x in self.launches]
 
 
-def owners(base: Variant, trial: Variant, keys: Sequence[str]) -> list[Owners]:
-    """For each launch of the base, and then of the trial, the changed choice that answers for it.
+def parts(base: Variant, trial: Variant, keys: Sequence[str]) -> Data:
+    """For each changed choice, the launches that it answers for: the `base`'s, and its `own`.
 
     The launch after a changed one counts too, since it finds its operands in other caches.
     """
-    sides = base.identities, trial.identities
-    changed = set(sides[0]) ^ set(sides[1])
+    sides = {"base": base.identities, "own": trial.identities}
+    changed = set(sides["base"]) ^ set(sides["own"])
     owner: dict[str, str | None] = {}
-    for variant, identities in zip((base, trial), sides):
+    for variant, identities in zip((base, trial), sides.values()):
         for launch, identity, following in zip(variant.launches, identities, [*identities[1:], ""]):
             if identity in changed:
                 owner[identity] = _nearest(launch, base, keys)
                 owner.setdefault(following, owner[identity])
-    return [[owner.get(identity) for identity in identities] for identities in sides]
-
-
-def times_of(key: str, race: Data, theirs: Owners, ours: Owners) -> tuple[float, float]:
-    """The seconds of a change's launches, before and after.
-
-    What nothing has changed shows how much luckier one build was, as with its pages of memory.
-    """
-
-    def totals(wanted: str | None) -> list[float]:
-        sides = zip(race["base"], theirs, strict=True), zip(race["own"], ours, strict=True)
-        return [sum(seconds for seconds, owner in side if owner == wanted) for side in sides]
-
-    (before, after), (usual, now) = totals(key), totals(None)
-    return before, after * (usual / now if usual > sum(race["base"]) / 4 else 1)
+    found = {
+        key: {
+            side: [i for i, identity in enumerate(identities) if owner.get(identity) == key]
+            for side, identities in sides.items()
+        }
+        for key in keys
+    }
+    return {key: part for key, part in found.items() if all(part.values())}
 
 
 def _nearest(launch: Data, base: Variant, keys: Sequence[str]) -> str | None:

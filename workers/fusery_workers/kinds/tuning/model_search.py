@@ -5,6 +5,7 @@ The *base* is the build of the best choices so far. Each trial races it, and it 
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from fusery.documents import Data
@@ -18,7 +19,7 @@ from fusery_registry.jobs.entries import record_tuning
 from fusery_registry.jobs.job import Job
 from fusery_registry.stores.records import digest_of
 from fusery_workers.kinds.schedules import STEPS
-from fusery_workers.kinds.tuning import candidates, variants
+from fusery_workers.kinds.tuning import candidates, credit, variants
 from fusery_workers.kinds.tuning.climb import Climb
 from fusery_workers.kinds.tuning.credit import Variant
 from fusery_workers.kinds.tuning.state import stands
@@ -146,65 +147,67 @@ class ModelSearch:
         progress.rounds += 1
         for candidate, child in zip(progress.round, self.run.children(), strict=True):
             if candidate["changes"] is None:
-                outcome = self._judge_base(candidate, child)
-                stale = progress.base != child.result
+                outcome = self._judge_base(candidate["shown"], child)
+                stale = progress.base != child.result  # the trials were built on one that failed
             else:
                 outcome = {"status": "cancelled"} if stale else self._judge_trial(candidate, child)
             self._emit({"type": "candidate_stop", **candidate["shown"], **outcome})
         saved = {"digest": self.saved_as, "climb": vars(self.climb) | {"knobs": {}}}
         self.records.add_trials(self.key, self.toolchain, [saved])
 
-    def _judge_base(self, candidate: Data, child: Job) -> Data:
-        progress, is_first = self.progress, not self.progress.default
-        outcome, built, races = self._race(candidate, child, progress.default or child.result, 1)
-        if is_first and not built:
-            raise FuseryError.from_problem(outcome.get("error") or candidates.NOT_MEASURED)
-        if built and (is_first or outcome["score"] < progress.score * _SETBACK):
-            progress.default, progress.base = progress.default or child.result, child.result
-            progress.score = 1 if is_first else outcome["score"]
-            self.climb.note_times(built, races[0]["own"])
-        if not is_first:
-            self.climb.choices = variants.read(self.run, progress.base).choices
+    def _judge_base(self, naming: Data, child: Job) -> Data:
+        progress, blob = self.progress, child.result
+        default = progress.default or blob
+        outcome = (
+            candidates.failed(child.error) if child.error else self._race(naming, blob, default)
+        )
+        if not progress.default:
+            if outcome["status"] != "ok":
+                raise FuseryError.from_problem(outcome["error"] or candidates.NOT_MEASURED)
+            progress.default = progress.base = blob
+            return outcome
+        if outcome["status"] == "ok" and outcome["score"] < progress.score * _SETBACK:
+            progress.base, progress.score = blob, outcome["score"]
+        self.climb.choices = variants.read(self.run, progress.base).choices
         return outcome
 
     def _judge_trial(self, trial: Data, child: Job) -> Data:
-        base, length = self.progress.base, _AGAIN if trial["again"] else 1
-        outcome, built, races = self._race(trial, child, base, length)
-        if not built:
-            self.climb.note_failure(trial["changes"])
-            return outcome
-        outcome["metadata"]["ratios"] = self.climb.learn(
-            trial, variants.read(self.run, base), built, races
+        base, changes, length = (
+            self.progress.base,
+            trial["changes"],
+            _AGAIN if trial["again"] else 1,
         )
+        if child.error:
+            outcome = candidates.failed(child.error)
+        else:
+            outcome = self._race(trial["shown"], child.result, base, length, list(changes))
+        if outcome["status"] != "ok":
+            self.climb.note_failure(changes)
+            return outcome
+        self.climb.learn(trial, variants.read(self.run, base), outcome["metadata"]["parts"])
         return outcome | {"score": outcome["score"] * self.progress.score}
 
     def _race(
-        self, candidate: Data, child: Job, rival: str, length: int
-    ) -> tuple[Data, Variant | None, list[Data]]:
-        if child.error:
-            return candidates.failed(child.error), None, []
-        return self._ask(candidate["shown"], child.result, rival, length)
-
-    def _ask(
-        self, naming: Data, own: str, rival: str, length: int
-    ) -> tuple[Data, Variant | None, list[Data]]:
-        """The client's verdict and, if that is "ok", the variant and its races."""
+        self, naming: Data, own: str, rival: str, length: int = 1, changed: Sequence[str] = ()
+    ) -> Data:
+        """The client's verdict on a variant, with one on each of its `parts` that has changed."""
         built, other = (variants.read(self.run, each) for each in (own, rival))
         question = {
             "id": f"{self.run.job.id}/{self.run.job.run}/{naming['index']}",
             "code": built.code,
             "default": other.code,
+            "parts": credit.parts(other, built, changed),
             "seconds": self._race_s * length,
-            "elsewhere": length > 1,
-            "timeout_s": self.settings.timeout_s,
+            "thorough": length > 1,
+            "timeout_s": self.settings.timeout_s * length,
         }
         outcome = candidates.ask_client(self.run, naming | question, self._emit)
-        if outcome["status"] != "ok":
-            return outcome, None, []
-        races = outcome["metadata"].pop("races", None)
-        if not (isinstance(races, list) and races and all(_fits(x, other, built) for x in races)):
-            return candidates.failed(candidates.NOT_MEASURED), None, []
-        return outcome, built, races
+        if outcome["status"] == "ok":
+            launches = outcome["metadata"].pop("launches", None)
+            if not _is_whole(outcome["metadata"].get("parts"), launches, len(built.launches)):
+                return candidates.failed(candidates.NOT_MEASURED)
+            self.climb.note_times(built, launches)
+        return outcome
 
     @property
     def _race_s(self) -> float:
@@ -214,7 +217,7 @@ class ModelSearch:
         progress, winner = self.progress, None
         if choices := variants.read(self.run, progress.base).choices:
             naming = self._begin(choices, choices, self.run.job.id)
-            trial = naming | self._ask(naming, progress.base, progress.default, _FINAL)[0]
+            trial = naming | self._race(naming, progress.base, progress.default, _FINAL)
             self._emit({"type": "candidate_stop", **trial})
             if trial["status"] in ("timeout", "cancelled"):
                 winner = progress.best
@@ -244,10 +247,9 @@ class ModelSearch:
         return progress.last_event
 
 
-def _fits(race: object, base: Variant, own: Variant) -> bool:
-    """What a client says is not trusted to be well formed."""
-    match race:
-        case {"base": list(before), "own": list(after)}:
-            counts = len(before) == len(base.launches) and len(after) == len(own.launches)
-            return counts and all(type(x) is float and 0 < x < math.inf for x in before + after)
-    return False
+def _is_whole(parts: object, launches: object, count: int) -> bool:
+    """Whether a client's answer has the rest of what a whole model's must."""
+    if not (isinstance(parts, dict) and isinstance(launches, list) and len(launches) == count):
+        return False
+    times = all(type(seconds) is float and 0 < seconds < math.inf for seconds in launches)
+    return times and all(candidates.verdict_of(x)["status"] == "ok" for x in parts.values())

@@ -7,16 +7,16 @@ from fusery.documents import Data
 MARGIN = 0.97  # of the default's time, which a winner must stay under
 _WINS = 0.75  # the share of the turns in which it must be faster, too
 _FINALISTS = 3
-MOST_ELSEWHERE = 1.1  # of the default's time, at other values of open sizes
+_MOST_ELSEWHERE = 1.1  # of the default's time, at other values of open sizes
 
 
-def stands(trial: Data, is_holder: bool) -> bool:
-    """A newcomer has to be clearly faster than the default; the holder only no slower."""
-    if trial["metadata"].get("elsewhere", 0) > MOST_ELSEWHERE:
+def stands(trial: Data, margin: float = MARGIN, is_holder: bool = False) -> bool:
+    """A newcomer has to be clearly faster than what it raced; the holder only no slower."""
+    if trial["metadata"].get("elsewhere", 0) > _MOST_ELSEWHERE:
         return False
     if is_holder:
         return bool(trial["score"] <= 1)
-    return bool(trial["score"] < MARGIN and trial["metadata"].get("wins", 0) >= _WINS)
+    return bool(trial["score"] < margin and trial["metadata"].get("wins", 0) >= _WINS)
 
 
 @dataclass
@@ -52,7 +52,8 @@ class KernelSearch:
 
     def winner(self, retimed: list[Data]) -> Data | None:
         holder = self.best and self.best["digest"]
-        standing = [x for x in retimed if x["status"] == "ok" and stands(x, x["digest"] == holder)]
+        worked = [trial for trial in retimed if trial["status"] == "ok"]
+        standing = [trial for trial in worked if stands(trial, is_holder=trial["digest"] == holder)]
         return min(standing, key=lambda trial: trial["score"], default=None)
 
 
