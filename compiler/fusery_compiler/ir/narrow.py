@@ -19,6 +19,7 @@ class Panels(NamedTuple):
 
     width: int  # columns
     mixed_signs: bool  # whether it multiplies unsigned bytes by signed ones, or signed by signed
+    widths: tuple[int, ...] = ()  # others that a schedule may choose
 
 
 class Parts(NamedTuple):

@@ -20,6 +20,7 @@ from fusery.graph.spec import FLOAT32, INT32, Shape
 from fusery.sizes import is_open
 from fusery_compiler.ir import narrow
 from fusery_compiler.ir.backend import Backend
+from fusery_compiler.ir.decisions import decide
 from fusery_compiler.planner.codes import INT8, UINT8, Coded, Decoder
 from fusery_compiler.planner.internal import NarrowProduct, RowMajor, fixed_nodes
 from fusery_compiler.planner.policy import Policy
@@ -84,11 +85,11 @@ class _Rewriter:
             whole = both == depth and (a.spec.kind != "f" or depth <= DEEPEST_SUM)
             by_blocks = symmetric and a.spec.kind == "f" and _is_block(both, bits)
             if whole or (by_blocks and not widens):
-                panels = backend.narrow_panels(columns, both < depth)
+                panels = _panels(backend, a, columns, both < depth)
                 return panels and self._of_integers(a, right, bits, both, panels)
         if a.spec.kind != "f" or not (block == depth or _is_block(block, bits)):
             return None
-        panels = backend.narrow_panels(columns, block < depth)
+        panels = _panels(backend, a, columns, block < depth)
         return panels and ops.cast(
             self._of_floats(ops.cast(a, FLOAT32), right, bits, block, panels), a.dtype
         )
@@ -265,6 +266,15 @@ def _uncut(x: Node, axis: int) -> Node | None:
 
 def _is_block(length: int, bits: int) -> bool:
     return SHORTEST_BLOCK <= length <= DEEPEST_SUM and length % narrow.group(bits) == 0
+
+
+def _panels(backend: Backend, a: Node, columns: int, is_blocked: bool) -> narrow.Panels | None:
+    panels = backend.narrow_panels(columns, is_blocked)
+    return panels and panels._replace(
+        width=decide(
+            "panel", panels.width, panels.widths, lambda: f"{a.spec} @ {columns} columns of codes"
+        )
+    )
 
 
 def _swapped(x: Node) -> Node:

@@ -34,7 +34,9 @@ def panels(machine: Machine, columns: int, is_blocked: bool) -> Panels:
     lanes = machine.vector_bytes // 4
     is_wide = machine.vector_registers > 16 and lanes == 4 and not (is_blocked or columns % 16)
     vectors = 4 if is_wide else 2 if columns > lanes else 1
-    return Panels(vectors * lanes, mixed_signs="x86" in machine.triple)
+    others = [] if "amx-int8" in machine.features else [n * lanes for n in (1, 2, 3, 4)]
+    widths = tuple(width for width in others if columns % width == 0)
+    return Panels(vectors * lanes, "x86" in machine.triple, widths)
 
 
 def tile_rows(machine: Machine, nest: Nest) -> int:

@@ -5,6 +5,7 @@ that gains is tried once more, and is kept if it gains again.
 """
 
 import json
+import statistics
 from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,8 +22,11 @@ _MARGIN = 0.985  # of the time of a change's own launches, which it must stay un
 _HOPEFUL_WINS = 0.65  # the share of the turns in which it must be faster, to be tried again
 _LEAST_SHARE = 0.002  # of a call, for launches to be worth any change
 _MOST_CHANGES = 16  # in one trial
-_SPREAD = 8  # a trial leaves for later what promises this much less than its first change
-_HOPE_FOR_KNOB, _HOPE_FOR_DECISION = 0.05, 0.15  # a decision goes first, as it replaces kernels
+_SPREAD = 12  # a trial leaves for later what promises this much less than its first change
+# The gain to expect of a kind of change, until a few have been tried. Decisions go before knobs,
+# since they replace kernels.
+_HOPE_FOR_KNOB, _HOPE_FOR_DECISION, _FAINT_HOPE = 0.05, 0.1, 0.02
+_SELDOM_BETTER = ("fuse down", "swap", "copy_a up", "unroll", "line_width")
 
 
 class _Change(NamedTuple):
@@ -128,11 +132,14 @@ class Climb:
             for value in offer["options"] if seconds > _LEAST_SHARE * sum(times) else ():
                 change, steps = json.dumps([key, value]), abs(self._steps(offer, key, value))
                 if steps and change not in self.spent.get(subject_of(key), ()):
-                    gains = self.gains.get(self._kind(base, key, value), [])
-                    hope = _HOPE_FOR_KNOB if is_knob(key) else _HOPE_FOR_DECISION
-                    likely = (sum(gains) + 3 * hope) / (len(gains) + 3)
                     doubt = steps * (1 + 3 * self.tries.get(change, 0))
-                    yield _Change(seconds * likely / doubt, key, value)
+                    yield _Change(seconds * self._likely_gain(base, key, value) / doubt, key, value)
+
+    def _likely_gain(self, base: Variant, key: str, value: Selection) -> float:
+        kind = self._kind(base, key, value)
+        hope = _HOPE_FOR_KNOB if is_knob(key) else _HOPE_FOR_DECISION
+        hopes = [_FAINT_HOPE if kind.startswith(_SELDOM_BETTER) else hope] * 3
+        return statistics.fmean([*hopes, *self.gains.get(kind, ())])
 
 
 def _apart(base: Variant, wanted: Sequence[_Change]) -> Choices:

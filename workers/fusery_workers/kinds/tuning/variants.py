@@ -27,12 +27,12 @@ def build_variant(run: Run) -> str:
         )
     else:
         arguments = {"graph": run.graph(request["graph"]), "answers": decisions_in(choices)}
-        outline = run.isolated(f"{STEPS}:outline", arguments | request["build"])
+        outline = run.isolated(f"{STEPS}:outline", arguments | request["build"], shared=True)
         plan = outline.pop("plan")
     planned, knobs = decode_plan(plan), knobs_in(choices)
     kernels = {name: _kernel(run, name, x, knobs.get(name)) for name, x in planned.kernels.items()}
     arguments = {"plan": plan, "kernels": kernels, "target": request["build"]["target"]}
-    code = put_program(run, run.isolated(f"{building.STEPS}:link_plan", arguments))
+    code = put_program(run, run.isolated(f"{building.STEPS}:link_plan", arguments, shared=True))
     # A decision may replace a kernel, or lead to other decisions, and so leave choices idle.
     taken = planned.decisions | {key: x for key, x in choices.items() if subject_of(key) in kernels}
     variant = Variant(taken, plan=run.registry.blobs.put(plan), code=code, **outline)
@@ -52,6 +52,8 @@ def _kernel(run: Run, name: str, source: str, choices: Choices | None) -> bytes:
         return found
     arguments = {"source": source, "choices": choices} if choices else {"source": source}
     step = f"{STEPS}:compile_unchecked" if choices else f"{building.STEPS}:compile_kernel"
-    kernel: bytes = run.isolated(step, arguments | build, seconds=run.payload["timeout_s"])
+    kernel: bytes = run.isolated(
+        step, arguments | build, seconds=run.payload["timeout_s"], shared=True
+    )
     builds.put_kernel(key, kernel)
     return kernel
