@@ -1,7 +1,7 @@
-"""What tuning gains on awkward shapes: python -m benchmarks.tuning [NAME ...] [--budget 60]
+"""What tuning gains on real models: python -m benchmarks.tuning [NAME ...] [--budget 300]
 
-Each program is tuned from empty records. Its default and tuned builds then race as whole calls,
-beside a second copy of the default, whose distance from the first is the noise.
+Each model is tuned from empty records. Its default and tuned builds are then loaded anew, and race
+as whole calls, beside a second copy of the default, whose distance from the first is the noise.
 """
 
 import argparse
@@ -10,91 +10,94 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 import fusery as fy
-from benchmarks.stopwatch import priority
+from benchmarks import models, quantized_models
+from benchmarks.engines.exports import onnx_model
+from benchmarks.race import disagreement
+from benchmarks.report import milliseconds, processor
+from benchmarks.stopwatch import priority, repeat
+from benchmarks.workloads import WORKLOADS
+from fusery.tuning.bench import in_turns
+from fusery.tuning.keys import decisions_in
 
-ROUNDS, TURN_S = 31, 0.01
-LEAST_NOISE = 0.03
+RACE_S, ROUNDS, TURN_S = 6, 15, 0.05
+LEAST_NOISE = 0.02
 
-
-def softmax(x: np.ndarray) -> np.ndarray:
-    e = np.exp(x - x.max(axis=-1, keepdims=True))
-    return e / e.sum(axis=-1, keepdims=True)
-
-
-PROGRAMS: dict[str, tuple[Callable[..., np.ndarray], list[tuple[int, ...]]]] = {
-    "odd_matmul": (np.matmul, [(197, 771), (771, 333)]),
-    "tall_matmul": (np.matmul, [(5003, 37), (37, 23)]),
-    "flat_matmul": (np.matmul, [(7, 1021), (1021, 1999)]),
-    "short_softmax": (softmax, [(20011, 13)]),
-    "column_variance": (lambda x: x.var(axis=0), [(1531, 517)]),
-    "transpose_add": (lambda a, b: a.T + b, [(1009, 757), (757, 1009)]),
+MODELS: dict[str, Callable[[], models.Example]] = {
+    "minilm_1x16": partial(models.minilm, 1, 16),
+    "minilm": models.minilm,
+    "open_minilm_1x30": lambda: replace(models.open_minilm(), inputs=models.minilm(1, 30).inputs),
+    "minilm_int8": lambda: replace(quantized_models.minilm(), dims=models.minilm().dims),
+    "distilgpt2": models.distilgpt2,
+    "resnet50": models.resnet50,
+    "resnet50_qdq": quantized_models.resnet50,
+    "open_segformer_256": partial(models.open_segformer, 256, 256),
+    "lstm": models.open_lstm,
+    **{x: partial(onnx_model, WORKLOADS[x]) for x in ("resnet18", "mobilenet_v2", "vit_tiny")},
 }
 
 
 def race(calls: Sequence[Callable[[], object]], realtime: bool) -> list[list[float]]:
     """Each call's median time in each round."""
-    rounds: list[list[float]] = [[] for _ in calls]
+
+    def turn(call: Callable[[], object]) -> float:
+        call()  # fills the caches
+        return statistics.median(repeat(call, TURN_S))
+
     with priority(realtime):
-        for _ in range(ROUNDS):
-            for call, own in zip(calls, rounds):
-                times, end = [], time.perf_counter() + TURN_S
-                while (start := time.perf_counter()) < end:
-                    call()
-                    times.append(time.perf_counter() - start)
-                own.append(statistics.median(times))
-    return rounds
+        return in_turns([partial(turn, call) for call in calls], RACE_S, ROUNDS)
 
 
 def measure(name: str, budget_s: float, realtime: bool) -> bool:
-    """Print one row, and say whether the tuned build is at least as fast, within the noise."""
-    function, shapes = PROGRAMS[name]
-    inputs = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
-    graph = fy.trace(function, *inputs)
+    """Print one row, and say whether the tuned build is right, and no slower within the noise."""
+    model = MODELS[name]()
+    graph = fy.from_onnx(model.path, model.dims)
     with tempfile.TemporaryDirectory() as cache:
         client = fy.Client(cache_dir=cache)
-        result = client.tune(graph, budget_s)
-        runs = [client.compile(graph, schedule=s).load() for s in (None, result.schedule, None)]
-    np.testing.assert_allclose(runs[1](*inputs), function(*inputs), rtol=1e-3, atol=1e-3)
-    default, tuned, twin = race([partial(run, *inputs) for run in runs], realtime)
-    gain = statistics.median(a / b for a, b in zip(default, tuned))
-    noise = statistics.median(abs(a / b - 1) for a, b in zip(default, twin))
-    changes = [
-        f"{choice} {each.default[choice]} → {value}"
-        for each in result.kernels
-        for choice, value in each.choices.items()
-        if value != each.default[choice]
-    ]
-    times = [f"{statistics.median(each) * 1e6:.0f}" for each in (default, tuned)]
+        client.compile(graph)
+        started = time.monotonic()
+        result = client.tune(graph, budget_s, inputs=model.inputs)
+        seconds = time.monotonic() - started
+        runs = [client.compile(graph, schedule=each).load() for each in (None, "tuned", None)]
+    calls = [partial(run, **model.inputs) for run in runs]
+    problem = disagreement(calls[1](), calls[0]())
+    default, tuned, twin = race(calls, realtime)
+    gain, luck = (statistics.median(a / b for a, b in zip(default, x)) for x in (tuned, twin))
+    choices = result.kernels[0].choices
+    decided = len(decisions_in(choices))
     cells = (
         name,
-        *times,
-        f"{gain:.2f}×",
-        f"{noise:.1%}",
-        str(len(result.trials)),
-        ", ".join(changes),
+        *(milliseconds(statistics.median(each)) for each in (default, tuned)),
+        f"WRONG: {problem}" if problem else f"{gain:.2f}×",
+        f"{abs(luck - 1):.1%}",
+        f"{result.speedup:.2f}×",
+        f"{len(result.trials)} in {seconds:.0f} s",
+        f"{decided}, {len(choices) - decided}",
     )
     print(f"| {' | '.join(cells)} |", flush=True)
-    return gain >= 1 - max(noise, LEAST_NOISE)
+    print(result, file=sys.stderr)
+    return not problem and gain >= 1 - max(abs(luck - 1), LEAST_NOISE)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROGRAMS))
-    parser.add_argument("--budget", type=float, default=60, help="seconds for each program")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("--budget", type=float, default=300, help="seconds for each model")
     parser.add_argument("--realtime", action="store_true", help="race ahead of other processes")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - PROGRAMS.keys():
-        parser.error(f"no program {min(unknown)}")
-    print("| Program | Default, µs | Tuned, µs | Gain | Noise | Candidates | Changes |")
-    print("|---|---|---|---|---|---|---|")
-    names = arguments.names or list(PROGRAMS)
-    if slower := [x for x in names if not measure(x, arguments.budget, arguments.realtime)]:
-        sys.exit(f"tuning made these slower: {', '.join(slower)}")
+    if unknown := set(arguments.names) - MODELS.keys():
+        parser.error(f"no model {min(unknown)}")
+    print(processor())
+    print(
+        "| Model | Default, ms | Tuned, ms | Gain | Noise | Claimed | Trials | Decisions, knobs |"
+    )
+    print("|---|---:|---:|---:|---:|---:|---:|---:|")
+    names = arguments.names or list(MODELS)
+    if worse := [x for x in names if not measure(x, arguments.budget, arguments.realtime)]:
+        sys.exit(f"tuning made these worse: {', '.join(worse)}")
 
 
 if __name__ == "__main__":

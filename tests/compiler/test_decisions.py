@@ -23,6 +23,12 @@ def product(rows=50):
     return fy.trace(lambda a, b: np.tanh(a @ b), fy.Spec((rows, 70), "float32"), inputs[1]), inputs
 
 
+def chain():
+    """Its sums down the columns are refused a place beside the product, and its `tanh` is not."""
+    inputs = normal(400, 40), normal(40, 400)
+    return fy.trace(lambda a, b: np.tanh(a @ b) + np.abs(a @ b).sum(0), *inputs), inputs
+
+
 def network():
     layers = nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=32)
     x = normal(1, 32, 30, 30)
@@ -48,9 +54,10 @@ def test_an_answer_counts_only_where_it_is_on_offer():
 @pytest.mark.parametrize(
     ("make", "names"),
     [
-        (product, {"swap", "panel", "pack", "copy_a", "fuse"}),
+        (product, {"swap", "panel", "pack", "copy_a"}),
         (lambda: product(fy.Dim("n", max=200)), {"swap", "panel"}),
-        (network, {"winograd", "fuse"}),
+        (network, {"winograd"}),
+        (chain, {"fuse"}),
         (quantised, {"panel"}),
         (lambda: quantised(activations=True), {"panel"}),
     ],
