@@ -44,6 +44,17 @@ def advanced(emit: Emitter, pointer: Value, count: int, element: str = "i8") -> 
     return emit.value(text, POINTER)
 
 
+def opaque(emit: Emitter, index: Value) -> Value:
+    """The same index, with no trace of the loop that it counts.
+
+    Where LLVM sees a loop's index divided, it cannot tell that the addresses made from it are a
+    constant apart. It then finds that out by a search, which takes longer than all else it does.
+    """
+    number = emit.convert("arith.index_cast", index, "i64")
+    same = emit.value(f'llvm.inline_asm "", "=r,0" {number} : (i64) -> i64', "i64")
+    return emit.convert("arith.index_cast", same, "index")
+
+
 class Room(NamedTuple):
     """The most elements that a kernel's open sizes allow."""
 

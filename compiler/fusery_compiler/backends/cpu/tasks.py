@@ -23,7 +23,7 @@ from fusery_compiler.backends.cpu import (
 )
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.bundles import Bundle
-from fusery_compiler.backends.cpu.entry import KernelModule, advanced
+from fusery_compiler.backends.cpu.entry import KernelModule, advanced, opaque
 from fusery_compiler.backends.cpu.epilogues import Tiled
 from fusery_compiler.backends.cpu.nests import (
     Nest,
@@ -61,7 +61,7 @@ class BlockedModule(KernelModule):
             else self._share()
         )
         with emit.loop(*share) as number:
-            self._block(number)
+            self._block(opaque(emit, number))
         if self.matrices:
             self.matrices.release()
         if self.streamed:
