@@ -79,7 +79,7 @@ def test_commands_run(page, tmp_path):
     if ".mlir" in "".join(commands(page)):  # which the page's Python writes
         test_examples_run(page, tmp_path)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    cc = 'cc() { python -m ziglang cc "$@"; }'  # the machine need not have a C compiler
+    cc = 'command -v cc || cc() { python -m ziglang cc "$@"; }'
     run(["bash", "-euc", "\n".join([cc, *commands(page)])], tmp_path, PATH=path)
 
 
