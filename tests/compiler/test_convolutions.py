@@ -178,3 +178,50 @@ def test_a_donated_array_is_updated_once_and_read_first(name):
     assert bundle_lengths(donating)
     run_compiled(donating, *arguments)
     np.testing.assert_array_equal(arguments[0], expected)
+
+
+def test_a_small_image_is_expanded_and_filtered_a_panel_at_a_time():
+    def block(x, v, w):
+        return ops.move_axis(conv(relu(conv(channels_last(x), v, pad=0)), w, groups=400), 1, -1)
+
+    shapes = (1, 9, 7, 24), (400, 24, 1, 1), (400, 1, 3, 3)
+    graph, arguments = build(block, *shapes, weights=[1, 2])
+    (kernel,) = kernels_of(graph)
+    assert len(kernel.operands) == 4  # so the padded image never leaves the scratch
+    check_compiled(graph, *arguments)
+
+
+def test_an_explicit_pad_leaves_channels_last():
+    def padded(x, w):
+        return conv(ops.pad(channels_last(x), [0, 0], [1, 1]), w, stride=2, pad=0, groups=32)
+
+    kernels = kernels_of(build(padded, (1, 64, 64, 32), (32, 1, 3, 3))[0])
+    (bundle,) = (x for kernel in kernels for x in bundled(kernel) if isinstance(x, Bundle))
+    assert bundle.stages[0].reads[0].strides[bundle.lanes_axis] == 1
+
+
+@pytest.mark.parametrize("before, gap", [(0, 1), pytest.param(2, 3, marks=slow)])
+def test_a_window_much_larger_than_the_image_takes_no_memory(before, gap):
+    pool = p.Pool("add", (200, 3), (2, 1), (gap, 1), (before, 1), (199 * gap - 3, 1))
+    graph, arguments = build(pool, (1, 40, 7, 6))
+    assert plan_of(graph).arena_bytes < 4 * arguments[0].nbytes
+    assert all(stage.depth <= 21 for kernel in kernels_of(graph) for stage in kernel.stages)
+    check_compiled(graph, *arguments)
+
+
+@pytest.mark.parametrize(
+    "image, window, spacing, before, after",
+    [
+        ((5, 6), (4, 2), (2, 2), (2, 1), (2, 1)),
+        pytest.param((5, 6), (6, 3), (3, 1), (7, 1), (-1, 0), marks=slow),
+        pytest.param((37,), (16,), (8,), (-3,), (11,), marks=slow),
+        pytest.param((fy.Dim("n", 40, 2),), (4,), (2,), (2,), (3,), marks=slow),
+    ],
+)
+def test_phases_with_as_many_taps_are_one_product(image, window, spacing, before, after):
+    ones, random = (1,) * len(image), np.random.default_rng(0)
+    x, w = p.Input("x", fy.Spec((2, 6, *image)))(), p.Input("w", fy.Spec((10, 6, *window)))()
+    graph = fy.Graph([p.Conv(ones, ones, before, after, spacing)(x, w)], [x, w])
+    assert [s.kind for each in kernels_of(graph) for s in each.stages].count("matmul") == 1
+    shapes = [each.spec.at(dict.fromkeys(graph.given_dims, 9)).shape for each in (x, w)]
+    check_compiled(graph, *(random.standard_normal(shape, "f4") for shape in shapes))

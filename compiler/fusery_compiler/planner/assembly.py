@@ -59,10 +59,13 @@ def set_slice(
     regions = _around(op, x.shape, patch.shape)
     kept = [sliced(x, starts, shape) for starts, shape in regions]
     result = _blank(program, x.shape, [x, patch], row_major)
+    writes = [(part, sliced(result, *region)) for part, region in zip(kept, regions)]
     # Into a padded buffer the patch goes last, so that it can be part of the kernel that makes it.
-    for (starts, shape), part in zip(regions, kept):
-        program.write(part, sliced(result, starts, shape))
-    program.write(patch, sliced(result, op.starts, patch.shape, op.steps))
+    writes.append((patch, sliced(result, op.starts, patch.shape, op.steps)))
+    if program.policy.simd and not x.reads and set(op.steps) == {1}:
+        writes.reverse()  # a constant border may join that kernel too, from the inside out
+    for part, place in writes:
+        program.write(part, place)
     return result
 
 

@@ -6,6 +6,7 @@ transpose undoes it, and everything between them follows the order in which its 
 
 import math
 from dataclasses import replace
+from itertools import chain
 
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.node import on_device
@@ -33,7 +34,7 @@ def expand_windows(graph: Graph, policy: Policy) -> Graph:
 
     def expand(node: Node, original: Node) -> Node:
         if isinstance(node.op, Pool):
-            return _pool(node.op, node.operands[0], decoder)
+            return _pool(_trimmed(node.op, node.operands[0].shape), node.operands[0], decoder)
         if not isinstance(node.op, Conv):
             return node
         x, w = node.operands
@@ -65,6 +66,17 @@ def _is_for_filters(op: Conv, w: Node, result: Node) -> bool:
     return plain and not any(map(is_open, result.shape[2:])) and is_wide(w.shape, result.shape)
 
 
+def _trimmed(op: Pool, shape: Shape) -> Pool:
+    """Without the last taps, if they never meet x. Some models pool a whole image in that way."""
+    window, after = list(op.window), list(op.after)
+    for axis, (size, before, gap) in enumerate(zip(shape[-len(window) :], op.before, op.dilations)):
+        if not any(map(is_open, (size, before, after[axis]))):
+            spare = max(window[axis] - max(-(-(before + size) // gap), 1), 0)
+            window[axis] -= spare
+            after[axis] -= spare * gap
+    return replace(op, window=tuple(window), after=tuple(after))
+
+
 def _pool(op: Pool, x: Node, decoder: Decoder) -> Node:
     def pooled(x: Node) -> Node:
         padded = ops.pad(x, op.before, op.after, ops.constant(identity(op.fn, x.dtype)))
@@ -82,6 +94,9 @@ def _by_phases(op: Conv, x: Node, w: Node, lanes: int) -> Node:
     """
     result = op.infer(x.spec, w.spec)
     spread = [i for i, s in enumerate(op.spacing) if s > 1 == op.strides[i] == op.dilations[i]]
+    is_even = spread and all(w.shape[2 + i] % op.spacing[i] == 0 for i in spread)
+    if is_even and lanes and op.groups == 1 and not any(map(is_open, op.before)):
+        return _phases_as_filters(op, x, w, spread, result.shape, lanes)
     work = volume(result.shape) * math.prod(w.shape[1:])
     if (
         any(map(is_open, op.before))
@@ -91,7 +106,7 @@ def _by_phases(op: Conv, x: Node, w: Node, lanes: int) -> Node:
     ):
         match taps.best_direction(op, x, w, result.shape, lanes):
             case "groups":
-                return taps.across_groups(op, x, w)
+                return taps.across_groups(op, x, w, lanes)
             case "rows":
                 return taps.along_rows(op, x, w, result.shape, lanes)
         return _product(op, x, w)
@@ -118,6 +133,38 @@ def _by_phases(op: Conv, x: Node, w: Node, lanes: int) -> Node:
     stack = ops.concat([ops.reshape(phase(n), apart) for n in range(spacing)], 2 + axis)
     joined = ops.reshape(RowMajor()(stack), _with(shape, 1 + axis, count * spacing))
     return ops.move_axis(ops.sliced(joined, [slice(None)] * (1 + axis) + [slice(size)]), -1, 1)
+
+
+def _phases_as_filters(
+    op: Conv, x: Node, w: Node, spread: list[int], result: Shape, lanes: int
+) -> Node:
+    """Where all phases have as many taps, one convolution gives them side by side."""
+    filters, channels, *window = w.shape
+    rank = len(window)
+    steps = [spacing if axis in spread else 1 for axis, spacing in enumerate(op.spacing)]
+    skipped = [step - 1 - pad % step for step, pad in zip(steps, op.before)]
+    counts = [(size + n + step - 1) // step for size, n, step in zip(result[2:], skipped, steps)]
+    window = [size // step for size, step in zip(window, steps)]
+    before, after = [pad // step for pad, step in zip(op.before, steps)], list(op.after)
+    for axis in spread:
+        after[axis] = counts[axis] + window[axis] - 1 - before[axis] - x.shape[2 + axis]
+    spacing = tuple(old // step for old, step in zip(op.spacing, steps))
+    plain = replace(op, before=tuple(before), after=tuple(after), spacing=spacing)
+
+    phases, taps_of = range(3, 2 * rank + 2, 2), range(2, 2 * rank + 2, 2)
+    w = ops.flip(ops.reshape(w, (filters, channels, *chain(*zip(window, steps)))), phases)
+    w = ops.reshape(
+        ops.transpose(w, (*phases, 0, 1, *taps_of)), (math.prod(steps) * filters, channels, *window)
+    )
+    y = ops.move_axis(_by_phases(plain, x, w, lanes), 1, -1)
+    y = ops.conform(y, (result[0], *counts, w.shape[0]))
+    y = ops.reshape(y, (result[0], *counts, *steps, filters))
+    interleaved = chain(*zip(range(1, rank + 1), range(rank + 1, 2 * rank + 1)))
+    y = ops.transpose(y, (0, *interleaved, 2 * rank + 1))
+    y = ops.reshape(y, (result[0], *(n * step for n, step in zip(counts, steps)), filters))
+    for axis, (first, size) in enumerate(zip(skipped, result[2:])):
+        y = ops.slice_axis(y, 1 + axis, first, first + size)
+    return ops.move_axis(y, -1, 1)
 
 
 def _with(sizes: Shape, axis: int, size: int) -> Shape:

@@ -7,7 +7,7 @@ rows of the image, and each filter has vectors of its own.
 import math
 
 from fusery.graph import Node, ops
-from fusery.graph.primitives import Conv, MatMul, Transpose, Windows
+from fusery.graph.primitives import Broadcast, Conv, MatMul, Transpose, Windows
 from fusery.graph.spec import Shape, accumulator
 from fusery.sizes import is_open
 from fusery_compiler.ir.decisions import decide
@@ -37,7 +37,7 @@ def best_direction(op: Conv, x: Node, w: Node, result: Shape, lanes: int) -> str
         times["groups"] = 1.1 * time(op.groups, is_planar or not is_depthwise)
     has_two_loops = len(window) == 1 or (len(window) == 2 and 1 in (op.dilations[0], channels))
     if has_two_loops and op.strides[-1] <= 2 and not is_open(result[-1]):
-        times["rows"] = (1.1 + 0.2 * op.strides[-1]) * time(result[-1], not is_planar)
+        times["rows"] = (0.9 + 0.2 * op.strides[-1] ** 2) * time(result[-1], not is_planar)
     if each > lanes or (taps == 1 and not is_depthwise):
         return "filters"
     best = min(times, key=times.__getitem__)
@@ -49,16 +49,19 @@ def _lies_in_planes(x: Node) -> bool:
     while x.operands and not isinstance(x.op, MatMul):
         if isinstance(x.op, Transpose) and x.op.perm[-1] != x.ndim - 1:
             return False
-        x = max(x.operands, key=lambda operand: volume(operand.shape))
+        x = max(
+            x.operands, key=lambda each: 0 if isinstance(each.op, Broadcast) else volume(each.shape)
+        )
     return True
 
 
-def across_groups(op: Conv, x: Node, w: Node) -> Node:
+def across_groups(op: Conv, x: Node, w: Node, lanes: int) -> Node:
     rank, groups = x.ndim - 2, op.groups
     filters, channels, *window = w.shape
+    extra = -groups % lanes if lanes and channels > 1 else 0  # long sums want whole vectors
     x = ops.reshape(x, (x.shape[0], groups, channels, *x.shape[2:]))
     x = ops.transpose(x, (0, *range(3, rank + 3), 2, 1))
-    x = RowMajor()(ops.pad(x, (*op.before, 0, 0), (*op.after, 0, 0), 0, (*op.spacing, 1, 1)))
+    x = RowMajor()(ops.pad(x, (*op.before, 0, 0), (*op.after, 0, extra), 0, (*op.spacing, 1, 1)))
     x = ops.transpose(x, (0, rank + 2, rank + 1, *range(1, rank + 1)))
     # From [batch, groups, channels, *positions, *window], to have each of w's axes after positions.
     x = Windows(tuple(window), op.strides, op.dilations)(x)
@@ -66,8 +69,8 @@ def across_groups(op: Conv, x: Node, w: Node) -> Node:
     positions = x.shape[: rank + 1]
     x = ops.reshape(x, (*positions, 1, *x.shape[rank + 1 :]))
     w = ops.reshape(w, (groups, filters // groups, channels, *window))
-    w = RowMajor()(ops.transpose(w, (1, *range(3, rank + 3), 2, 0)))
-    y = _summed(x, w, range(rank + 2, x.ndim - 1))
+    w = RowMajor()(ops.pad(ops.transpose(w, (1, *range(3, rank + 3), 2, 0)), [0], [extra]))
+    y = ops.slice_axis(_summed(x, w, range(rank + 2, x.ndim - 1)), rank + 2, 0, groups)
     return ops.move_axis(ops.reshape(ops.move_axis(y, -1, -2), (*positions, filters)), -1, 1)
 
 

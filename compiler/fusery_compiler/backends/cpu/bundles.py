@@ -70,7 +70,7 @@ def _longest(kernel: Kernel, stages: Sequence[Stage]) -> Bundle | None:
     first, rank = stages[0], len(kernel.grid)
     if first.target.buffer.dtype.kind != "f" or not _is_plain(first):
         return None
-    if not (_slides(first) if first.kind == "reduce" else _shares_loads(*stages[:2])):
+    if not (slides(first) if first.kind == "reduce" else _shares_loads(*stages[:2])):
         return None
     members = [Member(first, Member.alone(first).digits[rank:])]
     best = _framed(kernel, members)
@@ -89,14 +89,14 @@ def _is_plain(stage: Stage) -> bool:
     return cost([stage.body]) <= CHEAP and not (reads_target or is_open(stage.depth))
 
 
-def _slides(stage: Stage) -> bool:
+def slides(stage: Stage) -> bool:
     """Whether it reduces windows that overlap, or that are pairs along the vectors."""
     for access in stage.reads:
         for along, within in product(stage.parallel_axes, stage.serial_axes):
             step, gap = typical(access.strides[along]), typical(access.strides[within])
             if step and gap:
                 meeting = math.lcm(step, gap)
-                overlap = meeting < gap * stage.sizes[within]
+                overlap = meeting < gap * typical(stage.sizes[within])
                 pairs = (step, gap, stage.target.strides[along]) == (2, 1, 1)
                 if pairs or (overlap and meeting < step * typical(stage.sizes[along])):
                     return True

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fusery_compiler.backends.cpu.bundles import slides
 from fusery_compiler.backends.cpu.products import CACHED_BYTES
 from fusery_compiler.ir.decisions import decide
 from fusery_compiler.ir.estimates import (
@@ -11,10 +12,12 @@ from fusery_compiler.ir.estimates import (
     volume,
 )
 from fusery_compiler.ir.grids import Member
-from fusery_compiler.ir.kernel import SMALL_WORK, Kernel, extent
+from fusery_compiler.ir.kernel import SMALL_WORK, Kernel, Stage, extent
 from fusery_compiler.ir.label import label
 
 ENOUGH_BLOCKS = 4
+WINDOW_BLOCKS = 14  # a sum over windows waits less for memory, so fusion gains less
+SMALL_IMAGE, SHALLOW, ENOUGH_PANELS = 256, 256, 6
 FEW_ROWS_BYTES = 64 * 1024  # of b, which one thread reads as soon as several could
 
 
@@ -32,9 +35,13 @@ def refusal(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str
 
 def _objection(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> str | None:
     blocks = _blocks(joined)
-    for side in (old, [new]):
+    by_columns = any(map(_goes_by_columns, joined)) and _is_within_a_layer(new.stage, old)
+    for side in () if by_columns else (old, [new]):
         busy = sum(member.stage.work for member in side) > SMALL_WORK
-        if busy and blocks < min(ENOUGH_BLOCKS, _blocks(side)):
+        enough = (
+            WINDOW_BLOCKS if any(_is_windows(member.stage) for member in side) else ENOUGH_BLOCKS
+        )
+        if busy and blocks < min(enough, _blocks(side)):
             return "one needs so much of the other at once that threads could not share the work"
     for member in joined:
         stage = member.stage
@@ -47,7 +54,7 @@ def _objection(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> 
         b = stage.factors[1]
         rows = [axis for axis in stage.parallel_axes if not b.strides[axis]]
         spread = math.prod(digit.size for digit in member.digits if digit.axis in rows)
-        if spread != extent(stage.sizes, rows):
+        if spread != extent(stage.sizes, rows) and not by_columns:
             return "a block of the product would have to take all of its rows"
         if _rereads_a_batch(member):
             return "each block of the product would have to read its whole batch again"
@@ -56,6 +63,23 @@ def _objection(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> 
         ):
             return "a block of the product would have to take all of its columns"
     return None
+
+
+def _goes_by_columns(member: Member) -> bool:
+    """Whether a product is so wide and shallow, as where a network expands a small image to many
+    channels, that each panel of its result is better finished where it is made."""
+    stage = member.stage
+    is_cut = any(digit.axis == stage.column_axis for digit in member.digits)
+    if stage.dims or not (stage.layout and is_cut):
+        return False
+    rows = extent(stage.sizes, stage.parallel_axes) // stage.columns
+    is_small = rows <= SMALL_IMAGE and stage.depth <= SHALLOW
+    return is_small and stage.columns >= ENOUGH_PANELS * stage.panel
+
+
+def _is_within_a_layer(stage: Stage, before: Sequence[Member]) -> bool:
+    """Whether it pads an image, sums windows of one, or follows such stages."""
+    return any(_is_windows(x) or not x.loads for x in (stage, *(m.stage for m in before)))
 
 
 def _rereads_a_batch(member: Member) -> bool:
@@ -88,6 +112,17 @@ def _may_have_few_rows(member: Member) -> bool:
     return bool(member.stage.dims or member.stage.bits) and points < 64
 
 
+def _is_windows(stage: Stage) -> bool:
+    return stage.kind == "reduce" and slides(stage)
+
+
+def _shares_windows(member: Member, grid_axis: int) -> bool:
+    """Whether an axis runs over filters, which one tile takes together."""
+    stage = member.stage
+    image = max(stage.reads, key=lambda access: access.footprint(stage.sizes), default=stage.target)
+    return not member.stride(image, grid_axis) and _is_windows(stage)
+
+
 def _blocks(members: Sequence[Member]) -> float:
     """About how many blocks a grid has room for, given that a contiguous axis wants long ones."""
     count = 1.0
@@ -99,5 +134,6 @@ def _blocks(members: Sequence[Member]) -> float:
             for access in (member.stage.target, *member.stage.reads)
             if member.stride(access, axis) == 1 and access.footprint(member.stage.sizes) == most
         ]
-        count *= max(typical(digit.size) / max(lengths, default=1), 1)
+        if not any(_shares_windows(member, axis) for member in members):
+            count *= max(typical(digit.size) / max(lengths, default=1), 1)
     return count

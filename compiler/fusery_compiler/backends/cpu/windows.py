@@ -123,7 +123,7 @@ def _search(windows: _Windows, registers: int) -> tuple[Shape, int, bool]:
             )
             step = terms * max(FEWEST_SUMS / sums, 1) + loads + STEP_COST
             # Longer code takes longer to compile, and so must be a little faster.
-            candidates.append((tiles * steps * step * (1 + terms / 4000), counts, loops, read))
+            candidates.append((tiles * steps * step * (1 + terms / 600), counts, loops, read))
     candidates.sort(key=lambda candidate: candidate[:3])
     for (_, counts, loops, read), by_address in product(candidates, (True, False)):
         sums = math.prod(counts)
