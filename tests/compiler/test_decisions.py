@@ -7,9 +7,10 @@ import fusery as fy
 from fusery import nn, runtime, targets
 from fusery.graph.interpreter import interpret
 from fusery.options import Options
-from fusery_compiler import driver
+from fusery_compiler import driver, search
+from fusery_compiler.ir import dialect
 from fusery_compiler.ir.decisions import answering, decide
-from fusery_compiler.scheduling import plan_decided
+from fusery_compiler.scheduling import check, plan_decided
 
 TARGET, RANDOM = targets.host(True), np.random.default_rng(0)
 
@@ -38,6 +39,18 @@ def network():
 def quantised(activations=False):
     x = normal(20, 64)
     return fy.quantize(fy.trace(nn.Linear(64, 192), x), "int8", activations=activations), [x]
+
+
+def test_threads_may_divide_any_axis_and_need_not_prefetch():
+    a, b = normal(200, 300), normal(300, 320)
+    plan = driver.plan_graph(fy.trace(lambda a: a @ b, a), TARGET, Options())
+    source = plan.kernels[plan.run[-1].kernel]
+    other = 1 - search.knobs(source, TARGET, Options())["first_axis"]["default"]
+    blocks = {"block_0": 24, "block_1": dialect.read(source).stages[0].panel}
+    each = [blocks | x for x in ({}, {"first_axis": other}, {"prefetch": 0})]
+    compiled = [driver.compile_kernel(source, TARGET, Options(), choices) for choices in each]
+    assert len({kernel.code for kernel in compiled}) == 3
+    assert all(check(source, TARGET, kernel).notes["checked"] for kernel in compiled[1:])
 
 
 def test_an_answer_counts_only_where_it_is_on_offer():

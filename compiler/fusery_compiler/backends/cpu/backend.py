@@ -135,7 +135,9 @@ class CpuBackend(Backend):
 def _blocking(kernel: Kernel, space: Space, chosen: Mapping[str, int]) -> Blocking:
     block = tuple(chosen[knob.name] for knob in space.blocks)
     bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
-    return blocking(kernel, block, bands, vectorize=bool(space.steps))
+    usual = blocking(kernel, block, bands, vectorize=bool(space.steps))
+    order = tuple(sorted(usual.order, key=lambda axis: axis != chosen.get("first_axis")))
+    return replace(usual, order=order, prefetches=bool(chosen.get("prefetch", 1)))
 
 
 def _apply_guarded(script: Script, payload: ir.Module) -> None:

@@ -46,6 +46,7 @@ class Blocking:
     parts: tuple[Stage | Bundle | Tiled, ...]
     scratch: dict[Buffer, int]
     scratch_bytes: int
+    prefetches: bool = True
 
     def band_of(self, product: Stage) -> int:
         number = [stage for stage in self.stages if stage.kind == "matmul"].index(product)
@@ -114,7 +115,7 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int], vectorize: boo
         kernel,
         block,
         bands,
-        _order(kernel.resized(modest) if kernel.dims else kernel),
+        default_order(kernel),
         parts,
         scratch,
         size,
@@ -125,9 +126,9 @@ def _products(kernel: Kernel) -> list[Stage]:
     return [stage for stage in kernel.stages if stage.kind == "matmul"]
 
 
-def _order(kernel: Kernel) -> Shape:
+def default_order(kernel: Kernel) -> Shape:
     """Threads take runs of blocks, so they divide the larger operand of a product between them."""
-    axes = range(len(kernel.grid))
+    kernel, axes = kernel.resized(modest) if kernel.dims else kernel, range(len(kernel.grid))
     for stage in _products(kernel):
         a, b = stage.factors
         larger = b if b.footprint(stage.sizes) > a.footprint(stage.sizes) else a

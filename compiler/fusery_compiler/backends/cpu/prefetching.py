@@ -97,7 +97,8 @@ def next_narrow_panel(blocking: Blocking, nest: Nest) -> Ahead | None:
 
 
 def is_far(blocking: Blocking, buffer: Buffer, cached: int = CACHED_BYTES) -> bool:
-    return buffer not in blocking.scratch and typical(buffer.size) * buffer.dtype.itemsize > cached
+    is_large = typical(buffer.size) * buffer.dtype.itemsize > cached
+    return blocking.prefetches and is_large and buffer not in blocking.scratch
 
 
 def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:

@@ -16,7 +16,7 @@ from fusery_compiler.ir.estimates import (
     Extent,
     typical,
 )
-from fusery_compiler.ir.kernel import Kernel
+from fusery_compiler.ir.kernel import SMALL_WORK, Kernel
 from fusery_compiler.machines import Machine
 
 WORTH_UNROLLING = 500_000  # multiply-adds; a smaller product would only compile more slowly
@@ -51,10 +51,11 @@ class Space:
     bands: dict[int, Knob]  # so do these, one for each product that takes b in bands
     tiles: tuple[Knob, ...]  # and these, the rows of the tile of each narrow product
     steps: tuple[Step, ...]
+    traffic: tuple[Knob, ...] = ()  # the axis that threads divide first, and whether to prefetch
 
     @property
     def defaults(self) -> dict[str, int]:
-        knobs = [*self.blocks, *self.bands.values(), *self.tiles]
+        knobs = [*self.blocks, *self.bands.values(), *self.tiles, *self.traffic]
         knobs += [knob for step in self.steps for knob in step.knobs]
         return {knob.name: knob.default for knob in knobs}
 
@@ -70,7 +71,7 @@ class Space:
             with emit.region(
                 "transform.named_sequence @__transform_main(%root: !op {transform.readonly})"
             ):
-                for knob in (*self.blocks, *self.bands.values(), *self.tiles):
+                for knob in (*self.blocks, *self.bands.values(), *self.tiles, *self.traffic):
                     choose(knob)
                 for step in self.steps:
                     sizes = [choose(knob) for knob in step.knobs]
@@ -141,7 +142,15 @@ def space_of(
         bands,
         tuple(heights),
         tuple(_steps(kernel, machine, nests)) if vectorize else (),
+        tuple(_traffic(kernel)),
     )
+
+
+def _traffic(kernel: Kernel) -> Iterable[Knob]:
+    if len(kernel.grid) > 1:
+        yield _knob("first_axis", blocks.default_order(kernel)[0], range(len(kernel.grid)))
+    if kernel.work > SMALL_WORK:
+        yield _knob("prefetch", 1, [0])
 
 
 def _chosen(choices: Mapping[str, int] | None, name: str) -> list[int]:
