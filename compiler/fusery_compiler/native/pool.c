@@ -7,7 +7,7 @@
  * so however late a worker comes, it runs the job that its tasks belong to.
  *
  * Spinning pays only on processors that nobody else wants. A worker that is often kept from running,
- * by other processes or by a quota, declares the pool crowded, and for a while all wait asleep.
+ * by other processes or by a quota, declares the pool crowded, and for a while all sleep sooner.
  *
  * OpenMP's threads spin between their jobs, and ours would have to share processors with them. So
  * an application that has them can lend them, and they then take the place of the workers.
@@ -28,6 +28,7 @@ enum {
   CLAIM_DIVISOR = 4,        /* a claim takes this part of what is left of a share */
   YIELD_AFTER_NS = 20000,   /* from here on, a spinning thread offers its processor to others */
   SLEEP_AFTER_NS = 500000,  /* long enough to bridge the gaps between kernels and between calls */
+  CROWDED_SLEEP_NS = 30000, /* after some yields, which cost less than sleep where they work */
   SPAN_NS = 20000000,       /* of a worker's time awake, from which it judges the crowding */
   CROWDED_DIVISOR = 4,      /* it is crowded if this part of a span was lost */
   CROWDED_FACTOR = 16,      /* for this many times as long, so as to outlast a quota's period */
@@ -144,7 +145,7 @@ static uint32_t await_change(_Atomic uint32_t *word, uint32_t old, watch *watch,
     uint64_t now = nanoseconds();
     if (!start) start = now;
     if (now - start < YIELD_AFTER_NS) continue;
-    if (now - start < SLEEP_AFTER_NS && now > pool.crowded_until) {
+    if (now - start < (now < pool.crowded_until ? CROWDED_SLEEP_NS : SLEEP_AFTER_NS)) {
       yield_processor();
       continue;
     }

@@ -100,12 +100,13 @@ static void *change_once_asleep(void *word) {
   return NULL;
 }
 
-static void the_crowded_wait_asleep_and_count_no_loss(void) {
+static void the_crowded_sleep_soon_and_count_no_loss(void) {
   static _Atomic uint32_t word;
   pool.crowded_until = UINT64_MAX;
   span past = {0};
   REQUIRE(start_thread(change_once_asleep, &word, STACK_BYTES));
-  REQUIRE(await_change(&word, 0, NULL, &past) == 1 && yields == 0 && past.start >= 2 * SPAN_NS);
+  REQUIRE(await_change(&word, 0, NULL, &past) == 1 && past.start >= 2 * SPAN_NS);
+  REQUIRE(yields <= (CROWDED_SLEEP_NS - YIELD_AFTER_NS) / 100); /* none takes under 100 ns */
   each_task_runs_once();
 }
 
@@ -179,7 +180,7 @@ int main(int count, char **arguments) {
   OFFER(sleepers_are_woken);
   OFFER(only_a_large_loss_is_crowding);
   OFFER(workers_notice_crowding);
-  OFFER(the_crowded_wait_asleep_and_count_no_loss);
+  OFFER(the_crowded_sleep_soon_and_count_no_loss);
   OFFER(a_waiting_caller_stops_its_workers);
   OFFER(kernels_keep_subnormals);
   OFFER(unsound_calls_are_refused);
