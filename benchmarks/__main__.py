@@ -1,87 +1,97 @@
-"""Time Fusery beside its peers: python -m benchmarks [headline | general | WORKLOAD ...]
+"""Time Fusery beside its peers.
+
+quick     every figure of the README beside its goal, some from a fixed sample (the default)
+full      the same from every row of every suite
+headline, general, or the names of their workloads, with patterns such as 'matmul*'
 
 Each engine has a process of its own, on the same cores (choose them with `taskset`). The exit
 status is 1 if Fusery fails on a workload or disagrees with its peers.
 """
 
 import argparse
-import fnmatch
-import os
 import sys
-from contextlib import ExitStack
+import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from benchmarks import report
-from benchmarks.engines import ENGINES, FUSERY
-from benchmarks.processes import Process
-from benchmarks.race import Settings, race
-from benchmarks.stopwatch import realtime_is_permitted
-from benchmarks.workloads import SUITES, WORKLOADS, Workload
+from benchmarks import command, figures, report
+from benchmarks.contest import Row, Settings
+from benchmarks.engines import ENGINES, FUSERY, Engines
+from benchmarks.figures import PARTS, Part
+from benchmarks.workloads import SUITES, WORKLOADS
 
-# These would tie OpenBLAS to another processor's kernels, or one engine to fewer cores.
-UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "FUSERY_THREADS")
-UNSET += ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+WHOLE = ("quick", "full")
 
 
 def parse(words: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks", description=__doc__, epilog=f"Workloads: {', '.join(WORKLOADS)}."
-    )
+    parser = command.Parser("benchmarks", __doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", default=list(SUITES), help="suites, names or patterns: 'matmul*'")
-    add("--engines", default=",".join(ENGINES), help="some of: %(default)s")
-    add("--rounds", type=int, default=Settings.rounds, help="turns that each engine takes")
-    add("--round-seconds", type=float, default=Settings.round_seconds)
-    add("--compile-seconds", type=float, default=Settings.compile_seconds, help="then it fails")
-    add("--realtime", action="store_true", help="time at real-time priority (Linux, as root)")
+
+    def add_list(option: str, choices: list[str], what: str) -> None:
+        def chosen(text: str) -> list[str]:
+            return parser.matching(text.split(","), choices)
+
+        add(option, type=chosen, help=f"{what}: some of {','.join(choices)}")
+
+    add("workloads", nargs="*", default=["quick"], metavar="NAME")
+    add_list("--parts", list(PARTS), "of quick or full")
+    add_list("--engines", list(ENGINES), "of headline and general")
+    add_list("--model-engines", list(ENGINES), "of those, the ones that race on models too")
+    add("--compile-seconds", type=float, help="after which an engine fails")
     add(
         "--saved-peers",
         action="store_true",
         help="time only Fusery where the peers have been timed before: quick, but not to publish",
     )
     add("--output", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
-    arguments = parser.parse_args(words)
+    options = parser.read(words)
 
-    arguments.engines = arguments.engines.split(",")
-    if unknown := set(arguments.engines) - set(ENGINES):
-        parser.error(f"no engine {', '.join(unknown)}: choose from {', '.join(ENGINES)}")
-    if arguments.saved_peers and FUSERY not in arguments.engines:
+    whole = len(options.workloads) == 1 and options.workloads[0] in WHOLE
+    options.suite = options.workloads[0] if whole else None
+    if not whole:
+        options.workloads = parser.matching(options.workloads, [*SUITES, *WORKLOADS])
+    if options.parts and not whole:
+        parser.error("--parts chooses from quick or full")
+    chosen = options.engines or ENGINES, options.model_engines or ENGINES
+    if options.saved_peers and not all(FUSERY in each for each in chosen):
         parser.error("--saved-peers needs fusery among the engines")
-    if arguments.realtime and not realtime_is_permitted():
-        parser.error("--realtime needs Linux, and root or `ulimit -r 10`")
-    for pattern in arguments.workloads:
-        if not select([pattern]):
-            parser.error(f"no workload matches {pattern}: see --help")
-    return arguments
+    return options
 
 
-def select(patterns: list[str]) -> dict[str, list[Workload]]:
-    chosen: dict[str, list[Workload]] = {}
-    for suite, workloads in SUITES.items():
-        for workload in workloads:
-            if suite in patterns or any(fnmatch.fnmatch(workload.name, p) for p in patterns):
-                chosen.setdefault(suite, []).append(workload)
-    return chosen
+def select(options: argparse.Namespace) -> dict[str, Part]:
+    parts = {name: PARTS[name] for name in options.parts or PARTS}
+    if options.suite == "quick":
+        parts = {name: part.sampled() for name, part in parts.items()}
+    elif not options.suite:
+        named = set(options.workloads)
+        chosen = {x: [n for n in PARTS[x].names if named & {x, n}] for x in SUITES}
+        parts = {x: replace(PARTS[x], names=names) for x, names in chosen.items() if names}
+    given = {"chosen": options.engines, "on_models": options.model_engines}
+    given = {keyword: engines for keyword, engines in given.items() if engines}
+    for name in parts.keys() & SUITES:
+        parts[name] = replace(parts[name], rows=partial(parts[name].rows, **given))
+    return parts
 
 
 def main(words: list[str] | None = None) -> int:
-    arguments = parse(words)
-    settings = Settings(**{name: getattr(arguments, name) for name in vars(Settings())})
-    for name in UNSET:
-        os.environ.pop(name, None)
-
-    suites = {}
-    with ExitStack() as stack:
-        engines = {n: stack.enter_context(Process()) for n in ENGINES if n in arguments.engines}
-        for suite, workloads in select(arguments.workloads).items():
-            for workload in workloads:
-                row = race(workload, engines, settings)
-                print(report.one_line(row), file=sys.stderr)
-                suites.setdefault(suite, []).append(row)
-    machine = report.Machine.measure(settings.realtime)
-    print(report.write(arguments.output, suites, machine, settings))
-    print(f"The table, the data and the charts are in {arguments.output}", file=sys.stderr)
-    return int(any(FUSERY in row.problems for rows in suites.values() for row in rows))
+    options, start = parse(words), time.monotonic()
+    machine = report.Machine.measure(options.realtime)
+    results: dict[str, list[Row]] = {}
+    timings: dict[str, Settings] = {}
+    with Engines() as engines:
+        for name, part in select(options).items():
+            if name not in SUITES:  # which use the same engines in the same way
+                engines.close()
+            print(f"{name}, after {time.monotonic() - start:.0f} s", file=sys.stderr)
+            timings[name] = command.settings_of(options, part.settings)
+            results[name] = command.collect(part.rows(part.names, engines, timings[name]))
+            ending = figures.text(results, options.suite == "quick") if options.suite else ""
+            text = report.write(options.output, results, machine, timings, ending)
+    print(text)
+    seconds = time.monotonic() - start
+    print(f"{seconds:.0f} s. The tables, data and charts are in {options.output}", file=sys.stderr)
+    return command.status(row for rows in results.values() for row in rows)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,18 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.engines import ENGINES, FUSERY
-from benchmarks.race import Row, geometric_mean
+from benchmarks.contest import Row, geometric_mean, is_peer
+from benchmarks.engines import ENGINES
 
-PEER_MARKS = dict(zip((name for name in ENGINES if name != FUSERY), "os^Dv*"))
-PEER_COLOURS = dict(zip(PEER_MARKS, ["#555", "#d55e00", "#e69f00", "#cc79a7", "#009e73", "#73a"]))
+PEER_MARKS = dict(zip(filter(is_peer, ENGINES), "os^PDv*", strict=True))
+COLOURS = ["#555", "#d55e00", "#e69f00", "#0072b2", "#cc79a7", "#009e73", "#73a"]
+PEER_COLOURS = dict(zip(PEER_MARKS, COLOURS, strict=True))
 BAR = "#a9cdee"
 
 
 def draw(rows: list[Row], path: Path) -> None:
     rows = [row for row in rows if row.speedup]
-    figure = Figure(figsize=(8, 1.5 + 0.28 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 1.7 + 0.28 * len(rows)), layout="constrained")
     axes = figure.subplots()
     speedups = [row.speedup for row in rows]
     widest = 1.12 * max(1.2, min(max(speedups), 4))  # one outlier must not squash the rest
@@ -42,6 +43,6 @@ def draw(rows: list[Row], path: Path) -> None:
     axes.set_xlabel("speed over the fastest peer (longer is faster)")
     axes.set_title(f"Geometric mean {geometric_mean(rows):.2f}×", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=7, frameon=False, columnspacing=1, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, columnspacing=1, fontsize=9)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fusery"}):
         figure.savefig(path, metadata={"Date": None})

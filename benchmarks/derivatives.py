@@ -7,7 +7,6 @@ by all of its float arrays. JAX takes the rewrite in `science/on_jax.py`, if the
 """
 
 import argparse
-import fnmatch
 import itertools
 import math
 import statistics
@@ -22,11 +21,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import fusery as fy
-from benchmarks import stopwatch
-from benchmarks.engines import cores
-from benchmarks.report import milliseconds, processor
+from benchmarks import command
+from benchmarks.contest import Settings
+from benchmarks.report import heading, milliseconds
 from benchmarks.science import on_jax
 from benchmarks.science.session import PROGRAMS
+from benchmarks.stopwatch import Way, time_way, wait_until_quiet
 
 Call = Callable[[], Any]
 
@@ -37,6 +37,7 @@ LOOPS = (
     *("conjugate_gradients", "kepler"),
 )
 WITH_WHILE = ("conjugate_gradients", "kepler")
+SETTINGS = Settings(rounds=5, round_seconds=0.1)
 
 
 def calls_of(name: str, with_jax: bool) -> list[Call]:
@@ -124,13 +125,11 @@ def agree(ours: Any, theirs: Any, tolerance: float) -> bool:
 
 def race(calls: Sequence[Call], options: argparse.Namespace) -> list[float]:
     """Each one's median seconds. They take turns."""
-    rounds: list[list[float]] = [[] for _ in calls]
-    for _ in range(options.rounds):
-        for call, medians in zip(calls, rounds):
-            stopwatch.wait_until_quiet()
-            with stopwatch.priority(options.realtime):
-                medians.append(statistics.median(stopwatch.repeat(call, 0.1)))
-    return list(map(statistics.median, rounds))
+    settings, ways = command.settings_of(options, SETTINGS), [Way(call, call) for call in calls]
+    timing = settings.round_seconds, settings.realtime
+    wait_until_quiet()
+    rounds = [[time_way(way, *timing) for way in ways] for _ in range(settings.rounds)]
+    return list(map(statistics.median, zip(*rounds)))
 
 
 def show(*cells: str) -> None:
@@ -173,16 +172,13 @@ def time_batched(names: Sequence[str], options: argparse.Namespace) -> list[str]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.derivatives", description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"], help=", ".join([*LOOPS, *BATCHED]))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = command.Parser("benchmarks.derivatives", __doc__, [*LOOPS, *BATCHED])
     parser.add_argument("--alone", action="store_true", help="time the loops without JAX")
-    parser.add_argument("--realtime", action="store_true", help="time at real-time priority")
-    options = parser.parse_args()
-    print(f"{cores()} cores of {processor()}. Milliseconds.\n")
+    options = parser.read()
+    print(heading(), end="\n\n")
     wrong = []
     for names, run in (LOOPS, time_loops), (BATCHED, time_batched):
-        if chosen := [n for n in names if any(fnmatch.fnmatch(n, x) for x in options.names)]:
+        if chosen := [name for name in names if name in options.names]:
             wrong += run(chosen, options)
     if wrong:
         print(f"\nFusery and JAX disagree on {', '.join(wrong)}")

@@ -21,10 +21,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import models, streams
+from benchmarks.contest import Settings, disagreement
 from benchmarks.engines import FUSERY
 from benchmarks.processes import Process
 from benchmarks.programs import with_numpy
-from benchmarks.race import Settings, disagreement, race
+from benchmarks.race import race
 from benchmarks.stopwatch import priority, realtime_is_permitted
 from benchmarks.workloads import WORKLOADS, Function, Model
 

@@ -5,10 +5,12 @@ Each comes with one row, and with 10,000.
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.files import kept
 from benchmarks.models import Example, folder
 
 FEATURES, TRAINED_ON, MANY = 30, 20_000, 10_000
@@ -83,9 +85,11 @@ def lightgbm(x: np.ndarray, y: np.ndarray) -> Any:
 
 def example(train: Callable[..., Any], classes: int, rows: int) -> Example:
     x, y = table(classes)
-    path = folder() / f"{train.__name__}-{classes}.onnx"
-    if not path.exists():
+
+    def write(path: Path) -> None:
         path.write_bytes(train(x[:TRAINED_ON], y[:TRAINED_ON]).SerializeToString())
+
+    path = kept(folder() / f"{train.__name__}-{classes}.onnx", write)
     return Example(path, {"X": x[TRAINED_ON:][:rows]})
 
 

@@ -5,7 +5,6 @@ MiniLM is a stock download. The others are exported by PyTorch on first use, whi
 """
 
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import fusery as fy
+from benchmarks.files import kept
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,7 @@ def open_lstm() -> Example:
     """One layer from 128 to 256 features, over 1 to 500 steps, with PyTorch's initial weights."""
     from onnx import TensorProto, helper, numpy_helper, save
 
-    path = folder() / "lstm-128-256.onnx"
-    if not path.exists():
+    def write(path: Path) -> None:
         shapes, random = {"w": (1, 1024, 128), "r": (1, 1024, 256), "b": (1, 2048)}, _random()
         graph = helper.make_graph(
             [helper.make_node("LSTM", ["x", *shapes], ["y"], hidden_size=256)],
@@ -61,8 +60,9 @@ def open_lstm() -> Example:
             ],
         )
         opsets = [helper.make_opsetid("", 18)]
-        path.parent.mkdir(parents=True, exist_ok=True)
         save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
+
+    path = kept(folder() / "lstm-128-256.onnx", write)
     inputs = {"x": _random().standard_normal((100, 1, 128), np.float32)}
     return Example(path, inputs, {"steps": fy.Dim("steps", max=500)})
 
@@ -141,6 +141,16 @@ def folder() -> Path:
     return Path(os.environ.get("FUSERY_MODELS", Path.home() / ".cache" / "fusery-models"))
 
 
+def kept_model(name: str, write: Callable[[Path], object]) -> Path:
+    """An ONNX file that is written once, in a folder of its own."""
+
+    def write_folder(draft: Path) -> None:
+        draft.mkdir()
+        write(draft / "model.onnx")
+
+    return kept(folder() / name, write_folder) / "model.onnx"
+
+
 def _exported(
     name: str,
     build: Callable[[], Any],
@@ -149,17 +159,14 @@ def _exported(
     open_axes: dict[int, str] | None = None,
 ) -> Path:
     """A model with `open_axes` goes through TorchScript, as most published files did."""
-    cache = folder()
-    own = cache / name
-    if not own.exists():
+
+    def write(path: Path) -> None:
         import torch
 
-        cache.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=cache))  # so that an interrupted export leaves no model
         torch.onnx.export(
             build().eval(),
             (),
-            draft / "model.onnx",
+            path,
             kwargs={key: torch.from_numpy(value) for key, value in inputs.items()},
             input_names=list(inputs),
             output_names=[output],
@@ -167,5 +174,5 @@ def _exported(
             dynamic_axes=open_axes and dict.fromkeys(inputs, open_axes),
             verbose=False,
         )
-        draft.rename(own)
-    return own / "model.onnx"
+
+    return kept_model(name, write)

@@ -14,8 +14,9 @@ class Failure(Exception):
 class Process:
     """Starts at the first call, and again at the first call after a crash."""
 
-    def __init__(self, daemon: bool = False) -> None:
+    def __init__(self, daemon: bool = False, setup: str = "") -> None:
         self._daemon = daemon  # which need not be closed, but can start no Process itself
+        self._setup = setup  # a "module:function" that is called first, at each start
         self._child: Any = None
 
     def call(self, function: str, *arguments: Any, seconds: float | None = None) -> Any:
@@ -26,6 +27,12 @@ class Process:
             self._child = context.Process(target=_serve, args=(far_end,), daemon=self._daemon)
             self._child.start()
             far_end.close()
+            try:
+                if self._setup:
+                    self.call(self._setup)
+            except Failure:
+                self.close()
+                raise
         try:
             self._pipe.send((function, arguments))
             if not self._pipe.poll(seconds):

@@ -1,12 +1,13 @@
 """Real models in 8 bits, and what counts as a right result for them."""
 
-import tempfile
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import models
+from benchmarks.files import kept
 from benchmarks.models import Example
 
 CALIBRATION_IMAGES = 4
@@ -25,15 +26,13 @@ def minilm() -> Example:
 def resnet50() -> Example:
     """Static QDQ in the form that ONNX Runtime runs best on x86: uint8 by int8, per channel."""
     source = models.resnet50()
-    path = source.path.with_name("qdq.onnx")
-    if not path.exists():
+
+    def write(path: Path) -> None:
         random, shape = np.random.default_rng(1), source.inputs["pixel_values"].shape
         images = random.standard_normal((CALIBRATION_IMAGES, *shape), np.float32)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            quantize_static(source.path, draft, [{"pixel_values": image} for image in images])
-            draft.rename(path)
-    return Example(path, source.inputs)
+        quantize_static(source.path, path, [{"pixel_values": image} for image in images])
+
+    return Example(kept(source.path.with_name("qdq.onnx"), write), source.inputs)
 
 
 MODELS: dict[str, Callable[[], Example]] = {"minilm": minilm, "resnet50": resnet50}
@@ -66,7 +65,10 @@ def disagreement(
         if (result.shape, result.dtype) != (expected.shape, expected.dtype):
             return f"its result is {result.dtype}{result.shape}, not {expected.shape}"
     error, theirs = distance(ours, unoptimized), distance(optimized, unoptimized)
-    print(f"From the unoptimised results: Fusery {error:.2e}, ONNX Runtime {theirs:.2e}")
+    print(
+        f"From the unoptimised results: Fusery {error:.2e}, ONNX Runtime {theirs:.2e}",
+        file=sys.stderr,
+    )
     return None if error <= CHANCE * theirs else "it is further off than ONNX Runtime"
 
 

@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from benchmarks import limits
-from benchmarks.engines import ENGINES, FUSERY, cores
+from benchmarks.contest import Row, Settings, geometric_mean
+from benchmarks.engines import ENGINES, FUSERY, cores, title
 from benchmarks.engines.exports import versions
-from benchmarks.race import Row, Settings, geometric_mean
+from benchmarks.workloads import SUITES
 
 WORKING_SETS_MIB = (0.5, 8, 16, 48, 256)
 
@@ -36,15 +37,25 @@ def processor() -> str:
     return name[1] if name else platform.machine()
 
 
-def write(folder: Path, suites: dict[str, list[Row]], machine: Machine, settings: Settings) -> str:
+def heading() -> str:
+    return f"{cores()} cores of {processor()}. Milliseconds a call, a request or a token."
+
+
+def write(
+    folder: Path,
+    suites: dict[str, list[Row]],
+    machine: Machine,
+    settings: dict[str, Settings],
+    ending: str = "",
+) -> str:
     """Writes results.md, results.json and SUITE.svg, and gives the Markdown."""
     from benchmarks.chart import draw
 
     folder.mkdir(parents=True, exist_ok=True)
     data = {
-        "version": 1,
+        "version": 2,
         "machine": asdict(machine),
-        "settings": asdict(settings),
+        "settings": {name: asdict(each) for name, each in settings.items()},
         "suites": {
             name: [asdict(row) | {"speedup": row.speedup} for row in rows]
             for name, rows in suites.items()
@@ -52,28 +63,39 @@ def write(folder: Path, suites: dict[str, list[Row]], machine: Machine, settings
     }
     (folder / "results.json").write_text(json.dumps(data, indent=2) + "\n")
     parts = [_describe(machine)]
-    if settings.saved_peers:
+    if any(each.saved_peers for each in settings.values()):
         parts.append("**Not for publication: the peers' times are from an earlier run.**")
     for name, rows in suites.items():
-        parts += [f"## {name.capitalize()}", table(rows), *_summary(rows)]
-        if any(row.speedup for row in rows):
-            draw(rows, folder / f"{name}.svg")
-    text = "\n\n".join(parts) + "\n"
+        parts += [f"## {name.capitalize()}", table(rows), *summary(rows)]
+    name, rows = list(suites.items())[-1]  # the others were drawn when they were the last
+    if name in SUITES and any(row.speedup for row in rows):
+        draw(rows, folder / f"{name}.svg")
+    text = "\n\n".join(filter(None, [*parts, ending])) + "\n"
     (folder / "results.md").write_text(text)
     return text
 
 
 def table(rows: list[Row]) -> str:
-    """Milliseconds a call, with the share of the machine's limit that each reaches."""
-    present = {engine for row in rows for engine in [*row.seconds, *row.problems]}
-    engines = sorted((name for name in ENGINES if name in present), key=lambda name: name != FUSERY)
-    titles = [ENGINES[name].title for name in engines]
-    lines = [["Workload", "Speed-up", *titles, "Limit"], ["---"] + ["---:"] * (len(engines) + 2)]
-    for row in rows:
-        speedup = f"{row.speedup:.2f}×" if row.speedup else ""
-        limit = f"{milliseconds(row.limit_seconds)}, {row.limited_by}" if row.limited_by else ""
-        lines.append([row.workload, speedup, *(_cell(row, name) for name in engines), limit])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    """Milliseconds, with the share of the machine's limit that each reaches if that is known."""
+    present = dict.fromkeys(engine for row in rows for engine in [*row.seconds, *row.problems])
+    engines = [name for name in dict.fromkeys([FUSERY, *ENGINES, *present]) if name in present]
+    notes = [row.notes | _limit(row) for row in rows]
+    columns = list(dict.fromkeys(column for each in notes for column in each))
+    lines = [
+        [
+            row.workload,
+            f"{row.speedup:.2f}×" if row.speedup else "",
+            *(_cell(row, engine) for engine in engines),
+            *(own.get(column, "") for column in columns),
+        ]
+        for row, own in zip(rows, notes)
+    ]
+    return markdown(["Workload", "Speed-up", *map(title, engines), *columns], lines)
+
+
+def markdown(titles: list[str], lines: list[list[str]]) -> str:
+    rule = ["---"] + ["---:"] * (len(titles) - 1)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (titles, rule, *lines))
 
 
 def one_line(row: Row) -> str:
@@ -95,7 +117,12 @@ def _cell(row: Row, engine: str) -> str:
     time = milliseconds(seconds)
     if seconds == min(row.seconds.values()):
         time = f"**{time}**"
-    return f"{time} ({row.limit_seconds / seconds:.0%})"
+    return f"{time} ({row.limit_seconds / seconds:.0%})" if row.limited_by else time
+
+
+def _limit(row: Row) -> dict[str, str]:
+    text = f"{milliseconds(row.limit_seconds)}, {row.limited_by}"
+    return {"Limit": text} if row.limited_by else {}
 
 
 def _describe(machine: Machine) -> str:
@@ -104,13 +131,13 @@ def _describe(machine: Machine) -> str:
     return (
         f"{machine.cores} cores of {machine.processor}: {machine.flops / 1e9:.0f} GFLOP/s in "
         f"float32; {', '.join(rates)}.\n{', '.join(engines)}.\n\n"
-        "Median milliseconds a call, and in brackets the share of the machine's limit (Winograd\n"
-        "convolution does less arithmetic than is counted, so it can pass 100%).\n"
+        "Median milliseconds a call, a request or a token. Brackets give the share of the\n"
+        "machine's limit, which Winograd convolution and masked attention can pass.\n"
         "The speed-up is Fusery's over the fastest peer of the row."
     )
 
 
-def _summary(rows: list[Row]) -> list[str]:
+def summary(rows: list[Row]) -> list[str]:
     parts = []
     if compared := [row for row in rows if row.speedup]:
         worst = min(compared, key=lambda row: row.speedup)
@@ -119,7 +146,7 @@ def _summary(rows: list[Row]) -> list[str]:
             f"{len(rows)} rows; minimum **{worst.speedup:.2f}×** ({worst.workload})."
         )
     problems = [
-        f"- {ENGINES[engine].title} on {row.workload}: {problem}"
+        f"- {title(engine)} on {row.workload}: {problem}"
         for row in rows
         for engine, problem in row.problems.items()
     ]

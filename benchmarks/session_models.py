@@ -1,6 +1,5 @@
 """ONNX files as people have them, each with a stream of requests, for `benchmarks.sessions`."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import kokoro_parts, ml_models, models
+from benchmarks.contest import disagreement
 from benchmarks.group_query_decoder import write_smollm2
+from benchmarks.models import kept_model
 from benchmarks.streams import Request, sentences
 
 
@@ -23,9 +24,9 @@ class Case:
     parts: "Case | None" = None  # what is compared, where the whole cannot be
 
     def disagreement(self, ours: list[list[Any]], theirs: list[list[Any]]) -> str | None:
-        pairs = (
-            pair for each in zip(ours, theirs, strict=True) for pair in zip(*each, strict=True)
-        )
+        if list(map(len, ours)) != list(map(len, theirs)):
+            return "it has another number of outputs"
+        pairs = (pair for each in zip(ours, theirs) for pair in zip(*each))
         return next(filter(None, (self._difference(*pair) for pair in pairs)), None)
 
     def _difference(self, result: Any, expected: Any) -> str | None:
@@ -35,29 +36,13 @@ class Case:
             result, expected = (
                 np.array([[row[k] for k in sorted(row)] for row in x]) for x in (result, expected)
             )
-        if (result.shape, result.dtype) != (expected.shape, expected.dtype):
-            return (
-                f"its result is {result.dtype}{result.shape}, not {expected.dtype}{expected.shape}"
-            )
-        if expected.dtype.kind != "f":
-            return None if np.array_equal(result, expected) else "its labels differ"
-        error = np.abs(result - expected).max() / np.abs(expected).max()
-        return None if error <= self.tolerance else f"it is off by {error:.1e} of the largest value"
-
-
-def _kept(name: str, write: Callable[[Path], object]) -> Path:
-    """Written once, in a folder of its own. An interrupted export leaves no model."""
-    folder = models.folder() / name
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        write(draft / "model.onnx")
-        draft.rename(folder)
-    return folder / "model.onnx"
+        if result.dtype != expected.dtype:
+            return f"its result is {result.dtype}, not {expected.dtype}"
+        return disagreement(result, expected, self.tolerance)
 
 
 def _minilm(name: str, rewrite: Callable[[Path, Path], None]) -> Case:
-    path = _kept(name, partial(rewrite, models.minilm().path))
+    path = kept_model(name, partial(rewrite, models.minilm().path))
     return Case(path, sentences(np.random.default_rng(0)))
 
 
@@ -115,7 +100,7 @@ def wav2vec2() -> Case:
 
     random = np.random.default_rng(0)
     requests = [request(48_000), request(16_000), request(32_000, 20_000), request(80_000)]
-    return Case(_kept("wav2vec2-base-masked", write), requests, 1e-3)
+    return Case(kept_model("wav2vec2-base-masked", write), requests, 1e-3)
 
 
 def _cache_names(prefix: str, layers: int) -> list[str]:
@@ -162,11 +147,11 @@ def distilgpt2() -> Case:
         example = torch.ones(2, 3).long(), torch.ones(2, 8).long(), *torch.ones(12, 2, 12, 5, 64)
         _export(Step(), example, path, inputs, outputs)
 
-    return Case(_kept("distilgpt2-with-past", write), _decoding(6, 12, 50257))
+    return Case(kept_model("distilgpt2-with-past", write), _decoding(6, 12, 50257))
 
 
 def smollm2() -> Case:
-    return Case(_kept("smollm2-group-query", write_smollm2), _decoding(30, 3, 49152), 1e-3)
+    return Case(kept_model("smollm2-group-query", write_smollm2), _decoding(30, 3, 49152), 1e-3)
 
 
 def _phonemes(count: int, symbols: int) -> np.ndarray:
@@ -202,7 +187,7 @@ def kokoro() -> Case:
         }
         for count in (20, 8)
     ]
-    cut = _kept("kokoro-parts", partial(kokoro_parts.write, Path(path), requests))
+    cut = kept_model("kokoro-parts", partial(kokoro_parts.write, Path(path), requests))
     given = [{**each, **np.load(cut.with_name(f"{i}.npz"))} for i, each in enumerate(requests)]
     return Case(Path(path), requests, np.inf, parts=Case(cut, given, 1e-3))
 
@@ -212,7 +197,7 @@ def _classical(example: Callable[[], models.Example]) -> Case:
     return Case(made.path, [made.inputs], 1e-3, judging_threads=1)
 
 
-CASES: dict[str, Callable[[], Case]] = {
+NETWORKS: dict[str, Callable[[], Case]] = {
     "minilm_extended": partial(_minilm, "minilm-extended", save_extended),
     "minilm_bert": partial(_minilm, "minilm-bert", save_fused),
     "minilm_4bit": partial(_minilm, "minilm-4bit", save_4bit),
@@ -221,5 +206,5 @@ CASES: dict[str, Callable[[], Case]] = {
     "smollm2": smollm2,
     "piper": piper,
     "kokoro": kokoro,
-    **{name: partial(_classical, example) for name, example in ml_models.MODELS.items()},
 }
+CASES = NETWORKS | {name: partial(_classical, each) for name, each in ml_models.MODELS.items()}

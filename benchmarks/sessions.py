@@ -1,106 +1,75 @@
 """Time InferenceSession against ONNX Runtime's, with only the import changed.
 
-    python -m benchmarks.sessions
-
-Each runs a stream of requests with its default options, in a process of its own. They take turns,
-and a time is the median of the rounds. The exit status is 1 if Fusery fails or disagrees.
+Each runs a stream of requests with its default options, and a time is that of a request. OpenVINO
+races on the networks too. The first call opens the session, compiles unless a cache holds the
+build, and runs the stream. The exit status is 1 if Fusery fails or disagrees.
 """
 
-import argparse
-import fnmatch
 import importlib
-import os
-import statistics
 import sys
-import time
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
+from benchmarks import command
+from benchmarks.contest import Contest, Row, Settings
+from benchmarks.engines import FUSERY, Engines
+from benchmarks.session_models import CASES, NETWORKS, Case
+from benchmarks.stopwatch import Way
+from benchmarks.streams import Request, stream_way
 
-from benchmarks import stopwatch
-from benchmarks.engines import cores
-from benchmarks.processes import Process
-from benchmarks.report import milliseconds, processor
-from benchmarks.session_models import CASES, Case
-
-ENGINES = {"Fusery": "fusery.onnx", "ONNX Runtime": "onnxruntime"}
-_SHORTEST_ROUND = 0.2  # seconds
-_held: dict[str, Any] = {}  # in an engine's process
+ORT = "onnxruntime"
+MODULES = {FUSERY: "fusery.onnx", ORT: "onnxruntime"}
+SETTINGS = Settings(rounds=5, round_seconds=0.2)
 
 
-def results_of(engine: str, case: Case) -> list[list[Any]]:
-    ort = importlib.import_module(ENGINES[engine])
+def prepare(engine: str, case: Case) -> list[Way]:
+    if engine == "openvino":
+        return [stream_way(_on_openvino(case), case.requests)]
+    ort = importlib.import_module(MODULES[engine])
     ort.set_default_logger_severity(3)
-    session = ort.InferenceSession(case.path)
-    _held.update(session=session, requests=case.requests)
+    timed = judged = ort.InferenceSession(case.path)
     if case.judging_threads:
         options = ort.SessionOptions()
         options.intra_op_num_threads = case.judging_threads
-        session = ort.InferenceSession(case.path, options)
-    return [session.run(None, request) for request in case.requests]
+        judged = ort.InferenceSession(case.path, options)
+    return [stream_way(partial(timed.run, None), case.requests, partial(judged.run, None))]
 
 
-def time_round() -> float:
-    """Seconds for a request, on average."""
-    session, requests = _held["session"], _held["requests"]
+def _on_openvino(case: Case) -> Any:
+    from benchmarks.engines.on_openvino import request_for
 
-    def stream() -> None:
-        for request in requests:
-            session.run(None, request)
+    call = request_for(case.path)
 
-    seconds = statistics.median(stopwatch.repeat(stream, _SHORTEST_ROUND))
-    stopwatch.wait_until_quiet()
-    return seconds / len(requests)
+    def run(request: Request) -> Any:
+        return call.infer(request, share_inputs=True).to_tuple()
 
-
-def race(case: Case, rounds: int) -> tuple[list[float], float, str | None]:
-    """Each engine's time, Fusery's for its first pass, and how its results differ if they do."""
-    with ExitStack() as stack:
-        engines = {each: stack.enter_context(Process()) for each in ENGINES}
-        results, starts = [], []
-        for engine, process in engines.items():
-            starts.append(time.perf_counter())
-            results.append(process.call("benchmarks.sessions:results_of", engine, case))
-        times = [
-            [process.call("benchmarks.sessions:time_round") for process in engines.values()]
-            for _ in range(rounds)
-        ]
-    problem = case.disagreement(*results) or (case.parts and check(case.parts))
-    return np.median(times, 0).tolist(), starts[1] - starts[0], problem
+    return run
 
 
 def check(case: Case) -> str | None:
-    problem = case.disagreement(*(results_of(engine, case) for engine in ENGINES))
-    _held.clear()
+    """How Fusery's results differ from ONNX Runtime's, if they do."""
+    problem = case.disagreement(*(prepare(engine, case)[0].result() for engine in MODULES))
     return problem or (case.parts and check(case.parts))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.sessions", description=__doc__)
-    parser.add_argument("models", nargs="*", default=["*"], help=f"of {', '.join(CASES)}")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    os.environ.pop("FUSERY_THREADS", None)
-    print(f"{cores()} cores of {processor()}. Milliseconds a request.")
-    print(f"{'':20} {'Fusery':>9} {'ONNX Runtime':>13} {'speed':>6}  first pass")
-    speeds, failed = [], False
-    for name, case in CASES.items():
-        if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.models):
-            times, first, problem = race(case(), arguments.rounds)
-            speeds.append(times[1] / times[0])
-            ours, theirs = map(milliseconds, times)
-            wrong = f"  WRONG: {problem}" if problem else ""
-            print(
-                f"{name:20} {ours:>9} {theirs:>13} {speeds[-1]:5.2f}× {first:9.0f} s{wrong}",
-                flush=True,
-            )
-            failed |= problem is not None
-    if not speeds:
-        parser.error("no model has such a name")
-    print(f"Geometric mean: {statistics.geometric_mean(speeds):.2f}×")
-    return int(failed)
+def rows(
+    names: Sequence[str], engines: Engines, settings: Settings, with_openvino: bool = True
+) -> Iterator[Row]:
+    for name in names:
+        case = CASES[name]()
+        peers = [ORT, "openvino"] if with_openvino and name in NETWORKS else [ORT]
+        contest = Contest(name, engines.of([*peers, FUSERY]), settings)
+        contest.prepare("benchmarks.sessions:prepare", case, first_call=True)
+        contest.check(case.disagreement)
+        if problem := case.parts and check(case.parts):
+            contest.disqualify(FUSERY, problem)
+        row = contest.run()
+        if speedup := row.over(ORT):
+            row.notes["Over ONNX Runtime"] = f"{speedup:.2f}×"
+        yield row
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    options = command.Parser("benchmarks.sessions", __doc__, CASES).read()
+    sys.exit(command.run(rows, options, SETTINGS))

@@ -5,42 +5,68 @@ import os
 import pkgutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from benchmarks.engines import ENGINES
-from benchmarks.workloads import Training, Workload
-
-_ways: list[Callable[[], np.ndarray]] = []
+LONG_CALL = 0.1  # seconds, beside which sleeping threads and cold caches are nothing
 
 
-def prepare(engine: str, workload: Workload) -> list[np.ndarray]:
-    """Compile the workload. Gives the result of each way to run it, for checking."""
-    _ways.clear()
+@dataclass(frozen=True)
+class Way:
+    """One way in which an engine can run a workload."""
+
+    call: Callable[..., Any]
+    result: Callable[[], Any]  # for checking
+    arguments: Callable[[], Sequence[Any]] = tuple  # made for each call, which is not timed
+    count: int = 1  # of the requests or tokens in a call
+
+
+held: list[Way] = []
+
+
+def prepare(function: str, *arguments: Any) -> list[Any]:
+    """Hold the ways that "module:function" gives. Gives the result of each."""
+    held.clear()
     gc.collect()
-    functions = pkgutil.resolve_name(f"benchmarks.engines.{ENGINES[engine].prepare}")(workload)
-    inputs = workload.inputs() if functions else []
-    _ways.extend(partial(function, *inputs) for function in functions)
-    if isinstance(workload, Training):  # how the loss falls shows that the update is right
-        losses = [np.array([float(way()) for _ in range(4)]) for way in _ways]
-        results = [np.append(each[0], 10 * np.diff(each)) for each in losses]
-    else:
-        results = [np.array(way()) for way in _ways]
+    held.extend(pkgutil.resolve_name(function)(*arguments))
+    return results()
+
+
+def results() -> list[Any]:
+    found = [way.result() for way in held]
     wait_until_quiet()
-    return results
+    return found
 
 
-def time_round(way: int, seconds: float, realtime: bool) -> float:
-    """The median time of a call, over about that many seconds."""
-    call = _ways[way]
+def time_round(number: int, seconds: float, realtime: bool) -> float:
+    return time_way(held[number], seconds, realtime)
+
+
+def time_way(way: Way, seconds: float, realtime: bool) -> float:
+    """The median time of a call, a request or a token, over about that many seconds."""
     with priority(realtime):
-        repeat(call, seconds / 3)  # wakes the threads, and fills the caches
-        times = repeat(call, seconds)
+        times = repeat(
+            way.call, seconds / 3, way.arguments
+        )  # wakes the threads, and fills the caches
+        if times[0] < LONG_CALL:
+            times = repeat(way.call, seconds, way.arguments)
     wait_until_quiet()
-    return statistics.median(times)
+    return statistics.median(times) / way.count
+
+
+def repeat(
+    call: Callable[..., Any], seconds: float, arguments: Callable[[], Sequence[Any]] = tuple
+) -> list[float]:
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        given = arguments()
+        start = time.perf_counter()
+        call(*given)
+        times.append(time.perf_counter() - start)
+    return times
 
 
 @contextmanager
@@ -69,15 +95,6 @@ def _schedule_threads(policy: int, level: "os.sched_param") -> None:
     for thread in os.listdir("/proc/self/task"):
         with suppress(ProcessLookupError):
             os.sched_setscheduler(int(thread), policy, level)
-
-
-def repeat(call: Callable[[], object], seconds: float) -> list[float]:
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or not times:
-        call()
-        times.append(time.perf_counter() - start)
-    return times
 
 
 def wait_until_quiet() -> None:

@@ -1,27 +1,23 @@
-"""Time one build on seeded streams of requests of mixed sizes: python -m benchmarks.streams
+"""Time one build on seeded streams of requests of mixed sizes.
 
-The peers are ONNX Runtime and OpenVINO. Engines take turns, each in a process of its own, and a
-time is the median of the rounds. The exit status is 1 if Fusery fails or disagrees.
+The peers are ONNX Runtime and OpenVINO, and a time is that of a request. The exit status is 1 if
+Fusery fails or disagrees.
 """
 
-import argparse
-import fnmatch
-import os
-import statistics
 import sys
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from benchmarks import models, quantized_models, stopwatch
-from benchmarks.engines import cores
-from benchmarks.processes import Process
-from benchmarks.race import disagreement
-from benchmarks.report import milliseconds, processor
+from benchmarks import command, models, quantized_models
+from benchmarks.contest import Contest, Row, Settings, disagreement
+from benchmarks.engines import FUSERY, Engines, cores
+from benchmarks.stopwatch import Way
+
+SETTINGS = Settings(rounds=7)
 
 Request = dict[str, np.ndarray]
 
@@ -30,7 +26,7 @@ Request = dict[str, np.ndarray]
 class Stream:
     model: Callable[[], models.Example]  # with open dims
     requests: Callable[[np.random.Generator], list[Request]]
-    peers: tuple[str, ...] = ("ONNX Runtime", "OpenVINO")
+    peers: tuple[str, ...] = ("onnxruntime", "openvino")
     is_quantized: bool = False
 
 
@@ -61,7 +57,7 @@ STREAMS = {
     "minilm_1x128": Stream(
         models.open_minilm,
         lambda _: [models.minilm().inputs] * 10,
-        peers=("Fusery, fixed",),
+        peers=("fixed",),
     ),
     "resnet50": Stream(models.open_resnet50, images(*((n, 224, 224) for n in (1, 1, 2, 1, 5, 1)))),
     "segformer": Stream(
@@ -109,79 +105,53 @@ def on_openvino(model: models.Example, first: Request) -> Callable[[Request], np
 
 
 ENGINES = {
-    "Fusery": on_fusery,
-    "Fusery, fixed": on_fixed_fusery,
-    "ONNX Runtime": on_onnxruntime,
-    "ONNX Runtime, unoptimised": partial(on_onnxruntime, optimize=False),
-    "OpenVINO": on_openvino,
+    FUSERY: on_fusery,
+    "fixed": on_fixed_fusery,
+    "onnxruntime": on_onnxruntime,
+    "unoptimised": partial(on_onnxruntime, optimize=False),
+    "openvino": on_openvino,
 }
-_held = {}  # in an engine's process
 
 
-def prepare(engine: str, name: str) -> list[np.ndarray]:
-    _held.clear()
-    requests = STREAMS[name].requests(np.random.default_rng(0))
-    run = ENGINES[engine](STREAMS[name].model(), requests[0])
-    _held.update(run=run, requests=requests)
-    return [np.array(run(request)) for request in requests]
-
-
-def time_round(realtime: bool) -> float:
-    """Seconds for a request, on average."""
-    run, requests = _held["run"], _held["requests"]
-    with stopwatch.priority(realtime):
-        run(requests[0])  # wakes the threads
-        start = time.perf_counter()
+def stream_way(
+    run: Callable[[Request], Any],
+    requests: list[Request],
+    judged: Callable[[Request], Any] | None = None,
+) -> Way:
+    def serve() -> None:
         for request in requests:
             run(request)
-        seconds = time.perf_counter() - start
-    stopwatch.wait_until_quiet()
-    return seconds / len(requests)
+
+    return Way(serve, lambda: list(map(judged or run, requests)), count=len(requests))
 
 
-def race(name: str, rounds: int, realtime: bool) -> tuple[dict[str, float], str | None]:
-    """Each engine's time, and how Fusery's results differ from the first peer's, if they do."""
-    with ExitStack() as stack:
-        engines = {
-            each: stack.enter_context(Process()) for each in ("Fusery", *STREAMS[name].peers)
-        }
-        ours, theirs, *_ = (
-            process.call("benchmarks.streams:prepare", engine, name)
-            for engine, process in engines.items()
-        )
-        times = {engine: [] for engine in engines}
-        for _ in range(rounds):
-            for engine, process in engines.items():
-                times[engine].append(process.call("benchmarks.streams:time_round", realtime))
-    medians = {engine: statistics.median(each) for engine, each in times.items()}
-    return medians, check(name, ours, theirs)
+def prepare(engine: str, name: str) -> list[Way]:
+    requests = STREAMS[name].requests(np.random.default_rng(0))
+    return [stream_way(ENGINES[engine](STREAMS[name].model(), requests[0]), requests)]
+
+
+def results_of(engine: str, name: str) -> list[np.ndarray]:
+    return prepare(engine, name)[0].result()
 
 
 def check(name: str, ours: list[np.ndarray], theirs: list[np.ndarray]) -> str | None:
     if STREAMS[name].is_quantized:
-        plain = prepare("ONNX Runtime, unoptimised", name)
-        return quantized_models.disagreement(ours, theirs, plain)
+        return quantized_models.disagreement(ours, theirs, results_of("unoptimised", name))
     return next(filter(None, map(disagreement, ours, theirs)), None)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.streams", description=__doc__)
-    parser.add_argument("streams", nargs="*", default=["*"], help=f"of {', '.join(STREAMS)}")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--realtime", action="store_true", help="time at real-time priority")
-    arguments = parser.parse_args()
-    os.environ.pop("FUSERY_THREADS", None)
-    print(f"{cores()} cores of {processor()}. Milliseconds a request.")
-    failed = False
-    for name in STREAMS:
-        if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.streams):
-            times, problem = race(name, arguments.rounds, arguments.realtime)
-            speedup = min(times[peer] for peer in STREAMS[name].peers) / times["Fusery"]
-            listed = ", ".join(f"{engine} {milliseconds(each)}" for engine, each in times.items())
-            print(f"{name:20} {speedup:.2f}×  {listed}{f'; WRONG: {problem}' if problem else ''}")
-            failed |= problem is not None
-    return int(failed)
+def rows(names: Sequence[str], engines: Engines, settings: Settings) -> Iterator[Row]:
+    """Only Fusery is checked, against the first peer."""
+    for name in names:
+        peers = STREAMS[name].peers
+        contest = Contest(name, engines.of([FUSERY, *peers]), settings)
+        contest.prepare("benchmarks.streams:prepare", name)
+        ours, theirs = (contest.results.get((engine, 0)) for engine in (FUSERY, peers[0]))
+        if ours and (problem := check(name, ours, theirs) if theirs else "nothing can check it"):
+            contest.disqualify(FUSERY, problem)
+        yield contest.run()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    options = command.Parser("benchmarks.streams", __doc__, STREAMS).read()
+    sys.exit(command.run(rows, options, SETTINGS))

@@ -7,6 +7,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ALONE = {"PYTHONPATH": ""}  # nothing of the checkout
+RELEASE = "f9e043d"
+
+
+def unpack_release(folder):
+    folder.mkdir(exist_ok=True)
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    subprocess.run(["tar", "--extract"], input=archive, cwd=folder, check=True)
 
 
 def build_wheel(source, folder):

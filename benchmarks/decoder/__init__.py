@@ -5,16 +5,23 @@ the ways in which it can run, of which the fastest counts. A way is a function o
 how many came before them. It gives the scores after the last one, or with `every` after each.
 """
 
-import os
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.engines.exports import CACHE
+from benchmarks.files import CACHE, kept
 
 FORMATS = {"float32": "F32", "int8": "Q8_0", "int4": "Q4_0"}  # ours, and llama.cpp's beside it
-ENGINES = {"fusery": "Fusery", "llama_cpp": "llama.cpp"}
+ENGINES = ("fusery", "llama_cpp")
 SESSION = "benchmarks.decoder.session"
+
+PROMPT, ANSWER, LATE = 128, 64, 1500
+# The tokens before those that are timed, the tokens in all, and those in each call
+PHASES = {
+    "prompt": (0, PROMPT, PROMPT),
+    "decode": (PROMPT, PROMPT + ANSWER, 1),
+    "late": (LATE, LATE + ANSWER // 2, 1),
+}
 
 
 def engine(name: str):
@@ -22,9 +29,4 @@ def engine(name: str):
 
 
 def cached(model: str, name: str, write: Callable[[Path], None]) -> Path:
-    path = CACHE / f"{model.strip('/').replace('/', '--')}-{name}"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        write(partial := path.with_name(f"{path.name}.{os.getpid()}"))
-        partial.replace(path)
-    return path
+    return kept(CACHE / f"{model.strip('/').replace('/', '--')}-{name}", write)

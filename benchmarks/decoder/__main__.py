@@ -7,31 +7,22 @@ start    seconds to the first token, cold and from a tag, and peak memory
 The exit status is 1 if the engines disagree, or if a format of ours is worse than llama.cpp's.
 """
 
-import argparse
-import os
 import pkgutil
 import sys
 
-from benchmarks.decoder import ENGINES, FORMATS
-from benchmarks.decoder.speed import PHASES
+from benchmarks import command
+from benchmarks.decoder import ENGINES, FORMATS, PHASES
 from examples import chat
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.decoder",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = command.Parser("benchmarks.decoder", __doc__)
     parser.add_argument("what", nargs="?", default="speed", choices=["speed", "quality", "start"])
     parser.add_argument("--model", default=chat.MODEL, help="a name on the model hub, or a folder")
     for name, choices in (("formats", FORMATS), ("engines", ENGINES), ("phases", PHASES)):
         parser.add_argument(f"--{name}", nargs="+", default=list(choices), choices=choices)
-    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=4096, help="of text, for quality")
-    parser.add_argument("--realtime", action="store_true", help="time at real-time priority")
-    options = parser.parse_args()
-    os.environ.pop("FUSERY_THREADS", None)
+    options = parser.read()
     return int(not pkgutil.resolve_name(f"benchmarks.decoder.{options.what}:report")(options))
 
 

@@ -2,13 +2,13 @@
 
 import re
 from argparse import Namespace
-from contextlib import ExitStack
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
 from benchmarks.decoder import ENGINES, FORMATS, SESSION
-from benchmarks.processes import Process
+from benchmarks.engines import Engines, title
 from examples import chat
 
 PASSAGE = 512  # tokens
@@ -40,17 +40,18 @@ def measure(engine: str, options: Namespace) -> dict[str, tuple[float, float]]:
     """For each narrow format, its divergence and its bits a weight."""
     narrow = [format for format in options.formats if format != "float32"]
     found = {format: [] for format in narrow}
-    with ExitStack() as stack:
-        held = {format: stack.enter_context(Process()) for format in ("float32", *narrow)}
-        sizes = {
-            format: process.call(f"{SESSION}:prepare", engine, options.model, format, True)[1]
-            for format, process in held.items()
-        }
+    with Engines() as held:
+
+        def ask(format: str, function: str, argument: object) -> Any:
+            return held[format].call(
+                f"{SESSION}:{function}", engine, options.model, format, argument
+            )
+
+        sizes = {format: ask(format, "weight_bytes", True) for format in ("float32", *narrow)}
         for ids in passages(options.model, max(options.tokens // PASSAGE, 1)):
-            exact = held["float32"].call(f"{SESSION}:scores", 0, ids)
+            exact = ask("float32", "all_scores", ids)
             for format in narrow:
-                scores = held[format].call(f"{SESSION}:scores", 0, ids)
-                found[format].append(divergence(exact, scores))
+                found[format].append(divergence(exact, ask(format, "all_scores", ids)))
     return {each: (np.mean(found[each]), 32 * sizes[each] / sizes["float32"]) for each in narrow}
 
 
@@ -61,6 +62,6 @@ def report(options: Namespace) -> bool:
     for engine, formats in results.items():
         for format, (nats, bits) in formats.items():
             name = format if engine == "fusery" else FORMATS[format]
-            print(f"{ENGINES[engine]:10} {name:5} {nats:.5f} at {bits:.3f} bits")
+            print(f"{title(engine):10} {name:5} {nats:.5f} at {bits:.3f} bits")
     ours, theirs = (results.get(engine, {}) for engine in ENGINES)
     return all(np.less_equal(ours[each], theirs[each]).all() for each in ours.keys() & theirs)

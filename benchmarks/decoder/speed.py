@@ -1,87 +1,55 @@
-"""Tokens a second. Engines take turns, and a figure is the median of the rounds."""
+"""The time of a token: in a prompt, after it, and late in a conversation."""
 
-import statistics
 from argparse import Namespace
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from benchmarks import limits
+from benchmarks import command, limits
+from benchmarks.contest import Contest, Row, Settings
 from benchmarks.decoder import ENGINES, SESSION
 from benchmarks.decoder.quality import divergence
-from benchmarks.engines import cores
-from benchmarks.processes import Process
-from benchmarks.report import processor
+from benchmarks.engines import Engines
 from examples import chat
 
-PROMPT, ANSWER, LATE = 128, 64, 1500
-# The tokens before those that are timed, the tokens in all, and those in each call
-PHASES = {
-    "prompt": (0, PROMPT, PROMPT),
-    "decode": (PROMPT, PROMPT + ANSWER, 1),
-    "late": (LATE, LATE + ANSWER // 2, 1),
-}
+SETTINGS = Settings(rounds=5, round_seconds=0.1)
 AGREEMENT = {"float32": 0.001, "int8": 0.05, "int4": 1.0}  # in nats, between the engines
 
 
-def race(format: str, options: Namespace) -> tuple[dict[str, dict[str, float]], int, bool]:
-    """Each engine's rate in each phase, the bytes of the weights, and whether the engines agree."""
-    vocabulary = chat.read_config(options.model)["vocab_size"]
-    ids = np.random.default_rng(0).integers(0, vocabulary, chat.ROOM)
-    rates, ways, sizes = {}, [], []
-    with ExitStack() as stack:
-        for engine in options.engines:
-            process = stack.enter_context(Process())
-            count, size = process.call(f"{SESSION}:prepare", engine, options.model, format, False)
-            ways += [(engine, process, way) for way in range(count)]
-            sizes.append(size)
-        first, *others = (
-            each.call(f"{SESSION}:scores", way, ids[:PROMPT]) for _, each, way in ways
-        )
-        for phase in options.phases:
-            rates[phase] = _best_rates(ways, ids, phase, options)
-    return rates, sizes[0], all(divergence(first, each) < AGREEMENT[format] for each in others)
+def rows(
+    names: Sequence[str],
+    engines: Engines,
+    settings: Settings,
+    model: str = chat.MODEL,
+    chosen: Sequence[str] = ENGINES,
+) -> Iterator[Row]:
+    """A name is a format and a phase, such as "int8 prompt"."""
+    for name in names:
+        format, phase = name.split()
+        contest = Contest(name, engines.of(reversed(chosen)), settings)
+        # Not side by side: llama.cpp's threads spin at each barrier, whoever else needs the core.
+        contest.prepare(f"{SESSION}:prepare", model, format, phase, first_call=True)
+        contest.check(partial(_disagreement, AGREEMENT[format]))
+        row = contest.run()
+        rates = [f"{1 / row.seconds[engine]:,.1f}" for engine in chosen if engine in row.seconds]
+        row.notes = {"Tokens a second": " to ".join(rates)}
+        if phase == "decode" and chosen[0] in row.seconds:  # which reads each weight once
+            size = engines[chosen[0]].call(
+                f"{SESSION}:weight_bytes", chosen[0], model, format, False
+            )
+            row.limit_seconds = size / limits.bandwidth(size, settings.realtime)
+            row.limited_by = "bandwidth"
+        yield row
 
 
-def _best_rates(ways: list, ids: np.ndarray, phase: str, options: Namespace) -> dict[str, float]:
-    at, end, each = PHASES[phase]
-    for _, process, way in ways if at else ():
-        process.call(f"{SESSION}:scores", way, ids[:at])
-    rounds = [
-        [
-            p.call(f"{SESSION}:rate", way, ids[:end], at, each, options.realtime)
-            for _, p, way in ways
-        ]
-        for _ in range(options.rounds)
-    ]
-    best = {}
-    for (engine, _, _), rates in zip(ways, zip(*rounds)):
-        best[engine] = max(best.get(engine, 0), statistics.median(rates))
-    return best
+def _disagreement(most: float, scores: np.ndarray, expected: np.ndarray) -> str | None:
+    nats = divergence(scores, expected)
+    return None if nats < most else f"its scores diverge by {nats:.2g} nats"
 
 
 def report(options: Namespace) -> bool:
     """Whether the engines agree."""
-    print(f"{cores()} cores of {processor()}. Tokens a second; 'late' is at position {LATE:,}.")
-    speedups, all_agree = [], True
-    for format in options.formats:
-        rates, size, agree = race(format, options)
-        bandwidth = limits.bandwidth(size, options.realtime)
-        for phase, by_engine in rates.items():
-            cells = [
-                f"{ENGINES[engine]} {rate:.1f}"
-                + (f" ({rate * size / bandwidth:.0%} of bandwidth)" if phase == "decode" else "")
-                for engine, rate in by_engine.items()
-            ]
-            if len(by_engine) == len(ENGINES):
-                speedup = by_engine["fusery"] / by_engine["llama_cpp"]
-                speedups += [speedup] if phase != "late" else []
-                cells.insert(0, f"{speedup:.2f}×")
-            print(
-                f"{format:8} {phase:7}", *cells, *([] if agree else ["WRONG"]), sep="  ", flush=True
-            )
-        all_agree &= agree
-    if speedups:
-        mean = statistics.geometric_mean(speedups)
-        print(f"Prompts and decoding: geometric mean {mean:.2f}×, least {min(speedups):.2f}×")
-    return all_agree
+    options.names = [f"{format} {phase}" for format in options.formats for phase in options.phases]
+    chosen = [engine for engine in ENGINES if engine in options.engines]
+    return not command.run(partial(rows, model=options.model, chosen=chosen), options, SETTINGS)

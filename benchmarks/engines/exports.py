@@ -4,19 +4,16 @@ They are made in a separate process, so that no engine is timed with another one
 """
 
 import hashlib
-import os
-import tempfile
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.engines import ENGINES, FUSERY
+from benchmarks.engines import ENGINES, FUSERY, RELEASE
+from benchmarks.files import CACHE, kept
 from benchmarks.models import Example
 from benchmarks.processes import Process
 from benchmarks.workloads import Model, Workload
-
-CACHE = Path(os.environ.get("FUSERY_BENCH_CACHE", Path.home() / ".cache" / "fusery-benchmarks"))
 
 _exporter = Process(daemon=True)
 
@@ -38,13 +35,7 @@ def stablehlo_file(workload: Workload) -> Path:
 
 
 def cached(workload: Workload, suffix: str, write: Callable[[Path], None]) -> Path:
-    path = cache_path(workload, suffix)
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            draft = Path(folder) / path.name
-            write(draft)
-            draft.rename(path)
-    return path
+    return kept(cache_path(workload, suffix), write)
 
 
 def cache_path(workload: Workload, suffix: str) -> Path:
@@ -59,7 +50,7 @@ def versions() -> dict[str, str]:
     """Of each engine that is installed."""
     found = {}
     for name, engine in ENGINES.items():
-        if distributions := list(metadata.distributions(name=engine.package)):
+        if name != RELEASE and (distributions := list(metadata.distributions(name=engine.package))):
             found[name] = distributions[0].version
     return found
 

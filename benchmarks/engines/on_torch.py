@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from benchmarks.engines import cores
-from benchmarks.engines.exports import CACHE
+from benchmarks.files import CACHE
 from benchmarks.programs import with_torch
 from benchmarks.workloads import LEARNING_RATE, Model, Training
 

@@ -1,84 +1,88 @@
-"""What runs inside an engine's process: it holds one program at a time, and times it."""
+"""Each engine's ways to run a program, and their race."""
 
-import statistics
-import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from benchmarks import stopwatch
+from benchmarks.contest import Contest, Row, Settings, disagreement
+from benchmarks.engines import FUSERY, Engines
 from benchmarks.science import PROGRAMS, algebra, discrete, dynamics, fields  # noqa: F401
+from benchmarks.stopwatch import Way
 
-Way = Callable[..., Any]
-_ways: list[Way] = []
-_arguments: list[Any] = []
+SETTINGS = Settings(rounds=5, round_seconds=0.05, compile_seconds=120)
+TOLERANCE = 1e-8
+
+Function = Callable[..., Any]
+Fresh = Callable[[], list[Any]]  # gives arguments that no call has written to
 
 
-def on_fusery(name: str) -> list[Way]:
+def on_fusery(function: Function, fresh: Fresh) -> list[Function]:
     import fusery as fy
 
-    return [fy.jit(PROGRAMS[name].function)]
+    return [fy.jit(function)]
 
 
-def on_numba(name: str) -> list[Way]:
+def on_numba(function: Function, fresh: Fresh) -> list[Function]:
     """With its own threads for whole-array expressions, and without."""
     import numba
 
     warnings.simplefilter("ignore", numba.NumbaWarning)
-    ways = []
+    found = []
     for parallel in (False, True):
         with suppress(numba.NumbaError, AssertionError):  # its threads cannot broadcast
-            way = numba.njit(PROGRAMS[name].function, parallel=parallel, cache=not parallel)
-            way(*_fresh())
-            ways.append(way)
-    return ways
+            twin = FunctionType(
+                function.__code__, function.__globals__, None, function.__defaults__
+            )
+            twin.__qualname__ += f"_{parallel}"  # its cache goes by the name, and not by options
+            compiled = numba.njit(twin, parallel=parallel, cache=True)
+            compiled(*fresh())
+            found.append(compiled)
+    return found
 
 
-def on_jax(name: str) -> list[Way]:
+def on_jax(function: Function, fresh: Fresh) -> list[Function]:
     import jax
 
     from benchmarks.science import on_jax
 
-    if not hasattr(on_jax, name):
+    if not hasattr(on_jax, function.__name__):
         return []
-    numbers = [i for i, x in enumerate(_arguments) if not isinstance(x, np.ndarray)]
-    compiled = jax.jit(getattr(on_jax, name), static_argnums=numbers)
+    numbers = [i for i, x in enumerate(fresh()) if not isinstance(x, np.ndarray)]
+    compiled = jax.jit(getattr(on_jax, function.__name__), static_argnums=numbers)
     return [lambda *arguments: np.asarray(compiled(*arguments))]
 
 
-ENGINES: dict[str, Callable[[str], list[Way]]] = {
-    "Fusery": on_fusery,
-    "NumPy": lambda name: [PROGRAMS[name].function],
-    "Numba": on_numba,
-    "JAX": on_jax,
+ENGINES: dict[str, Callable[[Function, Fresh], list[Function]]] = {
+    "numpy": lambda function, fresh: [function],
+    "numba": on_numba,
+    "jax": on_jax,
+    FUSERY: on_fusery,
 }
 
 
-def prepare(engine: str, name: str) -> list[tuple[np.ndarray, float]]:
-    """For each way, its result, and the seconds that its first call took."""
-    _arguments[:] = PROGRAMS[name].arguments(np.random.default_rng(0))
-    _ways[:] = ENGINES[engine](name)
-    firsts = [_timed(way) for way in _ways]
-    stopwatch.wait_until_quiet()
-    return [(np.asarray(result), seconds) for result, seconds in firsts]
+def prepare(engine: str, name: str) -> list[Way]:
+    arguments = PROGRAMS[name].arguments(np.random.default_rng(0))
+
+    def fresh() -> list[Any]:
+        return [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
+
+    def result(call: Function) -> np.ndarray:
+        return np.asarray(call(*fresh()))
+
+    calls = ENGINES[engine](PROGRAMS[name].function, fresh)
+    return [Way(call, partial(result, call), fresh) for call in calls]
 
 
-def time_round(way: int, seconds: float, realtime: bool) -> float:
-    times: list[float] = []
-    with stopwatch.priority(realtime):
-        while sum(times) < seconds:
-            times.append(_timed(_ways[way])[1])
-    stopwatch.wait_until_quiet()
-    return statistics.median(times)
-
-
-def _fresh() -> list[Any]:
-    return [x.copy() if isinstance(x, np.ndarray) else x for x in _arguments]
-
-
-def _timed(way: Way) -> tuple[Any, float]:
-    arguments, start = _fresh(), time.perf_counter()
-    return way(*arguments), time.perf_counter() - start
+def rows(
+    names: Sequence[str], engines: Engines, settings: Settings, without: Collection[str] = ()
+) -> Iterator[Row]:
+    for name in names:
+        contest = Contest(name, engines.of(x for x in ENGINES if x not in without), settings)
+        contest.prepare(f"{__name__}:prepare", name, first_call=True)
+        contest.check(partial(disagreement, tolerance=TOLERANCE))
+        yield contest.run()

@@ -1,38 +1,39 @@
-"""What runs inside a backend's process: it holds one workload at a time, and times it."""
+"""What runs inside a backend's process."""
 
 import itertools
-import os
-import statistics
 from collections.abc import Callable
 
 import numpy as np
 import torch
 import transformers
 
-from benchmarks import stopwatch
-from benchmarks.engines.exports import CACHE
-from benchmarks.torch_compile import TRAININGS, Settings, workloads
+from benchmarks.engines import on_torch  # noqa: F401, for its cache and its threads
+from benchmarks.stopwatch import Way
+from benchmarks.torch_compile import TRAININGS, Variant, workloads
 
-os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(CACHE / "inductor"))
 transformers.logging.set_verbosity_error()
-_held: list[Callable[[], torch.Tensor]] = []
 
 
-def prepare(backend: str | None, name: str, settings: Settings) -> np.ndarray:
-    """Gives a model's first output, or a training's losses. With no backend, it runs eagerly."""
-    _held.clear()
-    torch.compiler.reset()
-    torch._inductor.config.freezing = settings.freezing
+def prepare(backend: str | None, name: str, variant: Variant) -> list[Way]:
+    """A result is a model's first output, or a step's loss. With no backend, it runs eagerly."""
     torch.manual_seed(0)
-    model, *rest = getattr(workloads, name)(settings)
+    model, *rest = getattr(workloads, name)(variant)
     model.train(name in TRAININGS)
     if backend:
-        model = torch.compile(model, backend=backend, fullgraph=True, dynamic=settings.dynamic)
+        torch.compiler.reset()
+        torch._inductor.config.freezing = variant.freezing
+        model = torch.compile(model, backend=backend, fullgraph=True, dynamic=variant.dynamic)
     if name in TRAININGS:
-        _held.append(step := _trainer(model, *rest))
-        return np.array([step().item() for _ in range(settings.steps)])
-    _held.append(call := torch.no_grad()(lambda: model(**rest[0])[0]))
-    return call().numpy()
+        call = _trainer(model, *rest)
+    else:
+        call = torch.no_grad()(lambda: model(**rest[0])[0])
+    return [Way(call, lambda: call().detach().numpy())]
+
+
+def results_of(backend: str | None, name: str, variant: Variant) -> np.ndarray:
+    """Of one call of a model, or of all the steps of a training."""
+    [way] = prepare(backend, name, variant)
+    return np.array([way.result() for _ in range(variant.steps if name in TRAININGS else 1)])
 
 
 def _trainer(model, batches, optimizer) -> Callable[[], torch.Tensor]:
@@ -46,11 +47,3 @@ def _trainer(model, batches, optimizer) -> Callable[[], torch.Tensor]:
         return loss
 
     return step
-
-
-def time_round(seconds: float, realtime: bool) -> float:
-    with stopwatch.priority(realtime):
-        _held[0]()  # wakes the threads
-        times = stopwatch.repeat(_held[0], seconds)
-    stopwatch.wait_until_quiet()
-    return statistics.median(times)

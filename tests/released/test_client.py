@@ -1,17 +1,14 @@
 """A client installed from a release works against today's service, and reads today's files."""
 
-import subprocess
-
 import numpy as np
 import pytest
 
 import fusery as fy
 from fusery.service.calls import SubmitBuild
 from fusery_registry.access.actor import Actor
-from tests.environments import ROOT, Environment, build_wheel
+from tests.environments import Environment, build_wheel, unpack_release
 from tests.networks import positive_rows
 
-RELEASE = "f9e043d"
 SESSION = """
 import numpy as np, fusery as fy
 from fusery import schedule as fs
@@ -61,9 +58,7 @@ for read, what in (fy.load, "new/open:prod"), (fy.load, "open.fsy"), (fy.Graph.f
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    source = tmp_path_factory.mktemp("source")
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-    subprocess.run(["tar", "--extract"], input=archive, cwd=source, check=True)
+    unpack_release(source := tmp_path_factory.mktemp("source"))
     return Environment(tmp_path_factory.mktemp("released"), build_wheel(source, source / "dist"))
 
 

@@ -39,7 +39,7 @@ def test_a_stock_export_matches_onnx_runtime(name):
 
 @pytest.mark.parametrize("name", [n for n, each in streams.STREAMS.items() if each.is_quantized])
 def test_a_quantised_model_is_as_close_as_onnx_runtimes_own_optimisations(name):
-    ours, theirs = (streams.prepare(engine, name) for engine in ("Fusery", "ONNX Runtime"))
+    ours, theirs = (streams.results_of(engine, name) for engine in ("fusery", "onnxruntime"))
     assert streams.check(name, ours, theirs) is None
 
 

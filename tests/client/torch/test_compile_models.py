@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from benchmarks.torch_compile import MODELS, Settings
+from benchmarks.torch_compile import MODELS, Variant
 
 pytestmark = pytest.mark.slow
 
 
-def results(name, **settings):
+def results(name, **variant):
     from benchmarks.torch_compile import session
 
     return [
-        session.prepare(each, name, Settings(layers=1, **settings)) for each in ("fusery", None)
+        session.results_of(each, name, Variant(layers=1, **variant)) for each in ("fusery", None)
     ]
 
 
