@@ -1,4 +1,4 @@
-"""Maps and row programs on a CPU: long extremes, and results that are written past the cache."""
+"""Maps and row programs on a CPU: extremes, pipelines, and results written past the cache."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,8 @@ import fusery as fy
 from fusery import targets
 from fusery.options import Options
 from fusery_compiler import driver
+from fusery_compiler.backends.cpu.phases import phases_of
+from fusery_compiler.ir import dialect
 
 RNG = np.random.default_rng(0)
 RUNNABLE = [target for target in targets.runnable() if target not in targets.EXTENDED]
@@ -27,6 +29,60 @@ def test_the_extremes_of_a_row_show_a_nan_from_any_place(dtype, target):
     x[np.arange(300, 600), np.arange(300)] = RNG.choice([-np.inf, np.inf, 9, -9], 300)
     run = fy.Client().compile(fy.trace(lambda x: (x.max(1), x.min(1)), x), target).load()
     np.testing.assert_array_equal(run(x), (x.max(1), x.min(1)))
+
+
+def softmax(x):
+    terms = np.exp(x - x.max(1, keepdims=True))
+    return terms / terms.sum(1, keepdims=True)
+
+
+def with_a_lasting_local(x):
+    y = np.sin(x)
+    for _ in range(3):
+        x = x - (x * x).mean(1, keepdims=True) / 8
+    return x * y + y.min(1, keepdims=True)
+
+
+def with_results_on_the_way(x):
+    y = x * np.cos(x[:, :1] / 64) + x[:1]
+    top = y.max(1, keepdims=True)
+    return y, top, y < top, (y - top).min(1)
+
+
+def in_integers(x):
+    return (x * x).argmax(1), x - x.sum(1, keepdims=True, dtype=x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "length"),
+    [
+        (softmax, "float32", 256),
+        (softmax, "float64", 263),
+        (softmax, "float16", 300),
+        (with_a_lasting_local, "float32", 257),
+        (with_results_on_the_way, "float32", 319),
+        (in_integers, "int32", 275),
+    ],
+)
+def test_the_phases_of_a_row_program_work_on_different_rows(function, dtype, length):
+    graph = fy.trace(function, fy.Spec((fy.Dim("rows", max=999), length), dtype))
+    kernels = driver.plan_graph(graph, targets.host(), Options()).kernels.values()
+    assert any(phases_of(dialect.read(source), 32) for source in kernels)
+    run = fy.Client().compile(graph).load()
+    for rows in (1, 2, 3, 211):
+        x = (RNG.standard_normal((rows, length)) * (99 if dtype == "int32" else 1)).astype(dtype)
+        if dtype != "int32":
+            x[-1, -1] = np.nan
+        tolerance = 1e-2 if dtype == "float16" else 1e-4
+        for actual, expected in zip(run(x), function(x), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance / 100)
+
+
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_a_large_row_program_may_write_over_its_operand(donated):
+    x = np.arange(8192 * 528, dtype="float32").reshape(8192, 528)
+    centred = fy.jit(lambda x: x - x.max(1, keepdims=True), donate_argnums=donated)(x)
+    assert (centred == np.arange(-527, 1)).all()
 
 
 @pytest.mark.parametrize(

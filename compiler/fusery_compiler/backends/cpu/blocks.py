@@ -304,9 +304,6 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int], steps: Shape
         elements = max(math.prod(stage.sizes) for stage in kernel.stages) // points
         # The tuner finds that rows of a few vectors or less do best in a third as much.
         wanted = machine.l1_bytes // (96 if 8 <= elements < 32 else 32) // elements
-        # With wide vectors, a row's total takes as long to finish as a pass, so two take turns.
-        if machine.vector_bytes == 64 and wanted == 1 and grid and grid[-1] % 2 == 0:
-            wanted = 2
     else:
         wanted = points
     wanted = min(wanted, max(points * TASK_WORK // kernel.work, points // MOST_TASKS))

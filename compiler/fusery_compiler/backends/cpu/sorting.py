@@ -9,7 +9,7 @@ from fusery.graph.spec import BOOL, FLOAT64, INT64, DType
 from fusery.sizes import largest
 from fusery_compiler.backends.cpu import tensors
 from fusery_compiler.backends.cpu.network import SPARE, Network
-from fusery_compiler.backends.elementwise.control import Variable, reduced
+from fusery_compiler.backends.elementwise.control import Variable, counting, reduced
 from fusery_compiler.backends.elementwise.number import Number, Scope, isnan, where
 from fusery_compiler.ir.emitter import Emitter, Value, typed, types
 from fusery_compiler.machines import Machine
@@ -129,16 +129,16 @@ def _sort_words(machine: Machine, keys: Row, indices: Row) -> Number:
     least, shift = _range(keys, vectors)
 
     def spread(x: Number) -> Number:
-        return Number(vectors, emit.convert("vector.broadcast", x.value, lanes.value.type), INT64)
+        return Number(
+            vectors, emit.convert("vector.broadcast", x.value, vectors.type(INT64)), INT64
+        )
 
     def word(at: Value, key: Number) -> Number:
-        index = spread(_integer(emit, at)) + lanes
+        index = spread(_integer(emit, at)) + counting(vectors)
         bits = (key - spread(least)).op("arith.shrui", spread(shift)) << _INDEX_BITS
         x = (bits | index | _NORMAL).view(FLOAT64)
         return where(index < spread(_integer(emit, keys.count)), x, net.highest)
 
-    steps = emit.constant(f"dense<{list(range(net.lanes))}>", vectors.type(INT64))
-    lanes = Number(vectors, steps, INT64)
     net.sort((at, word(at, key)) for at, key in keys.read(net.lanes, least))
     with emit.loop(0, keys.count, net.lanes) as at:
         net.store(net.load(at).bits & (1 << _INDEX_BITS) - 1, at)

@@ -11,6 +11,7 @@ from mlir.dialects import vector
 
 from fusery_compiler.backends import bodies
 from fusery_compiler.backends.cpu.blocks import Blocking
+from fusery_compiler.backends.cpu.entry import KernelModule
 from fusery_compiler.backends.cpu.narrow import LINE_BYTES
 from fusery_compiler.backends.cpu.nests import nest_of
 from fusery_compiler.backends.cpu.rewrites import find
@@ -48,19 +49,18 @@ def stages(blocking: Blocking, machine: Machine) -> list[Stage]:
     return list(filter(suits, blocking.stages))
 
 
-def is_possible(
-    emit: Emitter, target: Buffer, start: Value, pointers: dict[Buffer, Value]
-) -> Value:
+def is_possible(module: KernelModule, target: Buffer, start: Value) -> Value:
     """In this call: whether it starts on a cache line, and is not written over an operand."""
+    emit = module.emit
 
     def address(buffer: Buffer) -> Value:
-        integer = emit.convert("llvm.ptrtoint", pointers[buffer], "i64")
+        integer = emit.convert("llvm.ptrtoint", module.pointers[buffer], "i64")
         return emit.convert("arith.index_cast", integer, "index")
 
     first = bodies.affine(emit, address(target), [(start, target.dtype.itemsize)])
     within = emit.op("arith.remui", first, emit.constant(LINE_BYTES))
     result = emit.value(f"arith.cmpi eq, {within}, {emit.constant(0)} : index", "i1")
-    for other in (buffer for buffer in pointers if buffer is not target):
+    for other in (buffer for buffer in module.kernel.operands if buffer is not target):
         apart = emit.value(f"arith.cmpi ne, {address(target)}, {address(other)} : index", "i1")
         result = emit.op("arith.andi", result, apart)
     return result

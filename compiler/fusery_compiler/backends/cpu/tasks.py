@@ -31,7 +31,9 @@ from fusery_compiler.backends.cpu.nests import (
     scattered_line,
 )
 from fusery_compiler.backends.cpu.payload import Starts
+from fusery_compiler.backends.cpu.phases import phases_of, step_of
 from fusery_compiler.backends.cpu.pieces import OpenNests
+from fusery_compiler.backends.cpu.pipelining import Pipeline
 from fusery_compiler.backends.cpu.tiled.code import Code
 from fusery_compiler.backends.cpu.tiled.panels import BlockProduct, Turn
 from fusery_compiler.ir.emitter import Value
@@ -60,8 +62,13 @@ class BlockedModule(KernelModule):
             if counted
             else self._share()
         )
-        with emit.loop(*share) as number:
-            self._block(opaque(emit, number))
+        step = step_of(blocking.kernel, choices.get("line_width", 0))
+        if phases := phases_of(blocking.kernel, step):
+            pipeline = Pipeline(self, blocking, phases, step)
+            pipeline.run(*map(self._first_row, share))
+        else:
+            with emit.loop(*share) as number:
+                self._block(opaque(emit, number))
         if self.matrices:
             self.matrices.release()
         if self.streamed:
@@ -72,6 +79,12 @@ class BlockedModule(KernelModule):
         emit, per_task = self.emit, self.emit.constant(self.blocking.blocks_per_task)
         first, last = (emit.op("arith.muli", task, per_task) for task in (self.begin, self.end))
         return first, emit.op("arith.minsi", last, emit.constant(math.prod(self.blocking.counts)))
+
+    def _first_row(self, number: Value) -> Value:
+        """Of a block, in a grid with one axis."""
+        emit, (block,), (rows,) = self.emit, self.blocking.block, self.kernel.grid
+        first = emit.op("arith.muli", number, emit.constant(block))
+        return emit.op("arith.minsi", first, emit.constant(rows))
 
     def _block(self, number: Value) -> None:
         corner = self._corner(number)
@@ -149,9 +162,9 @@ class BlockedModule(KernelModule):
             self.nests.run(nest, starts)
 
     def _stream(self, nest: Nest, starts: Starts) -> None:
-        target, pointers = nest.stage.target, {b: self.pointers[b] for b in self.kernel.operands}
+        target = nest.stage.target
         with self.over(nest.outer, starts) as starts:
-            is_possible = streaming.is_possible(self.emit, target.buffer, starts[target], pointers)
+            is_possible = streaming.is_possible(self, target.buffer, starts[target])
             for self.streams, header in ((True, f"scf.if {is_possible}"), (False, "else")):
                 with self.emit.region(header):
                     self.nests.run(replace(nest, outer=()), starts)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from fusery.graph.spec import INT64
 from fusery_compiler.backends.elementwise.library import Algorithm, call_cold, extract, insert
-from fusery_compiler.backends.elementwise.number import Number, signed, unsigned, where
+from fusery_compiler.backends.elementwise.number import Number, Scope, signed, unsigned, where
 from fusery_compiler.ir.emitter import Value, declared, typed, types
 
 
@@ -99,6 +100,11 @@ def _each_lane(*operands: Number, algorithm: Algorithm) -> Number:
         answer = call_cold(algorithm, *(lane(x, index) for x in operands))
         emit.line(f"scf.yield {typed([insert(emit, answer.value, so_far, index)])}")
     return replace(first, value=result)
+
+
+def counting(scope: Scope) -> Number:
+    steps = scope.emit.constant(f"dense<{list(range(scope.lanes or 0))}>", scope.type(INT64))
+    return Number(scope, steps, INT64)
 
 
 def lane(x: Number, index: Value | int) -> Number:

@@ -8,7 +8,7 @@ from fusery.graph.spec import BOOL, INT64, accumulator
 from fusery.sizes import is_open
 from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.cpu.entry import KernelModule
-from fusery_compiler.backends.elementwise.control import shuffled
+from fusery_compiler.backends.elementwise.control import counting, shuffled
 from fusery_compiler.backends.elementwise.number import Number, Scope
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import IOTA, Buffer
@@ -54,10 +54,6 @@ class Vectors:
             return x
         value = self.emit.convert("vector.broadcast", x.value, self.vectors.type(x.dtype))
         return Number(self.vectors, value, x.dtype)
-
-    def counting(self) -> Number:
-        steps = self.emit.constant(f"dense<{list(range(self.lanes))}>", self.vectors.type(INT64))
-        return Number(self.vectors, steps, INT64)
 
     def first(self, count: Index) -> Number:
         """True in so many lanes."""
@@ -127,7 +123,7 @@ class Vectors:
         )
 
     def _steps(self, stride: int) -> Number:
-        return self.counting() * self.spread(self.integer(stride))
+        return counting(self.vectors) * self.spread(self.integer(stride))
 
     def _index(self, x: Index) -> Value:
         return self.emit.convert("arith.index_cast", self.integer(x).value, "index")

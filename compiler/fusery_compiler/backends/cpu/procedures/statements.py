@@ -20,12 +20,11 @@ from fusery_compiler.backends.cpu.procedures.totals import totals_of
 from fusery_compiler.backends.cpu.procedures.values import Group, Values, applied
 from fusery_compiler.backends.cpu.procedures.vectors import (
     any_of,
-    counting,
     first_of,
     masked,
     spread,
 )
-from fusery_compiler.backends.elementwise.control import lane
+from fusery_compiler.backends.elementwise.control import counting, lane
 from fusery_compiler.backends.elementwise.number import (
     Number,
     Scope,

@@ -13,12 +13,11 @@ from fusery_compiler.backends.cpu.procedures.lanes import Lanes
 from fusery_compiler.backends.cpu.procedures.vectors import (
     Memories,
     any_of,
-    counting,
     flipped,
     masked,
     spread,
 )
-from fusery_compiler.backends.elementwise.control import lane
+from fusery_compiler.backends.elementwise.control import counting, lane
 from fusery_compiler.backends.elementwise.number import Number, Scope, where
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.linear import Immediate, Linear, Register, Scalar, value_of

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fusery.graph.spec import BOOL, INT64, DType, accumulator
+from fusery.graph.spec import BOOL, DType, accumulator
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu.procedures.flow import Flow
-from fusery_compiler.backends.elementwise.control import lane, some_lanes
+from fusery_compiler.backends.elementwise.control import counting, lane, some_lanes
 from fusery_compiler.backends.elementwise.number import Number, Scope, where
 from fusery_compiler.ir.emitter import Value, names, types
 
@@ -17,11 +17,6 @@ def spread(x: Number, lanes: int | None) -> Number:
     scope = replace(x.scope, lanes=lanes)
     value = scope.emit.convert("vector.broadcast", x.value, scope.type(x.dtype))
     return Number(scope, value, x.dtype)
-
-
-def counting(scope: Scope) -> Number:
-    steps = scope.emit.constant(f"dense<{list(range(scope.lanes or 0))}>", scope.type(INT64))
-    return Number(scope, steps, INT64)
 
 
 def masked(x: Number, mask: Number | None) -> Number:

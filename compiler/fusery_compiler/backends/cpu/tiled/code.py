@@ -47,9 +47,9 @@ class Place:
         """The elements in a line of the cache."""
         return LINE_BYTES // self.dtype.itemsize
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. The address need not be valid."""
-        kind = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"
+    def prefetch(self, is_near: bool = False) -> None:
+        """Into the second-level cache, or the first. The address need not be valid."""
+        kind = f"rw = 0 : i32, hint = {2 + is_near} : i32, cache = 1 : i32"
         self.emit.line(f'"llvm.intr.prefetch"({self.pointer}) <{{{kind}}}> : ({POINTER}) -> ()')
 
 
@@ -149,6 +149,12 @@ class Code:
         else:
             text = f"llvm.store {raw}, {at.pointer} {{alignment = {at.dtype.itemsize}}}"
             self.emit.line(f"{text} : {raw.type}, {POINTER}")
+
+    def stream(self, at: Place, x: Number) -> None:
+        """Store whole lines past the cache."""
+        raw = elementwise.to_storage(self.emit, x.value, at.dtype, x.scope.lanes)
+        text = f"llvm.store {raw}, {at.pointer} {{alignment = {LINE_BYTES}, nontemporal}}"
+        self.emit.line(f"{text} : {raw.type}, {POINTER}")
 
     def _is_whole(self, count: int) -> bool:
         return not is_open(count) and count >= self.lanes

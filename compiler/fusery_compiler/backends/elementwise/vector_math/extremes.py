@@ -4,7 +4,10 @@
 two zeros, which we leave free, and takes about twice as long.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 
 from fusery_compiler.backends.elementwise.control import lane, reduced, shuffled, some_lanes
 from fusery_compiler.backends.elementwise.number import Number, at_least, at_most, isnan, where
@@ -25,20 +28,25 @@ def _spoilt(x: Number, condition: Number) -> Number:
     return (x.bits | condition.convert("arith.extsi", x.bits.dtype)).view(x.dtype)
 
 
+def of_several(total: Number, parts: Sequence[Number], which: str) -> Number:
+    """`extreme` of them all. One comparison looks for NaN in two parts."""
+    pairs = zip(parts[::2], [*parts[1::2], parts[-1]])
+    found = functools.reduce(operator.or_, (a.compare("uno", b) for a, b in pairs))
+    best = functools.reduce(functools.partial(clamp, which=which), parts)
+    return _spoilt(clamp(total, best, which), found)
+
+
 def accumulate(total: Number, x: Number, which: str) -> Number:
-    """`extreme`, but a NaN may go to another lane. One comparison looks for it in two registers."""
+    """`extreme`, for lanes that will be combined in the end. Only the first register changes."""
     lanes, width = x.scope.lanes or 1, (64 if x.scope.has_avx512 else 32) // x.dtype.itemsize
-    if lanes % (2 * width):
+    if lanes % width:
         return extreme(total, x, which)
     parts = [some_lanes(x, range(i, i + width)) for i in range(0, lanes, width)]
-    found, *others = (a.compare("uno", b) for a, b in zip(parts[::2], parts[1::2]))
-    for other in others:
-        found |= other
-    result = clamp(total, x, which)
-    first = some_lanes(
-        _spoilt(some_lanes(result, range(width)), found), [*range(width)] * len(parts)
+    first = of_several(some_lanes(total, range(width)), parts, which)
+    others = range(lanes + width, 2 * lanes)
+    return shuffled(
+        some_lanes(first, [*range(width)] * len(parts)), total, [*range(width), *others]
     )
-    return shuffled(first, result, [*range(width), *range(lanes + width, 2 * lanes)])
 
 
 def reduce(x: Number, start: Number | None = None, *, which: str) -> Number:
