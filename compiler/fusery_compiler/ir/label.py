@@ -9,6 +9,8 @@ _COMBINING = ("reduce", "scan", "scatter")
 
 def label(kernel: Kernel) -> str:
     if kernel.call and (loop := kernel.stages[0].source):
+        if not loop.op.bodies:
+            return "copy"
         return f"loop -> {', '.join(map(str, loop.op.results))}"
     words = []
     for stage in kernel.stages:

@@ -33,6 +33,7 @@ from fusery_compiler.planner.blocks import Block, Exit
 from fusery_compiler.planner.bodies import adapt_bodies
 from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.convolution import expand_windows
+from fusery_compiler.planner.copies import with_shared_copies
 from fusery_compiler.planner.cropping import cropped
 from fusery_compiler.planner.fourier import expand_transforms
 from fusery_compiler.planner.fusion import Refusal, fuse
@@ -74,6 +75,8 @@ def make_plan(graph: Graph, source: Graph, policy: Policy, observe: Observer | N
     program = stage_graph(graph, source, policy)
     measure_crossings(program)
     at_load = _set_apart_for_load(program)
+    if policy.fuse and not policy.is_scripted:
+        at_load.stages = with_shared_copies(at_load.stages)
     (early, early_refusals), (blocks, refusals) = (
         fuse(program, [at_load]),
         fuse(program, program.blocks),
