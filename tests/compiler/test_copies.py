@@ -1,5 +1,7 @@
 """The one kernel that packs weights of many shapes."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ WIDTHS = [5, 70, 33, 128, 17, 96, 50]
 def chain(widths, dtype="float32"):
     """Its weights lie in rows, in columns and backwards, and end in partial panels."""
     random = np.random.default_rng(0)
-    weights = [random.normal(0, 0.2, shape).astype(dtype) for shape in zip(widths, widths[1:])]
+    weights = [random.normal(0, 0.2, shape).astype(dtype) for shape in pairwise(widths)]
     weights[1::2] = [np.ascontiguousarray(w.T) for w in weights[1::2]]
 
     def layers(x):

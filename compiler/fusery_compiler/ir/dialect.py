@@ -195,17 +195,15 @@ def read(source: str) -> Kernel:
         function = module.body.operations[0]
         block = function.regions[0].blocks[0]
         device = device_of(source)
-        operations = list(block.operations)[:-1]
-        declarations = [
-            _attributes(op, {}) for op in operations if op.operation.name == "fusery.dim"
-        ]
+        operations = _operations(function)
+        declarations = [_attributes(op, {}) for op in operations if op.name == "fusery.dim"]
         dims = {each["name"]: Dim(each["name"], each["max"], each["min"]) for each in declarations}
         header = _attributes(function, dims)
         lengths = header.get("operands") or [each.type.shape[0] for each in block.arguments]
         values: dict[Any, Any] = {x: Buffer(n, _dtype(x)) for x, n in zip(block.arguments, lengths)}
         stages, private, places = [], set(), {}
         for op in operations:
-            name = op.operation.name.removeprefix("fusery.")
+            name = op.name.removeprefix("fusery.")
             operands = [values[x] for x in op.operands]
             attributes = _attributes(op, dims)
             if name == "dim":
@@ -224,6 +222,19 @@ def read(source: str) -> Kernel:
                 attributes |= {"shift": next(iter(shift), None), "device": device}
                 stages.append(_with_layout(Stage(name, sizes, body, target, **attributes)))
         return Kernel(header["grid"], tuple(stages), frozenset(private), places)
+
+
+def _operations(function: Any) -> list[Any]:
+    """By a walk, since iterating over a block tries to import a class for each op of ours."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name.startswith("fusery."):
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    function.operation.walk(visit)
+    return found
 
 
 def _with_layout(stage: Stage) -> Stage:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from mlir import ir
 
@@ -13,7 +14,7 @@ from fusery_compiler.backends.cpu.blocks import Blocking, blocking
 from fusery_compiler.backends.cpu.lowering import load_dialects, lower, object_code
 from fusery_compiler.backends.cpu.procedures.module import ProcedureModule
 from fusery_compiler.backends.cpu.procedures.strategy import Strategy
-from fusery_compiler.backends.cpu.schedule import Space, space_of
+from fusery_compiler.backends.cpu.schedule import Space, Step, space_of
 from fusery_compiler.backends.cpu.tasks import BlockedModule
 from fusery_compiler.backends.cpu.whole import WholeModule, payload_of
 from fusery_compiler.ir import dialect, procedure_text
@@ -69,7 +70,7 @@ class CpuBackend(Backend):
             kernel = dialect.read(source)
             space = space_of(kernel, self.machine, options.vectorize, choices)
             chosen = space.defaults | dict(choices)
-            schedule = Script(space.script).resolve(chosen)
+            schedule = Script(space.script).resolve(chosen) if choices or observe else None
             symbol = symbol_of(source)
             written = (
                 AttentionModule(kernel, self.machine, symbol)
@@ -78,8 +79,10 @@ class CpuBackend(Backend):
             )
             show("linalg", written.text)
             module = ir.Module.parse(written.text)
-            apply(schedule, module, expensive_checks=False)
-            if observe:
+            if schedule or written.has_tensors:
+                script = schedule or _by_default(space.steps, module.context)
+                apply(script, module, expensive_checks=False)
+            if observe and schedule:
                 observe("schedule", schedule.text)
                 observe("scheduled", str(module))
             return replace(lower(module, written, self.machine, observe), notes={"choices": chosen})
@@ -130,6 +133,13 @@ class CpuBackend(Backend):
             declarations.append(f'declare hidden void @"{kernel.symbol}"(ptr, ptr, i64, i64)')
             fields += [f'ptr @"{kernel.symbol}"', f"i64 {kernel.tasks}"]
         return [*dict.fromkeys(declarations), f"@kernels = private constant {structure(fields)}"]
+
+
+@lru_cache(maxsize=64)
+def _by_default(steps: tuple[Step, ...], context: ir.Context) -> Script:
+    """A default schedule without the knobs that shape the payload. Most kernels share one."""
+    space = Space((), {}, (), steps)
+    return Script(space.script).resolve(space.defaults)
 
 
 def _blocking(kernel: Kernel, space: Space, chosen: Mapping[str, int]) -> Blocking:

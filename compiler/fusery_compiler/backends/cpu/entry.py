@@ -94,6 +94,11 @@ class KernelModule:
         text += "".join(f"func.func private @{name}{rest}" for rest, name in self._nests.items())
         return "".join([text, *self.scripted.values(), *_routines_called_in(text)])
 
+    @property
+    def has_tensors(self) -> bool:
+        """If not, it is all written in vectors and loops, and a schedule has nothing to do."""
+        return bool(self.scripted) or any("tensor<" in nest for nest in self._nests)
+
     def counted_share(self, tasks: int, blocks: int) -> tuple[Value, Value]:
         """Tell the runtime how many tasks a call has. Gives the range of blocks that these are."""
         emit, count = self.emit, self.emit.constant(tasks, "i64")

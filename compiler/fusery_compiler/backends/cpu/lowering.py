@@ -39,22 +39,20 @@ def lower(
     module: Any, written: KernelModule, machine: Machine, observe: Observer | None
 ) -> CompiledKernel:
     """`module` is what was `written`, scheduled, in the current context."""
-
-    def show(name: str) -> None:
-        if observe:
-            observe(name, str(module))
-
     tasks, scratch_bytes = written.tasks, written.scratch_bytes
     if written.scripted:
         leftovers.on_tensors(module, written)
-    run_passes(BUFFERIZE, module)
+    if written.has_tensors:
+        run_passes(BUFFERIZE, module)
     if written.scripted:
         tasks, scratch_bytes = leftovers.on_buffers(module, written)
     run_passes(TO_STACK, module)
-    show("bufferize")
-    rewrites.loop_over_strided_copies(module)
-    strided.lower_reads(module)
-    strided.flatten_pairs(module)
+    if observe:
+        observe("bufferize", str(module))
+    if written.has_tensors:
+        rewrites.loop_over_strided_copies(module)
+        strided.lower_reads(module)
+        strided.flatten_pairs(module)
     run_passes(TO_LOOPS, module)
     prefetching.insert(module)
     streaming.insert(module)

@@ -40,7 +40,7 @@ def loop_over_strided_copies(module: Any) -> None:
 
 def mark_totals(module: Any) -> None:
     """The lanes of a row's running extreme are combined in the end, so any may hold its NaN."""
-    for function in find(module, "func.func"):
+    for function in module.body:
         if "form" in function.attributes and function.attributes["form"].value == "row":
             for op in find(function, "arith.maximumf") + find(function, "arith.minimumf"):
                 if any(use.owner.name == "scf.yield" for use in op.result.uses):

@@ -73,7 +73,7 @@ def emit_fence(emit: Emitter) -> None:
 
 def insert(module: Any) -> None:
     """Mark the stores in the loop of each function that `streams`, if they fill whole lines."""
-    for function in find(module, "func.func"):
+    for function in module.body:
         for write in (
             find(function, "vector.transfer_write") if "streams" in function.attributes else ()
         ):
