@@ -93,7 +93,9 @@ class Cuda(Language):
 
 
 class OpenCL(Language):
-    own_functions = frozenset(f"math.{name}" for name in ("atan", "atan2", "atanh", "erf", "tanh"))
+    own_functions = frozenset(
+        f"math.{name}" for name in ("atan", "atan2", "atanh", "erf", "log1p", "tanh")
+    )
     double_check = (
         "#ifndef cl_khr_fp64",
         '#error "the program uses float64, which this device lacks"',
