@@ -1,11 +1,14 @@
 """Running sums of contiguous floats, a vector at a time."""
 
+from dataclasses import replace
+
 from fusery.graph.spec import FLOAT32, FLOAT64
 from fusery.sizes import is_open
 from fusery_compiler.backends import bodies, elementwise
-from fusery_compiler.backends.cpu import tensors
 from fusery_compiler.backends.cpu.nests import Nest
 from fusery_compiler.backends.cpu.payload import Operands
+from fusery_compiler.backends.elementwise.control import Variable, lane, some_lanes
+from fusery_compiler.backends.elementwise.number import Scope
 from fusery_compiler.ir.emitter import Emitter, Value
 from fusery_compiler.ir.kernel import Access, Buffer, Load
 
@@ -39,20 +42,19 @@ class VectorSum:
         """Sum within a vector by doubling steps, then add the total of all before it."""
         emit = self.emit
         first, nothing = emit.constant(0), emit.constant("dense<-0.0>", self.type)
+        before = Variable(Scope(emit, LANES).constant(-0.0, FLOAT64))  # the same in every lane
         with emit.loop(0, self.count, LANES) as index:
             sums = self._read([(index, 1)])
             for step in (1, 2, 4):
                 mask = list(range(LANES - step, 2 * LANES - step))
                 text = f"vector.shuffle {nothing}, {sums} {mask} : {self.type}, {self.type}"
                 sums = emit.op("arith.addf", sums, emit.value(text, self.type))
-            before = tensors.load(emit, self.totals, first)
-            spread = emit.convert("vector.broadcast", before, _TOTALS)
-            result = emit.op("arith.addf", spread, self._as(sums, _TOTALS))
-            self._write(result, [(index, 1)])
-            text = f"vector.extract {sums}[{LANES - 1}] : {self.scalar} from {self.type}"
-            last = emit.value(text, self.scalar)
-            total = emit.op("arith.addf", before, self._as(last, "f64"))
-            emit.line(f"memref.store {total}, {self.totals}[{first}] : {self.totals.type}")
+            total = before.get()
+            wide = replace(total, value=self._as(sums, _TOTALS))
+            self._write((total + wide).value, [(index, 1)])
+            before.set(total + some_lanes(wide, [LANES - 1] * LANES))
+        last = lane(before.get(), 0).value
+        emit.line(f"memref.store {last}, {self.totals}[{first}] : {self.totals.type}")
 
     def down_columns(self) -> None:
         emit, (down, _) = self.emit, self.nest.inner
