@@ -1,5 +1,7 @@
 """The CPU's sorting network, and the radix sort behind it."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -48,6 +50,16 @@ def test_values_alone_keep_the_order_of_zeros_and_nans(dtype, target):
         for x in keys(dtype, length):
             x[::3] *= -1
             assert_same_bits(run(x), np.sort(x, kind="stable"))
+
+
+@pytest.mark.parametrize("shape", [(2**16 + 1,), (2, 100_003)])
+def test_threads_sort_the_parts_of_a_long_row(shape):
+    graph = fy.trace(np.sort, fy.Spec(shape))
+    assert len(driver.plan_graph(graph, targets.host(), Options()).kernels) > 1
+    run = fy.Client().compile(graph).load()
+    for x in keys("float32", math.prod(shape)):
+        for rows in (x.reshape(shape), np.sort(x).reshape(shape), -np.sort(x).reshape(shape)):
+            assert_same_bits(run(rows), np.sort(rows, kind="stable"))
 
 
 @pytest.mark.parametrize(

@@ -189,6 +189,7 @@ def runs(sizes: Shape, accesses: Sequence[Access], axes: Iterable[int]) -> list[
 
 TAKE_OVER = "take_over"  # the `fn` of a copy that is left out where both are the same memory
 VALUES = "values"  # the `fn` of a sort that gives no indices
+LONG_SORT = 2**16  # elements, from which such a sort makes use of runs that are sorted already
 
 Kind: TypeAlias = Literal[
     "map", "reduce", "matmul", "scan", "sort", "scatter", "suppress", "attention"

@@ -1,5 +1,6 @@
 """Stages that sort: the indices of an axis, or its values alone."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,16 +8,18 @@ import numpy as np
 from fusery.graph import Node, ops
 from fusery.graph import primitives as p
 from fusery.graph.spec import INT64, accumulator
-from fusery.sizes import largest
+from fusery.sizes import is_open, largest
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
-from fusery_compiler.ir.kernel import VALUES
+from fusery_compiler.ir.kernel import LONG_SORT, VALUES, Access, Stage, load
 from fusery_compiler.passes.constants import is_splat
 from fusery_compiler.planner import merging
 from fusery_compiler.planner.internal import Sort
 from fusery_compiler.planner.policy import Policy
 from fusery_compiler.planner.program import Program
 from fusery_compiler.planner.reductions import along
+
+_FEW_ROWS = 4
 
 
 def without_indices(node: Node, policy: Policy) -> Node:
@@ -48,8 +51,27 @@ def sort(program: Program, x: Formula, axis: int) -> Formula:
     order = [*(i for i in range(len(x.shape)) if i != axis), axis]
     wide = accumulator(x.dtype) if x.body.spec.kind == "f" else np.dtype(np.int32)
     rows = formulas.transposed(x, order).cast(wide if x.dtype.itemsize < 4 else x.dtype)
-    result = along(program, "sort", VALUES, program.stored(rows, row_major=True), len(order) - 1)
+    rows = _in_sorted_runs(program, program.stored(rows, row_major=True))
+    result = along(program, "sort", VALUES, rows, len(order) - 1)
     return formulas.transposed(result, [order.index(i) for i in range(len(order))]).cast(x.dtype)
+
+
+def _in_sorted_runs(program: Program, x: Formula) -> Formula:
+    """Threads share a few long rows by sorting their parts, which leaves only the last merges."""
+    *outer, length = x.shape
+    rows = math.prod(outer)
+    if is_open(x.size) or length < LONG_SORT or rows >= _FEW_ROWS or program.policy.plain:
+        return x
+    source = Access(x.reads[0].buffer, x.reads[0].offset, (length, 1))
+    target = Access(program.buffer(x.size, x.dtype, x), 0, (length, 1))
+    stage = Stage("sort", (rows, length), load(source), target, serial=1, fn=VALUES)
+    run = 1 << length.bit_length() - 3
+    program.add(replace(stage.split(1, run), serial=1))
+    if (rest := length % run) > 1:
+        program.add(stage.narrowed(1, length - rest, rest))
+    elif rest:
+        program.add(replace(stage.narrowed(1, length - 1, 1), kind="map", serial=0, fn=""))
+    return Formula.stored(target.buffer, x.shape)
 
 
 def argsort(program: Program, x: Formula, axis: int) -> Formula:

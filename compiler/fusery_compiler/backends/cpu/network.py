@@ -9,12 +9,19 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from fusery.graph.spec import DType
-from fusery.sizes import largest
+from fusery.graph.spec import INT64, DType
+from fusery.sizes import is_open, largest
 from fusery_compiler.backends import linalg
-from fusery_compiler.backends.elementwise.control import shuffled, some_lanes
-from fusery_compiler.backends.elementwise.number import Number, Scope
+from fusery_compiler.backends.elementwise.control import (
+    Variable,
+    counting,
+    reduced,
+    shuffled,
+    some_lanes,
+)
+from fusery_compiler.backends.elementwise.number import Number, Scope, where
 from fusery_compiler.ir.emitter import Emitter, Value
+from fusery_compiler.ir.kernel import LONG_SORT
 from fusery_compiler.machines import Machine
 
 REGISTERS = 8  # of a block, and of a step through memory
@@ -41,19 +48,35 @@ class Network:
             self.store(Scope(emit, self.lanes).constant(self.highest, self.dtype), at)
         for at, x in vectors:
             self.store(x, at)
+        run, block = self._sorted_run(), emit.constant(self.block)
         with emit.loop(0, self.end, self.block) as at:
-            with self._in_registers(at) as block:
-                block.sort()
+            with self._when("ult", run, block), self._in_registers(at) as registers:
+                registers.sort()
             if largest(self.count) > self.block:
-                self._merge_up_to(at)
+                self._merge_up_to(at, emit.op("arith.maxui", run, block))
 
-    def _merge_up_to(self, at: Value) -> None:
+    def _sorted_run(self) -> Value:
+        """A power of two, such that the elements descend only at its multiples."""
+        emit, scope = self.emit, Scope(self.emit, self.lanes)
+        if is_open(self.count) or self.count < LONG_SORT:
+            return emit.constant(1)
+        descents = Variable(scope.constant(2**62, INT64))
+        with emit.loop(0, self.end, self.lanes) as at:
+            start = emit.convert("arith.index_cast", at, "i64")
+            spread = emit.convert("vector.broadcast", start, scope.type(INT64))
+            places = Number(scope, spread, INT64) + counting(scope) + 1
+            falls = self.load(at) > self.load(self._plus(at, 1))
+            descents.set(descents.get() | where(falls, places, 0))
+        bits = reduced(descents.get(), "or")
+        return emit.convert("arith.index_cast", (bits & -bits).value, "index")
+
+    def _merge_up_to(self, at: Value, shortest: Value) -> None:
         """Merge the pairs of runs that end with this block."""
         emit, end, zero = self.emit, self._plus(at, self.block), self.emit.constant(0)
         whole = emit.op("arith.andi", end, emit.op("arith.subi", zero, end))
         limit = emit.op("arith.select", self._compare("eq", end, self.end), end, whole)
         with (
-            self._series(emit.constant(self.block), "shli", 1, "ult", limit) as run,
+            self._series(shortest, "shli", 1, "ult", limit) as run,
             self._when("ne", emit.op("arith.andi", at, run), zero),
         ):
             length = emit.op("arith.addi", run, run)
