@@ -2,7 +2,8 @@
 
 call    one call on arrays of three elements
 cold    from a file or a function to the first result, on a service that has never seen it,
-        beside a torch.compile that has already compiled another function
+        once each side has paid its start-up on another function
+first   the same for a process's first function, so with that start-up
 open    the same for one MiniLM of every size, with no service, so with the compiler's start
 start   a new process's first MiniLM result, and its peak memory, with everything compiled
 """
@@ -12,11 +13,11 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -46,22 +47,40 @@ def tiny_call(realtime: bool) -> Iterator[Line]:
 
 
 def cold_compiles(realtime: bool) -> Iterator[Line]:
-    """Each side has started its compiler on another function, and has cached nothing else."""
-    with _service() as url, Process() as peer, tempfile.TemporaryDirectory() as peers_cache:
-        peer.call("benchmarks.latency:start_torch", peers_cache)
-        for workload in (WORKLOADS[name] for name in COLD):
-            with Process() as process, tempfile.TemporaryDirectory() as cache:
-                ours, result = process.call("benchmarks.latency:cold_fusery", workload, url, cache)
-            theirs, expected = peer.call("benchmarks.latency:cold_torch", workload)
+    for name, ours, theirs in _cold(COLD, started=True):
+        yield f"First result of {name}, cold", "s", ours, "torch.compile", theirs
+
+
+def first_jit(realtime: bool) -> Iterator[Line]:
+    for name, ours, theirs in _cold(COLD[:1], started=False):
+        yield f"First result of {name}, cold, with start-up", "s", ours, "torch.compile", theirs
+
+
+def _cold(names: Sequence[str], started: bool) -> Iterator[tuple[str, float, float]]:
+    """Our seconds and torch.compile's. If `started`, each has compiled another function first."""
+    with _service() as url, Process() as ours, Process() as peer, TemporaryDirectory() as folder:
+        ours.call("benchmarks.latency:start_fusery", url, f"{folder}/fusery", started)
+        peer.call("benchmarks.latency:start_torch", f"{folder}/inductor", started)
+        for name in names:
+            seconds, result = ours.call("benchmarks.latency:cold_fusery", WORKLOADS[name])
+            theirs, expected = peer.call("benchmarks.latency:cold_torch", WORKLOADS[name])
             if problem := disagreement(result, expected):
-                sys.exit(f"{workload.name}: {problem}")
-            yield f"First result of {workload.name}, cold", "s", ours, "torch.compile", theirs
+                sys.exit(f"{name}: {problem}")
+            yield name, seconds, theirs
 
 
-def cold_fusery(workload: Function | Model, url: str, cache: str) -> tuple[float, np.ndarray]:
+def start_fusery(url: str, cache: str, compiles: bool) -> None:
+    """What we pay once is the import of the tracer and of the HTTP client."""
     import fusery as fy
 
     os.environ.update(FUSERY_URL=url, FUSERY_CACHE=cache)
+    if compiles:
+        fy.jit(lambda x: np.cos(x @ x).sum(0))(np.ones((64, 64), "float32"))
+
+
+def cold_fusery(workload: Function | Model) -> tuple[float, np.ndarray]:
+    import fusery as fy
+
     example, inputs = isinstance(workload, Model) and workload.stock(), workload.inputs()
     start = time.perf_counter()
     if example:
@@ -72,13 +91,14 @@ def cold_fusery(workload: Function | Model, url: str, cache: str) -> tuple[float
     return time.perf_counter() - start, result
 
 
-def start_torch(cache: str) -> None:
-    """Have `torch.compile` pay what it pays once: its imports, and trying out the C++ compiler."""
+def start_torch(cache: str, compiles: bool) -> None:
+    """What `torch.compile` pays once is its imports, and trying out the C++ compiler."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     import torch
 
-    with torch.no_grad():
-        torch.compile(lambda x: (x @ x).cos().sum(0))(torch.ones(64, 64))
+    if compiles:
+        with torch.no_grad():
+            torch.compile(lambda x: (x @ x).cos().sum(0))(torch.ones(64, 64))
 
 
 def cold_torch(workload: Function | Model) -> tuple[float, np.ndarray]:
@@ -93,7 +113,7 @@ def cold_torch(workload: Function | Model) -> tuple[float, np.ndarray]:
 
 def cold_open_build(realtime: bool) -> Iterator[Line]:
     example = models.open_minilm()
-    with Process() as process, tempfile.TemporaryDirectory() as cache:
+    with Process() as process, TemporaryDirectory() as cache:
         ours, theirs = process.call("benchmarks.latency:cold_open", example, cache, realtime)
     yield "First result of an open MiniLM, cold, with no service", "s", ours, ORT, theirs
 
@@ -113,7 +133,7 @@ def new_process(realtime: bool) -> Iterator[Line]:
     import fusery as fy
 
     example = models.minilm()
-    with _service() as url, tempfile.TemporaryDirectory() as folder:
+    with _service() as url, TemporaryDirectory() as folder:
         inputs, saved = Path(folder, "inputs.npz"), Path(folder, "minilm.fsy")
         np.savez(inputs, **example.inputs)
         settings = {"FUSERY_URL": url, "FUSERY_CACHE": str(Path(folder, "cache"))}
@@ -148,12 +168,18 @@ def _service() -> Iterator[str]:
     import fusery as fy
     from tests.servers import Fusery
 
-    with tempfile.TemporaryDirectory() as folder, Fusery("serve", Path(folder)) as service:
+    with TemporaryDirectory() as folder, Fusery("serve", Path(folder)) as service:
         service.client(Path(folder, "cache")).compile(fy.trace(np.negative, fy.Spec(1, "int8")))
         yield service.url
 
 
-PARTS = {"call": tiny_call, "cold": cold_compiles, "open": cold_open_build, "start": new_process}
+PARTS = {
+    "call": tiny_call,
+    "cold": cold_compiles,
+    "first": first_jit,
+    "open": cold_open_build,
+    "start": new_process,
+}
 
 
 def main() -> None:
@@ -161,7 +187,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART")
-    parser.add_argument("--realtime", action="store_true", help="for all but `cold`")
+    parser.add_argument("--realtime", action="store_true", help="for all but `cold` and `first`")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
