@@ -4,6 +4,7 @@ kombu's own filesystem transport lets a worker read a message that is half writt
 """
 
 import json
+import os
 import time
 import uuid
 from contextlib import suppress
@@ -43,13 +44,16 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         return Path(self.connection.client.transport_options["folder"]) / queue
 
     def _messages(self, queue: str) -> list[Path]:
-        return sorted(self._folder(queue).glob("*.json"))
+        folder = self._folder(queue)
+        with suppress(FileNotFoundError):  # and no glob, which an idle worker would spend long on
+            return [folder / name for name in sorted(os.listdir(folder)) if name.endswith(".json")]
+        return []
 
 
 class Transport(virtual.Transport):  # type: ignore[misc]
     Channel = Channel
     driver_type = driver_name = "folder"
-    polling_interval = 0.02
+    polling_interval = 0.01
     connection_errors = (*virtual.Transport.connection_errors, OSError)
 
     def establish_connection(self) -> Any:

@@ -233,7 +233,8 @@ class Jobs:
                 return seen
             with self._changed:
                 if changes == self.changes:
-                    pause = min(0.005 + elapsed / 25, 0.25) + 0.015 * self._watchers
+                    share = 0.04 if self.store.remote else 0.01  # of the time so far
+                    pause = min(0.005 + elapsed * share, 0.25) + 0.015 * self._watchers
                     self._watchers += 1
                     self._changed.wait(min(pause, seconds - elapsed))
                     self._watchers -= 1
