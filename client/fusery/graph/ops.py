@@ -171,6 +171,8 @@ def broadcast(*operands: Operand) -> list[Node]:
     """The operands in one shape. At least one must be a node."""
     dtype = next(x.dtype for x in operands if isinstance(x, Node))
     nodes = [x if isinstance(x, Node) else constant(x, dtype) for x in operands]
+    if all(x.shape == nodes[0].shape for x in nodes):
+        return nodes
     shape = broadcast_shapes(*[x.shape for x in nodes])
     return [broadcast_to(x, shape) for x in nodes]
 

@@ -37,7 +37,7 @@ def modest(size: int) -> int:
 
 
 def volume(sizes: Iterable[int]) -> int:
-    return math.prod(map(typical, sizes))
+    return math.prod([abs(size) if type(size) is int else typical(size) for size in sizes])
 
 
 def is_backward(stride: int) -> bool:

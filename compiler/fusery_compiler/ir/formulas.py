@@ -70,8 +70,9 @@ class Formula:
     def access(self) -> Access | None:
         """Where it is, if it is just a view of a buffer."""
         op = self.body.op
-        plain = isinstance(op, Load) and not self.body.operands
-        return op.access if isinstance(op, Load) and plain and self.reads else None
+        if isinstance(op, Load) and not self.body.operands and op.access.buffer is not IOTA:
+            return op.access
+        return None
 
     @property
     def is_open(self) -> bool:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 from operator import mul
 from typing import Literal, TypeAlias
 
@@ -76,7 +76,7 @@ class Access:
 
     def footprint(self, sizes: Shape) -> int:
         """How many elements it typically visits, not counting broadcast repeats."""
-        return volume(size for size, stride in zip(sizes, self.strides) if stride)
+        return volume(compress(sizes, self.strides))
 
     def covers(self, sizes: Shape) -> bool:
         """Whether it visits another element at each index."""

@@ -2,6 +2,7 @@
 
 from fusery.graph.spec import DType
 from fusery.sizes import is_open, largest
+from fusery.sizes.effort import remembered
 from fusery_compiler.machines import Machine
 
 LATENCY = 4.8  # cycles until an accumulator can be added to again: 4, and some slack
@@ -38,6 +39,7 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, (rows + vectors) / 2, LATENCY) + 0.08 * (rows + 2 * vectors)
 
 
+@remembered
 def best_rows(machine: Machine, rows: int, vectors: int, apart: int = 1) -> tuple[int, float]:
     """The rows of a tile, and the cycles that a step then takes for all `rows` of a panel.
 
