@@ -225,3 +225,13 @@ def test_phases_with_as_many_taps_are_one_product(image, window, spacing, before
     assert [s.kind for each in kernels_of(graph) for s in each.stages].count("matmul") == 1
     shapes = [each.spec.at(dict.fromkeys(graph.given_dims, 9)).shape for each in (x, w)]
     check_compiled(graph, *(random.standard_normal(shape, "f4") for shape in shapes))
+
+
+def test_a_large_image_is_projected_where_it_is_filtered():
+    def block(x, w, v):
+        return ops.move_axis(conv(relu(conv(channels_last(x), w, groups=88)), v, pad=0), 1, -1)
+
+    shapes = (1, 59, 53, 88), (88, 1, 3, 3), (20, 88, 1, 1)
+    graph, arguments = build(block, *shapes, weights=[1, 2])
+    assert [stage.kind for stage in kernels_of(graph)[-1].stages] == ["reduce", "map", "matmul"]
+    check_compiled(graph, *arguments)

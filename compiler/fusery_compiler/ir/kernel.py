@@ -287,6 +287,8 @@ class Stage:
             return self.cost
         if self.fn == VALUES:
             return 128
+        if self.kind == "map" and not self.loads:  # a fill does nothing but wait for memory
+            return 8
         return {"matmul": 1, "scan": 16, "scatter": 16, "sort": 512}.get(self.kind, self.cost)
 
     @property

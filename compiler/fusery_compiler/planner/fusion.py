@@ -16,6 +16,7 @@ from fusery_compiler.planner.blocks import Block, crossing
 from fusery_compiler.planner.program import Program
 
 MOST_STAGES, MOST_COST = 24, 1200  # in one kernel, to bound its compile time
+LARGE_OPERAND, SMALL_WEIGHTS = 2**18, 2**15  # elements
 SEARCH_LIMIT = 64  # kernels visited in looking for a cycle
 
 
@@ -168,9 +169,12 @@ class _Fuser:
             return "a convolution is faster if the whole array is stored first"
         if products and not feeds:
             return "a product gains nothing from sharing an operand with other work"
-        if stage.kind == "matmul" and not all(s.pieces for s in (stage, *products)):
-            return "a product starts a kernel of its own"
-        return None
+        if stage.kind != "matmul" or all(s.pieces for s in (stage, *products)):
+            return None
+        may_follow = self.backends[stage.device].traits.chains_products and feeds and not products
+        if may_follow and not self.program.policy.is_scripted and _narrows(stage, ours):
+            return None
+        return "a product starts a kernel of its own"
 
     def kernels(self, lasting: set[Buffer]) -> list[Kernel]:
         """`lasting` are the buffers that are needed between kernels, or in other blocks."""
@@ -201,6 +205,15 @@ class _Fuser:
             for buffer in (member.stage.target.buffer for member in group.members)
             if buffer.space == "arena" and {*self.writers[buffer], *self.readers[buffer]} == {group}
         }
+
+
+def _narrows(product: Stage, operand: Access) -> bool:
+    """Whether it makes a smaller result of a large operand, with weights that stay in the cache."""
+    a, b = product.factors
+    if operand != a or not product.layout or product.dims:
+        return False
+    is_large = a.footprint(product.sizes) >= LARGE_OPERAND and product.depth >= 2 * product.columns
+    return is_large and b.footprint(product.sizes) <= SMALL_WEIGHTS
 
 
 def _leads_to(start: _Group, others: set[_Group]) -> bool:

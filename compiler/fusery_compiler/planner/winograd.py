@@ -114,9 +114,11 @@ def convolve(op: Conv, x: Node, w: Node, size: Sequence[int], m: int, is_fixed: 
     down, across = ((n + m - 1) // m for n in size)
     x = _at_points(op, x, size, m, channels)
     if is_fixed:
-        taps = ops.reshape(ops.transpose(w, (2, 3, 1, 0)), (9, channels * filters))
-        w = ops.matmul(ops.constant(np.kron(of_filter, of_filter), FLOAT32), RowMajor()(taps))
-        w = ops.reshape(w, (side**2, channels, filters))
+        # As one formula, it is computed by the stage that packs it.
+        taps = RowMajor()(ops.reshape(ops.transpose(w, (2, 3, 1, 0)), (9, channels, filters)))
+        factors = ops.constant(np.kron(of_filter, of_filter).T[..., None, None], FLOAT32)
+        terms = [a * b for a, b in zip(_unstacked(factors, 0), _unstacked(taps, 0))]
+        w = sum(terms[1:], terms[0])
     else:
         w = RowMajor()(ops.transpose(_in_panels(w, 0), (0, 2, 3, 4, 1)))
         w = _combined(of_filter, _unstacked(w, 2), 2)  # [panels, channels, side, 3, width]

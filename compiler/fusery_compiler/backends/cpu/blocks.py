@@ -212,15 +212,17 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
     products = _products(kernel)
     parts = bundled(kernel)
     if len(products) == 1 and isinstance(parts[0], Bundle):
-        return _transformed_block(kernel)
+        block[:] = _rows_after_bundle(kernel)
+        _fit_bundles(kernel, machine, parts, block)
+        return tuple(block)
     if products and (len(products) > 1 or kernel.stages[0].kind != "matmul"):
         return _chain_block(kernel)
     if products:
         _fit_product(kernel, machine, true_grid, block)
     for stage in parts:
-        if (
-            isinstance(stage, Bundle) or stage.work * 64 < kernel.work
-        ):  # such as a square root for each row
+        if isinstance(stage, Bundle):
+            continue
+        if stage.work * 64 < kernel.work:  # such as a square root for each row
             continue
         nest = nest_of(stage, stage.sizes)
         wanted = {"line": 32, "transpose": 32, "columns": 2048, "sequence": 512}.get(nest.form, 0)
@@ -255,12 +257,13 @@ def _fit_bundles(
     return tuple(steps)
 
 
-def _transformed_block(kernel: Kernel) -> Shape:
-    """For a batch of products between two transforms, as in Winograd's convolution. Each block
-    reads all of b, so it takes more rows the larger that is beside its own operands."""
+def _rows_after_bundle(kernel: Kernel) -> Shape:
+    """For a product whose rows a bundle makes, as in Winograd's convolution. Each block reads all
+    of b, so it takes more rows the larger that is beside its own operands."""
     (stage,) = _products(kernel)
     depth, columns = stage.depth, stage.columns
-    rows, block = min(max(depth * columns // (depth + columns) // 2, 12), 48), []
+    fewest = 24 if kernel.stages[0].kind == "reduce" else 12  # a transform takes more of the cache
+    rows, block = min(max(depth * columns // (depth + columns) // 2, fewest), 48), []
     for size in reversed(kernel.grid):
         block.append(_near(size, rows, 1))
         rows = max(round(rows / block[-1]), 1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fusery_compiler.backends.cpu.blocks import BUNDLED_LINE
 from fusery_compiler.backends.cpu.bundles import slides
 from fusery_compiler.backends.cpu.products import CACHED_BYTES
 from fusery_compiler.ir.decisions import decide
@@ -43,6 +44,10 @@ def _objection(old: Sequence[Member], new: Member, joined: Sequence[Member]) -> 
         )
         if busy and blocks < min(enough, _blocks(side)):
             return "one needs so much of the other at once that threads could not share the work"
+    products = sum(member.stage.work for member in old if member.stage.kind == "matmul")
+    dwarfs = products and new.stage.work > max(16 * products, SMALL_WORK)
+    if dwarfs and _is_windows(new.stage) and not by_columns:
+        return "its blocks would be those of a much smaller product"
     for member in joined:
         stage = member.stage
         if stage.kind != "matmul" or stage.work <= SMALL_WORK:
@@ -116,17 +121,17 @@ def _is_windows(stage: Stage) -> bool:
     return stage.kind == "reduce" and slides(stage)
 
 
-def _shares_windows(member: Member, grid_axis: int) -> bool:
+def _is_of_filters(member: Member, grid_axis: int) -> bool:
     """Whether an axis runs over filters, which one tile takes together."""
-    stage = member.stage
-    image = max(stage.reads, key=lambda access: access.footprint(stage.sizes), default=stage.target)
-    return not member.stride(image, grid_axis) and _is_windows(stage)
+    image = max(member.stage.reads, key=lambda access: access.footprint(member.stage.sizes))
+    return not member.stride(image, grid_axis)
 
 
 def _blocks(members: Sequence[Member]) -> float:
     """About how many blocks a grid has room for, given that a contiguous axis wants long ones."""
     count = 1.0
     most = max(volume(member.stage.sizes) for member in members)
+    windows = [member for member in members if _is_windows(member.stage)]
     for axis, digit in enumerate(members[0].digits):
         lengths = [
             1024 if member.stage.kind == "reduce" else 64
@@ -134,6 +139,7 @@ def _blocks(members: Sequence[Member]) -> float:
             for access in (member.stage.target, *member.stage.reads)
             if member.stride(access, axis) == 1 and access.footprint(member.stage.sizes) == most
         ]
-        if not any(_shares_windows(member, axis) for member in members):
+        lengths += [BUNDLED_LINE for x in windows if x.stride(x.stage.target, axis) == 1]
+        if not any(_is_of_filters(member, axis) for member in windows):
             count *= max(typical(digit.size) / max(lengths, default=1), 1)
     return count
