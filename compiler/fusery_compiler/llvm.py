@@ -161,6 +161,8 @@ def _generate(module: Handle, machine: Machine, kind: int) -> bytes:
 def _target_machine(machine: Machine) -> Handle:
     _initialize()
     features = [f"+{name}" for name in sorted(machine.features)]
+    if "x86" in machine.triple:  # the few processors that lack `prefetchw` take it for a `nop`
+        features.append("+prfchw")
     if "avx512f" in machine.features:
         features.append("-prefer-256-bit")
     triple, target = machine.triple.encode(), Handle()

@@ -9,6 +9,7 @@ from onnx import TensorProto
 from fusery.graph import Node, ops
 from fusery.graph.ops import widen
 from fusery.graph.primitives import Bitcast
+from fusery.graph.primitives import Compare
 from fusery.graph.spec import BOOL, FLOAT64
 from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.tensors import dtype_of, element_type
@@ -115,6 +116,10 @@ def is_inf(op: Call, x: Node) -> Node:
 
 @rule("Where")
 def where(op: Call, condition: Node, a: Node, b: Node) -> Node:
+    # PyTorch exports attention with its NaNs set to 0, which the planner must see to be 0.
+    clears_nans = condition.op == Compare("ne") and condition.operands == (b, b)
+    if clears_nans and a.spec.size == 1 and op.statics.peek(a) == 0:
+        op.scalar(a, "the value for NaN")
     return ops.select(condition, a, b)
 
 

@@ -47,9 +47,10 @@ class Place:
         """The elements in a line of the cache."""
         return LINE_BYTES // self.dtype.itemsize
 
-    def prefetch(self, is_near: bool = False) -> None:
-        """Into the second-level cache, or the first. The address need not be valid."""
-        kind = f"rw = 0 : i32, hint = {2 + is_near} : i32, cache = 1 : i32"
+    def prefetch(self, is_near: bool = False, to_write: bool = False) -> None:
+        """Into the second-level cache, or the first. The address need not be valid. To write a
+        line, other cores must first give it up."""
+        kind = f"rw = {to_write:d} : i32, hint = {2 + is_near} : i32, cache = 1 : i32"
         self.emit.line(f'"llvm.intr.prefetch"({self.pointer}) <{{{kind}}}> : ({POINTER}) -> ()')
 
 

@@ -59,11 +59,11 @@ def _fixed(x: float) -> int:
     return round(x * (1 << _FRACTION))
 
 
-def fetch_line(start: Place, length: int, is_aligned: bool = False) -> None:
+def fetch_line(start: Place, length: int, is_aligned: bool = False, to_write: bool = False) -> None:
     """Adjacent elements."""
     offsets = range(0, length, start.line)
     for offset in offsets if is_aligned else dict.fromkeys([*offsets, length - 1]):
-        (start + offset).prefetch()
+        (start + offset).prefetch(to_write=to_write)
 
 
 def next_rows(a: Place, height: int, across: int, down: int, steps: int) -> None:

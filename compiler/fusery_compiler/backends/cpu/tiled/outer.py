@@ -32,6 +32,7 @@ class Tile:
     stored: Sequence[Access]  # of the sums and of what the epilogue makes of them
     far_a: bool = False  # whether to fetch the rows below
     far_results: Sequence[Access] = ()  # read or written with each result, and worth fetching
+    written: Sequence[Access] = ()
     ahead: fetching.Panel | None = None
 
     @property
@@ -175,11 +176,15 @@ class OuterProducts:
         first = code.least(done.op("arith.divui", steps) * count, height - count)
         first += height * (depth < SHALLOW)
         for access in tile.far_results:
+            # That would fetch into the first-level cache, where the rows of two tiles may not fit.
+            to_write = access in tile.written and depth >= SHALLOW
             stride = self.rows.stride(access)
             start = self.places[access] + first * code.integer(stride)
             for row in range(count):
                 length = min(typical(self.columns.size), tile.width)
-                fetching.fetch_line(start + row * stride, length, is_aligned=True)
+                fetching.fetch_line(
+                    start + row * stride, length, is_aligned=True, to_write=to_write
+                )
 
     def _evaluate(
         self, body: Node, results: Mapping[Access, Number], row: int, column: int

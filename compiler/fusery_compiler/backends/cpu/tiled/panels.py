@@ -79,6 +79,7 @@ class BlockProduct:
                 self.tile,
                 far_a=is_far(blocking, stage.factors[0].buffer, NEAR_BYTES),
                 far_results=self._far_results(part),
+                written=[*part.results, *(x.target for x in blocking.stages)],
                 ahead=self._ahead(),
             )
 
