@@ -1,5 +1,6 @@
 """Products under every arrangement and schedule. Sums of small integers are exact."""
 
+import itertools
 import random
 import re
 
@@ -88,8 +89,7 @@ def test_any_arrangement_gives_the_product(seed):
 
 def product_kernel(function, *shapes, target="x86-64-v3"):
     plan = plan_of(fy.trace(function, *map(fy.Spec, shapes)), target=target)
-    [source] = [text for text in plan.kernels.values() if "fusery.matmul" in text]
-    return source
+    return next(text for text in plan.kernels.values() if "fusery.matmul" in text)
 
 
 def stages_seen(source, target="x86-64-v3", **choices):
@@ -120,6 +120,31 @@ def test_blocks_that_were_tuned_around_other_defaults_are_still_taken():
     source = product_kernel(np.matmul, (96, 40), (40, 48))
     compiled = driver.compile_kernel(source, "x86-64-v3", Options(), {"block_0": 7, "band_0": 24})
     assert compiled.notes["choices"].items() >= {"block_0": 7, "band_0": 24}.items()
+
+
+def test_panels_that_a_thread_keeps_do_not_outlast_the_call():
+    a, *others = np.random.default_rng(0).integers(-3, 4, (4, 200, 64)).astype("f4")
+    run = program_of(fy.trace(lambda a, b, c: (a @ b.T, a @ c.T), a, a, a))
+    for b, c in itertools.permutations(others, 2):
+        np.testing.assert_equal(run(a, b, c), (a @ b.T, a @ c.T))
+
+
+@pytest.mark.parametrize("shape", [(1003, 211), (301, 21, 37), (9, 30011)])
+def test_several_rows_meet_a_vector_at_once(shape):
+    numbers = np.random.default_rng(0)
+    a, x = guarded(shape, np.dtype("f4"))[0], numbers.integers(-3, 4, shape[-1]).astype("f4")
+    a[...] = numbers.integers(-3, 4, shape)
+    assert runs_along_depth(dialect.read(product_kernel(np.matmul, a.shape, x.shape)).stages[0])
+    np.testing.assert_equal(program_of(fy.trace(np.matmul, a, x))(a, x), a @ x)
+
+
+@pytest.mark.parametrize("function", [lambda a, x: a @ x + x @ a, lambda a, x: a.T @ (a @ x)])
+def test_products_of_vectors_share_a_pass_over_their_matrix(function):
+    a = np.random.default_rng(0).integers(-1, 2, (1500, 1500)).astype("f4")
+    graph = fy.trace(function, a, a[0])
+    [shared] = [k for k in map(dialect.read, plan_of(graph).kernels.values()) if k.work > a.size]
+    assert a.nbytes / shared.grid[0] < 400_000
+    np.testing.assert_equal(program_of(graph)(a, a[0]), function(a, a[0]))
 
 
 def test_a_result_may_replace_a_factor():

@@ -51,6 +51,10 @@ class Backend(Protocol):
         With `widening_loads` it gets only weights of integers, and blocks only against floats.
         """
 
+    def takes_vector(self, product: Product) -> bool:
+        """Whether one with no rows or no columns is faster as a product than as a reduction."""
+        return False
+
     def arrange(self, product: Product) -> Arrangement:
         """How it wants a product's operands."""
 

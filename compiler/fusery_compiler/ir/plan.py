@@ -161,6 +161,7 @@ class CompiledKernel:
     thread with its own aligned scratch. One that `counts_tasks` has as many as its sizes are worth,
     and writes that number to the start of the scratch when it is given an empty range.
     A procedure is one task, and finds there a pointer to the `host` of native/pool.h.
+    The second 64-bit word is 0 before a thread's first task, and the scratch lasts to its last.
 
     On a GPU, a task is a block of threads, and `code` is a CUBIN or the kernel in OpenCL C.
     """

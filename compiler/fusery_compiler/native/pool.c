@@ -54,6 +54,7 @@ static struct {
   OWN_CACHE_LINE _Atomic uint32_t announced; /* counts jobs */
   _Atomic uint32_t sharers;
   job job;
+  uint64_t number; /* of the job, from 1 */
   OWN_CACHE_LINE _Atomic uint32_t unfinished; /* counts tasks */
   OWN_CACHE_LINE _Atomic uint32_t threads;
   const openmp *_Atomic openmp;
@@ -84,6 +85,11 @@ typedef struct {
   uint64_t tasks, polled;
 } pace;
 
+/* A kernel may note there what its earlier tasks have left in a thread's scratch. */
+static void clear_note(const job *job, uint32_t thread) {
+  if (job->scratch_bytes) ((uint64_t *)(job->scratch + thread * job->scratch_bytes))[1] = 0;
+}
+
 static void run_tasks(const job *job, uint32_t thread, range tasks, pace *pace) {
   char *scratch = job->scratch + thread * job->scratch_bytes;
   for (uint64_t begin = tasks.begin, end; begin < tasks.end; begin = end) {
@@ -99,11 +105,14 @@ static void run_tasks(const job *job, uint32_t thread, range tasks, pace *pace) 
 static void take_part(share *shares, uint32_t thread) {
   uint32_t sharers = atomic_load_explicit(&pool.sharers, memory_order_relaxed);
   if (thread >= sharers) return;
+  uint64_t joined = 0; /* the next share may be another job's */
   for (uint32_t distance = 0; distance < sharers; distance++) {
     uint32_t done = 0;
     pace pace = {1, rough_nanoseconds()};
     range tasks;
     while (claim(&shares[(thread + distance) % sharers].unclaimed, distance == 0, &tasks)) {
+      if (joined != pool.number) clear_note(&pool.job, thread);
+      joined = pool.number;
       run_tasks(&pool.job, thread, tasks, &pace);
       done += tasks.end - tasks.begin;
     }
@@ -212,6 +221,7 @@ static _Thread_local uint32_t thread_cap;
 void fusery_cap_threads(uint32_t threads) { thread_cap = threads; }
 
 void pool_run(const job *job, uint32_t tasks) {
+  clear_note(job, 0);
   if (tasks == 1) {
     job->function(job->operands, job->scratch, 0, 1);
     return;
@@ -230,6 +240,7 @@ void pool_run(const job *job, uint32_t tasks) {
   if (lent < sharers) sharers = lent;
   share *shares = lender ? pool.borrowed_shares : pool.shares;
   pool.job = *job;
+  pool.number++;
   atomic_store_explicit(&pool.sharers, sharers, memory_order_relaxed);
   atomic_store_explicit(&pool.unfinished, tasks * COUNTED, memory_order_relaxed);
   for (uint64_t thread = 0; thread < sharers; thread++) {

@@ -69,6 +69,11 @@ def set_slice(
     return result
 
 
+def begin(program: Program, op: SetSlice, row_major: bool, x: Formula, patch: Formula) -> Formula:
+    """The first patch of a blank array, whose other elements need no value."""
+    return update(program, op, _blank(program, x.shape, [x, patch], row_major), patch)
+
+
 def update(program: Program, op: SetSlice, x: Formula, patch: Formula) -> Formula:
     """Write the patch into x's own buffer."""
     program.write(patch, sliced(x, op.starts, patch.shape, op.steps))

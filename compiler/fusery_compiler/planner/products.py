@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
-from fusery.graph import ops, origin
-from fusery.graph.primitives import Binary
+from fusery.graph import Graph, Node, ops, origin
+from fusery.graph.primitives import Binary, MatMul, Reshape, Transpose
 from fusery.graph.spec import accumulator
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.estimates import (
     is_backward,
+    typical,
     volume,
 )
 from fusery_compiler.ir.formulas import Formula
@@ -33,6 +34,8 @@ from fusery_compiler.planner.program import Program
 LARGE_SIDE = 128
 STRIP = 64  # columns, whose sums stay in registers
 STRIPPED_BYTES = 2**20  # of a matrix that is worth laying out so in each call
+SHARED_BYTES = 384 * 1024  # of a matrix, at a time, for several products in one kernel
+_VIEWS = Reshape | Transpose
 
 
 def product_of(program: Program, a: Formula, b: Formula, read_transposed: bool = False) -> Product:
@@ -47,19 +50,34 @@ def product_of(program: Program, a: Formula, b: Formula, read_transposed: bool =
     return _with_batches_as_rows(product)
 
 
-def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> Formula:
+def shares_matrix(graph: Graph, product: Node) -> bool:
+    """Whether it is one of several products of vectors with one large matrix."""
+
+    def products_of(x: Node) -> set[Node]:
+        found = {user for user in graph.users[x] if _has_vector(user)}
+        return found.union(*(products_of(y) for y in graph.users[x] if isinstance(y.op, _VIEWS)))
+
+    if not _has_vector(product):
+        return False
+    matrix = max(product.operands, key=lambda x: typical(x.spec.size))
+    while isinstance(matrix.op, _VIEWS):
+        matrix = matrix.operands[0]
+    return typical(matrix.spec.nbytes) > 8 * SHARED_BYTES and len(products_of(matrix)) > 1
+
+
+def _has_vector(node: Node) -> bool:
+    return isinstance(node.op, MatMul) and 1 in node.shape[-2:]
+
+
+def matmul(
+    program: Program, read_transposed: bool, a: Formula, b: Formula, shares: bool = False
+) -> Formula:
+    """`shares` is as `shares_matrix` says."""
     shape, dtype, wide = (*a.shape[:-1], b.shape[-1]), a.dtype, accumulator(a.dtype)
     product = product_of(program, a, b, read_transposed)
-    a, b = product.a, product.b
     has_tiles = product.rows and product.columns and product.depth
-    if not (has_tiles or _is_one_row(program, product)):
-        # Nothing is read twice, so there is nothing to tile for.
-        a, b = (view(program, product, x) if _repeated(product, x) else x for x in (a, b))
-        if program.steady and program.policy.simd:
-            a, b = (_in_strips(program, product, x) for x in (a, b))
-        terms = formulas.applied(Binary("mul"), a.cast(wide), b.cast(wide))
-        total = reductions.reduce(program, "add", terms, (len(shape),))
-        return total.reshaped(shape).cast(dtype)
+    if not (has_tiles or _is_one_row(program, product, shares)):
+        return _as_reduction(program, product, len(shape), shares).reshaped(shape).cast(dtype)
 
     how = Arrangement(product)
     if not program.policy.plain:
@@ -88,12 +106,29 @@ def matmul(program: Program, read_transposed: bool, a: Formula, b: Formula) -> F
     return result.coalesced().cast(dtype)
 
 
-def _is_one_row(program: Program, product: Product) -> bool:
+def _as_reduction(program: Program, product: Product, depth_axis: int, shares: bool) -> Formula:
+    """Nothing is read twice, so there is nothing to tile for."""
+    wide, a, b = accumulator(product.a.dtype), product.a, product.b
+    a, b = (view(program, product, x) if _repeated(product, x) else x for x in (a, b))
+    if program.steady and program.policy.simd:
+        a, b = (_in_strips(program, product, x) for x in (a, b))
+    terms = formulas.applied(Binary("mul"), a.cast(wide), b.cast(wide))
+    rows = reductions.COLUMN_CHUNK
+    if shares and program.policy.simd:  # so few that they are still in the cache for the other
+        row_bytes = product.span(product.rows + product.columns) * wide.itemsize
+        rows = min(max(SHARED_BYTES // row_bytes, 16), rows)
+    return reductions.reduce(program, "add", terms, (depth_axis,), rows)
+
+
+def _is_one_row(program: Program, product: Product, shares: bool) -> bool:
     """Whether it is a vector and a large matrix in memory, which the back end has a product for."""
     matrix, side = (product.a, product.rows) if product.rows else (product.b, product.columns)
     is_large = min(product.span(side), product.span(product.depth)) >= LARGE_SIDE
     is_stored = (matrix.before_widening or matrix).access is not None
-    return program.policy.backend.traits.one_row_products and is_large and is_stored
+    policy = program.policy
+    if policy.simd and not (shares or program.steady):
+        return policy.backend.takes_vector(product)
+    return policy.backend.traits.one_row_products and is_large and is_stored
 
 
 def narrow(program: Program, bits: int, *operands: Formula) -> Formula:

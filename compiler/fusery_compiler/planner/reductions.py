@@ -32,7 +32,8 @@ ROW_CHUNK, COLUMN_CHUNK, PRODUCT_CHUNK = 4096, 256, 4096
 SERIAL_AXES = {"reduce": 2, "matmul": 3}  # the most that the back ends take
 
 
-def reduce(program: Program, fn: str, x: Formula, axes: Shape) -> Formula:
+def reduce(program: Program, fn: str, x: Formula, axes: Shape, rows: int = COLUMN_CHUNK) -> Formula:
+    """Down columns, it takes so many `rows` in one go."""
     shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
     dtype = x.dtype
     x, dimensions = x.cast(accumulator(dtype)).by_dimension()
@@ -46,7 +47,7 @@ def reduce(program: Program, fn: str, x: Formula, axes: Shape) -> Formula:
     buffer = program.buffer(extent(x.axes, kept), x.dtype, x)
     target = Access(buffer, 0, strides_in_order(x.axes, order))
     stage = Stage("reduce", x.axes, x.body, target, fn=fn)
-    add_reduction(program, stage.regrouped([[i] for i in kept], [[i] for i in summed]))
+    add_reduction(program, stage.regrouped([[i] for i in kept], [[i] for i in summed]), rows)
     return Formula(shape, tuple(x.axes[i] for i in kept), load(target.along(kept))).cast(dtype)
 
 
@@ -76,12 +77,12 @@ def _with_contiguous_columns(program: Program, x: Formula, column: int, depth: i
     return replace(x, body=readdress(x.body, lambda access: copies.get(access, access)))
 
 
-def add_reduction(program: Program, stage: Stage) -> None:
+def add_reduction(program: Program, stage: Stage, rows: int = COLUMN_CHUNK) -> None:
     """Add a reduce or matmul stage, as two levels if it is long or has many serial axes."""
     stage = stage.coalesced()
     main = max(stage.loads, key=lambda a: a.footprint(stage.sizes), default=None)
     along_rows = stage.kind == "reduce" and main is not None and main.strides[-1] in (1, -1)
-    limit = PRODUCT_CHUNK if stage.kind == "matmul" else ROW_CHUNK if along_rows else COLUMN_CHUNK
+    limit = PRODUCT_CHUNK if stage.kind == "matmul" else ROW_CHUNK if along_rows else rows
     if stage.kind == "matmul":
         limit = min(limit, program.policy.backend.depth_chunk(stage) or limit)
     most = SERIAL_AXES[stage.kind]
@@ -96,7 +97,8 @@ def add_reduction(program: Program, stage: Stage) -> None:
             break
         axis -= 1
     size = stage.sizes[axis]
-    chunk = _chunk(size, max(limit // largest(math.prod(stage.sizes[axis + 1 :])), 2))
+    limit = max(limit // largest(math.prod(stage.sizes[axis + 1 :])), 2)
+    chunk = _chunk(size, limit, steps=(32, 4) if stage.kind == "matmul" else (32,))
     whole, rest = divmod(size, chunk)
 
     sizes = (*stage.sizes[:axis], whole + bool(rest))
@@ -114,12 +116,12 @@ def add_reduction(program: Program, stage: Stage) -> None:
     add_reduction(program, Stage("reduce", sizes, load(sums), total, len(partial), stage.fn))
 
 
-def _chunk(size: int, limit: int) -> int:
-    """At most `limit`, and a divisor of `size` if a good one exists."""
+def _chunk(size: int, limit: int, steps: Shape) -> int:
+    """At most `limit`, and a divisor of `size` if there is one among the multiples of a step."""
     if is_open(size):
         return size if largest(size) <= limit else limit
-    step = 32 if limit >= 512 else 1
-    sizes = range(limit // step * step, limit // 2, -step)
+    steps = steps if limit >= 512 else (1,)
+    sizes = (n for step in steps for n in range(limit // step * step, limit // 2, -step))
     return size if size <= limit else next((n for n in sizes if size % n == 0), limit)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from fusery.errors import CompileError
 from fusery.formats.artifact import Assertion
-from fusery.graph import Graph, Node, origin
+from fusery.graph import Graph, Node, ops, origin
 from fusery.graph import primitives as p
 from fusery.graph.bodies import Body
 from fusery.graph.graph import input_of
@@ -208,6 +208,8 @@ class _Stager:
                 )
             case p.SetSlice() if self._can_update_in_place(node):
                 rule = partial(assembly.update, program, op)
+            case p.SetSlice() if ops.is_blank(node.operands[0]) and program.policy.simd:
+                rule = partial(assembly.begin, program, op, self._wanted_row_major(node))
             case p.SetSlice():
                 rule = partial(assembly.set_slice, program, op, self._wanted_row_major(node))
             case p.Reduce(fn, axes):
@@ -226,9 +228,9 @@ class _Stager:
                 stage = partial(attention.fused, program, attention.rounding(self.graph, node))
                 return stage(*operands) or attention.expanded(program, *operands)
             case p.MatMul() | Scores():
-                product = program.with_strided(
-                    partial(products.matmul, program, self._is_read_transposed(node)), *operands
-                )
+                multiply = partial(products.matmul, program, self._is_read_transposed(node))
+                shares = products.shares_matrix(self.graph, node)
+                product = program.with_strided(partial(multiply, shares=shares), *operands)
                 self.products.update(access.buffer for access in product.reads)
                 return product
             case NarrowProduct(bits):

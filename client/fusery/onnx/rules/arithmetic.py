@@ -8,8 +8,7 @@ from onnx import TensorProto
 
 from fusery.graph import Node, ops
 from fusery.graph.ops import widen
-from fusery.graph.primitives import Bitcast
-from fusery.graph.primitives import Compare
+from fusery.graph.primitives import Bitcast, Compare
 from fusery.graph.spec import BOOL, FLOAT64
 from fusery.onnx.call import Call, rule, widened
 from fusery.onnx.tensors import dtype_of, element_type

@@ -52,6 +52,9 @@ class CpuBackend(Backend):
     def arrange(self, product: Product) -> Arrangement:
         return products.arrange(self.machine, product)
 
+    def takes_vector(self, product: Product) -> bool:
+        return products.takes_vector(product)
+
     def depth_chunk(self, product: Stage) -> int | None:
         return products.depth_chunk(product)
 
@@ -75,7 +78,9 @@ class CpuBackend(Backend):
             written = (
                 AttentionModule(kernel, self.machine, symbol)
                 if kernel.stages[0].kind == "attention"
-                else BlockedModule(_blocking(kernel, space, chosen), self.machine, symbol, chosen)
+                else BlockedModule(
+                    _blocking(kernel, self.machine, space, chosen), self.machine, symbol, chosen
+                )
             )
             show("linalg", written.text)
             module = ir.Module.parse(written.text)
@@ -125,7 +130,9 @@ class CpuBackend(Backend):
         if kernel.stages[0].kind == "attention":
             return sharing.of_attention(kernel, self.machine)
         space = space_of(kernel, self.machine, options.vectorize, choices)
-        return sharing.of_blocks(_blocking(kernel, space, space.defaults | dict(choices)))
+        return sharing.of_blocks(
+            _blocking(kernel, self.machine, space, space.defaults | dict(choices))
+        )
 
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
         declarations, fields = [], []
@@ -142,10 +149,12 @@ def _by_default(steps: tuple[Step, ...], context: ir.Context) -> Script:
     return Script(space.script).resolve(space.defaults)
 
 
-def _blocking(kernel: Kernel, space: Space, chosen: Mapping[str, int]) -> Blocking:
+def _blocking(
+    kernel: Kernel, machine: Machine, space: Space, chosen: Mapping[str, int]
+) -> Blocking:
     block = tuple(chosen[knob.name] for knob in space.blocks)
     bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
-    usual = blocking(kernel, block, bands, vectorize=bool(space.steps))
+    usual = blocking(kernel, machine, block, bands, vectorize=bool(space.steps))
     order = tuple(sorted(usual.order, key=lambda axis: axis != chosen.get("first_axis")))
     return replace(usual, order=order, prefetches=bool(chosen.get("prefetch", 1)))
 

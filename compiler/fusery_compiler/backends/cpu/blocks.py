@@ -15,6 +15,7 @@ from fusery_compiler.backends.cpu.nests import (
     Nest,
     goes_by_rows,
     nest_of,
+    rows_of,
     runs_along_depth,
     streams_b,
     vectors_in_a_row,
@@ -23,14 +24,16 @@ from fusery_compiler.ir import memory
 from fusery_compiler.ir.estimates import modest, typical
 from fusery_compiler.ir.grids import within_block
 from fusery_compiler.ir.kernel import Access, Buffer, Kernel, Stage, extent
+from fusery_compiler.ir.layout import Layout
+from fusery_compiler.ir.plan import ALIGNMENT
 from fusery_compiler.machines import Machine
 
 TASK_WORK = 40_000  # a few microseconds, which is worth handing to another thread
 MOST_TASKS = 256  # unless each would be longer than this, which an interrupt has to wait for
 LONGEST_TASK = 2**28
 BAND = 256  # deep enough that loading and storing a tile's sums costs little
-STREAMED_BAND = 16  # rows of b that are read in place side by side
-A_TRAFFIC = 1
+SMALL_B = 512 * 1024  # bytes, which every thread may as well read
+EXTRA_PACKS = 3
 ROOMY = 96
 BUNDLED_LINE = 256
 
@@ -46,6 +49,7 @@ class Blocking:
     parts: tuple[Stage | Bundle | Tiled, ...]
     scratch: dict[Buffer, int]
     scratch_bytes: int
+    kept: Buffer | None  # there too: the panels that a thread has packed, for its next blocks
     prefetches: bool = True
 
     def band_of(self, product: Stage) -> int:
@@ -83,7 +87,9 @@ class Blocking:
         return maximum(usual, minimum(work // LONGEST_TASK, 2**20))
 
 
-def blocking(kernel: Kernel, block: Shape, bands: dict[int, int], vectorize: bool) -> Blocking:
+def blocking(
+    kernel: Kernel, machine: Machine, block: Shape, bands: dict[int, int], vectorize: bool
+) -> Blocking:
     sizes: dict[Buffer, int] = {}
 
     def shrunk(access: Access) -> Access:
@@ -111,6 +117,10 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int], vectorize: boo
         return memory.stage_can_replace(stage, new, old)
 
     scratch, size = memory.lay_out(touched, sizes, can_replace)
+    if kept := _kept_panels(kernel, machine, block):  # the pool's words come first
+        start = ALIGNMENT + memory.aligned(kept.nbytes)
+        scratch = {buffer: start + offset for buffer, offset in scratch.items()} | {kept: ALIGNMENT}
+        size += start
     return Blocking(
         kernel,
         block,
@@ -119,7 +129,22 @@ def blocking(kernel: Kernel, block: Shape, bands: dict[int, int], vectorize: boo
         parts,
         scratch,
         size,
+        kept,
     )
+
+
+def _kept_panels(kernel: Kernel, machine: Machine, block: Sequence[int]) -> Buffer | None:
+    """All that a block needs of a b which it packs, if that stays in the cache."""
+    stage, *others = kernel.stages
+    if not stage.packs or any(other.packs for other in others):
+        return None
+    b, sizes = stage.factors[1], (*block, *stage.sizes[len(block) :])
+    axes = [i for i in stage.parallel_axes if b.strides[i] and sizes[i] != 1]
+    if b.buffer in kernel.written or set(axes) - {stage.column_axis}:
+        return None
+    layout = Layout(stage.panel, largest(stage.depth), b.buffer.dtype)
+    kept = Buffer(layout.size(largest(sizes[stage.column_axis or 0])), layout.dtype)
+    return kept if kept.nbytes <= machine.l2_bytes // 2 else None
 
 
 def _products(kernel: Kernel) -> list[Stage]:
@@ -127,11 +152,14 @@ def _products(kernel: Kernel) -> list[Stage]:
 
 
 def default_order(kernel: Kernel) -> Shape:
-    """Threads take runs of blocks, so they divide the larger operand of a product between them."""
+    """Threads take runs of blocks, so they divide the larger operand of a product between them,
+    or its rows if the result is larger still. Blocks that share packed panels follow each other."""
     kernel, axes = kernel.resized(modest) if kernel.dims else kernel, range(len(kernel.grid))
     for stage in _products(kernel):
         a, b = stage.factors
-        larger = b if b.footprint(stage.sizes) > a.footprint(stage.sizes) else a
+        of_a, of_b, results = (x.footprint(stage.sizes) for x in (a, b, stage.target))
+        is_small = of_b * b.buffer.dtype.itemsize <= SMALL_B and of_b < results
+        larger = b if stage.packs or (of_b > of_a and not is_small) else a
         return tuple(sorted(axes, key=lambda i: (not larger.strides[i], not b.strides[i])))
     return tuple(axes)
 
@@ -173,40 +201,44 @@ def tile_rows(machine: Machine, nest: Nest) -> int:
 
 
 def default_bands(kernel: Kernel, machine: Machine, block: Shape) -> dict[int, int]:
+    is_kept = _kept_panels(kernel, machine, block) is not None
+    kernel = estimated(kernel)
     found = {
-        index: _band(machine, stage, block + stage.sizes[len(block) :])
+        index: _band(machine, stage, block + stage.sizes[len(block) :], is_kept and stage.packs)
         for index, stage in enumerate(_products(kernel))
     }
     return {index: band for index, band in found.items() if band}
 
 
-def _band(machine: Machine, product: Stage, sizes: Sequence[int]) -> int | None:
+def _band(machine: Machine, product: Stage, sizes: Sequence[int], is_kept: bool) -> int | None:
     """How much of its outermost loop of depth a block takes at a time, if it is to have a knob."""
     if product.bits or not product.serial:
         return None
-    if streams_b(product):
-        return STREAMED_BAND
+    if streams_b(product):  # memory likes few streams, but each band loads and stores the sums
+        return next(n for n in (16, 32, 64) if n >= 4 * rows_of(product) or n == 64)
     (a, b), axis = product.factors, product.serial_axes[0]
     itemsize, size = b.buffer.dtype.itemsize, product.sizes[axis]
     rows = extent(sizes, [i for i in product.parallel_axes if not b.strides[i]])
     # The cache holds this panel and the next, and the rows of a if they meet several.
     most = machine.l2_bytes // (3 if product.layout else 4) // (product.panel * itemsize)
-    if product.packs and sizes[product.column_axis or 0] > product.panel:
+    if is_kept:
+        most = product.depth
+    elif product.packs and sizes[product.column_axis or 0] > product.panel:
         most = min(most, max(machine.l2_bytes // 2 // (rows * itemsize), BAND))
-    if runs_along_depth(product):
+    if runs_along_depth(product) and typical(rows) > 2:
         most = machine.l1_bytes * 2 // (5 * product.panel * itemsize) * 2
     for factor in (a,) if product.packs else (a, b):
         if (apart := factor.strides[-1] * itemsize) >= 1024:  # such rows use few of its sets
             most = min(most, BAND * 2048 // max(math.gcd(apart, 4096), 1024))
     if product.depth <= most or (rows <= tiles.FEW_ROWS and product.layout):
-        return size if product.packs else None
+        return size if product.packs and not is_kept else None
     wanted = max(most * size // product.depth, 1)
     count, step = -(-size // wanted), 16 if wanted >= 64 else 1
     return -(-size // (count * step)) * step
 
 
 def default_block(kernel: Kernel, machine: Machine) -> Shape:
-    true_grid, kernel = kernel.grid, estimated(kernel)
+    true_kernel, kernel = kernel, estimated(kernel)
     grid = kernel.grid
     block = [1] * len(grid)
     products = _products(kernel)
@@ -218,7 +250,7 @@ def default_block(kernel: Kernel, machine: Machine) -> Shape:
     if products and (len(products) > 1 or kernel.stages[0].kind != "matmul"):
         return _chain_block(kernel)
     if products:
-        _fit_product(kernel, machine, true_grid, block)
+        _fit_product(true_kernel, machine, block)
     for stage in parts:
         if isinstance(stage, Bundle):
             continue
@@ -319,8 +351,9 @@ def _fill_cache(kernel: Kernel, machine: Machine, block: list[int], steps: Shape
             )
 
 
-def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list[int]) -> None:
+def _fit_product(true_kernel: Kernel, machine: Machine, block: list[int]) -> None:
     """Rows of a that stay in the second-level cache, while panels of b pass by."""
+    kernel, true_grid = estimated(true_kernel), true_kernel.grid
     grid, products = kernel.grid, _products(kernel)
     stage = products[0]
     b, column = stage.factors[1], stage.column_axis
@@ -352,20 +385,22 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
         rows, columns = extent(sizes, row_axes), sizes[column]
         tall = nest_of(stage, tuple(sizes)).inner[0].size
         tiling = tiles.best_rows(machine, tall, vectors)[1] / (tall * vectors / 2)
-        band = _band(machine, stage, sizes)
+        is_kept = _kept_panels(true_kernel, machine, sizes[: len(grid)]) is not None
+        band = _band(machine, stage, sizes, is_kept)
         steps = depth * band // stage.sizes[stage.serial_axes[0]] if band else depth
         spills_a = rows * steps * itemsize > machine.l2_bytes * 0.6
-        traffic = (12 if stage.packs else 0.2 if b_is_cached else 2) / rows + 8 / steps * (
-            steps < depth
-        )
-        if stage.packs and b.strides[column] != 1:
-            traffic += 4 / rows
+        traffic = (0.2 if b_is_cached or is_kept else 2) / rows + 8 / steps * (steps < depth)
+        if stage.packs:  # a thread packs afresh as it starts, and when it takes another's blocks
+            extra = EXTRA_PACKS * columns / stage.columns
+            packs = (1 + extra) / rows_of(stage) if is_kept else 1 / rows
+            traffic += packs * (12 if b.strides[column] == 1 else 16)
         if stage.bits or goes_by_rows(stage):
-            traffic += 3 / columns * (columns < stage.sizes[column]) + 0.03 * spills_a
+            cut = 3 if stage.bits else 3 + 1024 / depth  # a shallow one mostly writes
+            traffic += cut / columns * (columns < stage.sizes[column]) + 0.03 * spills_a
         elif columns < stage.sizes[column] or spills_a:
-            traffic += A_TRAFFIC / (min(stage.panel, columns) if spills_a else columns)
+            traffic += 1 / (min(stage.panel, columns) if spills_a else columns)
         if streams_b(stage):
-            traffic += 256 / columns
+            traffic += 4096 / steps / columns + 12 / rows
         result = extent(sizes, stage.parallel_axes) * itemsize
         spills = 0.02 * (result > machine.l1_bytes) * has_passes
         if has_passes or steps < depth:
@@ -375,12 +410,13 @@ def _fit_product(kernel: Kernel, machine: Machine, true_grid: Shape, block: list
             for n, size in zip(true_grid, sizes)
         )
         edges = sum(not is_open(n) and n % size > 0 for n, size in zip(true_grid, sizes))
-        idle = 1.5 / count if kernel.work > 2 * TASK_WORK else 0
+        is_lopsided = count < 8 and math.ceil(count) % 2  # even two threads could not share them
+        idle = (1.5 + is_lopsided) / count if kernel.work > 2 * TASK_WORK else 0
         return tiling * (1 + traffic + spills + 0.01 * edges * has_passes) * (1 + idle)
 
     widths = [stage.sizes[column]]
     if column < len(grid):
-        widths = [_near(grid[column], 16 << n, multiples(kernel)[column]) for n in range(7)]
+        widths = [_near(grid[column], 16 << n, multiples(kernel)[column]) for n in range(9)]
     heights = [12, 24, 48, 72, 96, 144, 240] + [504] * stage.packs
     if narrow.suits_amx(machine, stage):
         heights = [48, 96]

@@ -95,7 +95,7 @@ def _rereads_a_batch(member: Member) -> bool:
     rows = volume(stage.sizes[i] for i in stage.parallel_axes if not b.strides[i])
     count, depth = volume(stage.sizes[i] for i in batch), typical(stage.depth)
     is_large = b.footprint(stage.sizes) * b.buffer.dtype.itemsize > 2 * CACHED_BYTES
-    is_many = (count >= 16 and rows > 48) or (count >= 8 and is_large)
+    is_many = (count >= 16 and rows > 48) or (count >= 4 and is_large)
     return is_many and depth >= 128 and not stage.layout
 
 

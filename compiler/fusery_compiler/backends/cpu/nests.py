@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import Shape
-from fusery_compiler.backends.cpu.tiles import FEW_ROWS, lanes
+from fusery_compiler.backends.cpu.tiles import STREAMING_ROWS, lanes
 from fusery_compiler.ir.estimates import (
     growth,
     is_backward,
@@ -122,7 +122,7 @@ def streams_b(product: Stage) -> bool:
     b, column = product.factors[1], product.column_axis or 0
     span = b.strides[-1] * product.sizes[-1] * b.buffer.dtype.itemsize
     is_wide = b.strides[-1] > 2 * product.panel and b.strides[column] == 1
-    return is_wide and span > 256 * 1024 and rows_of(product) <= FEW_ROWS
+    return is_wide and span > 256 * 1024 and rows_of(product) <= STREAMING_ROWS
 
 
 def goes_by_rows(product: Stage) -> bool:
@@ -130,7 +130,7 @@ def goes_by_rows(product: Stage) -> bool:
     result in order."""
     if runs_along_depth(product):
         return typical(rows_of(product)) >= product.columns
-    return not product.packs and typical(product.depth) <= 128
+    return typical(product.depth) <= 128
 
 
 def _padded(loops: list[Loop], count: int) -> list[Loop]:

@@ -16,21 +16,26 @@ from fusery_compiler.ir.estimates import (
     volume,
 )
 from fusery_compiler.ir.formulas import Formula
-from fusery_compiler.ir.kernel import Access, Stage, extent, runs
+from fusery_compiler.ir.kernel import SMALL_WORK, Access, Stage, extent, runs
 from fusery_compiler.ir.product import Arrangement, Product
 from fusery_compiler.machines import Machine
 
 CACHED_BYTES = 512 * 1024  # an operand this small can be reread for every block of rows
-MANY_ROWS = 2048  # beyond these, several blocks would each pack the same columns
+MANY_ROWS = 512  # for which any packing of b pays
 PANEL_BYTES = 256  # adjacent rows of b that are no longer are as good as a panel
 MANY_COLUMNS = 2048  # for which it pays to copy an a that is transposed
-SMALL_RESULT = 128 * 128  # too few for threads to share, unless they share the depth too
+SMALL_RESULT = 400 * 400  # too few for threads to share, unless they share the depth too
+DEEP = 4096  # enough for several threads to share
 ACROSS_LANES = 2.5  # cycles, to add up the lanes of a vector
 
 
 def arrange(machine: Machine, product: Product) -> Arrangement:
     wide = accumulator(product.a.dtype)
     product = replace(product, a=product.a.cast(wide), b=product.b.cast(wide))
+    if not (product.rows and product.columns):
+        product = product.swapped() if product.rows else product
+        lines = 8 if machine.vector_registers > 16 else 4
+        return Arrangement(product, not _lies_along_depth(product, product.a), panel=lines)
     if product.read_transposed:
         product = product.swapped()
     # The other way round, the result must be transposed, at about a cycle for each element.
@@ -46,15 +51,28 @@ def arrange(machine: Machine, product: Product) -> Arrangement:
         return Arrangement(product, copy_a, copy_b, panel=lines)
     how = Arrangement(product, _copies_a(product), panel=_shape_of_tile(machine, product)[0])
     if _packs_b(machine, product):
-        how = replace(how, packing="within" if _packs_as_it_goes(product) else "before")
+        how = replace(how, packing="within" if _can_pack_as_it_goes(product) else "before")
     return _decided(machine, how)
+
+
+def takes_vector(product: Product) -> bool:
+    """Of a matrix and a vector. A tile sums several rows at once, and then all their lanes."""
+    product = product.swapped() if product.rows else product
+    if not (product.columns and product.depth) or not _lies_along_depth(product, product.b):
+        return False
+    columns, line = (product.sizes[axes[-1]] for axes in (product.columns, product.depth))
+    varies = product.depth[-1] in product.distinct(product.a)
+    is_plain = varies and product.b.dtype == accumulator(product.b.dtype) and not is_open(columns)
+    is_large = product.size_of(product.b) > SMALL_WORK
+    return is_plain and is_large and columns >= 8 and typical(line) >= 16
 
 
 def depth_chunk(product: Stage) -> int | None:
     results = volume(product.sizes[axis] for axis in product.parallel_axes)
     depth = typical(product.depth)
-    is_deep = depth >= 4096 and results <= SMALL_RESULT and not product.layout
-    return max(512, min(depth // 32 // 512 * 512, 4096)) if is_deep else None
+    if depth < DEEP or results > SMALL_RESULT or product.layout:
+        return None
+    return 512 if results * depth <= 2**26 else 1024
 
 
 def _decided(machine: Machine, how: Arrangement) -> Arrangement:
@@ -98,7 +116,8 @@ def _copies_a(product: Product) -> bool:
         return False
     stride = _depth_step(product, access)
     is_kept = product.is_fixed(product.a) or len(product.depth) > 1 or not _is_transposed(product)
-    crowds = stride % 512 == 0 and stride > 0 and columns >= (128 if is_kept else MANY_COLUMNS)
+    enough = 128 if is_kept else MANY_COLUMNS if stride % 4096 else MANY_COLUMNS // 8
+    crowds = stride % 512 == 0 and stride > 0 and columns >= enough
     return crowds or _has_short_lines(product)
 
 
@@ -140,18 +159,7 @@ def _packs_b(machine: Machine, product: Product) -> bool:
         return False
     taken = product.span(product.depth) * max(math.gcd(stride, 4096), 64)
     crowded = taken > 2 * machine.l1_bytes
-    return crowded and product.span(product.rows) > tiles.FEW_ROWS
-
-
-def _packs_as_it_goes(product: Product) -> bool:
-    """Whether b is too large for a packed copy to stay in the cache, or few rows would share it."""
-    if not _can_pack_as_it_goes(product):
-        return False
-    rows, depth = product.span(product.rows), product.span(product.depth)
-    nbytes = depth * product.span(product.columns[-1:]) * product.b.dtype.itemsize
-    if nbytes > CACHED_BYTES:
-        return (rows <= MANY_ROWS and (depth > 128 or rows <= 256)) or depth > 2048
-    return rows <= 64 and product.span(product.batch + product.columns) >= 256
+    return product.span(product.rows) > (tiles.STREAMING_ROWS if crowded else MANY_ROWS)
 
 
 def _rows_apart(product: Product) -> int:
@@ -198,7 +206,9 @@ def _copying(product: Product, x: Formula, axis: int) -> float:
 def _along_columns(machine: Machine, product: Product) -> float:
     time = _shape_of_tile(machine, product)[1]
     if _packs_b(machine, product):
-        time += _copying(product, product.b, product.columns[-1])
+        packing = _copying(product, product.b, product.columns[-1])
+        within = product.size_of(product.b) * 0.4 if _can_pack_as_it_goes(product) else packing
+        time += min(packing, within)
     if product.a.access is None or _copies_a(product):
         time += _copying(product, product.a, product.depth[-1])
     elif _jumps(product):

@@ -124,7 +124,7 @@ def space_of(
         scaled = [max(round(default * factor / step), 1) * step for factor in (0.25, 0.5, 2, 4)]
         chosen = [n for n in _chosen(choices, f"block_{axis}") if n % step == 0 or n == size]
         sizes.append(_knob(f"block_{axis}", default, [min(n, size) for n in scaled + chosen]))
-    usual = blocks.default_bands(blocks.estimated(kernel), machine, block)
+    usual = blocks.default_bands(kernel, machine, block)
     bands = {}
     for index, stage in enumerate(x for x in kernel.stages if x.kind == "matmul"):
         chosen = _chosen(choices, f"band_{index}") if stage.serial and not stage.bits else []

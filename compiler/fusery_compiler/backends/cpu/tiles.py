@@ -8,7 +8,8 @@ from fusery_compiler.machines import Machine
 LATENCY = 4.8  # cycles until an accumulator can be added to again: 4, and some slack
 SECOND_TILE = 1.015  # one for an edge must gain this much, since it is more code to compile
 SQUARE_SIDE = 8  # of the largest tile that a transpose turns in registers
-FEW_ROWS = 16  # with no more than these, a product reads b so few times that packing cannot pay
+FEW_ROWS = 16  # with no more than these, a product waits for b as long as it multiplies
+STREAMING_ROWS = 32  # and with no more than these, packing b cannot pay
 
 
 def lanes(machine: Machine, dtype: DType) -> int:
@@ -44,9 +45,9 @@ def best_rows(machine: Machine, rows: int, vectors: int, apart: int = 1) -> tupl
     """The rows of a tile, and the cycles that a step then takes for all `rows` of a panel.
 
     Rows that lie whole pages `apart` compete for one set of the cache, which has eight ways,
-    and b needs some of those.
+    and b needs some of those. With few rows, it matters more to read b few times.
     """
-    most = min(most_rows(machine, vectors), 12 if apart % 4096 else 6)
+    most = min(most_rows(machine, vectors), 12 if apart % 4096 or rows <= STREAMING_ROWS else 6)
 
     def cycles(tile: int) -> float:
         each, last = (_step_cycles(n, vectors) for n in (tile, rows % tile))

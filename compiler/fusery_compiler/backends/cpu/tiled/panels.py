@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusery.graph.spec import Shape
+from fusery.graph.spec import INT64, Shape
 from fusery.sizes import is_open, largest, maximum
 from fusery_compiler.backends.cpu import epilogues, streaming
 from fusery_compiler.backends.cpu.blocks import Blocking
@@ -18,6 +18,7 @@ from fusery_compiler.backends.cpu.nests import (
     Nest,
     goes_by_rows,
     nest_of,
+    rows_of,
     runs_along_depth,
 )
 from fusery_compiler.backends.cpu.payload import Starts
@@ -71,8 +72,10 @@ class BlockProduct:
         self.more_rows = [loop for loop in nest.outer if not loop.stride(self.b)]
         self.band = min(blocking.band_of(stage), largest(self.depth.size))
         self.is_banded = self.band < largest(self.depth.size)
+        self.kept = blocking.kept if stage.packs else None
+        self.packs_each_panel = stage.packs and not self.kept
         self.as_read = self._with_copy() if stage.packs else stage
-        self.by_rows = goes_by_rows(stage) and not self.is_banded
+        self.by_rows = goes_by_rows(stage) and not (self.is_banded or self.packs_each_panel)
         self.tile = Tile(nest, self.width, unroll, part.maps, part.results)
         if typical(stage.depth) * self.width >= WORTH_FETCHING * code.lanes:
             self.tile = replace(
@@ -86,6 +89,9 @@ class BlockProduct:
     def run(self, starts: Starts) -> None:
         """`starts` has all the accesses of `tile`."""
         starts = {x: starts[x] for x in self.tile.accesses}
+        if self.kept:
+            starts[self.as_read.factors[1]] = self.emit.constant(0)
+            self._keep(starts)
         with self.module.over(self.batches, starts) as starts, self._bands(starts) as starts:
             if self.by_rows:
                 for height, row, at in self._tiles(starts):
@@ -96,7 +102,10 @@ class BlockProduct:
                 return
             for columns, first in self._panels():
                 later = self._later(starts, first)
-                at = self._packed(columns, self.module.moved(starts, self.columns, first))
+                at = self.module.moved(starts, self.columns, first)
+                if self.packs_each_panel:
+                    at[self.as_read.factors[1]] = self.emit.constant(0)
+                    self._pack(columns, self.steps, at)
                 for height, row, here in self._tiles(at):
                     self._call(height, columns, here, later, row)
 
@@ -113,7 +122,9 @@ class BlockProduct:
             if self.depth.size % self.band:
                 size = stack.enter_context(self.module.up_to(self.band, self.depth.size, top))
             self.steps, self.top = self.depth._replace(size=size), self.code.integer(top)
-            factors = {x: starts[x] for x in self.stage.factors}
+            factors = {
+                x: starts[x] for x in (*self.stage.factors, *self.as_read.factors) if x in starts
+            }
             yield starts | self.module.moved(factors, self.depth, top)
 
     def _panels(self) -> Iterator[tuple[Loop, Value]]:
@@ -145,22 +156,32 @@ class BlockProduct:
             for height, row in self.module.in_tiles(self.rows.size, self.height):
                 yield height, before + code.integer(row), self.module.moved(starts, self.rows, row)
 
-    def _packed(self, columns: Loop, starts: Starts) -> Starts:
-        if not self.stage.packs:
-            return starts
-        code, b, zero = self.code, self.b, self.emit.constant(0)
-        places = [code.place(self.module, b.buffer, starts[b])]
-        places.append(code.place(self.module, self.as_read.factors[1].buffer, zero))
-        sizes = [n for loop in (columns, self.steps) for n in (loop.size, loop.stride(b))]
+    def _keep(self, starts: Starts) -> None:
+        """Pack the block's part of b, unless this thread's last block had the same."""
+        code, part = self.code, self.code.integer(0)
+        for axis, (first, size) in enumerate(zip(self.turn.corner, self.blocking.kernel.grid)):
+            if self.b.strides[axis] or axis == self.columns.axis:
+                part = part * code.integer(size) + code.integer(first)
+        note = Place(self.emit, self.module.scratch, INT64) + 1
+        with code.when(code.scalar(note) != part + 1):
+            code.store(note, part + 1)
+            for columns, first in self._panels():
+                self._pack(columns, self.depth, self.module.moved(starts, self.columns, first))
+
+    def _pack(self, columns: Loop, depth: Loop, starts: Starts) -> None:
+        code, b, copy = self.code, self.b, self.as_read.factors[1]
+        places = [code.place(self.module, x.buffer, starts[x]) for x in (b, copy)]
+        sizes = [n for loop in (columns, depth) for n in (loop.size, loop.stride(b))]
         with code.function(self.module, places, [], sizes) as (body, places, _):
-            packing.pack(body, b, self.steps, columns, self.width, *places)
-        return starts | {self.as_read.factors[1]: zero}
+            packing.pack(body, b, depth, columns, self.width, *places)
 
     def _with_copy(self) -> Stage:
-        """The product with a panel in the scratch for its b."""
-        stage, layout = self.stage, Layout(self.width, self.band, self.b.buffer.dtype)
-        buffer = self.module.reserve(Buffer(layout.panel_size, layout.dtype))
-        copy = Access(buffer, 0, (0,) * (len(stage.sizes) - 1) + (layout.width,))
+        """The product with panels in the scratch for its b."""
+        stage, dtype = self.stage, self.b.buffer.dtype
+        layout = Layout(self.width, self.depth.size if self.kept else self.band, dtype)
+        buffer = self.kept or self.module.reserve(Buffer(layout.panel_size, dtype))
+        strides = {self.columns.axis: layout.depth, self.depth.axis: layout.width}
+        copy = Access(buffer, 0, tuple(strides.get(axis, 0) for axis in range(len(stage.sizes))))
         return replace(stage, body=load(stage.factors[0]) * load(copy), packs=False, layout=layout)
 
     def _call(
@@ -198,7 +219,9 @@ class BlockProduct:
         """How many blocks in a row read the same of b, and so fetch the next part between them,
         and how far away that lies."""
         blocking, count = self.blocking, 1
-        if self.is_banded or self.stage.packs:  # each of them goes through it afresh
+        if (
+            self.is_banded or self.stage.packs
+        ) and not self.kept:  # each of them goes through it afresh
             return 1, 0
         for axis in reversed(blocking.order):
             if blocking.counts[axis] != 1 and self.b.strides[axis]:
@@ -215,7 +238,11 @@ class BlockProduct:
     def _ahead(self) -> fetching.Panel | None:
         b, stage, blocking = self.b, self.stage, self.blocking
         count, beyond = self._sharing()
-        if not is_far(blocking, b.buffer) or (not beyond and (self.by_rows or count != 1)):
+        if runs_along_depth(stage) and typical(rows_of(stage)) <= 2:  # hardware keeps up better
+            return None
+        if not is_far(blocking, b.buffer) or (
+            not beyond and (self.by_rows or self.kept or count != 1)
+        ):
             return None
         whole = blocking.block + stage.sizes[len(blocking.block) :]
         rows = count * extent(whole, [i for i in stage.parallel_axes if not b.strides[i]])
@@ -239,7 +266,7 @@ class BlockProduct:
         count, beyond = self._sharing()
         band, across = code.place(self.module, b.buffer, starts[b]), self.columns.stride(b)
         column = code.integer(first)
-        if self.by_rows or count != 1:
+        if self.by_rows or self.kept or count != 1:
             return band + column * code.integer(across) + beyond
         onward = code.integer(0)
         for now, then, stride in zip(self.turn.corner, self.turn.next_corner, b.strides):
