@@ -49,6 +49,11 @@ def with_results_on_the_way(x):
     return y, top, y < top, (y - top).min(1)
 
 
+def in_groups(x):
+    groups = x.reshape(-1, 3, 260) + x[0].reshape(3, 260)
+    return [groups - groups.mean(2, keepdims=True)]
+
+
 def in_integers(x):
     return (x * x).argmax(1), x - x.sum(1, keepdims=True, dtype=x.dtype)
 
@@ -59,6 +64,8 @@ def in_integers(x):
         (softmax, "float32", 256),
         (softmax, "float64", 263),
         (softmax, "float16", 300),
+        (softmax, "float32", 17_001),
+        (in_groups, "float32", 3 * 260),
         (with_a_lasting_local, "float32", 257),
         (with_results_on_the_way, "float32", 319),
         (in_integers, "int32", 275),
@@ -76,6 +83,20 @@ def test_the_phases_of_a_row_program_work_on_different_rows(function, dtype, len
         tolerance = 1e-2 if dtype == "float16" else 1e-4
         for actual, expected in zip(run(x), function(x), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance / 100)
+
+
+def test_the_totals_of_a_long_row_are_sums_of_sums():
+    x = np.full((4, 2**20 + 5), 0.1, "float32")
+    assert np.abs(fy.jit(lambda x: x - x.mean(1, keepdims=True))(x)).max() < 3e-7
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 1001, 3), "uint8"), ((1, 997, 21), "float16")])
+def test_short_lines_meet_what_they_all_share(shape, dtype):
+    def normalised(x, means):
+        return (x - means[:, ::-1][:, :1]) * np.arange(shape[-1]).astype(dtype) + means[0, 0, 0]
+
+    x, means = (RNG.integers(0, 99, s).astype(dtype) for s in (shape, (shape[0], 2, shape[2])))
+    np.testing.assert_array_equal(fy.jit(normalised)(x, means), normalised(x, means))
 
 
 @pytest.mark.parametrize("donated", [(), (0,)])

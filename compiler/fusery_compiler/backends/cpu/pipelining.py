@@ -4,17 +4,19 @@ A softmax finds the peak of one row, while it sums the terms of the row before a
 the row before that. So memory and arithmetic are both busy throughout, and no total is waited for.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
 from fusery.graph import Node, topological
 from fusery.graph.primitives import Binary, Constant, Elementwise, identity
 from fusery.graph.spec import DType, accumulator
+from fusery.sizes import maximum
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu import streaming
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.entry import KernelModule
-from fusery_compiler.backends.cpu.phases import Phase
+from fusery_compiler.backends.cpu.phases import MOST_TERMS, Phase
 from fusery_compiler.backends.cpu.prefetching import is_far
 from fusery_compiler.backends.cpu.tiled.code import LINE_BYTES, Code, Place
 from fusery_compiler.backends.elementwise.control import (
@@ -43,7 +45,8 @@ class Pipeline:
         targets = [stage.target.buffer for stage in streaming.stages(blocking, module.machine)]
         self.streamed = [b for b in targets if step * b.dtype.itemsize % LINE_BYTES == 0]
         self.code = Code(module.emit, module.machine, step)
-        self.length = next(stage.sizes[1] for phase in phases for stage in phase.passes)
+        self.grid = module.kernel.grid
+        self.length = next(stage.sizes[-1] for phase in phases for stage in phase.passes)
         self.first_use: dict[Buffer, int] = {}
         self.rows: dict[Buffer, int] = {}  # that each local has room for
         for number, phase in enumerate(phases):
@@ -52,29 +55,40 @@ class Pipeline:
                     self.rows[buffer] = number - self.first_use.setdefault(buffer, number)
         self.homes: dict[Buffer, Buffer] = {}
         for stage in (stage for phase in phases for stage in phase.stages):
-            buffer, is_line = stage.target.buffer, len(stage.parallel_axes) == 2
+            buffer, is_line = stage.target.buffer, len(stage.parallel_axes) > len(self.grid)
             if buffer in module.kernel.locals and (self.rows[buffer] or not is_line):
                 size = max(self.rows[buffer], 1) * (self.length if is_line else 1)
                 self.homes[buffer] = module.reserve(Buffer(size, buffer.dtype))
 
     def run(self, begin: Value, end: Value) -> None:
-        code, whole = self.code, self.length // self.step * self.step
-        first, last = code.integer(begin), code.integer(end) - 1
-        with code.when(first <= last), code.loop(first, last + len(self.phases)) as turn:
+        """As large a share of the rows as this range is of the blocks."""
+        code = self.code
+        rows, blocks = math.prod(self.grid), maximum(math.prod(self.blocking.counts), 1)
+        first, stop = (
+            code.integer(x) * code.integer(rows) / code.integer(blocks) for x in (begin, end)
+        )
+        with code.when(first < stop), code.loop(first, stop + (len(self.phases) - 1)) as turn:
             turns = []
             for number in reversed(range(len(self.phases))):
-                row = (turn - number).op("arith.maxsi", first).op("arith.minsi", last)
+                row = (turn - number).op("arith.maxsi", first).op("arith.minsi", stop - 1)
                 turns.append((row == turn - number, _Turn(self, number, row)))
-            if whole:
-                with code.loop(0, whole, self.step) as at:
-                    for is_due, each in turns:
-                        with code.when(is_due):
-                            each.advance(at, self.step)
-            for is_due, each in turns:
-                with code.when(is_due):
-                    if whole < self.length:
-                        each.advance(code.integer(whole), self.length - whole)
-                    each.finish()
+            self._along_rows(turns)
+
+    def _along_rows(self, turns: Sequence[tuple[Number, "_Turn"]]) -> None:
+        code, chunk = self.code, MOST_TERMS * self.step
+        whole = self.length // self.step * self.step
+        with code.loop(0, whole, chunk) as start:
+            with code.loop(start, code.least(start + chunk, whole), self.step) as at:
+                for is_due, each in turns:
+                    with code.when(is_due):
+                        each.advance(at, self.step)
+            for _, each in turns if whole > chunk else ():
+                each.end_chunk()
+        for is_due, each in turns:
+            with code.when(is_due):
+                if whole < self.length:
+                    each.advance(code.integer(whole), self.length - whole)
+                each.finish()
 
 
 class _Turn:
@@ -83,14 +97,17 @@ class _Turn:
     def __init__(self, pipeline: Pipeline, number: int, row: Number) -> None:
         self.pipeline, self.number, self.row = pipeline, number, row
         self.module, self.code, self.phase = pipeline.module, pipeline.code, pipeline.phases[number]
-        self.totals = {
-            stage.target.buffer: Variable(self._nothing(stage, self._register(stage.body.dtype)))
-            for stage in self.phase.passes
-            if stage.kind == "reduce"
-        }
+        self.index = [row]  # along each axis of the grid
+        for size in map(self.code.integer, reversed(pipeline.grid[1:])):
+            self.index[:1] = self.index[0] / size, self.index[0] % size
+        self.reductions = [stage for stage in self.phase.passes if stage.kind == "reduce"]
+        self.totals = {x.target.buffer: Variable(self._nothing(x)) for x in self.reductions}
+        self.earlier: dict[Buffer, Variable] = {}  # the totals of whole chunks
+        if pipeline.length > MOST_TERMS * pipeline.step:
+            self.earlier = {x.target.buffer: Variable(self._nothing(x)) for x in self.reductions}
         self.steady: dict[Node, Number] = {}  # what is the same all along the row
         for node in topological(stage.body for stage in self.phase.passes):
-            moves = isinstance(node.op, Load) and node.op.access.strides[1]
+            moves = isinstance(node.op, Load) and node.op.access.strides[-1]
             if not moves and all(x in self.steady for x in node.operands):
                 self.steady[node] = self._scalar(node, self.steady)
 
@@ -128,12 +145,18 @@ class _Turn:
         with code.otherwise():
             code.store(place, x)
 
+    def end_chunk(self) -> None:
+        for stage in self.reductions:
+            earlier, total = self.earlier[stage.target.buffer], self.totals[stage.target.buffer]
+            earlier.set(_combined(stage, earlier.get(), total.get()))
+            total.set(self._nothing(stage))
+
     def finish(self) -> None:
         for stage in self.phase.stages:
             values: dict[Node, Number] = {}
             if stage.kind == "reduce":
                 self.code.store(self._place(stage.target), self._total(stage))
-            elif len(stage.sizes) == 1:
+            elif stage in self.phase.scalars:
                 for node in topological([stage.body]):
                     values[node] = self._scalar(node, values)
                 self.code.store(self._place(stage.target), values[stage.body])
@@ -150,7 +173,8 @@ class _Turn:
         return _applied(node, [values[x] for x in node.operands])
 
     def _start(self, access: Access) -> Number:
-        return self.row * self.code.integer(access.strides[0]) + self.code.integer(access.offset)
+        terms = (x * self.code.integer(stride) for x, stride in zip(self.index, access.strides))
+        return sum(terms, self.code.integer(access.offset))
 
     def _place(self, access: Access) -> Place:
         """Of the row's first element."""
@@ -171,7 +195,7 @@ class _Turn:
                 pipeline.first_use[buffer] == self.number
                 and buffer not in pipeline.streamed
                 and is_far(pipeline.blocking, buffer)
-                and access.strides == (pipeline.length, 1)
+                and access.strides[-2:] == (pipeline.length, 1)
             ):
                 place = self._place(access) + at + AHEAD // itemsize
                 for i in range(0, lanes, place.line):
@@ -179,19 +203,17 @@ class _Turn:
 
     def _register(self, dtype: DType) -> int:
         """The lanes of a total."""
-        most = min(self.module.machine.vector_bytes // dtype.itemsize, self.pipeline.step)
-        return min(most, 1 << (self.pipeline.length - 1).bit_length())
+        return min(self.module.machine.vector_bytes // dtype.itemsize, self.pipeline.step)
 
-    def _nothing(self, stage: Stage, lanes: int) -> Number:
+    def _nothing(self, stage: Stage, lanes: int | None = None) -> Number:
         dtype = stage.body.dtype
-        return Scope(self.code.emit, lanes).constant(identity(stage.fn, dtype).item(), dtype)
+        return Scope(self.code.emit, lanes or self._register(dtype)).constant(
+            identity(stage.fn, dtype).item(), dtype
+        )
 
     def _accumulate(self, stage: Stage, x: Number) -> None:
-        total, lanes, width = (
-            self.totals[stage.target.buffer],
-            x.scope.lanes or 1,
-            self._register(x.dtype),
-        )
+        total = self.totals[stage.target.buffer]
+        lanes, width = x.scope.lanes or 1, self._register(x.dtype)
         nothing = self._nothing(stage, lanes)
         parts = [
             shuffled(x, nothing, [min(i, lanes) for i in range(first, first + width)])
@@ -204,6 +226,8 @@ class _Turn:
 
     def _total(self, stage: Stage) -> Number:
         x = self.totals[stage.target.buffer].get()
+        if self.earlier:
+            x = _combined(stage, self.earlier[stage.target.buffer].get(), x)
         if _is_extreme(stage):
             return reduced(x, f"{stage.fn}imumf")
         while half := (x.scope.lanes or 1) // 2:

@@ -16,6 +16,7 @@ from fusery_compiler.backends.cpu import (
     amx,
     narrow,
     prefetching,
+    repeats,
     streaming,
     tensors,
     tiles,
@@ -64,8 +65,7 @@ class BlockedModule(KernelModule):
         )
         step = step_of(blocking.kernel, choices.get("line_width", 0))
         if phases := phases_of(blocking.kernel, step):
-            pipeline = Pipeline(self, blocking, phases, step)
-            pipeline.run(*map(self._first_row, share))
+            Pipeline(self, blocking, phases, step).run(*share)
         else:
             with emit.loop(*share) as number:
                 self._block(opaque(emit, number))
@@ -79,12 +79,6 @@ class BlockedModule(KernelModule):
         emit, per_task = self.emit, self.emit.constant(self.blocking.blocks_per_task)
         first, last = (emit.op("arith.muli", task, per_task) for task in (self.begin, self.end))
         return first, emit.op("arith.minsi", last, emit.constant(math.prod(self.blocking.counts)))
-
-    def _first_row(self, number: Value) -> Value:
-        """Of a block, in a grid with one axis."""
-        emit, (block,), (rows,) = self.emit, self.blocking.block, self.kernel.grid
-        first = emit.op("arith.muli", number, emit.constant(block))
-        return emit.op("arith.minsi", first, emit.constant(rows))
 
     def _block(self, number: Value) -> None:
         corner = self._corner(number)
@@ -158,6 +152,8 @@ class BlockedModule(KernelModule):
             self._scatter_lines(line, stage.shift, starts)
         elif stage in self.streamed:
             self._stream(nest, starts)
+        elif count := repeats.lines_together(nest, self.nests.lanes):
+            repeats.run(self, nest, starts, count)
         else:
             self.nests.run(nest, starts)
 
