@@ -140,7 +140,8 @@ def _race(
     now, usual = (
         x.sum(1) - sum(each[i] for each in times.values()) for i, x in enumerate((ours, theirs))
     )
-    luck = usual / now if usual.sum() > theirs.sum() / 4 else 1
+    luck = usual / now if usual.sum() > theirs.sum() / 4 else np.ones(1)
+    luck /= min(np.median(luck), 1)  # or a change would gain by slowing the others down
     outcome = verdict(ours.sum(1).tolist(), theirs.sum(1).tolist())
     outcome["metadata"] |= {
         "parts": {key: verdict((a * luck).tolist(), b.tolist()) for key, (a, b) in times.items()},
