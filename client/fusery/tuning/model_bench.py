@@ -159,7 +159,7 @@ def _turn_of(program: runtime.Program, calls: Calls) -> Callable[[], Array]:
         deadline, passes = time.perf_counter() + _TURN_S, list[Array]()
         while not passes or time.perf_counter() < deadline:
             passes.append(np.mean([call()[1][launches] for call in timed], axis=0))
-        nanoseconds: Array = np.median(passes[1:] or passes, axis=0)
-        return nanoseconds.clip(1) * 1e-9
+        seconds: Array = np.median(passes[1:] or passes, axis=0).clip(1) * 1e-9
+        return seconds
 
     return turn

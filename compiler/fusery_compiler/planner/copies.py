@@ -111,8 +111,8 @@ def _text(itemsize: int) -> str:
     sizes, *strides = (numbers[start : start + _RANK] for start in range(0, table.size, _RANK))
     with loop(apply("mul", apply("mul", *sizes[:2]), sizes[2]), 64, is_shared=True) as flat:
         rest = apply("floordiv", flat, sizes[2])
-        outer = apply("floordiv", rest, sizes[1]), apply("mod", rest, sizes[1])
-        outer += (apply("mod", flat, sizes[2]),)
+        outer = [apply("floordiv", rest, sizes[1]), apply("mod", rest, sizes[1])]
+        outer.append(apply("mod", flat, sizes[2]))
         with loop(sizes[3], 64) as row, loop(sizes[4], _RUN) as column:
             to, of = (
                 sum(map(partial(apply, "mul"), (*outer, row, column), steps), ZERO)

@@ -24,10 +24,10 @@ SHORTEST_BYTES = 512  # of a line that is worth it
 
 def stages(blocking: Blocking, machine: Machine) -> list[Stage]:
     """The maps that should, of those that write whole cache lines which the kernel never reads."""
-    kernel = blocking.kernel
-    if kernel.dims or not machine.streamed_bytes or kernel.takes_over:
+    kernel, least = blocking.kernel, machine.streamed_bytes
+    if kernel.dims or least is None or kernel.takes_over:
         return []
-    if sum(buffer.nbytes for buffer in kernel.operands) < machine.streamed_bytes:
+    if sum(buffer.nbytes for buffer in kernel.operands) < least:
         return []
     read = {access.buffer for stage in kernel.stages for access in stage.reads}
 
@@ -42,7 +42,7 @@ def stages(blocking: Blocking, machine: Machine) -> list[Stage]:
         return (
             (nest.form, nest.along.stride(target)) == ("line", 1)
             and nest.along.size * itemsize >= SHORTEST_BYTES
-            and math.prod(stage.sizes) * itemsize * 4 >= machine.streamed_bytes
+            and math.prod(stage.sizes) * itemsize * 4 >= least
             and all(step * itemsize % LINE_BYTES == 0 for step in steps)
         )
 
