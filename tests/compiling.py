@@ -10,6 +10,7 @@ from fusery.options import Options
 from fusery_compiler import driver
 from fusery_compiler.driver import link
 from fusery_compiler.ir import dialect
+from fusery_compiler.ir.procedure_text import is_procedure
 
 # The others differ from these only in how they multiply bytes, or in their operating system.
 BASE_TARGETS = [t for t in targets.CPU_TARGETS if t not in (*targets.EXTENDED, "x86-64-v3-windows")]
@@ -21,10 +22,15 @@ def plan_of(graph, options=None, target="host", place=None):
     return driver.plan_graph(graph, targets.resolve(target), Options.of(options), place=place)
 
 
+def stages_of(graph, target="host"):
+    """Those of all its kernels, at load too. A procedure has none."""
+    sources = plan_of(graph, target=target).kernels.values()
+    return [s for text in sources if not is_procedure(text) for s in dialect.read(text).stages]
+
+
 def narrow_stages(graph, target="host"):
     """For each narrow product, the dtype of its left operand and the bits of its right one."""
-    kernels = map(dialect.read, plan_of(graph, target=target).kernels.values())
-    return [(s.reads[0].buffer.dtype.name, s.bits) for k in kernels for s in k.stages if s.bits]
+    return [(s.reads[0].buffer.dtype.name, s.bits) for s in stages_of(graph, target) if s.bits]
 
 
 def artifact_of(graph, options=None, target="host", place=None):

@@ -9,8 +9,7 @@ from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.spec import BFLOAT16
-from fusery_compiler.ir import dialect
-from tests.compiling import check_results, narrow_stages, plan_of, program_of
+from tests.compiling import check_results, narrow_stages, plan_of, program_of, stages_of
 
 RANDOM = np.random.default_rng(0)
 ROWS = fy.Dim("rows", 40)
@@ -117,7 +116,7 @@ def test_a_quantised_image_is_pooled_in_bytes_whatever_its_scales(dtype, padding
     centred = ops.cast(x, "int32") - ops.cast(weight(np.array(7, dtype)), "int32")
     image = ops.cast(centred, "float32") * weight(np.float32([0.5, -2, 0, 1e-3]).reshape(4, 1, 1))
     graph = Graph([p.Pool("max", (3, 3), (2, 2), (1, 1), (padding, 0), (1, padding))(image)])
-    stages = [s for text in plan_of(graph).kernels.values() for s in dialect.read(text).stages]
+    stages = stages_of(graph)
     assert [s.body.dtype == dtype for s in stages if s.kind == "reduce"] == [in_bytes]
     codes = RANDOM.integers(0, 256, x.shape, "uint8").view(dtype)
     check_results([program_of(graph)(codes)], interpret(graph, codes), tolerance=0)

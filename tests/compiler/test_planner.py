@@ -13,7 +13,14 @@ from fusery_compiler.ir.memory import Arena
 from fusery_compiler.ir.plan import Launch
 from fusery_compiler.planner import winograd
 from tests.compiler.test_kernels import CASES, build, conv, layer_norm, relu, softmax, swap
-from tests.compiling import check_compiled, check_results, plan_of, program_of, run_compiled
+from tests.compiling import (
+    check_compiled,
+    check_results,
+    plan_of,
+    program_of,
+    run_compiled,
+    stages_of,
+)
 
 
 def labels(graph, **options):
@@ -196,7 +203,7 @@ def test_winograd_takes_filters_that_change_and_both_gradients(image, filters, p
         winograd.best_tile(conv(*graph.inputs[:2]).op, shapes[1], Spec(shapes[2]), False)
         == side - 2
     )
-    stages = [s for text in plan_of(graph).kernels.values() for s in dialect.read(text).stages]
+    stages = stages_of(graph)
     direct = 9 * filters * np.prod(image)
     assert [stage.work < direct * 0.6 for stage in stages if stage.kind == "matmul"] == [True] * 2
     expected = interpret(differentiate(graph), *arguments)

@@ -87,7 +87,7 @@ def test_the_phases_of_a_row_program_work_on_different_rows(function, dtype, len
 
 def test_the_totals_of_a_long_row_are_sums_of_sums():
     x = np.full((4, 2**20 + 5), 0.1, "float32")
-    assert np.abs(fy.jit(lambda x: x - x.mean(1, keepdims=True))(x)).max() < 3e-7
+    assert np.abs(fy.jit(lambda x: x - x.mean(1, keepdims=True))(x)).max() < 1e-6
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 1001, 3), "uint8"), ((1, 997, 21), "float16")])

@@ -6,8 +6,7 @@ from onnx import helper
 
 import fusery as fy
 from fusery.graph.interpreter import interpret
-from fusery_compiler.ir import dialect
-from tests.compiling import plan_of, program_of
+from tests.compiling import program_of, stages_of
 from tests.onnx_models import assert_close, one_node, onnx_runtime, parse
 
 RANDOM = np.random.default_rng(0)
@@ -193,7 +192,7 @@ def test_an_operator_matches_its_kernel(model, feeds):
 
 
 def kinds_of_stages(graph):
-    return [s.kind for text in plan_of(graph).kernels.values() for s in dialect.read(text).stages]
+    return [stage.kind for stage in stages_of(graph)]
 
 
 @pytest.mark.parametrize(("model", "feeds"), ATTENTION)

@@ -160,7 +160,8 @@ def test_a_dynamic_lstm(per_channel, tmp_path):
         y = LSTM <hidden_size = 16, direction = "bidirectional"> (x, w, r, b)
     }"""
     source = parse(text, 21, w=normal(2, 64, 24) / 4, r=normal(2, 64, 16) / 4, b=normal(2, 128))
-    quantize_dynamic(source, tmp_path / "model.onnx", per_channel=per_channel)
+    # With weights of all 8 bits, ONNX Runtime's own sums saturate on AVX2.
+    quantize_dynamic(source, tmp_path / "model.onnx", per_channel=per_channel, reduce_range=True)
     model = onnx.load(tmp_path / "model.onnx")
     assert operators(model) == {"DynamicQuantizeLSTM"}
     assert ("uint8", 8) in narrow_stages(fy.from_onnx(model), "x86-64-v3-vnni")
