@@ -315,3 +315,22 @@ def test_gradients_pass_through_it():
     arrays = operands(5, 7)
     graph = fy.trace(fy.value_and_grad(lambda q, k, v: np.sin(plain(q, k, v)).sum()), *arrays)
     check_results(program_of(graph).flat(*arrays), run_optimized(graph, *arrays))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "is_gathered"),
+    [(50, 16, True), (50, 12, False), (Dim("n", max=8192), 12, True)],
+)
+def test_keys_that_lie_between_other_heads_are_gathered_for_many_queries(
+    tokens, heads, is_gathered
+):
+    def by_token(q, k, v):
+        q, k, v = (x.swapaxes(0, 1) for x in (q, k, v))
+        return softmax(q @ k.swapaxes(1, 2)) @ v
+
+    graph = fy.trace(by_token, *[Spec((tokens, heads, 32))] * 3)
+    [parts] = attentions(plan_of(graph))
+    pitches = {access.strides[parts.key_axis] for access in (parts.keys, parts.values)}
+    assert pitches == {32 if is_gathered else heads * 32}
+    arrays = [normal(50, heads, 32, seed=seed) for seed in range(3)]
+    check_results([program_of(graph)(*arrays)], [by_token(*arrays)])

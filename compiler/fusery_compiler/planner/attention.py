@@ -13,7 +13,7 @@ from fusery.graph import primitives as p
 from fusery.graph.spec import DType, accumulator
 from fusery.sizes import largest
 from fusery_compiler.ir import attention, formulas
-from fusery_compiler.ir.estimates import volume
+from fusery_compiler.ir.estimates import typical, volume
 from fusery_compiler.ir.formulas import Formula, NotStridedError
 from fusery_compiler.ir.kernel import (
     IOTA,
@@ -34,6 +34,7 @@ from fusery_compiler.planner.sharing import VIEWS
 
 CHEAP = 6  # the cost of a mask or an operand that is better computed again than stored
 MANY_QUERIES = 8
+FAR_BYTES = 1024  # between a head's keys, at which hardware no longer prefetches the next
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ def fused(program: Program, needed: DType, scores: Formula, values: Formula) -> 
     if traits.key_parts and (count := key_parts.count(stage)) != 1:
         result = key_parts.add_in_parts(program, stage, order, count).cast(dtype)
     else:
-        program.add(_with_masks_by_key(program, stage.coalesced()) if traits.simd else stage)
+        program.add(_for_vectors(program, stage.coalesced()) if traits.simd else stage)
         result = Formula(sizes[:-2], sizes[:-2], load(target.along(range(len(sizes) - 2))))
     return result.reshaped((*scores.shape[:-1], values.shape[-1])).coalesced().cast(scores.dtype)
 
@@ -196,25 +197,47 @@ def _replaced(body: Node, dot: Node, product: Node) -> Node:
     return new[body]
 
 
-def _with_masks_by_key(program: Program, stage: Stage) -> Stage:
-    """Many queries run along the vectors, so a mask that the heads share is worth transposing."""
+def _for_vectors(program: Program, stage: Stage) -> Stage:
+    """With copies of the operands that many queries, running along the vectors, read badly."""
     parts = attention.Attention(stage)
-    along = parts.query_axis
-    if along is None or largest(parts.query_count) < MANY_QUERIES:
+    if parts.query_axis is None or largest(parts.query_count) < MANY_QUERIES:
         return stage
-    copies, count = {}, volume(stage.sizes[:-1]) // stage.columns
-    for access in parts.masks:
-        shared = access.footprint(stage.sizes) < count
-        if access.buffer is not IOTA and access.strides[along] not in (0, 1) and shared:
-            used = [i for i, stride in enumerate(access.strides) if stride and i != along] + [along]
-            sizes = tuple(stage.sizes[axis] for axis in used)
-            if (contents := (access.along(used), sizes)) not in program.packed:
-                copy = program.copied(Formula(sizes, sizes, load(contents[0])), row_major=True)
-                program.packed[contents] = copy.reads[0].buffer
-            copies[access] = Access(
-                program.packed[contents], 0, strides_in_order(stage.sizes, used)
-            )
+    copies = {x: _copied(program, stage, x, parts.query_axis) for x in _crossed_masks(parts)}
+    for access, axis in (parts.keys, parts.depth_axis), (parts.values, parts.column_axis):
+        if _is_worth_gathering(parts, access, axis):
+            copies[access] = _copied(program, stage, access, parts.key_axis, axis)
     return stage.reindexed(stage.sizes, lambda access: copies.get(access, access))
+
+
+def _is_worth_gathering(parts: attention.Attention, access: Access, axis: int) -> bool:
+    """Whether a head's keys or values lie far apart, between those of other heads, and enough
+    queries read them. Rows half a page apart also share the cache's sets."""
+    stride = access.strides[parts.key_axis]
+    pitch = typical(stride) * access.buffer.dtype.itemsize
+    is_spread = pitch >= FAR_BYTES and stride != parts.stage.sizes[axis]
+    return is_spread and typical(parts.query_count) >= (384 if pitch % 2048 else 48)
+
+
+def _crossed_masks(parts: attention.Attention) -> list[Access]:
+    """Those that the heads share, and that do not lie along the queries."""
+    stage = parts.stage
+    count = volume(stage.sizes[:-1]) // stage.columns
+    return [
+        access
+        for access in parts.masks
+        if access.buffer is not IOTA and access.strides[parts.query_axis or 0] not in (0, 1)
+        if access.footprint(stage.sizes) < count
+    ]
+
+
+def _copied(program: Program, stage: Stage, access: Access, *innermost: int) -> Access:
+    used = [i for i, stride in enumerate(access.strides) if stride and i not in innermost]
+    used += innermost
+    sizes = tuple(stage.sizes[axis] for axis in used)
+    if (contents := (access.along(used), sizes)) not in program.packed:
+        copy = program.copied(Formula(sizes, sizes, load(contents[0])), row_major=True)
+        program.packed[contents] = copy.reads[0].buffer
+    return Access(program.packed[contents], 0, strides_in_order(stage.sizes, used))
 
 
 def expanded(program: Program, scores: Formula, values: Formula) -> Formula:

@@ -161,7 +161,7 @@ class ManyQueries(Softmax):
     def _block(self, access: Access, axis: int, first: Number, count: Number) -> Element:
         """Keys or values are copied only if they must be widened, or would crowd the cache."""
         code, stride = self.code, access.strides[self.parts.key_axis]
-        crowded = not is_open(stride) and stride * self.dtype.itemsize % 1024 == 0
+        crowded = not is_open(stride) and stride * self.dtype.itemsize % 2048 == 0
         if access.buffer.dtype == self.dtype and not crowded:
             return lambda key, i: code.scalar(
                 access.buffer, self.address(access, self.at_key(first + key) | {axis: i})
