@@ -34,6 +34,12 @@ class Machine:
         return {32: 32 * KIB**2, 64: 24 * KIB**2}.get(self.vector_bytes)
 
     @property
+    def fetches_rows_ahead(self) -> bool:
+        """Whether a product's tile gains by prefetching the rows of the next. That is so on Zen 5,
+        but costs up to a fifth on Zen 3, whose hardware is left to it."""
+        return "avx512f" in self.features
+
+    @property
     def platform(self) -> str:
         return targets.PLATFORMS[self.target]
 

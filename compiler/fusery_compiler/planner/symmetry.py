@@ -4,6 +4,7 @@ from fusery.graph import Node, ops
 from fusery.graph import primitives as p
 from fusery.sizes import is_open
 from fusery_compiler.ir.estimates import typical
+from fusery_compiler.planner.internal import RowMajor
 from fusery_compiler.planner.policy import Policy
 
 _STRIP = 128  # columns at least, so that each row that is read serves enough of them
@@ -19,6 +20,7 @@ def halve_symmetric(node: Node, policy: Policy) -> Node:
     if is_open(size) or size < 2 * _STRIP or typical(a.shape[1]) < _DEEP:
         return node
     width = -(-size // (32 * min(size // _STRIP, _MOST_STRIPS))) * 32
+    a = RowMajor()(a)  # once for all the strips, whose tiles would each stride through it
     result = ops.blank(node.shape, node.dtype)
     for start in range(0, size, width):
         end = min(start + width, size)

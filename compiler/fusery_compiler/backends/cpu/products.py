@@ -116,7 +116,8 @@ def _copies_a(product: Product) -> bool:
         return False
     stride = _depth_step(product, access)
     is_kept = product.is_fixed(product.a) or len(product.depth) > 1 or not _is_transposed(product)
-    enough = 128 if is_kept else MANY_COLUMNS if stride % 4096 else MANY_COLUMNS // 8
+    is_worst = stride % 4096 == 0 or product.span(product.depth) >= 512
+    enough = 128 if is_kept else MANY_COLUMNS // 8 if is_worst else MANY_COLUMNS
     crowds = stride % 512 == 0 and stride > 0 and columns >= enough
     return crowds or _has_short_lines(product)
 
@@ -157,8 +158,8 @@ def _packs_b(machine: Machine, product: Product) -> bool:
     stride = _depth_step(product, access)
     if stride == product.sizes[column] * product.b.dtype.itemsize <= PANEL_BYTES:
         return False
-    taken = product.span(product.depth) * max(math.gcd(stride, 4096), 64)
-    crowded = taken > 2 * machine.l1_bytes
+    taken = product.span(product.depth) * (128 if stride % 64 else math.gcd(stride, 4096))
+    crowded = taken > machine.l1_bytes * (1 if _can_pack_as_it_goes(product) else 2)
     return product.span(product.rows) > (tiles.STREAMING_ROWS if crowded else MANY_ROWS)
 
 

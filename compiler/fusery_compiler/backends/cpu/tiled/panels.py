@@ -78,9 +78,10 @@ class BlockProduct:
         self.by_rows = goes_by_rows(stage) and not (self.is_banded or self.packs_each_panel)
         self.tile = Tile(nest, self.width, unroll, part.maps, part.results)
         if typical(stage.depth) * self.width >= WORTH_FETCHING * code.lanes:
+            far_a = is_far(blocking, stage.factors[0].buffer, NEAR_BYTES)
             self.tile = replace(
                 self.tile,
-                far_a=is_far(blocking, stage.factors[0].buffer, NEAR_BYTES),
+                far_a=far_a and code.machine.fetches_rows_ahead,
                 far_results=self._far_results(part),
                 written=[*part.results, *(x.target for x in blocking.stages)],
                 ahead=self._ahead(),
