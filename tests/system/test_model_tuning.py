@@ -138,3 +138,10 @@ def test_a_model_that_fails_on_made_up_inputs_has_its_kernels_tuned(client):
         assert client.tune(graph, 0.01, concurrency=1).scope == "kernels"
     with pytest.raises(FuseryError, match="pass real ones"):
         client.tune(graph, 0.01, scope="model")
+
+
+def test_a_search_shares_the_kernels_of_the_default_build(site):
+    client, graph = site.client(), layer(56)[0]
+    client.tune(graph, 0.01, concurrency=1)
+    keys = [item.key.split("/") for item in site.store.list("kernels")]
+    assert len({config for _, _, schedule, config in keys if schedule == "default"}) == 1

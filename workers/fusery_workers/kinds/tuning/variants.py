@@ -5,6 +5,7 @@ import json
 from fusery.documents import Data, canonical_json
 from fusery.service.protocol import DEFAULT_SCHEDULE
 from fusery.tuning.keys import Choices, decisions_in, knobs_in, subject_of
+from fusery_compiler import toolchain
 from fusery_compiler.ir.plan_format import decode_plan
 from fusery_registry.builds.catalog import KernelKey
 from fusery_registry.stores.records import digest_of
@@ -47,7 +48,7 @@ def _kernel(run: Run, name: str, source: str, choices: Choices | None) -> bytes:
     """One with its defaults is a build's. Others are filed apart, as nothing has checked them."""
     build, builds = run.payload["build"], run.registry.builds
     schedule = f"candidate-{digest_of(choices)}" if choices else DEFAULT_SCHEDULE
-    key = KernelKey(name, schedule, build["target"], build["options"], run.job.queue)
+    key = KernelKey(name, schedule, build["target"], build["options"], toolchain.digest())
     if found := builds.kernel(key):
         return found
     arguments = {"source": source, "choices": choices} if choices else {"source": source}
