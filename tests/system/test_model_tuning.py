@@ -145,3 +145,11 @@ def test_a_search_shares_the_kernels_of_the_default_build(site):
     client.tune(graph, 0.01, concurrency=1)
     keys = [item.key.split("/") for item in site.store.list("kernels")]
     assert len({config for _, _, schedule, config in keys if schedule == "default"}) == 1
+
+
+def test_the_host_is_the_target_that_a_build_would_take(client, monkeypatch):
+    best, least = targets.runnable()[0], targets.runnable()[-1]
+    monkeypatch.setattr(targets, "host", lambda in_bytes=False: best if in_bytes else least)
+    graph, events = fy.trace(lambda x: x @ x, np.ones((4, 4), np.int8)), []
+    client.tune(graph, 0.01, concurrency=1, on_event=events.append)
+    assert (events[0]["target"],) == client.compile(graph).targets == (best,)

@@ -10,7 +10,6 @@ from fusery.documents import Data, canonical_json, digest
 from fusery.errors import ArgumentError, NotFoundError, VersionError
 from fusery.graph import Graph
 from fusery.graph.anonymous import anonymize
-from fusery.graph.primitives import Conv, MatMul
 from fusery.options import Options
 from fusery.service.answers import BuildReport
 from fusery.service.calls import SubmitBuild
@@ -42,7 +41,7 @@ class Request:
         for each in graphs:
             each.check_dims_are_given()
         names = targets if isinstance(targets, list | tuple | set) else [targets]
-        in_bytes = any(map(_multiplies_bytes, graphs))
+        in_bytes = any(each.multiplies_bytes for each in graphs)
         resolved = tuple(dict.fromkeys(known_targets.resolve(name, in_bytes) for name in names))
         if not resolved:
             raise ArgumentError("a build needs a target", hint='pass targets=["host"]')
@@ -75,14 +74,6 @@ class Request:
                 hint="use one version of Fusery on both sides",
             )
         return report
-
-
-def _multiplies_bytes(graph: Graph) -> bool:
-    """Whether it has a product of integers, or any product and weights that are bytes."""
-    kinds = {node.spec.kind for node in graph.every_node if isinstance(node.op, MatMul | Conv)}
-    weights = (port.spec for port in graph.binding.inputs if port.weight)
-    has_bytes = any(spec.kind in "iu" and spec.dtype.itemsize == 1 for spec in weights)
-    return bool(kinds - {"f"} or (kinds and has_bytes))
 
 
 def _schedule_data(schedule: Any) -> Data | None:

@@ -12,7 +12,7 @@ from fusery.documents import expect, parse_json, since, version_for
 from fusery.errors import FormatError, GraphError
 from fusery.graph import dump, ops, serialize
 from fusery.graph.node import Node, origin, topological
-from fusery.graph.primitives import DefineSize, Derivative, Input, Result, Watch
+from fusery.graph.primitives import Conv, DefineSize, Derivative, Input, MatMul, Result, Watch
 from fusery.graph.spec import Array, Spec
 from fusery.sizes import Condition, Dim, dims_in, is_open, text
 from fusery.sizes.effort import remembering
@@ -268,6 +268,14 @@ class Graph:
         for node in self.nodes:
             found += [*(x for body in node.op.bodies for x in body.every_node), node]
         return tuple(found)
+
+    @cached_property
+    def multiplies_bytes(self) -> bool:
+        """Whether it has a product of integers, or any product and weights that are bytes."""
+        kinds = {node.spec.kind for node in self.every_node if isinstance(node.op, MatMul | Conv)}
+        weights = (port.spec for port in self.binding.inputs if port.weight)
+        has_bytes = any(spec.kind in "iu" and spec.dtype.itemsize == 1 for spec in weights)
+        return bool(kinds - {"f"} or (kinds and has_bytes))
 
     @cached_property
     def dims(self) -> tuple[Dim, ...]:

@@ -62,7 +62,7 @@ def tune(
         )
     if unknown := how.keys() - {"on", "concurrency", "timeout_s", "trace", "sizes"}:
         raise ArgumentError(f"tune takes no argument '{min(unknown)}'")
-    target = targets.resolve(target)
+    target = targets.resolve(target, graph.multiplies_bytes)
     here = processor_for(target)
     settings = Settings(
         budget_s, processor=here, evaluated=evaluator is not None, scope=scope or "model", **how
