@@ -153,3 +153,7 @@ def test_the_host_is_the_target_that_a_build_would_take(client, monkeypatch):
     graph, events = fy.trace(lambda x: x @ x, np.ones((4, 4), np.int8)), []
     client.tune(graph, 0.01, concurrency=1, on_event=events.append)
     assert (events[0]["target"],) == client.compile(graph).targets == (best,)
+
+
+def test_a_model_that_launches_nothing_gains_nothing(client):
+    assert client.tune(fy.trace(lambda x: x + 1, np.ones((0, 3), np.float32)), 0.01).speedup == 1

@@ -22,6 +22,7 @@ from fusery.tuning.sample import distance
 Calls: TypeAlias = list[list[Any]]  # each with a value for every port
 
 _TURN_S = 0.01
+_TICK_S = 1e-9  # of the runtime's clock, and the least that anything is said to take
 _ROUNDS, _THOROUGH_ROUNDS = 5, 12  # at the least
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2  # of an output's largest value
 _OTHER_SCALES = (1 / 6, 3)
@@ -142,7 +143,7 @@ def _race(
     )
     luck = usual / now if usual.sum() > theirs.sum() / 4 else np.ones(1)
     luck /= min(np.median(luck), 1)  # or a change would gain by slowing the others down
-    outcome = verdict(ours.sum(1).tolist(), theirs.sum(1).tolist())
+    outcome = verdict(*(x.sum(1).clip(_TICK_S).tolist() for x in (ours, theirs)))
     outcome["metadata"] |= {
         "parts": {key: verdict((a * luck).tolist(), b.tolist()) for key, (a, b) in times.items()},
         "launches": np.median(ours, axis=0).tolist(),
@@ -159,7 +160,7 @@ def _turn_of(program: runtime.Program, calls: Calls) -> Callable[[], Array]:
         deadline, passes = time.perf_counter() + _TURN_S, list[Array]()
         while not passes or time.perf_counter() < deadline:
             passes.append(np.mean([call()[1][launches] for call in timed], axis=0))
-        seconds: Array = np.median(passes[1:] or passes, axis=0).clip(1) * 1e-9
+        seconds: Array = np.median(passes[1:] or passes, axis=0).clip(1) * _TICK_S
         return seconds
 
     return turn
