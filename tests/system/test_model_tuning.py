@@ -157,3 +157,15 @@ def test_the_host_is_the_target_that_a_build_would_take(client, monkeypatch):
 
 def test_a_model_that_launches_nothing_gains_nothing(client):
     assert client.tune(fy.trace(lambda x: x + 1, np.ones((0, 3), np.float32)), 0.01).speedup == 1
+
+
+def test_a_loop_that_might_never_end_is_not_run_on_made_up_inputs(client):
+    def collatz(n):
+        while n != 1:  # for ever from 0
+            n = np.where(n % 2, 3 * n + 1, n // 2)
+        return n
+
+    graph = fy.trace(collatz, np.array(6))
+    with pytest.warns(UserWarning, match="a loop might never end"):
+        assert client.tune(graph, 0.01).scope == "kernels"
+    assert client.tune(graph, 0.01, inputs=(np.array(6),)).scope == "model"

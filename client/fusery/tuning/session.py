@@ -11,7 +11,10 @@ from fusery import targets
 from fusery.documents import Data
 from fusery.errors import ArgumentError, CancelledError, FuseryError
 from fusery.formats.artifact import Artifact
-from fusery.graph import Graph
+from fusery.graph import Graph, Node
+from fusery.graph.control import ENDLESS, Loop
+from fusery.graph.primitives import Constant
+from fusery.graph.spec import INT64
 from fusery.options import Options
 from fusery.schedule import Schedule
 from fusery.schedule.choices import OTHERS
@@ -127,6 +130,8 @@ def _model_bench(
     if inputs is not None and sizes:
         raise ArgumentError("the inputs have their own sizes", hint="give inputs or sizes")
     try:
+        if not insists and any(map(_may_not_end, graph.every_node)):
+            raise ArgumentError("a loop might never end")
         return ModelBench(graph, default, inputs, sizes)
     except FuseryError as error:
         if inputs is None:
@@ -136,6 +141,10 @@ def _model_bench(
         message = f"tuning kernels one by one, since on made-up inputs {error.message}; pass inputs"
         warnings.warn(message, stacklevel=4)
         return None
+
+
+def _may_not_end(node: Node) -> bool:
+    return isinstance(node.op, Loop) and node.operands[0].op == Constant.of(ENDLESS, INT64)
 
 
 def _numbered(sizes: Mapping[str, int], graph: Graph) -> dict[str, int]:
