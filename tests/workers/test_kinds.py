@@ -22,12 +22,17 @@ def refuse(run):
     raise UnsupportedError("cannot do that", where="node #2")
 
 
+def give_up(run):
+    raise WaitError("nobody answers", hint="ask again")
+
+
 @pytest.fixture
 def client(tmp_path, monkeypatch):
     handlers = {
         "total": total,
         "square": lambda run: run.payload["n"] ** 2,
         "refuse": refuse,
+        "give_up": give_up,
         "stumble": lambda run: run.payload["absent"],
         "linger": lambda run: run.stopped.wait(),
     }
@@ -54,6 +59,11 @@ def test_batches_hold_every_kernel_once_and_shrink_so_that_slots_end_together(ke
 def test_an_error_names_the_users_line(client):
     with pytest.raises(UnsupportedError, match=r"networks\.py:\d+: cannot do that"):
         client.connection.start("refuse", {}, affine(3)).wait()
+
+
+def test_an_error_that_is_also_an_oserror_is_not_taken_for_the_workers(client):
+    with pytest.raises(WaitError, match="ask again"):
+        client.connection.start("give_up", {}).wait()
 
 
 def test_a_fault_in_a_handler_fails_its_job_alone(client):

@@ -130,11 +130,13 @@ class Worker:
             else:
                 self.jobs.succeed(job, outcome)
             return "ok"
-        except (UnavailableError, OSError):
+        except UnavailableError:
             raise
-        except FuseryError as error:
+        except FuseryError as error:  # some of which are OSErrors too
             self.jobs.fail(job, error)
             return "interrupted" if run.stopped.is_set() else "failed"
+        except OSError:
+            raise
         except Exception as error:
             log.exception("job %s broke its worker's code", job.id, extra=job.labels)
             message = f"the worker failed with {type(error).__name__}: {error}"
