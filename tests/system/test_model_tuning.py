@@ -1,5 +1,7 @@
 """The search of a whole model, through the service. A rigged clock says which choices are fast."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -169,3 +171,15 @@ def test_a_loop_that_might_never_end_is_not_run_on_made_up_inputs(client):
     with pytest.warns(UserWarning, match="a loop might never end"):
         assert client.tune(graph, 0.01).scope == "kernels"
     assert client.tune(graph, 0.01, inputs=(np.array(6),)).scope == "model"
+
+
+def test_a_slow_model_has_time_for_its_calls(client, monkeypatch):
+    timed = Program.timed
+
+    def slowly(program, values):
+        call = timed(program, values)
+        return lambda: time.sleep(0.05) or call()
+
+    monkeypatch.setattr(Program, "timed", slowly)
+    result = client.tune(fy.trace(np.negative, np.ones(5)), 0.01, concurrency=1, timeout_s=0.3)
+    assert result.trials[0].status == "ok"

@@ -87,7 +87,10 @@ class Measurer:
         self._bench.cache_clear()  # it may still be running on these operands
         if self._stopped.is_set():
             return {"status": "cancelled"}
-        error = WaitError(f"measuring took more than {question['timeout_s']:g} s")
+        error = WaitError(
+            f"measuring took more than {question['timeout_s']:g} s",
+            hint="allow longer with timeout_s, or --timeout",
+        )
         return {"status": "timeout", "error": error.to_problem()}
 
     def _judge(self, question: Data, cancelled: threading.Event) -> Callable[[], Data]:

@@ -24,6 +24,7 @@ Calls: TypeAlias = list[list[Any]]  # each with a value for every port
 _TURN_S = 0.01
 _TICK_S = 1e-9  # of the runtime's clock, and the least that anything is said to take
 _ROUNDS, _THOROUGH_ROUNDS = 5, 12  # at the least
+_MOST_PASSES = 40  # over the calls: a trial has the time for so many, whatever its timeout
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2  # of an output's largest value
 _OTHER_SCALES = (1 / 6, 3)
 
@@ -43,7 +44,9 @@ class ModelBench:
         else:
             signature = Signature(self._binding, self._weights.keys())
             self._calls, self._elsewhere = _given_calls(signature, inputs), []
+        started = time.perf_counter()
         self._expected = self._results(program)
+        self.patience_s = _MOST_PASSES * (time.perf_counter() - started)  # for one trial
 
     @property
     def digest(self) -> str:

@@ -30,7 +30,7 @@ from fusery.tuning.measuring import Evaluator, Measurer
 from fusery.tuning.model_bench import ModelBench
 from fusery.tuning.processors import processor_for
 from fusery.tuning.results import KernelResult, Trial, TuneResult
-from fusery.tuning.settings import Settings
+from fusery.tuning.settings import MOST_SECONDS, Settings
 
 # Is given one kernel's trials that worked, and picks one. None keeps the default.
 Selector: TypeAlias = Callable[[Sequence[Trial]], Trial | None]
@@ -92,6 +92,8 @@ def tune(
         [default] = client.compile(graph, targets=[target], options=options).variants
         model = _model_bench(graph, default.artifact(target), inputs, settings.sizes or {}, insists)
     settings = replace(settings, scope="model" if model else "kernels", sizes=sizes)
+    if model and model.patience_s > settings.timeout_s:
+        settings = replace(settings, timeout_s=min(model.patience_s, MOST_SECONDS))
     payload = vars(settings) | {
         "options": Options.of(options).to_data(),
         "schedule": script and script.source.to_data(),
