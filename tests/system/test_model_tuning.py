@@ -1,5 +1,6 @@
 """The search of a whole model, through the service. A rigged clock says which choices are fast."""
 
+import threading
 import time
 
 import numpy as np
@@ -8,10 +9,13 @@ import pytest
 import fusery as fy
 from fusery import targets
 from fusery.cli import main
-from fusery.errors import ArgumentError, FuseryError, ScheduleError
+from fusery.errors import ArgumentError, FuseryError, ScheduleError, WaitError
+from fusery.options import Options
 from fusery.runtime import Program
 from fusery.schedule.source import EMPTY
 from fusery.tuning import model_bench
+from fusery.tuning.processors import cpu_model
+from fusery_registry.builds.tuning import WHOLE_MODEL, TuningKey
 
 TARGET, FOREVER = targets.host(), 600
 RANDOM = np.random.default_rng(0)
@@ -41,6 +45,10 @@ def rig(monkeypatch, seconds):
     monkeypatch.setattr(model_bench, "in_turns", lambda turns, *_: [[turn()] for turn in turns])
 
 
+def unrolls(manifest):
+    return any(x.notes["choices"].get("unroll_0") == 2 for x in manifest.kernels)
+
+
 def is_decided(manifest, name):
     return any(key.startswith(name) for key in manifest.notes.get("decisions", ()))
 
@@ -48,8 +56,7 @@ def is_decided(manifest, name):
 @pytest.mark.slow
 def test_what_is_faster_is_found_shared_and_shipped(client, service, tmp_path, monkeypatch):
     def seconds(manifest, shape):
-        unrolled = any(x.notes["choices"].get("unroll_0") == 2 for x in manifest.kernels)
-        return (1 - 0.8 * is_decided(manifest, "copy_a")) * (1 - 0.2 * unrolled)
+        return (1 - 0.8 * is_decided(manifest, "copy_a")) * (1 - 0.2 * unrolls(manifest))
 
     rig(monkeypatch, seconds)
     (graph, w), x = layer(40), RANDOM.standard_normal((40, 24), np.float32)
@@ -183,3 +190,23 @@ def test_a_slow_model_has_time_for_its_calls(client, monkeypatch):
     monkeypatch.setattr(Program, "timed", slowly)
     result = client.tune(fy.trace(np.negative, np.ones(5)), 0.01, concurrency=1, timeout_s=0.3)
     assert result.trials[0].status == "ok"
+
+
+def test_a_winner_outlasts_searches_that_cannot_judge_it(site, monkeypatch):
+    def impatient(bench, code, *rest):
+        late = {"status": "timeout", "error": WaitError("too late").to_problem()}
+        return late if unrolls(code.manifest) else judge(bench, code, *rest)
+
+    rig(monkeypatch, lambda manifest, shape: 1 - 0.5 * unrolls(manifest))
+    client, graph, judge = site.client(), layer(12)[0], model_bench.ModelBench.judge
+    winner = {f"unroll_0: {client.explain(graph).kernels[-1].hash}": 2}
+    best = {"choices": winner, "digest": "", "value": 1, "metadata": {}}
+    key = TuningKey(graph.hash, TARGET, WHOLE_MODEL, Options().to_data(), cpu_model())
+    site.registry.tuning.set_best(key, "", best)
+    for each in impatient, judge:
+        monkeypatch.setattr(model_bench.ModelBench, "judge", each)
+        assert client.tune(graph, 0.01, concurrency=1).kernels[0].choices == winner
+
+    stop = threading.Event()
+    result = client.tune(graph, 1, scope="kernels", cancel=stop, on_event=lambda _: stop.set())
+    assert (result.kernels[0].choices, result.speedup) == ({"unroll_0": 2}, 1)

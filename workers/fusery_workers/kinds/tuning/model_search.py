@@ -22,7 +22,7 @@ from fusery_workers.kinds.schedules import STEPS
 from fusery_workers.kinds.tuning import candidates, credit, variants
 from fusery_workers.kinds.tuning.climb import Climb
 from fusery_workers.kinds.tuning.credit import Variant
-from fusery_workers.kinds.tuning.state import stands
+from fusery_workers.kinds.tuning.state import is_undecided, stands
 from fusery_workers.run import Run, Suspend
 
 _RACE_SHARE, _RACE_S = 1 / 600, (0.02, 1.0)  # of the budget for a trial's race, within these bounds
@@ -43,6 +43,7 @@ class _Progress:
     rounds: int = 0
     candidates: int = 0
     exhausted: bool = False
+    undecided: bool = False  # whether what earlier searches found could not be timed
     last_event: int = 0
 
 
@@ -87,7 +88,8 @@ class ModelSearch:
         record = self.records.read(self.key, self.toolchain)
         saved = [each["climb"] for each in record["trials"] if each["digest"] == self.saved_as]
         self.progress = _Progress(time.time(), record["best"])
-        self.climb = Climb(**saved[0]) if saved else Climb(self._held)
+        self.climb = Climb(**saved[0]) if saved else Climb()
+        self.climb.choices = self.climb.choices or self._held
 
     @property
     def _held(self) -> Choices:
@@ -168,6 +170,7 @@ class ModelSearch:
             return outcome
         if outcome["status"] == "ok" and outcome["score"] < progress.score * _SETBACK:
             progress.base, progress.score = blob, outcome["score"]
+        progress.undecided |= progress.base == progress.default and is_undecided(outcome)
         self.climb.choices = variants.read(self.run, progress.base).choices
         return outcome
 
@@ -214,12 +217,13 @@ class ModelSearch:
         return min(max(self.settings.budget_s * _RACE_SHARE, _RACE_S[0]), _RACE_S[1])
 
     def _conclude(self) -> None:
-        progress, winner = self.progress, None
+        progress = self.progress
+        winner = progress.best if progress.undecided else None
         if choices := variants.read(self.run, progress.base).choices:
             naming = self._begin(choices, choices, self.run.job.id)
             trial = naming | self._race(naming, progress.base, progress.default, _FINAL)
             self._emit({"type": "candidate_stop", **trial})
-            if trial["status"] in ("timeout", "cancelled"):
+            if is_undecided(trial):
                 winner = progress.best
             elif trial["status"] == "ok" and stands(trial, is_holder=choices == self._held):
                 winner = trial
@@ -227,11 +231,7 @@ class ModelSearch:
         record_tuning(self.run.registry.audit, self.run.job, entry)
         knobs = knobs_in(winner["choices"] if winner else {})
         for kernel in knobs | knobs_in(self._held):  # for every model that has the kernel
-            best = (
-                {"choices": knobs[kernel], "digest": digest_of(knobs[kernel])}
-                if kernel in knobs
-                else None
-            )
+            best = _untimed(knobs[kernel]) if kernel in knobs else None
             self.records.set_best(self._key(kernel, BUILT_IN), self.toolchain, best)
         self.records.set_best(self.key, self.toolchain, winner)
         outcome = {"best": winner, "exhausted": progress.exhausted}
@@ -245,6 +245,12 @@ class ModelSearch:
         progress = self.progress
         progress.last_event = self.run.registry.jobs.emit(self.run.job, event, progress.last_event)
         return progress.last_event
+
+
+def _untimed(choices: Choices) -> Data:
+    """A kernel's winner with all that a client reads of one, though it was never timed alone."""
+    naming = {"choices": choices, "digest": digest_of(choices)}
+    return naming | {"status": "ok", "value": None, "metadata": {"default_seconds": None}}
 
 
 def _is_whole(parts: object, launches: object, count: int) -> bool:

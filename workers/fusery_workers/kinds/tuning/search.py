@@ -14,7 +14,7 @@ from fusery_registry.jobs.entries import record_tuning
 from fusery_registry.jobs.job import Job
 from fusery_workers.kinds.schedules import STEPS, blaming_script
 from fusery_workers.kinds.tuning import candidates
-from fusery_workers.kinds.tuning.state import KernelSearch, State
+from fusery_workers.kinds.tuning.state import KernelSearch, State, is_undecided
 from fusery_workers.run import Run, Suspend
 
 _TRIAL_S, _CONFIRMATION_S = 0.08, 0.4  # how long a candidate races the default
@@ -150,7 +150,7 @@ class KernelsSearch:
             retimed = [
                 each | self._judge(search, each, job) for each, job in zip(state.round, children)
             ]
-            undecided = any(trial["status"] in ("timeout", "cancelled") for trial in retimed)
+            undecided = any(map(is_undecided, retimed))
             self._conclude(search, search.winner(retimed) or (search.best if undecided else None))
             return
         for candidate, child in zip(state.round, children):

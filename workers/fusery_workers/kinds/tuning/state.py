@@ -19,6 +19,11 @@ def stands(trial: Data, margin: float = MARGIN, is_holder: bool = False) -> bool
     return bool(trial["score"] < margin and trial["metadata"].get("wins", 0) >= _WINS)
 
 
+def is_undecided(trial: Data) -> bool:
+    """Whether its end says nothing of its choices."""
+    return trial["status"] in ("timeout", "cancelled")
+
+
 @dataclass
 class KernelSearch:
     """A trial has `choices`, `digest` and `status`, and if that is "ok" a `value` and a `score`.
