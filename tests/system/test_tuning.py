@@ -137,6 +137,14 @@ def test_a_running_evaluator_sees_cancellation_and_the_rest_never_run(client):
     assert client.connection.ask(calls.GetJob(result.job))["state"] == "cancelled"
 
 
+@pytest.mark.parametrize("schedule", [None, tiles(2, 4)])
+def test_a_search_that_is_cancelled_before_it_starts_has_a_result(client, schedule):
+    cancel = threading.Event()
+    cancel.set()
+    result = client.tune(product(20), FOREVER, schedule=schedule, cancel=cancel)
+    assert result.cancelled and result.speedup == 1 and str(result)
+
+
 def test_a_candidate_that_compiles_too_slowly_times_out(client):
     result = client.tune(product(20), FOREVER, schedule=tiles(5), timeout_s=0.001)
     assert [trial.status for trial in result.trials] == ["timeout"]

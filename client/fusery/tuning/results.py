@@ -57,7 +57,7 @@ class TuneResult:
     cancelled: bool
     job: str
     timed: bool  # whether the values are seconds, rather than an evaluator's
-    scope: str  # "kernels"; or "model", which then stands in `kernels` as the only one
+    scope: str = "kernels"  # or "model", which then stands in `kernels` as the only one
 
     @property
     def speedup(self) -> float:
@@ -82,8 +82,8 @@ class TuneResult:
 
     def _changes(self) -> str:
         before, after = self._totals()
-        times = f"{before * 1e3:.4g} ms before and {after * 1e3:.4g} ms after"
-        lines = [f"{self.speedup:.2f}× from {len(self.trials)} trials: {times}"]
+        times = f": {before * 1e3:.4g} ms before and {after * 1e3:.4g} ms after" if after else ""
+        lines = [f"{self.speedup:.2f}× from {len(self.trials)} trials{times}"]
         choices = self.kernels[0].choices
         for kernel, knobs in keys.knobs_in(choices).items():
             lines.append(f"  kernel {kernel:.8}: {' '.join(f'{k}={v}' for k, v in knobs.items())}")

@@ -112,7 +112,8 @@ def tune(
     elif script is None:
         tuned = Schedule(EMPTY, client=client).for_kernels(chosen, target)
     else:
-        tuned = script.for_kernels({OTHERS: kernels[0].default, **chosen})
+        others = {OTHERS: kernels[0].default} if kernels else {}  # none, if it was cancelled
+        tuned = script.for_kernels(others | chosen)
     trials = [Trial.from_data(data) for _, data in sorted(session.trials.items())]
     return TuneResult(
         tuned,
@@ -196,6 +197,8 @@ class _Session:
         watcher.start()
         measurer = Measurer(self.service, evaluator, model, self._stopped)
         try:
+            if cancel.is_set():
+                self._cancel()
             for event in self.task.events():
                 if event.get("type") != "question":
                     self._note(event)
