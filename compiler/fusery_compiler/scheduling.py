@@ -77,7 +77,10 @@ def plan_decided(
         plan = driver.plan_graph(graph, target, options, observe, plain_nodes, place)
     if observe:
         observe("decisions", decisions)
-    taken = {key: each.answer for key, each in decisions.items() if each.answer != each.default}
+    # Equal layers may differ in their options and defaults, so any answer on offer may count.
+    taken = {
+        key: x for key, each in decisions.items() for x in each.options if x == answers.get(key)
+    }
     return replace(plan, decisions=taken), decisions
 
 

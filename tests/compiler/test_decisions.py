@@ -63,6 +63,14 @@ def test_an_answer_counts_only_where_it_is_on_offer():
     assert sorted(asked["width: a layer"].options) == [2, 4, 6, 8]
 
 
+def test_a_plan_names_an_answer_that_changes_only_the_second_of_equal_layers():
+    graph = fy.trace(lambda a, b, c: (a @ b.T, a @ c), *normal(3, 64, 64))
+    for key, decision in plan_decided(graph, TARGET, Options(), {})[1].items():
+        for answer in decision.options:
+            plan, _ = plan_decided(graph, TARGET, Options(), {key: answer})
+            assert plan_decided(graph, TARGET, Options(), plan.decisions)[0] == plan
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "names"),

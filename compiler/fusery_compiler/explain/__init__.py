@@ -48,7 +48,12 @@ def describe_plan(graph: Graph, plan: Plan, recorder: Recorder, target: str) -> 
         "kernels": reader.kernels(),
         "refusals": reader.refusals(),
         "decisions": [
-            {"key": key, "answer": x.answer, "default": x.default, "options": sorted(x.options)}
+            {
+                "key": key,
+                "answer": plan.decisions.get(key, x.answer),
+                "default": x.default,
+                "options": sorted(x.options),
+            }
             for key, x in recorder.stages["decisions"].items()
         ],
         "memory": reader.memory(),
