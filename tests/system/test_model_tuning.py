@@ -1,5 +1,6 @@
 """The search of a whole model, through the service. A rigged clock says which choices are fast."""
 
+import os
 import threading
 import time
 
@@ -13,6 +14,7 @@ from fusery.errors import ArgumentError, FuseryError, ScheduleError, WaitError
 from fusery.options import Options
 from fusery.runtime import Program
 from fusery.schedule.source import EMPTY
+from fusery.service.cache import blob_path
 from fusery.tuning import model_bench
 from fusery.tuning.processors import cpu_model
 from fusery_registry.builds.tuning import WHOLE_MODEL, TuningKey
@@ -210,3 +212,11 @@ def test_a_winner_outlasts_searches_that_cannot_judge_it(site, monkeypatch):
     stop = threading.Event()
     result = client.tune(graph, 1, scope="kernels", cancel=stop, on_event=lambda _: stop.set())
     assert (result.kernels[0].choices, result.speedup) == ({"unroll_0": 2}, 1)
+
+
+def test_a_collection_leaves_what_a_search_needs(site):
+    client, graph = site.client(), layer(64)[0]
+    library = client.compile(graph).variants[0].artifact().manifest.blobs["library"]
+    os.utime(path := site.folder / blob_path(library), (0, 0))
+    client.tune(graph, 0.01, concurrency=1)
+    assert path.stat().st_mtime > 0

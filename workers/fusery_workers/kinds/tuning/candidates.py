@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fusery.documents import Data
 from fusery.errors import CancelledError, FuseryError, TargetError, UnavailableError, WaitError
+from fusery.formats.artifact import Manifest
 from fusery_registry.builds.catalog import KernelKey
 from fusery_workers.kinds.schedules import STEPS, blaming_script
 from fusery_workers.run import Run
@@ -40,9 +41,13 @@ def compile_candidate(run: Run) -> Data:
 
 
 def put_program(run: Run, linked: Data) -> str:
-    """Store it for a client to fetch, and give the blob of its manifest."""
+    """Store it for a client to fetch, and give the blob of its manifest.
+
+    The library is written even if it is there, or a collection might take it during the search.
+    """
+    library = Manifest.from_bytes(linked["manifest"]).blobs["library"]
     for digest, blob in linked["blobs"].items():
-        if not run.registry.blobs.has(digest):
+        if digest == library or not run.registry.blobs.has(digest):
             run.registry.blobs.put(blob)
     return run.registry.blobs.put(linked["manifest"])
 

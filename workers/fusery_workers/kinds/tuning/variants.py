@@ -1,13 +1,12 @@
 """One build of a whole model under some choices, as a job of its own, for the client to time."""
 
-import json
-
-from fusery.documents import Data, canonical_json
+from fusery.documents import Data
 from fusery.service.protocol import DEFAULT_SCHEDULE
 from fusery.tuning.keys import Choices, decisions_in, knobs_in, subject_of
 from fusery_compiler import toolchain
 from fusery_compiler.ir.plan_format import decode_plan
 from fusery_registry.builds.catalog import KernelKey
+from fusery_registry.stores import Stored, records
 from fusery_registry.stores.records import digest_of
 from fusery_workers.kinds import building
 from fusery_workers.kinds.schedules import STEPS
@@ -37,11 +36,11 @@ def build_variant(run: Run) -> str:
     # A decision may replace a kernel, or lead to other decisions, and so leave choices idle.
     taken = planned.decisions | {key: x for key, x in choices.items() if subject_of(key) in kernels}
     variant = Variant(taken, plan=run.registry.blobs.put(plan), code=code, **outline)
-    return run.registry.blobs.put(canonical_json(vars(variant)))
+    return run.registry.blobs.put(records.encode("variant", vars(variant)))
 
 
 def read(run: Run, digest: str) -> Variant:
-    return Variant(**json.loads(stored(run, digest)))
+    return Variant(**records.decode("variant", Stored(stored(run, digest), "")) or {})
 
 
 def _kernel(run: Run, name: str, source: str, choices: Choices | None) -> bytes:
