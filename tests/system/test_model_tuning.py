@@ -220,3 +220,11 @@ def test_a_collection_leaves_what_a_search_needs(site):
     os.utime(path := site.folder / blob_path(library), (0, 0))
     client.tune(graph, 0.01, concurrency=1)
     assert path.stat().st_mtime > 0
+
+
+def test_a_default_that_stays_is_no_gain_or_loss(client):
+    def step(x):
+        x += 1
+
+    result = client.tune(fy.trace(step, x := np.zeros(7), donate_argnums=0), 0.01, inputs=(x,))
+    assert (result.speedup, result.trials[0].status, x.sum()) == (1, "ok", 0)

@@ -227,6 +227,8 @@ class _Session:
             choices, after = winner["choices"], winner["value"]
             # The default's time in the winner's own race, where there was one.
             before = winner["metadata"].get("default_seconds", (fresh or [winner])[0]["value"])
+        if choices == kernel["default"]:  # whatever came of its race with itself
+            after = before
         described = name, kernel["label"], kernel["launches"], kernel["default"]
         return KernelResult(*described, choices, before, after, kernel.get("exhausted", False))
 
