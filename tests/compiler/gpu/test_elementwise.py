@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import fusery as fy
 from fusery.graph import Graph, Spec
 from fusery.graph.primitives import Input
 from fusery.graph.spec import REAL_DTYPES, accumulator, kind_of
 from tests import gpus
 from tests.compiler.elementwise import accuracy
 from tests.compiler.elementwise.test_primitives import cases_on, check, hard_values
+from tests.compiling import check_results
 
 QUICK = ("int8", "uint64", "bool", "float32")
 
@@ -79,3 +81,12 @@ def test_functions_are_within_four_ulp(device, on_gpu, dtype):
         for name, given, result in zip(names, arguments, results)
     }
     assert {name: error for name, error in errors.items() if error[0] > 4} == {}
+
+
+def test_a_widened_integer_is_compared_with_its_sign(on_gpu):
+    def compared(x):
+        wide = x.astype("int64")
+        return wide, wide < 0, wide < 5, wide >= 1, 7 % (wide | 1)
+
+    x = np.array([-(2**31), -40, -1, 0, 1, 5, 2**31 - 1], "int32")
+    check_results(on_gpu(fy.trace(compared, x), [x]), compared(x))

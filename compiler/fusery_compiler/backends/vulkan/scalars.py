@@ -164,7 +164,16 @@ class Scalars:
             return self._call(algorithm, [x], source, is_unsigned=instruction == "ConvertUToF")
         if module.type(source) == module.type(result):
             return x
+        if (instruction, source, result) == ("SConvert", "i32", "i64"):
+            return self._sign_extended(x)
         return (self._strictly if "F" in instruction else module.op)(instruction, result, x)
+
+    def _sign_extended(self, x: Id) -> Id:
+        """Mesa 22 compares the result of an SConvert wrongly with a constant."""
+        module = self.module
+        raised = module.op("BitwiseXor", "i32", x, module.constant(-(2**31)))
+        wide = module.op("UConvert", "i64", raised)
+        return module.op("ISub", "i64", wide, module.constant(2**31, "i64"))
 
     def _strictly(self, instruction: str, type: str, *operands: Id) -> Id:
         """A driver may otherwise join it to its neighbours, and skip a rounding."""
