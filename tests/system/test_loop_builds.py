@@ -80,8 +80,9 @@ def test_a_script_and_the_tuner_reach_the_kernels_of_a_loop(service, tmp_path):
         built = client.compile(GRAPH, schedule=schedule)
         assert any(x.notes.get("scheduled") for x in built.variants[0].artifact().manifest.kernels)
         check(built.load())
-    assert "matmul" in client.tune(GRAPH, 0.1, scope="kernels").kernels[0].label
-    assert {trial.status for trial in client.tune(GRAPH, 0.1, concurrency=1).trials} == {"ok"}
+    assert "matmul" in client.tune(GRAPH, 0.1).kernels[0].label
+    whole = client.tune(GRAPH, 0.1, scope="model", concurrency=1)
+    assert {trial.status for trial in whole.trials} == {"ok"}
     check(client.compile(GRAPH, schedule="tuned").load())
 
 

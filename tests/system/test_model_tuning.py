@@ -15,7 +15,7 @@ from fusery.options import Options
 from fusery.runtime import Program
 from fusery.schedule.source import EMPTY
 from fusery.service.cache import blob_path
-from fusery.tuning import model_bench
+from fusery.tuning import model_bench, session
 from fusery.tuning.processors import cpu_model
 from fusery_registry.builds.tuning import WHOLE_MODEL, TuningKey
 
@@ -26,6 +26,11 @@ RANDOM = np.random.default_rng(0)
 @pytest.fixture
 def client(service, tmp_path):
     return service.client(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def whole_at_any_budget(monkeypatch):
+    monkeypatch.setattr(session, "MODEL_BUDGET_S", 0)
 
 
 def layer(rows):

@@ -106,7 +106,7 @@ def test_a_tuned_build_serves_every_size(site, on):
     client, graph = site.client(), fy.Graph([Input("x", fy.Spec((fy.Dim("n", 900), 40)))() * 2])
     with pytest.raises(SizeError, match="n is 901"):
         client.tune(graph, 0.1, sizes={"n": 901})
-    result = client.tune(graph, 0.1, concurrency=2, on=on, scope="kernels", sizes={"n": 100})
+    result = client.tune(graph, 0.1, concurrency=2, on=on, sizes={"n": 100})
     assert [trial.status for trial in result.trials] == ["ok", "ok"]
     assert "d0" not in result.kernels[0].label
     run = client.compile(graph, schedule="tuned").load()

@@ -67,12 +67,12 @@ def test_a_small_space_is_searched_in_full_and_then_not_again(client):
 
 
 def test_a_search_starts_from_the_default_and_resumes(client):
-    first = client.tune(product(96), budget_s=0.01, concurrency=2, on="client", scope="kernels")
+    first = client.tune(product(96), budget_s=0.01, concurrency=2, on="client")
     default, neighbour = (trial.choices for trial in first.trials)
     assert default == first.kernels[0].default
     assert sum(default[name] != neighbour[name] for name in default) == 1
     assert all(trial.value > 0 for trial in first.trials)
-    second = client.tune(product(96), budget_s=0.01, concurrency=2, scope="kernels")
+    second = client.tune(product(96), budget_s=0.01, concurrency=2)
     assert second.trials[1].choices not in (default, neighbour)
 
 
@@ -184,8 +184,7 @@ def test_the_command_line_shows_before_and_after(service, tmp_path, capsys):
     model, saved = tmp_path / "model.json", tmp_path / "tuned.mlir"
     model.write_text(product(96).to_json())
     where = [str(model), "--url", service.url]
-    how = ["--scope", "kernels", "--budget", "0.01", "--concurrency", "1", "-o", str(saved)]
-    assert not main(["tune", *where, *how])
+    assert not main(["tune", *where, "--budget", "0.01", "--concurrency", "1", "-o", str(saved)])
     header, kernel, total, _ = capsys.readouterr().out.splitlines()
     assert header.split()[:4] == ["kernel", "before", "µs", "after"]
     assert "matmul" in kernel

@@ -35,7 +35,7 @@ def _options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--scope",
         choices=("model", "kernels"),
-        help="time the whole model, or its kernels one by one (default: the model, if it can)",
+        help="time the whole model, or each kernel (default: the model, given 10 s or more)",
     )
     parser.add_argument(
         "--on",

@@ -37,6 +37,7 @@ Selector: TypeAlias = Callable[[Sequence[Trial]], Trial | None]
 
 _GLANCE_S = 0.1
 _LOOK_EVERY = 5  # glances
+MODEL_BUDGET_S = 10  # with less, a search of a whole model can confirm hardly a change
 
 
 class Compiling(Connected, Protocol):
@@ -88,7 +89,7 @@ def tune(
             f"with {obstacle}, kernels are tuned one by one, and not the whole model",
             hint="leave that out, or else leave out scope and inputs",
         )
-    if not obstacle:
+    if not obstacle and (insists or (settings.on is None and budget_s >= MODEL_BUDGET_S)):
         [default] = client.compile(graph, targets=[target], options=options).variants
         model = _model_bench(graph, default.artifact(target), inputs, settings.sizes or {}, insists)
     settings = replace(settings, scope="model" if model else "kernels", sizes=sizes)
