@@ -18,7 +18,7 @@ from fusery.runtime.ports import PortTable
 from fusery.sizes import Dim, bounds, dims_in, largest, substitute
 from fusery.sizes.solving import Solver
 
-_SHAPES_KEPT = 1024
+SHAPES_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Callee:
             return self._native({}, step_nanoseconds)
         ranks = [port.spec.ndim for port in self.ports]
 
-        @lru_cache(_SHAPES_KEPT)
+        @lru_cache(SHAPES_KEPT)
         def for_shapes(*given: Shape) -> Callable[..., Any]:
             if list(map(len, given)) != ranks:
                 return lambda *_: NotImplemented

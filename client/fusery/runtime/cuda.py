@@ -1,11 +1,10 @@
 """Memory on the first CUDA GPU, for arrays that stay there between calls."""
 
 import ctypes
-import weakref
-from collections import deque
+import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 from fusery.errors import FuseryError, OutOfMemoryError
 from fusery.gpus import CUDA_LIBRARY
@@ -14,9 +13,9 @@ _OUT_OF_MEMORY = 2
 _IDLE_BYTES = 1 << 30
 _IDLE_BLOCKS = 512
 
-# Freeing stops the whole GPU, so blocks are kept, as (bytes, address) with the oldest first.
+# Freeing stops the whole GPU, so blocks are kept: their bytes by address, the oldest first.
 # A finalizer may run at any moment, and so this is changed only by single, atomic calls.
-_idle: deque[tuple[int, int]] = deque()
+_idle: dict[int, int] = {}
 # The blocks that another library's stream has been given. It may drop one with work still queued.
 _lent: set[int] = set()
 
@@ -62,13 +61,22 @@ def wait_for(stream: int) -> None:
 class Block:
     """Device memory, which is kept for another block when nothing refers to this one."""
 
+    address = 0
+
     def __init__(self, nbytes: int) -> None:
-        nbytes = max(nbytes, 1)
+        self._nbytes = nbytes = nbytes or 1
         self.address = _take_idle(nbytes) or _allocate(nbytes)
-        weakref.finalize(self, _keep, nbytes, self.address).atexit = False
         if self.address in _lent:
             _call("cuCtxSynchronize")
             _lent.discard(self.address)
+
+    def __del__(self) -> None:
+        if self.address and not sys.is_finalizing():
+            _idle[self.address] = self._nbytes
+            free_idle(_IDLE_BYTES)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("memory on a GPU has one owner: use the array's .copy() or .numpy()")
 
     def lend(self) -> None:
         """A stream that ours do not wait for will use it."""
@@ -77,28 +85,18 @@ class Block:
 
 def free_idle(down_to: int = 0) -> None:
     """Give kept blocks back to the driver, until at most so many bytes are left."""
-    while len(_idle) > _IDLE_BLOCKS or sum(nbytes for nbytes, _ in list(_idle)) > down_to:
-        try:
-            _, address = _idle.popleft()
-        except IndexError:
-            return
-        _lent.discard(address)
-        _call("cuMemFree_v2", c_uint64(address))
-
-
-def _keep(nbytes: int, address: int) -> None:
-    _idle.append((nbytes, address))
-    free_idle(_IDLE_BYTES)
+    while len(idle := _idle.copy()) > _IDLE_BLOCKS or sum(idle.values()) > down_to:
+        if _idle.pop(oldest := next(iter(idle)), None):
+            _lent.discard(oldest)
+            _call("cuMemFree_v2", c_uint64(oldest))
 
 
 def _take_idle(nbytes: int) -> int | None:
-    for block in reversed(list(_idle)):
-        if block[0] == nbytes:
-            try:
-                _idle.remove(block)
-            except (ValueError, IndexError):  # another thread took it, or is at work on the queue
-                continue
-            return block[1]
+    for address, size in reversed(_idle.copy().items()):
+        if size == nbytes and (taken := _idle.pop(address, None)):  # unless another thread has
+            if taken == nbytes:
+                return address
+            _idle[address] = taken
     return None
 
 

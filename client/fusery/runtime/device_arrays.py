@@ -1,8 +1,8 @@
 """Arrays on a CUDA GPU, exchanged by DLPack and by `__cuda_array_interface__`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from fusery.runtime import cuda, dlpack, memory
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13  # DLDeviceType
 _DEFAULT_STREAM = 1  # in both protocols; the runtime's streams wait for it
+UNUSABLE = FuseryError, TypeError, ValueError, KeyError, BufferError, RuntimeError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,15 +127,17 @@ def _capsule(array: Array, max_version: tuple[int, int] | None, is_copy: bool) -
 def on_gpu(value: Any) -> DeviceArray | None:
     """A view of the value, if it is on a CUDA GPU. What is writing it will finish first."""
     array, strides = _strided_view(value)
-    if array and not _is_row_major(array.spec, strides):
+    if array and strides and not _is_row_major(array.spec, strides):
         raise ValueError("an array on the GPU must be contiguous")
     return array
 
 
 def on_host(value: Any, where: str) -> Any:
     """A copy of what is on a CUDA GPU, in whatever layout. Anything else is left as it is."""
-    with blaming(value, where):
+    try:
         array, strides = _strided_view(value)
+    except UNUSABLE as error:
+        raise refusal(value, error, where) from None
     if array is None:
         return value
     if _is_row_major(array.spec, strides):
@@ -146,15 +149,10 @@ def on_host(value: Any, where: str) -> Any:
     return np.ndarray(array.shape, array.dtype, data, before, strides)
 
 
-@contextmanager
-def blaming(value: Any, where: str, expected: Spec | None = None) -> Iterator[None]:
-    """Makes an `ArgumentError` of whatever stops a value from being viewed."""
-    try:
-        yield
-    except (FuseryError, TypeError, ValueError, KeyError, BufferError, RuntimeError) as error:
-        problem = f"cannot use this {type(value).__name__}: {error}"
-        message = f"expected {expected}, and {problem}" if expected else problem
-        raise ArgumentError(message, where=where) from None
+def refusal(value: Any, error: Exception, where: str, wanted: Spec | None = None) -> ArgumentError:
+    """For whatever has stopped a value from being viewed."""
+    problem = f"cannot use this {type(value).__name__}: {error}"
+    return ArgumentError(f"expected {wanted}, and {problem}" if wanted else problem, where=where)
 
 
 def _strided_view(value: Any) -> tuple[DeviceArray | None, Shape]:
@@ -163,6 +161,8 @@ def _strided_view(value: Any) -> tuple[DeviceArray | None, Shape]:
         return value, ()
     if isinstance(value, np.ndarray):
         return None, ()
+    if _is_plain_tensor(value):
+        return DeviceArray(value.data_ptr(), _spec_of(value.shape, value.dtype), value), ()
     if hasattr(value, "__dlpack_device__"):
         kind, number = value.__dlpack_device__()
         if kind == _CUDA and number:
@@ -172,8 +172,29 @@ def _strided_view(value: Any) -> tuple[DeviceArray | None, Shape]:
     return (None, ()) if interface is None else _from_interface(value, interface)
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    """One that needs nothing of DLPack, which takes longer than a small kernel does."""
+    torch = sys.modules.get("torch")
+    return bool(
+        torch
+        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.is_cuda
+        and value.get_device() == 0
+        and value.is_contiguous()
+        and not (value.is_conj() or value.is_neg())
+        and not torch._C._cuda_getCurrentRawStream(0)  # is the default one
+    )
+
+
+@lru_cache(1024)
+def _spec_of(shape: Shape, torch_dtype: Any) -> Spec:
+    return Spec(shape, str(torch_dtype).removeprefix("torch."))
+
+
 def _from_dlpack(value: Any) -> tuple[DeviceArray, Shape]:
     value = value.detach() if getattr(value, "requires_grad", False) else value
+    if hasattr(value, "is_neg") and value.is_neg():  # which PyTorch would export without its sign
+        raise ValueError("it is a negated view: pass x.resolve_neg()")
     capsule = dlpack.exported(value, stream=_DEFAULT_STREAM)
     tensor = dlpack.Tensor.inside(capsule)
     spec = Spec(tuple(tensor.shape[: tensor.ndim]), tensor.dtype)

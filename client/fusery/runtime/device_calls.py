@@ -3,19 +3,19 @@
 import ctypes
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from fusery.errors import ArgumentError, OutOfMemoryError
 from fusery.graph import Port, Spec
-from fusery.graph.spec import INT64, Array, DType, Shape
+from fusery.graph.spec import INT64, Array, Shape
 from fusery.placement import CPU
 from fusery.runtime import abi, arrays, memory
-from fusery.runtime.calls import Callee
-from fusery.runtime.device_arrays import DeviceArray, blaming, on_gpu
+from fusery.runtime.calls import SHAPES_KEPT, Callee
+from fusery.runtime.device_arrays import UNUSABLE, DeviceArray, on_gpu, refusal
 from fusery.sizes import Dim, is_open, largest, substitute
 
 AnyArray: TypeAlias = DeviceArray | Array
@@ -23,24 +23,55 @@ AnyArray: TypeAlias = DeviceArray | Array
 
 def viewed(value: Any, port: Port) -> DeviceArray | None:
     """The value as an array of the port's type, if it is on the GPU."""
-    where = f"input '{port.name}'"
-    with blaming(value, where, port.spec):
+    try:
         array = on_gpu(value)
-    if array and not (array.dtype == port.spec.dtype and arrays.may_have(port, array.shape)):
-        raise ArgumentError(f"expected {port.spec}, not {array.spec}", where=where)
+    except UNUSABLE as error:
+        raise refusal(value, error, f"input '{port.name}'", port.spec) from None
+    if array is None or array.spec == port.spec:
+        return array
+    if array.dtype != port.spec.dtype or not arrays.may_have(port, array.shape):
+        raise ArgumentError(f"expected {port.spec}, not {array.spec}", where=f"input '{port.name}'")
     return array
 
 
-@dataclass(frozen=True)
-class DeviceCaller:
-    callee: Callee
-    step_nanoseconds: Array | None = None  # where a call leaves the time of each step
+class _Sizes:
+    """What calls with the same shapes have in common."""
 
-    @cached_property
-    def stays_on_gpu(self) -> bool:
-        """CPU kernels could not reach the GPU's arrays, so a mixed program takes copies."""
-        steps = self.callee.manifest.run
-        return all(step.device != CPU or step.only_sizes for step in steps if step.kernel)
+    def __init__(self, callee: Callee, *shapes: Shape) -> None:
+        self.dims = callee.solver.solve(shapes)
+        self.told = callee.given(self.dims)
+        self.address = memory.address(self.told)
+        self.shapes = [tuple(substitute(n, self.dims) for n in x.shape) for x in callee.outputs]
+        self.rooms = list(map(_room, self.shapes, callee.outputs))
+
+
+class _Frame:
+    """The host's memory for one call at a time."""
+
+    def __init__(self, callee: Callee, arena_bytes: int, step_nanoseconds: Array | None) -> None:
+        self.inputs = (ctypes.c_void_p * (len(callee.manifest.inputs) + 1))()
+        for slot, array in callee.fixed.items():
+            self.inputs[slot] = memory.address(array)
+        self.found = np.zeros(len(callee.defined), INT64)  # the dims that depend on data
+        self.outputs = (ctypes.c_void_p * (len(callee.outputs) + 1))()
+        self.outputs[-1] = memory.address(self.found)
+        self.arena = memory.allocate(arena_bytes)
+        addresses = map(memory.address, (callee.prepared, self.arena))
+        self.call = abi.Call(self.inputs, self.outputs, *addresses, arena_bytes)
+        if step_nanoseconds is not None:
+            self.call.step_nanoseconds = memory.address(step_nanoseconds)
+
+
+class DeviceCaller:
+    """A kernel may take a few microseconds, so all that calls can share is kept for the next."""
+
+    def __init__(self, callee: Callee, step_nanoseconds: Array | None = None) -> None:
+        self.callee, self._step_nanoseconds = callee, step_nanoseconds
+        # CPU kernels could not reach the GPU's arrays, so a mixed program takes copies.
+        kernels = (step for step in callee.manifest.run if step.kernel)
+        self.stays_on_gpu = all(step.device != CPU or step.only_sizes for step in kernels)
+        self._sizes = lru_cache(SHAPES_KEPT)(partial(_Sizes, callee))
+        self._idle_frames: list[_Frame] = []
 
     def to_host(self, values: Sequence[Any], views: Sequence[DeviceArray | None]) -> list[Any]:
         for position in self.callee.donors.values():
@@ -53,44 +84,46 @@ class DeviceCaller:
         return [view.numpy() if view else value for value, view in zip(values, views)]
 
     def __call__(self, values: Sequence[Any], views: Sequence[DeviceArray | None]) -> Any:
-        callee, donors = self.callee, self.callee.donors
+        donors = self.callee.donors
         given = [view or self._dense(position, values) for position, view in enumerate(views)]
-        dims = callee.solver.solve([array.shape for array in given])
-        for position in donors.values():
-            self._check_donor(position, given)
-        shapes = [tuple(substitute(n, dims) for n in spec.shape) for spec in callee.outputs]
+        sizes = self._sizes(*[array.shape for array in given])
+        self._check_donors(given)
         outputs = [
-            given[donors[index]] if index in donors else _room_for(shape, spec.dtype)
-            for index, (shape, spec) in enumerate(zip(shapes, callee.manifest.outputs))
+            given[donors[index]] if index in donors else _allocate(room, sizes.shapes[index])
+            for index, room in enumerate(sizes.rooms)
         ]
-        defined = self._run(given, outputs, dims)
-        results = [
-            values[donors[index]] if index in donors else _trimmed(output, shape, defined)
-            for index, (output, shape) in enumerate(zip(outputs, shapes))
-        ]
-        return results[0] if len(results) == 1 else tuple(results)
+        if defined := self._run(given, outputs, sizes):
+            outputs = [_trimmed(x, shape, defined) for x, shape in zip(outputs, sizes.shapes)]
+        for index, position in donors.items():
+            outputs[index] = values[position]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _run(
-        self, given: Sequence[AnyArray], results: Sequence[AnyArray], dims: Mapping[Dim, int]
+        self, given: Sequence[AnyArray], results: Sequence[AnyArray], sizes: _Sizes
     ) -> dict[Dim, int]:
         """Returns the dims that depend on data."""
-        callee, library, manifest = self.callee, self.callee.library, self.callee.manifest
-        told, found = callee.given(dims), np.zeros(len(manifest.defined_dims), INT64)
-        passed = {port.slot: x for port, x in zip(callee.ports, given) if port.slot is not None}
-        inputs = (ctypes.c_void_p * (len(manifest.inputs) + 1))()
-        for slot, array in {**callee.fixed, **passed, len(manifest.inputs): told}.items():
-            inputs[slot] = _address(array)
-        outputs = (ctypes.c_void_p * (len(results) + 1))(*map(_address, results), _address(found))
+        callee, frame = self.callee, self._take_frame()
+        for port, array in zip(callee.ports, given):
+            if port.slot is not None:
+                frame.inputs[port.slot] = _address(array)
+        frame.inputs[-1] = sizes.address
+        for index, array in enumerate(results):
+            frame.outputs[index] = _address(array)
+        if status := callee.library.run(callee.library.runtime.table, frame.call):
+            callee.failure(sizes.dims)(status, frame.call.failed_step, frame.call.failed_index)
+        defined = dict(zip(callee.defined, frame.found.tolist())) if callee.defined else {}
+        self._idle_frames.append(frame)
+        return defined
 
-        runtime = library.runtime.table
-        arena = memory.allocate(library.arena_bytes(runtime, abi.RUN))
-        prepared = memory.address(callee.prepared)
-        call = abi.Call(inputs, outputs, prepared, memory.address(arena), arena.nbytes)
-        if self.step_nanoseconds is not None:
-            call.step_nanoseconds = memory.address(self.step_nanoseconds)
-        if status := library.run(runtime, call):
-            callee.failure(dims)(status, call.failed_step, call.failed_index)
-        return dict(zip(callee.defined, found.tolist()))
+    def _take_frame(self) -> _Frame:
+        library = self.callee.library
+        needed = library.arena_bytes(library.runtime.table, abi.RUN)  # which follows the threads
+        try:
+            if (frame := self._idle_frames.pop()).arena.nbytes >= needed:
+                return frame
+        except IndexError:
+            pass
+        return _Frame(self.callee, needed, self._step_nanoseconds)
 
     def _dense(self, position: int, values: Sequence[Any]) -> Array:
         port = self.callee.ports[position]
@@ -99,38 +132,48 @@ class DeviceCaller:
             return array
         return arrays.dense_copy(array, port)
 
-    def _check_donor(self, position: int, given: Sequence[AnyArray]) -> None:
-        array, where = given[position], f"input '{self.callee.ports[position].name}'"
-        if isinstance(array, DeviceArray):
-            usable = array.writeable
-        else:
-            usable = array.flags.writeable and arrays.is_dense(array)
-        if not usable:
-            message = "it is donated, to be updated in place, but it is read-only or strided"
-            raise ArgumentError(message, where=where, hint="pass a copy")
-        begin, end = _address(array), _address(array) + array.nbytes
-        for other, (port, x) in enumerate(zip(self.callee.ports, given)):
-            if other != position and max(begin, _address(x)) < min(end, _address(x) + x.nbytes):
-                message = f"it is donated, and shares memory with '{port.name}'"
-                raise ArgumentError(message, where=where, hint="pass a copy of one")
+    def _check_donors(self, given: Sequence[AnyArray]) -> None:
+        ports = self.callee.ports
+        spans = [(at := _address(x), at + x.nbytes) for x in given] if self.callee.donors else []
+        for position in self.callee.donors.values():
+            (begin, end), where = spans[position], f"input '{ports[position].name}'"
+            if not _can_be_updated(given[position]):
+                message = "it is donated, to be updated in place, but it is read-only or strided"
+                raise ArgumentError(message, where=where, hint="pass a copy")
+            for other, (low, high) in enumerate(spans):
+                if begin < high and low < end and other != position and begin < end and low < high:
+                    message = f"it is donated, and shares memory with '{ports[other].name}'"
+                    raise ArgumentError(message, where=where, hint="pass a copy of one")
+
+
+def _can_be_updated(array: AnyArray) -> bool:
+    if isinstance(array, DeviceArray):
+        return array.writeable
+    return array.flags.writeable and arrays.is_dense(array)
 
 
 def _address(array: AnyArray) -> int:
     return array.address if isinstance(array, DeviceArray) else memory.address(array)
 
 
-def _room_for(shape: Shape, dtype: DType) -> DeviceArray:
+def _room(shape: Shape, output: Spec) -> Spec:
     """A size below 0 breaks a condition, which the call will report."""
-    size = math.prod(shape)
+    if any(is_open(size) or size < 0 for size in shape):
+        shape = (max(largest(math.prod(shape)), 0),)
+    return Spec(shape, output.dtype)
+
+
+def _allocate(room: Spec, shape: Shape) -> DeviceArray:
     try:
-        return DeviceArray.empty(Spec((max(largest(size), 0),), dtype))
+        return DeviceArray.empty(room)
     except OutOfMemoryError as error:
-        if not is_open(size):
+        if room.shape == shape:
             raise
         hint = "a result whose size depends on data needs room for its bound: lower that"
         raise OutOfMemoryError(error.message, hint=hint) from None
 
 
-def _trimmed(room: AnyArray, shape: Shape, defined: Mapping[Dim, int]) -> DeviceArray:
-    assert isinstance(room, DeviceArray)
+def _trimmed(room: AnyArray, shape: Shape, defined: Mapping[Dim, int]) -> AnyArray:
+    if not isinstance(room, DeviceArray):  # which is a donated one
+        return room
     return replace(room, spec=Spec(tuple(substitute(n, defined) for n in shape), room.dtype))

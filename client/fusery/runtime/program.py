@@ -65,9 +65,11 @@ class Program:
         return tuple(self._callee.outputs[: len(self.output_names)])
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        result = self.fast(*arguments) if self._is_flat and not named else NotImplemented
+        is_flat = self._is_flat and not named
+        result = self.fast(*arguments) if is_flat else NotImplemented
         if result is NotImplemented:
-            result = self.flat(*self._signature.bind(arguments, named))
+            is_bound = is_flat and len(arguments) == len(self.ports)
+            result = self.flat(*(arguments if is_bound else self._signature.bind(arguments, named)))
         return result if self._results is None else self.nest(result)
 
     def flat(self, *values: Any) -> Any:
