@@ -155,3 +155,10 @@ def test_a_result_may_replace_a_factor():
     expected = x @ w + 1
     program_of(fy.trace(step, x, w, donate_argnums=(0,)))(x, w)
     np.testing.assert_equal(x, expected)
+
+
+@pytest.mark.parametrize("shapes", [((4097,), (64, 4097)), ((3, 4097), (5, 4097))])
+def test_the_last_chunk_of_a_depth_may_be_one_term(shapes):
+    a, b = (np.random.default_rng(0).integers(1, 4, shape).astype("float32") for shape in shapes)
+    run = program_of(fy.trace(lambda a, b: a @ b.T, a, b))
+    np.testing.assert_array_equal(run(a, b), a @ b.T)

@@ -111,7 +111,11 @@ def add_reduction(program: Program, stage: Stage, rows: int = COLUMN_CHUNK) -> N
     program.add(replace(stage.split(axis, chunk), target=target, serial=inner))
     if rest:
         last = Access(sums.buffer, whole * layout[axis], layout[:axis] + (0,) * inner)
-        program.add(replace(stage.narrowed(axis, whole * chunk, rest), target=last, serial=inner))
+        part = replace(stage.narrowed(axis, whole * chunk, rest), target=last, serial=inner)
+        # A product that reads b in place could not tell its lines from panels without a depth.
+        if part.depth == 1 and part.panel and not (part.layout or part.bits):
+            part = Stage("map", part.sizes, part.body, last)
+        program.add(part)
     total = stage.target.along(range(axis + 1))
     add_reduction(program, Stage("reduce", sizes, load(sums), total, len(partial), stage.fn))
 
