@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import fusery as fy
-from fusery import targets
+from fusery import runtime, targets
 from fusery.graph import ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
+from fusery.options import Options
+from fusery_compiler import driver
 from fusery_compiler.autodiff import differentiate
 from fusery_compiler.backends.cpu.bundles import Bundle, bundled
 from fusery_compiler.ir import decisions, dialect
@@ -178,6 +180,18 @@ def test_a_donated_array_is_updated_once_and_read_first(name):
     assert bundle_lengths(donating)
     run_compiled(donating, *arguments)
     np.testing.assert_array_equal(arguments[0], expected)
+
+
+def test_a_block_may_be_one_lane_wide():
+    graph, arguments = build(lambda x: ops.unary("tanh", sums_of_pairs(x)), (3, 40))
+    assert bundle_lengths(graph)
+    plan, target = plan_of(graph), targets.host()
+    kernels = {
+        name: driver.compile_kernel(text, target, Options(), {"block_1": 1})
+        for name, text in plan.kernels.items()
+    }
+    run = runtime.load(driver.link(plan, kernels, target), graph.binding)
+    check_results([run.flat(*arguments)], interpret(graph, *arguments))
 
 
 def test_a_small_image_is_expanded_and_filtered_a_panel_at_a_time():

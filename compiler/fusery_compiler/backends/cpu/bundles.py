@@ -27,16 +27,13 @@ MOST_WORK = 800  # instructions at one such point
 class Bundle:
     stages: tuple[Stage, ...]  # whose first `rank` axes are the frame
     rank: int
+    lanes_axis: int  # of the frame; once a local has shrunk to a block, its strides no longer tell
     passing: frozenset[Buffer]  # the locals that no other stage reads, which stay in registers
     repeatable: bool  # whether a point may be computed twice
 
     @property
     def frame(self) -> Shape:
         return self.stages[0].sizes[: self.rank]
-
-    @property
-    def lanes_axis(self) -> int:
-        return self.stages[0].target.strides.index(1)
 
     @property
     def stored(self) -> list[Access]:
@@ -133,25 +130,27 @@ def _framed(kernel: Kernel, members: list[Member]) -> Bundle | None:
     grid = tuple(Digit(axis, 1, size) for axis, size in enumerate(kernel.grid))
     stages = tuple(replace(member, digits=grid + member.digits).on_grid() for member in members)
     rank = len(grid) + len(members[0].digits)
-    if not (_has_lanes(stages, rank) and _is_short(stages, rank) and _forwards(stages, rank)):
+    lanes_axis = _lanes_axis(stages, rank)
+    if lanes_axis is None or not (_is_short(stages, rank) and _forwards(stages, rank)):
         return None
     inside = {id(member.stage) for member in members}
     others = [stage for stage in kernel.stages if id(stage) not in inside]
     needed = {access.buffer for stage in others for access in stage.reads}
     passing = kernel.locals.intersection(stage.target.buffer for stage in stages) - needed
     in_place = any(_may_replace(kernel, stage, read) for stage in stages for read in stage.reads)
-    return Bundle(stages, rank, passing, not in_place)
+    return Bundle(stages, rank, lanes_axis, passing, not in_place)
 
 
-def _has_lanes(stages: Sequence[Stage], rank: int) -> bool:
-    """Whether all can run in vectors along one axis of the frame."""
+def _lanes_axis(stages: Sequence[Stage], rank: int) -> int | None:
+    """The axis of the frame along which all can run in vectors, if there is one."""
     strides = stages[0].target.strides[:rank]
     if 1 not in strides or is_open(stages[0].sizes[axis := strides.index(1)]):
-        return False
-    return stages[0].sizes[axis] >= 4 and all(
+        return None
+    suits = stages[0].sizes[axis] >= 4 and all(
         stage.target.strides[axis] == 1 and all(a.strides[axis] in (0, 1, 2) for a in stage.reads)
         for stage in stages
     )
+    return axis if suits else None
 
 
 def _is_short(stages: Sequence[Stage], rank: int) -> bool:
