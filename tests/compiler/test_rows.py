@@ -49,6 +49,13 @@ def with_results_on_the_way(x):
     return y, top, y < top, (y - top).min(1)
 
 
+def with_locals_in_registers(x):
+    a, b = x / (x * x + 1), np.sqrt(np.abs(x))
+    c, d = a * b + a, a - b
+    total = np.abs(c * d).sum(1, keepdims=True)
+    return c / total, d / total
+
+
 def in_groups(x):
     groups = x.reshape(-1, 3, 260) + x[0].reshape(3, 260)
     return [groups - groups.mean(2, keepdims=True)]
@@ -67,6 +74,7 @@ def in_integers(x):
         (softmax, "float32", 17_001),
         (in_groups, "float32", 3 * 260),
         (with_a_lasting_local, "float32", 257),
+        (with_locals_in_registers, "float32", 1024),
         (with_results_on_the_way, "float32", 319),
         (in_integers, "int32", 275),
     ],

@@ -98,7 +98,7 @@ def next_narrow_panel(blocking: Blocking, nest: Nest) -> Ahead | None:
 
 def is_far(blocking: Blocking, buffer: Buffer, cached: int = CACHED_BYTES) -> bool:
     is_large = typical(buffer.size) * buffer.dtype.itemsize > cached
-    return blocking.prefetches and is_large and buffer not in blocking.scratch
+    return blocking.prefetches and is_large and buffer not in blocking.kernel.locals
 
 
 def _next_squares(blocking: Blocking, nest: Nest) -> dict[Access, float]:
