@@ -16,9 +16,10 @@ from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu import streaming
 from fusery_compiler.backends.cpu.blocks import Blocking
 from fusery_compiler.backends.cpu.entry import KernelModule
+from fusery_compiler.backends.cpu.narrow import LINE_BYTES
 from fusery_compiler.backends.cpu.phases import MOST_TERMS, Phase
 from fusery_compiler.backends.cpu.prefetching import is_far
-from fusery_compiler.backends.cpu.tiled.code import LINE_BYTES, Code, Place
+from fusery_compiler.backends.cpu.tiled.code import Code, Place
 from fusery_compiler.backends.elementwise.control import (
     Variable,
     counting,

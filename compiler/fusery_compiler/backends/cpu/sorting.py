@@ -9,7 +9,7 @@ from fusery.graph.spec import BOOL, FLOAT64, INT64, DType
 from fusery.sizes import largest
 from fusery_compiler.backends.cpu import tensors
 from fusery_compiler.backends.cpu.network import SPARE, Network
-from fusery_compiler.backends.elementwise.control import Variable, counting, reduced
+from fusery_compiler.backends.elementwise.control import Variable, counting, reduced, spread
 from fusery_compiler.backends.elementwise.number import Number, Scope, isnan, where
 from fusery_compiler.ir.emitter import Emitter, Value, typed, types
 from fusery_compiler.machines import Machine
@@ -128,16 +128,12 @@ def _sort_words(machine: Machine, keys: Row, indices: Row) -> Number:
     vectors = Scope(emit, net.lanes)
     least, shift = _range(keys, vectors)
 
-    def spread(x: Number) -> Number:
-        return Number(
-            vectors, emit.convert("vector.broadcast", x.value, vectors.type(INT64)), INT64
-        )
-
     def word(at: Value, key: Number) -> Number:
-        index = spread(_integer(emit, at)) + counting(vectors)
-        bits = (key - spread(least)).op("arith.shrui", spread(shift)) << _INDEX_BITS
+        index = spread(_integer(emit, at), net.lanes) + counting(vectors)
+        rise = key - spread(least, net.lanes)
+        bits = rise.op("arith.shrui", spread(shift, net.lanes)) << _INDEX_BITS
         x = (bits | index | _NORMAL).view(FLOAT64)
-        return where(index < spread(_integer(emit, keys.count)), x, net.highest)
+        return where(index < spread(_integer(emit, keys.count), net.lanes), x, net.highest)
 
     net.sort((at, word(at, key)) for at, key in keys.read(net.lanes, least))
     with emit.loop(0, keys.count, net.lanes) as at:

@@ -102,6 +102,15 @@ def _each_lane(*operands: Number, algorithm: Algorithm) -> Number:
     return replace(first, value=result)
 
 
+def spread(x: Number, lanes: int | None) -> Number:
+    """A scalar in so many lanes. A vector stays as it is."""
+    if x.scope.lanes or not lanes:
+        return x
+    scope = replace(x.scope, lanes=lanes)
+    value = scope.emit.convert("vector.broadcast", x.value, scope.type(x.dtype))
+    return Number(scope, value, x.dtype)
+
+
 def counting(scope: Scope) -> Number:
     steps = scope.emit.constant(f"dense<{list(range(scope.lanes or 0))}>", scope.type(INT64))
     return Number(scope, steps, INT64)

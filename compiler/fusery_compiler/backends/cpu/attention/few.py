@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusery_compiler.backends.cpu.attention.softmax import Position, Softmax, higher, term
-from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
+from fusery_compiler.backends.cpu.attention.vectors import Vectors
 from fusery_compiler.backends.cpu.shuffles import sums_of_lanes
+from fusery_compiler.backends.cpu.writing import Index
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma, where
 from fusery_compiler.ir.attention import Attention

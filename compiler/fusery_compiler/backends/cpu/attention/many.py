@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 from fusery.sizes import is_open
 from fusery_compiler.backends.cpu.attention.softmax import Position, Softmax, higher, term
-from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
+from fusery_compiler.backends.cpu.attention.vectors import Vectors
 from fusery_compiler.backends.cpu.shuffles import transposed
+from fusery_compiler.backends.cpu.writing import Index
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma
 from fusery_compiler.ir.attention import Attention

@@ -17,8 +17,9 @@ from fusery.graph import Node, topological
 from fusery.graph.primitives import Constant, Elementwise
 from fusery.graph.spec import BOOL, FLOAT32, accumulator
 from fusery_compiler.backends import elementwise
-from fusery_compiler.backends.cpu.attention.vectors import Index, Vectors
+from fusery_compiler.backends.cpu.attention.vectors import Vectors
 from fusery_compiler.backends.cpu.narrow import LINE_BYTES
+from fusery_compiler.backends.cpu.writing import Index
 from fusery_compiler.backends.elementwise.control import Variable, reduced
 from fusery_compiler.backends.elementwise.number import Number, at_least, fma, where
 from fusery_compiler.backends.elementwise.vector_math.exponentials import capped_exp

@@ -1,65 +1,22 @@
-"""Loops, variables and vectors in a kernel's entry point. Indices are int64 `Number`s."""
+"""Vectors in a kernel's entry point, addressed by their buffer and an index."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 
-from fusery.graph.spec import BOOL, INT64, accumulator
-from fusery.sizes import is_open
+from fusery.graph.spec import accumulator
 from fusery_compiler.backends import elementwise, linalg
 from fusery_compiler.backends.cpu.entry import KernelModule
+from fusery_compiler.backends.cpu.writing import Index, Writer
 from fusery_compiler.backends.elementwise.control import counting, shuffled
 from fusery_compiler.backends.elementwise.number import Number, Scope
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.kernel import IOTA, Buffer
 from fusery_compiler.machines import Machine
 
-Index = Number | int
 
-
-class Vectors:
+class Vectors(Writer):
     def __init__(self, module: KernelModule, machine: Machine, lanes: int) -> None:
-        self.module, self.emit, self.lanes = module, module.emit, lanes
-        self.registers = machine.vector_registers
-        self.scalars = Scope(self.emit, None, machine.fma, has_avx512="avx512f" in machine.features)
-        self.vectors = replace(self.scalars, lanes=lanes)
-
-    def integer(self, x: Index) -> Number:
-        return (
-            x
-            if isinstance(x, Number)
-            else Number(self.scalars, self.emit.constant(x, "i64"), INT64)
-        )
-
-    def least(self, a: Index, b: Index) -> Number:
-        return self.integer(a).op("arith.minsi", self.integer(b))
-
-    @contextmanager
-    def loop(self, begin: Index, end: Index, step: int = 1, unroll: int = 1) -> Iterator[Number]:
-        low, high, by = (self.integer(x).value for x in (begin, end, step))
-        index = self.emit.fresh("i64")
-        hint = f"{{loop_annotation = #llvm.loop_annotation<unroll = <count = {unroll} : i32>>}}"
-        header = f"scf.for {index} = {low} to {high} step {by} : i64"
-        with self.emit.region(header, footer=hint if unroll > 1 else ""):
-            yield Number(self.scalars, index, INT64)
-
-    def when(self, condition: Number) -> AbstractContextManager[None]:
-        return self.emit.region(f"scf.if {condition.value}")
-
-    def otherwise(self) -> AbstractContextManager[None]:
-        return self.emit.region("else")
-
-    def spread(self, x: Number) -> Number:
-        if x.scope.lanes:
-            return x
-        value = self.emit.convert("vector.broadcast", x.value, self.vectors.type(x.dtype))
-        return Number(self.vectors, value, x.dtype)
-
-    def first(self, count: Index) -> Number:
-        """True in so many lanes."""
-        type = self.vectors.type(BOOL)
-        mask = self.emit.value(f"vector.create_mask {self._index(count)} : {type}", type)
-        return Number(self.vectors, mask, BOOL)
+        super().__init__(module.emit, machine, lanes)
+        self.module, self.registers = module, machine.vector_registers
 
     def scalar(self, buffer: Buffer, address: Number) -> Number:
         if buffer is IOTA:
@@ -117,16 +74,8 @@ class Vectors:
             x = combine(x, shuffled(x, x, [lane ^ (1 << bit) for lane in range(self.lanes)]))
         return x
 
-    def _is_whole(self, count: Index | None) -> bool:
-        return count is None or (
-            not isinstance(count, Number) and not is_open(count) and count >= self.lanes
-        )
-
     def _steps(self, stride: int) -> Number:
         return counting(self.vectors) * self.spread(self.integer(stride))
-
-    def _index(self, x: Index) -> Value:
-        return self.emit.convert("arith.index_cast", self.integer(x).value, "index")
 
     def _loaded(self, raw: Value, buffer: Buffer, scope: Scope) -> Number:
         value = elementwise.from_storage(self.emit, raw, buffer.dtype, scope.lanes)

@@ -22,9 +22,8 @@ from fusery_compiler.backends.cpu.procedures.vectors import (
     any_of,
     first_of,
     masked,
-    spread,
 )
-from fusery_compiler.backends.elementwise.control import counting, lane
+from fusery_compiler.backends.elementwise.control import counting, lane, spread
 from fusery_compiler.backends.elementwise.number import (
     Number,
     Scope,

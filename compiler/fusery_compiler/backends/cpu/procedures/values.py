@@ -15,9 +15,8 @@ from fusery_compiler.backends.cpu.procedures.vectors import (
     any_of,
     flipped,
     masked,
-    spread,
 )
-from fusery_compiler.backends.elementwise.control import counting, lane
+from fusery_compiler.backends.elementwise.control import counting, lane, spread
 from fusery_compiler.backends.elementwise.number import Number, Scope, where
 from fusery_compiler.ir.emitter import Value
 from fusery_compiler.ir.linear import Immediate, Linear, Register, Scalar, value_of

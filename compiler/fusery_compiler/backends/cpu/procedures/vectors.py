@@ -6,17 +6,9 @@ from dataclasses import replace
 from fusery.graph.spec import BOOL, DType, accumulator
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu.procedures.flow import Flow
-from fusery_compiler.backends.elementwise.control import counting, lane, some_lanes
+from fusery_compiler.backends.elementwise.control import counting, lane, some_lanes, spread
 from fusery_compiler.backends.elementwise.number import Number, Scope, where
 from fusery_compiler.ir.emitter import Value, names, types
-
-
-def spread(x: Number, lanes: int | None) -> Number:
-    if x.scope.lanes or not lanes:
-        return x
-    scope = replace(x.scope, lanes=lanes)
-    value = scope.emit.convert("vector.broadcast", x.value, scope.type(x.dtype))
-    return Number(scope, value, x.dtype)
 
 
 def masked(x: Number, mask: Number | None) -> Number:

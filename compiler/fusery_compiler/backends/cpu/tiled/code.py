@@ -1,21 +1,19 @@
-"""The small functions that tiles are: pointers, loops and vectors. Indices are int64 `Number`s."""
+"""The small functions that tiles are: vectors that are addressed by pointers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from fusery.graph.spec import BOOL, INT64, DType, accumulator
+from fusery.graph.spec import DType, accumulator
 from fusery.sizes import dims_in, is_open
 from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu.entry import POINTER, KernelModule
+from fusery_compiler.backends.cpu.narrow import LINE_BYTES
+from fusery_compiler.backends.cpu.writing import Index, Writer
 from fusery_compiler.backends.elementwise.control import some_lanes
 from fusery_compiler.backends.elementwise.number import Number, Scope
 from fusery_compiler.ir.emitter import Emitter, Value, names, types
 from fusery_compiler.ir.kernel import Buffer
-from fusery_compiler.machines import Machine
-
-Index = Number | int
-LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -54,38 +52,11 @@ class Place:
         self.emit.line(f'"llvm.intr.prefetch"({self.pointer}) <{{{kind}}}> : ({POINTER}) -> ()')
 
 
-class Code:
+class Code(Writer):
     """The body of a function."""
-
-    def __init__(self, emit: Emitter, machine: Machine, lanes: int) -> None:
-        self.emit, self.machine, self.lanes = emit, machine, lanes
-        self.scalars, self.vectors = (Scope(emit, n, machine.fma) for n in (None, lanes))
-
-    def integer(self, x: Index | Value) -> Number:
-        if isinstance(x, Value):
-            return Number(self.scalars, self.emit.convert("arith.index_cast", x, "i64"), INT64)
-        if isinstance(x, Number):
-            return x
-        return Number(self.scalars, self.emit.constant(x, "i64"), INT64)
-
-    def least(self, a: Index, b: Index) -> Number:
-        return self.integer(a).op("arith.minsi", self.integer(b))
 
     def place(self, module: KernelModule, buffer: Buffer, start: Value) -> Place:
         return Place(self.emit, module.pointers[buffer], buffer.dtype) + self.integer(start)
-
-    @contextmanager
-    def loop(self, begin: Index, end: Index, step: int = 1) -> Iterator[Number]:
-        low, high, by = (self.integer(x).value for x in (begin, end, step))
-        index = self.emit.fresh("i64")
-        with self.emit.region(f"scf.for {index} = {low} to {high} step {by} : i64"):
-            yield Number(self.scalars, index, INT64)
-
-    def when(self, condition: Number) -> AbstractContextManager[None]:
-        return self.emit.region(f"scf.if {condition.value}")
-
-    def otherwise(self) -> AbstractContextManager[None]:
-        return self.emit.region("else")
 
     @contextmanager
     def function(
@@ -116,10 +87,6 @@ class Code:
         """Of loads and stores. LLVM would load early, and spill sums to make room."""
         self.emit.line('llvm.fence syncscope("singlethread") acq_rel')
 
-    def spread(self, x: Number) -> Number:
-        value = self.emit.convert("vector.broadcast", x.value, self.vectors.type(x.dtype))
-        return Number(self.vectors, value, x.dtype)
-
     def scalar(self, at: Place) -> Number:
         type = elementwise.storage_type(at.dtype)
         raw = self.emit.value(f"llvm.load {at.pointer} : {POINTER} -> {type}", type)
@@ -133,7 +100,7 @@ class Code:
             text = f"llvm.load {at.pointer} {{alignment = {at.dtype.itemsize}}} : {POINTER}"
         else:
             zeros = self.emit.constant(f"dense<{'0.0' if element[0] == 'f' else 0}>", type)
-            operands = [at.pointer, self._first(count), zeros]
+            operands = [at.pointer, self.first(count).value, zeros]
             text = f"llvm.intr.masked.load {names(operands)} {_aligned(at)} : ({types(operands)})"
         return self._loaded(self.emit.value(f"{text} -> {type}", type), at, self.vectors)
 
@@ -144,7 +111,7 @@ class Code:
             x = some_lanes(x, range(count))
         raw = elementwise.to_storage(self.emit, x.value, at.dtype, x.scope.lanes)
         if count and masks:
-            mask = self._first(count)
+            mask = self.first(count).value
             text = f"llvm.intr.masked.store {raw}, {at.pointer}, {mask} {_aligned(at)}"
             self.emit.line(f"{text} : {raw.type}, {mask.type} into {POINTER}")
         else:
@@ -156,13 +123,6 @@ class Code:
         raw = elementwise.to_storage(self.emit, x.value, at.dtype, x.scope.lanes)
         text = f"llvm.store {raw}, {at.pointer} {{alignment = {LINE_BYTES}, nontemporal}}"
         self.emit.line(f"{text} : {raw.type}, {POINTER}")
-
-    def _is_whole(self, count: int) -> bool:
-        return not is_open(count) and count >= self.lanes
-
-    def _first(self, count: int) -> Value:
-        type = self.vectors.type(BOOL)
-        return self.emit.value(f"vector.create_mask {self.emit.constant(count)} : {type}", type)
 
     def _loaded(self, raw: Value, at: Place, scope: Scope) -> Number:
         value = elementwise.from_storage(self.emit, raw, at.dtype, scope.lanes)

@@ -6,8 +6,9 @@ It needs no packing and no whole vectors of columns, but ends with sums across t
 from functools import cached_property
 
 from fusery_compiler.backends.cpu.shuffles import sums_of_lanes
-from fusery_compiler.backends.cpu.tiled.code import Index, Place
+from fusery_compiler.backends.cpu.tiled.code import Place
 from fusery_compiler.backends.cpu.tiled.outer import OuterProducts, add_product
+from fusery_compiler.backends.cpu.writing import Index
 from fusery_compiler.backends.elementwise.control import Variable, shuffled
 
 

@@ -12,7 +12,8 @@ from fusery_compiler.backends import elementwise
 from fusery_compiler.backends.cpu import epilogues
 from fusery_compiler.backends.cpu.nests import UNIT, Loop, Nest
 from fusery_compiler.backends.cpu.tiled import fetching
-from fusery_compiler.backends.cpu.tiled.code import Code, Index, Place
+from fusery_compiler.backends.cpu.tiled.code import Code, Place
+from fusery_compiler.backends.cpu.writing import Index
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma
 from fusery_compiler.ir.estimates import typical, volume

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fusery.graph.spec import FLOAT32
-from fusery_compiler.backends.elementwise.control import lane, shuffled, some_lanes
+from fusery_compiler.backends.elementwise.control import lane, shuffled, some_lanes, spread
 from fusery_compiler.backends.elementwise.number import Number
 from fusery_compiler.ir.emitter import Value, names, types
 
@@ -45,7 +45,7 @@ def _intrinsic(name: str, like: Number, operands: Sequence[Value]) -> Number:
 def _by_register(function: Callable[..., Number], *operands: Number) -> Number:
     lanes, width = operands[0].scope.lanes, _BYTES // operands[0].dtype.itemsize
     if lanes is None:
-        return lane(function(*(_spread(x, width) for x in operands)), 0)
+        return lane(function(*(spread(x, width) for x in operands)), 0)
     parts = []
     for first in range(0, lanes, width):
         picks = [i if i < lanes else _ANY_LANE for i in range(first, first + width)]
@@ -54,9 +54,3 @@ def _by_register(function: Callable[..., Number], *operands: Number) -> Number:
         width *= 2
         parts = [shuffled(a, b, range(width)) for a, b in zip(parts[::2], parts[1::2] + parts[:1])]
     return some_lanes(parts[0], range(lanes))
-
-
-def _spread(x: Number, lanes: int) -> Number:
-    scope = replace(x.scope, lanes=lanes)
-    value = scope.emit.convert("vector.broadcast", x.value, scope.type(x.dtype))
-    return Number(scope, value, x.dtype)
