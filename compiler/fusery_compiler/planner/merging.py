@@ -33,7 +33,7 @@ def argsort(program: Program, keys: Formula, axis: int, run: int) -> Formula:
     result = Access(program.buffer(rows * length, INT64, keys), 0, (length, 1))
     indices = Access(pairs, 1, (2 * length, 0))
     program.add(Stage("map", (rows, length), _merged(indices, length, run), result))
-    back = [order.index(i) for i in range(len(order))]
+    back = ops.inverse_permutation(order)
     return formulas.transposed(Formula.stored(result.buffer, keys.shape), back)
 
 

@@ -53,7 +53,7 @@ def sort(program: Program, x: Formula, axis: int) -> Formula:
     rows = formulas.transposed(x, order).cast(wide if x.dtype.itemsize < 4 else x.dtype)
     rows = _in_sorted_runs(program, program.stored(rows, row_major=True))
     result = along(program, "sort", VALUES, rows, len(order) - 1)
-    return formulas.transposed(result, [order.index(i) for i in range(len(order))]).cast(x.dtype)
+    return formulas.transposed(result, ops.inverse_permutation(order)).cast(x.dtype)
 
 
 def _in_sorted_runs(program: Program, x: Formula) -> Formula:

@@ -175,7 +175,7 @@ def _for_sides(solve: lanes.Algorithm, factors: list[Node], b: Node) -> Node:
     moved = ops.transpose(b, perm)
     columns = math.prod(moved.shape[-1 - len(shared) :])
     (x,) = for_stack(solve, rank, *factors, ops.reshape(moved, (*stack, b.shape[-2], columns)))
-    return ops.transpose(ops.reshape(x, moved.shape), [perm.index(i) for i in range(b.ndim)])
+    return ops.untranspose(ops.reshape(x, moved.shape), perm)
 
 
 def _with_lu(packed: Node, pivots: Node, order: Node, b: Node) -> list[Node]:
