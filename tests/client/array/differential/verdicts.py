@@ -22,6 +22,7 @@ _ANSWERED = [
     ("average", "division by zero"),
     # Calls whose meaning is plain, though NumPy stumbles over them.
     ("digitize", "x may not be complex"),  # with no bins to compare it with
+    ("interp", "must be real number, not complex"),  # for the values beyond the ends
     ("clip", "missing 1 required positional argument"),
     ("clip", "when `a_min` and `a_max` are provided"),  # as None
     ("clip", "Python integer"),  # a bound beyond dtype=, which clips nothing
@@ -295,6 +296,12 @@ def _einsum_sums_first(call, got, want):
     return call.subject.name == "np.einsum" and infinite and not np.isfinite([got, want]).any()
 
 
+def _transform_of_nothing(call, got, want):
+    """NumPy reads a first term that is not there."""
+    is_hermitian = any(word in call.subject.name for word in ("irfft", ".hfft"))
+    return is_hermitian and not call.given.a.size and not got.any()
+
+
 def _quantile_wraps_around(call, got, want):
     """NumPy subtracts two signed integers that are too far apart for their dtype."""
     x = call.given.x
@@ -321,5 +328,6 @@ _OPEN = (
     _inverse_is_not_finite,
     _einsum_sums_first,
     _quantile_wraps_around,
+    _transform_of_nothing,
     _blas_skips_a_zero,
 )
