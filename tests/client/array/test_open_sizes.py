@@ -10,7 +10,7 @@ import fusery as fy
 from fusery import trees
 from fusery.graph.interpreter import interpret
 from tests.client.array.differential.subjects import SUBJECTS
-from tests.client.array.differential.verdicts import AGREED, REFUSED, judge
+from tests.client.array.differential.verdicts import AGREED, INVALID, REFUSED, judge
 from tests.client.array.test_differential import EXAMPLES, _same_calls_in_any_run, verdicts  # noqa: F401
 
 # These take every open size as it comes.
@@ -47,7 +47,9 @@ def judge_at_several_sizes(call, compile_graph):
         return graph.results.unflatten(function(*inputs))
 
     verdict = judge(call, run)
-    if graphs and not call.subject.name.endswith(NEED_ORDER):
+    # Such a call was given no out=, so at sizes that fit it would leave garbage.
+    has_gaps = verdict == INVALID and "where" in call.given
+    if graphs and not has_gaps and not call.subject.name.endswith(NEED_ORDER):
         for change in (lambda n: 0, lambda n: 1, lambda n: n + 2):
             judge(dataclasses.replace(call, inputs=resized(call.inputs, change)), run)
     return verdict

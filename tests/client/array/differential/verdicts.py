@@ -299,7 +299,7 @@ def _einsum_sums_first(call, got, want):
 def _transform_of_nothing(call, got, want):
     """NumPy reads a first term that is not there."""
     is_hermitian = any(word in call.subject.name for word in ("irfft", ".hfft"))
-    return is_hermitian and not call.given.a.size and not got.any()
+    return is_hermitian and not all(map(np.size, call.inputs)) and not got.any()
 
 
 def _quantile_wraps_around(call, got, want):
