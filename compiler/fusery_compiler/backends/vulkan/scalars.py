@@ -10,7 +10,7 @@ from typing import Any
 
 from fusery.errors import CompileError
 from fusery_compiler.backends.elementwise.library import Algorithm, Library, Parameter
-from fusery_compiler.backends.elementwise.number import Number, element_type, unsigned
+from fusery_compiler.backends.elementwise.number import Number, element_type, unsigned, where
 from fusery_compiler.backends.elementwise.vector_math import FUNCTIONS, extremes, halves
 from fusery_compiler.backends.elementwise.vector_math.floats import flip_sign, sign_bit
 from fusery_compiler.backends.gpu.vectors import element_of
@@ -86,6 +86,17 @@ def _remainder(a: Number, b: Number) -> Number:
     return a - a / b * b
 
 
+def _truncated(x: Number) -> Number:
+    return _copysign(_magnitude(x).op("math.floor"), x)
+
+
+def _rounded(x: Number) -> Number:
+    a = _magnitude(x)
+    return _copysign(where(a < 2.0**52, a + 2.0**52 - 2.0**52, a), x)
+
+
+# On a processor without AVX-512, lavapipe's own are wrong for large numbers.
+_OWN_IN_FLOAT64: dict[str, Algorithm] = {"math.trunc": _truncated, "math.roundeven": _rounded}
 _OWN: dict[str, Algorithm] = FUNCTIONS | {
     "arith.maximumf": partial(extremes.extreme, which="max"),
     "arith.minimumf": partial(extremes.extreme, which="min"),
@@ -135,6 +146,8 @@ class Scalars:
             a, b = (self._strictly("FMul", result, x, factor) for x in operands)
             rough = [self._strictly("FDiv", result, a, b), self._inverse(b, result)]
             return self._call(corrections.quotient, [a, b, *rough], result)
+        if name in _OWN_IN_FLOAT64 and result == "f64":
+            return self._call(_OWN_IN_FLOAT64[name], operands, source)
         if name in _GLSL:
             value = module.op("ExtInst", result, module.glsl, _GLSL[name], *operands)
             if name != "math.sqrt":
