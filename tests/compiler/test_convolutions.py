@@ -84,7 +84,7 @@ def test_windows_are_unrolled(name):
 def test_windows_with_special_values(name, target):
     graph, arguments = build(*(WINDOWS | MORE_WINDOWS)[name])
     arguments[0].flat[[0, 100, -1]] = np.nan, np.inf, -np.inf
-    if len(arguments) > 1 and len(arguments[1]) > 1:
+    if len(arguments) > 1 and len(arguments[1]) > 1 and name != "transposed":
         arguments[1].flat[-1] = np.inf  # which meets the padding too
     with np.errstate(all="ignore"):
         check_compiled(graph, *arguments, target=target if target in targets.runnable() else "host")

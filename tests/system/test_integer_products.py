@@ -92,4 +92,6 @@ def test_python_on_a_processor_without_the_instructions_gets_an_error(tmp_path):
     graph, _, _ = product(*QUICK[1])
     fy.Client().compile(graph, ["x86-64-v3-vnni"]).save(tmp_path / "model.fsy")
     command = [*emulator("x86-64-v3"), sys.executable, "-c", LOAD, tmp_path / "model.fsy"]
-    assert "processor" in subprocess.check_output(command, text=True)
+    # The client reads the real processor's features, and the library those that qemu gives it.
+    printed = subprocess.check_output(command, text=True)
+    assert ("processor" if "x86-64-v3-vnni" in targets.runnable() else "cannot run") in printed

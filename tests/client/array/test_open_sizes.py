@@ -17,6 +17,8 @@ from tests.client.array.test_differential import EXAMPLES, _same_calls_in_any_ru
 NEVER_REFUSED = """sum var cumsum sort argsort concatenate stack tile roll tril diff transpose
     flip nonzero flatnonzero argwhere union1d add tanh ravel append outer"""
 NEED_ORDER = ("searchsorted", "interp")  # which resizing an array does not keep
+# With no elements, NumPy's counts of weights are integers, and it refuses an extra axis of 0.
+ODD_WHEN_EMPTY = ("bincount", "copyto")
 
 
 def opened(inputs):
@@ -46,12 +48,16 @@ def judge_at_several_sizes(call, compile_graph):
         graph, function = graphs
         return graph.results.unflatten(function(*inputs))
 
-    verdict = judge(call, run)
+    def judged(call):
+        is_odd = call.subject.name.endswith(ODD_WHEN_EMPTY) and not all(map(np.size, call.inputs))
+        return INVALID if is_odd else judge(call, run)
+
+    verdict = judged(call)
     # Such a call was given no out=, so at sizes that fit it would leave garbage.
     has_gaps = verdict == INVALID and "where" in call.given
     if graphs and not has_gaps and not call.subject.name.endswith(NEED_ORDER):
         for change in (lambda n: 0, lambda n: 1, lambda n: n + 2):
-            judge(dataclasses.replace(call, inputs=resized(call.inputs, change)), run)
+            judged(dataclasses.replace(call, inputs=resized(call.inputs, change)))
     return verdict
 
 

@@ -302,6 +302,12 @@ def _transform_of_nothing(call, got, want):
     return is_hermitian and not all(map(np.size, call.inputs)) and not got.any()
 
 
+def _nans_change_places(call, got, want):
+    """Each NaN is a value of its own, and NumPy sorts them in any order."""
+    has_nans = any(np.isnan(x).sum() > 1 for x in call.inputs)
+    return "unique" in call.subject.name and has_nans and sorted(got) == sorted(want)
+
+
 def _quantile_wraps_around(call, got, want):
     """NumPy subtracts two signed integers that are too far apart for their dtype."""
     x = call.given.x
@@ -328,6 +334,7 @@ _OPEN = (
     _inverse_is_not_finite,
     _einsum_sums_first,
     _quantile_wraps_around,
+    _nans_change_places,
     _transform_of_nothing,
     _blas_skips_a_zero,
 )
