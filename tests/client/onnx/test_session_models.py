@@ -1,5 +1,7 @@
 """Files as people have them, through InferenceSession, against ONNX Runtime's."""
 
+import shutil
+
 import numpy as np
 import pytest
 from onnxruntime.quantization import quantize_dynamic
@@ -21,6 +23,8 @@ def test_only_the_import_changes(name):
 def test_other_models_after_the_extended_optimiser(model, tmp_path):
     example = model()
     session_models.save_extended(example.path, path := tmp_path / "extended.onnx")
+    for data in example.path.parent.glob("*.data"):  # which the new file still refers to
+        shutil.copy(data, tmp_path)
     ours = interpret(fy.from_onnx(path), **example.inputs)
     assert_close(ours, onnx_runtime(path, example.inputs), 1e-4)
 
