@@ -41,7 +41,6 @@ def unoptimized(model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2 saturates
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
@@ -124,6 +123,7 @@ STATIC = [
 def test_static_files(make, shapes, own, form, activations, per_channel, tmp_path):
     source, inputs = make(), [normal(*shape) for shape in shapes]
     options = {"quant_format": form, "activation_type": activations, "per_channel": per_channel}
+    options["reduce_range"] = form is QuantFormat.QOperator  # or ONNX Runtime saturates on AVX2
     model = statically(source, inputs, tmp_path, **options)
     assert (own <= operators(model)) == (form is QuantFormat.QOperator)
     count = sum(np.prod(tensor.dims) for tensor in source.graph.initializer)
