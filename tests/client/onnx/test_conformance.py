@@ -12,7 +12,7 @@ import pytest
 
 import fusery as fy
 from fusery.graph.interpreter import interpret
-from fusery.onnx.backend import PreparedModel
+from fusery.onnx.backend import PreparedModel, _as_declared
 from fusery.onnx.model import Model
 from tests.compiling import program_of
 from tools.onnx_conformance import REQUIRED, TABLE, Verdict, cases, judge
@@ -40,7 +40,12 @@ def with_open_sizes(model):
                 name, size = f"is{axis.dim_value}", axis.dim_value
                 axis.dim_param, dims[name] = name, fy.Dim(name, 2 * size + 3, 0)
     graph = fy.from_onnx(model, dims)
-    return SimpleNamespace(run=lambda inputs: interpret(graph, *map(as_array, inputs)))
+
+    def run(inputs):
+        results = interpret(graph, *map(as_array, inputs))
+        return list(map(_as_declared, results, model.graph.output))  # 4-bit ones come in bytes
+
+    return SimpleNamespace(run=run)
 
 
 def as_array(x):
