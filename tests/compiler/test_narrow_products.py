@@ -9,7 +9,16 @@ from fusery.graph import Graph, Spec, ops
 from fusery.graph import primitives as p
 from fusery.graph.interpreter import interpret
 from fusery.graph.spec import BFLOAT16
-from tests.compiling import check_results, narrow_stages, plan_of, program_of, stages_of
+from fusery.options import Options
+from fusery_compiler import scheduling
+from tests.compiling import (
+    check_results,
+    compile_kernel,
+    narrow_stages,
+    plan_of,
+    program_of,
+    stages_of,
+)
 
 RANDOM = np.random.default_rng(0)
 ROWS = fy.Dim("rows", 40)
@@ -82,6 +91,17 @@ def test_scaled_products_match_the_reference(kind, block, a_block, stage, target
     for rows in (1, 3, 13, 40):
         a = RANDOM.normal(size=(rows, 96)).astype("float32")
         check_results([run(a)], interpret(graph, a))
+
+
+@pytest.mark.parametrize(("kind", "a_block"), [("int8", 32), ("int4", 32), ("float16", None)])
+def test_the_kernel_agrees_with_its_reference(kind, a_block):
+    """Or no schedule of it could be built."""
+    x, target = p.Input("x", Spec((5, 96)))(), targets.host(True)
+    product = ops.matmul(rounded(x, a_block) if a_block else x, dequantized(kind, 96, 72, 32))
+    plan = plan_of(Graph([product]), target=target)
+    [source] = [plan.kernels[x.kernel] for x in plan.run if "matmul" in plan.kernels[x.kernel]]
+    compiled = compile_kernel(source, target, Options())
+    assert scheduling.check(source, target, compiled).notes["checked"]
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [(3, "uint8"), (32, "int8")])

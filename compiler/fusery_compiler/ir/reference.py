@@ -152,20 +152,26 @@ def _view(memory: Arrays, access: Access, sizes: Shape) -> Array:
 def _values(
     root: Node, sizes: Shape, memory: Arrays, noise: int, known: dict[Node, Array] | None = None
 ) -> Array:
+    """Each node is evaluated only along the axes on which it varies."""
     values = dict(known or {})
     for node in (node for node in topological([root]) if node not in values):
         operands, op = [values[x] for x in node.operands], node.op
         if not isinstance(op, Load):
-            result = np.asarray(op.evaluate(*operands))
+            result = np.array(op.evaluate(*np.broadcast_arrays(*operands)), copy=None, ndmin=1)
             inexact = isinstance(op, Unary | Binary) and op.fn not in _EXACT
-            values[node] = np.broadcast_to(_perturbed(result, noise * inexact), sizes)
+            values[node] = _perturbed(result, noise * inexact)
         elif op.access.buffer is IOTA:
-            values[node] = _addresses(op.access, sizes)
+            values[node] = _addresses(op.access, _varying(op.access, sizes))
         elif operands:
             values[node] = memory[op.access.buffer][_addresses(op.access, sizes) + operands[0]]
         else:
-            values[node] = _view(memory, op.access, sizes)
-    return values[root]
+            values[node] = _view(memory, op.access, _varying(op.access, sizes))
+    result = values[root]
+    return np.broadcast_to(result if sizes else result.reshape(()), sizes)
+
+
+def _varying(access: Access, sizes: Shape) -> Shape:
+    return tuple(size if stride else 1 for size, stride in zip(sizes, access.strides))
 
 
 def _run(stage: Stage, memory: Arrays, noise: int) -> None:
@@ -179,7 +185,7 @@ def _run(stage: Stage, memory: Arrays, noise: int) -> None:
             COMBINERS[stage.fn].at(memory[stage.target.buffer], where.ravel(), values.ravel())
         return
     wide = widened(values) if stage.kind in ("reduce", "scan") else values
-    if stage.kind == "reduce":
+    if stage.kind in ("reduce", "matmul"):
         values = COMBINERS[stage.fn].reduce(wide, serial, wide.dtype, keepdims=True)
     elif stage.kind == "scan":
         values = COMBINERS[stage.fn].accumulate(wide, -1, wide.dtype)
