@@ -45,9 +45,10 @@ class Backend(Protocol):
         """A node of its own, or an equal one that suits it better."""
         return node
 
-    def narrow_panels(self, columns: int, is_blocked: bool) -> Panels | None:
+    def narrow_panels(self, columns: int, is_blocked: bool, of_bytes: bool) -> Panels | None:
         """How it takes the product of ir/narrow.py, if it has one.
 
+        `of_bytes` says that both operands are integers of 8 bits.
         With `widening_loads` it gets only weights of integers, and blocks only against floats.
         """
 

@@ -85,7 +85,7 @@ class _Rewriter:
             whole = both == depth and (a.spec.kind != "f" or depth <= DEEPEST_SUM)
             by_blocks = symmetric and a.spec.kind == "f" and _is_block(both, bits)
             if whole or (by_blocks and not widens):
-                panels = _panels(backend, a, columns, both < depth)
+                panels = _panels(backend, a, columns, both < depth, of_bytes=bits == 8)
                 return panels and self._of_integers(a, right, bits, both, panels)
         if a.spec.kind != "f" or not (block == depth or _is_block(block, bits)):
             return None
@@ -268,8 +268,10 @@ def _is_block(length: int, bits: int) -> bool:
     return SHORTEST_BLOCK <= length <= DEEPEST_SUM and length % narrow.group(bits) == 0
 
 
-def _panels(backend: Backend, a: Node, columns: int, is_blocked: bool) -> narrow.Panels | None:
-    panels = backend.narrow_panels(columns, is_blocked)
+def _panels(
+    backend: Backend, a: Node, columns: int, is_blocked: bool, of_bytes: bool = False
+) -> narrow.Panels | None:
+    panels = backend.narrow_panels(columns, is_blocked, of_bytes)
     return panels and panels._replace(
         width=decide(
             "panel", panels.width, panels.widths, lambda: f"{a.spec} @ {columns} columns of codes"

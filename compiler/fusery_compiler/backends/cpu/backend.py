@@ -46,8 +46,8 @@ class CpuBackend(Backend):
     def __init__(self, machine: Machine) -> None:
         self.machine, self.traits = machine, replace(self.traits, lanes=machine.vector_bytes // 4)
 
-    def narrow_panels(self, columns: int, is_blocked: bool) -> Panels:
-        return narrow.panels(self.machine, columns, is_blocked)
+    def narrow_panels(self, columns: int, is_blocked: bool, of_bytes: bool) -> Panels:
+        return narrow.panels(self.machine, columns, is_blocked, of_bytes)
 
     def arrange(self, product: Product) -> Arrangement:
         return products.arrange(self.machine, product)

@@ -28,15 +28,22 @@ AMX_SIDE = 16  # the rows of a matrix register, and the words in one
 AMX_FEWEST = 4  # of either: with fewer, vectors are as fast
 
 
-def panels(machine: Machine, columns: int, is_blocked: bool) -> Panels:
-    """Tall tiles read b from the second-level cache least often. Only short vectors go four wide,
-    and not with blocks, where a tile has two sets of sums."""
+def panels(machine: Machine, columns: int, is_blocked: bool, of_bytes: bool) -> Panels:
+    """Tall tiles read b from the second-level cache least often. Few go four vectors wide, and
+    none with blocks, where a tile has two sets of sums."""
     lanes = machine.vector_bytes // 4
-    is_wide = machine.vector_registers > 16 and lanes == 4 and not (is_blocked or columns % 16)
+    suits = (machine.vector_registers > 16 and lanes == 4) or (of_bytes and _splits_bytes(machine))
+    is_wide = suits and not (is_blocked or columns % (4 * lanes))
     vectors = 4 if is_wide else 2 if columns > lanes else 1
     others = [] if "amx-int8" in machine.features else [n * lanes for n in (1, 2, 3, 4)]
     widths = tuple(width for width in others if columns % width == 0)
     return Panels(vectors * lanes, "x86" in machine.triple, widths)
+
+
+def _splits_bytes(machine: Machine) -> bool:
+    """AVX2 alone multiplies bytes in two halves. A large tile shares the work of splitting them,
+    which gains more than it loses by keeping its sums on the stack."""
+    return machine.vector_bytes == 32 and "avxvnni" not in machine.features
 
 
 def tile_rows(machine: Machine, nest: Nest) -> int:
@@ -44,6 +51,8 @@ def tile_rows(machine: Machine, nest: Nest) -> int:
     stage, rows = nest.stage, nest.inner[0]
     sums = stage.panel // (machine.vector_bytes // 4) * (2 if Parts.of(stage).b_scales else 1)
     most = 4 if machine.vector_registers <= 16 else min(24 // sums, 12)
+    if _splits_bytes(machine) and (stage.bits, stage.panel, stage.body.dtype) == (8, 32, INT32):
+        most = 8
     apart = rows.stride(stage.factors[0]) * stage.factors[0].buffer.dtype.itemsize
     if not is_open(apart) and apart % 4096 == 0:  # all rows compete for one set of the cache
         most = min(most, 6)

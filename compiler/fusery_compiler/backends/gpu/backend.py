@@ -76,7 +76,7 @@ class GpuBackend(Backend):
     def unsupported(self, node: Node) -> str | None:
         return "each box waits for those before it" if isinstance(node.op, Suppress) else None
 
-    def narrow_panels(self, columns: int, is_blocked: bool) -> Panels:
+    def narrow_panels(self, columns: int, is_blocked: bool, of_bytes: bool) -> Panels:
         """Each column's codes lie together, so that a warp which sums it reads them in one run."""
         return Panels(width=1, mixed_signs=False)
 
