@@ -205,7 +205,8 @@ def _steps(kernel: Kernel, machine: Machine, nests: list[Nest]) -> Iterable[Step
             n.inner[-1].stride(a) for n in nests if n.form == "columns" for a in n.stage.reads
         ]
         apart = max((typical(n) if is_open(n) else n for n in strides), default=0)
-        depth = 4 if apart >= 1024 else 8 if apart >= 128 else 16
+        is_cached = nests[0].form == "row"  # as after a pass along those rows
+        depth = 4 if apart >= 1024 and not is_cached else 8 if apart >= 128 else 16
         yield Step(
             "columns",
             "columns",
