@@ -64,9 +64,6 @@ class ModelBench:
             rival = self._loaded(base)
             self._base = self._base if rival is self._default else rival
             program = self._loaded(code)
-            if thorough and rival is self._default and program.prepared is not rival.prepared:
-                # The system may have split its huge pages, in the minutes that it lay unused.
-                rival = self._default = runtime.load(base, self._binding, self._weights)
             for results in zip(self._results(program), self._expected, strict=True):
                 _compare(*results)
             race = partial(_race, program, rival, parts)
