@@ -23,6 +23,7 @@ _ANSWERED = [
     # Calls whose meaning is plain, though NumPy stumbles over them.
     ("digitize", "x may not be complex"),  # with no bins to compare it with
     ("interp", "must be real number, not complex"),  # for the values beyond the ends
+    ("ntile", "zero-size array to reduction operation minimum"),  # for no quantiles at all
     ("clip", "missing 1 required positional argument"),
     ("clip", "when `a_min` and `a_max` are provided"),  # as None
     ("clip", "Python integer"),  # a bound beyond dtype=, which clips nothing
