@@ -141,7 +141,7 @@ class DeviceCaller:
                 message = "it is donated, to be updated in place, but it is read-only or strided"
                 raise ArgumentError(message, where=where, hint="pass a copy")
             for other, (low, high) in enumerate(spans):
-                if begin < high and low < end and other != position and begin < end and low < high:
+                if other != position and max(begin, low) < min(end, high):
                     message = f"it is donated, and shares memory with '{ports[other].name}'"
                     raise ArgumentError(message, where=where, hint="pass a copy of one")
 

@@ -201,8 +201,7 @@ def _run(stage: Stage, memory: Arrays, noise: int) -> None:
 def _multiply(stage: Stage, memory: Arrays, noise: int) -> None:
     def factor(node: Node, access: Access, source: Arrays, sizes: Shape) -> tuple[Array, list[int]]:
         used = [axis for axis, stride in enumerate(access.strides) if stride]
-        distinct = tuple(size if axis in used else 1 for axis, size in enumerate(sizes))
-        values = _values(node, distinct, source, 0)
+        values = _values(node, _varying(access, sizes), source, 0)
         return widened(values).reshape([sizes[axis] for axis in used]), used
 
     if stage.layout and stage.column_axis is not None:

@@ -18,6 +18,7 @@ from fusery_compiler.backends.elementwise.control import (
     reduced,
     shuffled,
     some_lanes,
+    spread,
 )
 from fusery_compiler.backends.elementwise.number import Number, Scope, where
 from fusery_compiler.ir.emitter import Emitter, Value
@@ -62,9 +63,8 @@ class Network:
             return emit.constant(1)
         descents = Variable(scope.constant(2**62, INT64))
         with emit.loop(0, self.end, self.lanes) as at:
-            start = emit.convert("arith.index_cast", at, "i64")
-            spread = emit.convert("vector.broadcast", start, scope.type(INT64))
-            places = Number(scope, spread, INT64) + counting(scope) + 1
+            start = Number(Scope(emit), emit.convert("arith.index_cast", at, "i64"), INT64)
+            places = spread(start, self.lanes) + counting(scope) + 1
             falls = self.load(at) > self.load(self._plus(at, 1))
             descents.set(descents.get() | where(falls, places, 0))
         bits = reduced(descents.get(), "or")
