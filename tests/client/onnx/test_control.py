@@ -7,6 +7,7 @@ import fusery as fy
 from fusery import trees
 from fusery.errors import SizeError, UnsupportedError
 from fusery.graph.interpreter import interpret
+from fusery.sizes import largest
 from tests.compiling import program_of
 from tests.onnx_models import assert_close, onnx_runtime, parse
 
@@ -147,6 +148,17 @@ def test_a_state_may_grow_up_to_a_bound(check):
     run = check(parse(GROWING), *calls, dims={"n": fy.Dim("n", 4), "last.0": 8})
     with pytest.raises(SizeError, match=r'node "last": last\.0 grows beyond 8'):
         run(x=rows(4), m=np.array(5))
+
+
+def test_a_state_that_every_step_gives_one_shape_needs_no_room_to_grow(check):
+    text = """g (float[a, b, c] x, float[i, j, k] y, int64 m) => (last) {
+        last = Loop (m, "", x) <body = b (int64 n, bool on, float[?, ?, ?] v)
+            => (bool more, float[?, ?, ?] next) {
+            more = Identity(on)  top = ReduceMax(v)  next = Add(y, top) }> }"""
+    model, dims = parse(text), {name: fy.Dim(name, 5) for name in "abcijk"}
+    assert max(largest(x.spec.size) for x in fy.from_onnx(model, dims).nodes) == 5**3
+    calls = ({"x": rows(2, 5, 1), "y": rows(3, 4, 2), "m": m} for m in (0, 1, 3))
+    check(model, *calls, dims=dims)
 
 
 def branches(yes, no):

@@ -11,7 +11,7 @@ from onnx import ValueInfoProto
 from fusery.errors import OpenSizeError, ShapeError, UnsupportedError
 from fusery.graph import Node, control, ops
 from fusery.graph.axes import pick, stack
-from fusery.graph.spec import INT64
+from fusery.graph.spec import INT64, Shape
 from fusery.onnx.bodies import Packing, Sketch, differing_axes, leading, size_name, tensors
 from fusery.onnx.call import Call, Term, Value, rule
 from fusery.onnx.dims import DEFAULT_BOUND, spec_of
@@ -174,6 +174,7 @@ def _sketched(op: Call, step: Step, state: list[Node]) -> tuple[Packing, Sketch,
     long as more of the state's sizes turn out to change."""
     packing, may_stop = Packing(op), True
     changed: list[tuple[int, int]] = []
+    shapes: list[Shape] = []  # of the new state
 
     def build(index: Node, *packed: Node) -> list[Node]:
         nonlocal may_stop
@@ -183,15 +184,23 @@ def _sketched(op: Call, step: Step, state: list[Node]) -> tuple[Packing, Sketch,
         new, rows = results[: len(old)], results[len(old) :]
         axes = differing_axes(*([x.spec for x in each] for each in (old, new)))
         changed[:] = [axis for axis in axes if axis not in packing.rooms]
+        shapes[:] = [x.shape for x in new]
         may_stop = not _is_true(op, again)
         again = ops.reshape(again, ()) if may_stop else ops.constant(True)
         return [again] if changed else [again, *packing.pack(new, packed), *rows]
 
     while True:
         body = Sketch(op, [control.COUNT, *(x.spec for x in packing.pack(state))], build)
-        if not changed:
+        # A size that every step sets alike does not grow, so it needs no room to spare.
+        steady = {
+            (i, axis): maximum(state[i].shape[axis], shapes[i][axis])
+            for i, axis in packing.rooms
+            if not (changed or body.decides(shapes[i][axis]))
+        }
+        if not changed and steady.items() <= packing.rooms.items():
             return packing, body, may_stop
         body.discard()
+        packing.rooms |= steady
         for i, axis in changed:
             room = largest(state[i].shape[axis]) + DEFAULT_BOUND
             packing.rooms[i, axis] = op.dims.bound_of(size_name(op, i, axis), room)
