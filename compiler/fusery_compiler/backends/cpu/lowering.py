@@ -57,7 +57,7 @@ def lower(
     prefetching.insert(module)
     streaming.insert(module)
     rewrites.mark_totals(module)
-    rewrites.split_accumulators(module)
+    rewrites.split_accumulators(module, machine)
     code = object_code(module, machine, observe)
     return CompiledKernel(
         written.symbol, code, tasks, scratch_bytes, counts_tasks=written.counts_tasks

@@ -7,6 +7,7 @@ from mlir.dialects import arith, ub, vector
 
 from fusery_compiler.backends import linalg
 from fusery_compiler.backends.cpu.splicing import Patch
+from fusery_compiler.machines import Machine
 
 
 def find(module: Any, name: str) -> list[Any]:
@@ -47,11 +48,11 @@ def mark_totals(module: Any) -> None:
                     op.attributes["total"] = ir.UnitAttr.get()
 
 
-def split_accumulators(module: Any) -> None:
-    """Let loops carry vectors in pieces whose length is a power of two.
+def split_accumulators(module: Any, machine: Machine) -> None:
+    """Let loops carry a vector whose length is no power of two in whole registers.
 
-    LLVM keeps any other length as scalars between basic blocks, which makes a tile 24 columns
-    wide twenty times slower.
+    LLVM would keep it as scalars between basic blocks, which makes a tile 24 columns wide twenty
+    times slower. Smaller pieces would be joined and parted again in every step.
     """
     for loop in find(module, "scf.for"):
         body = loop.regions[0].blocks[0]
@@ -61,9 +62,10 @@ def split_accumulators(module: Any) -> None:
             if not isinstance(whole, ir.VectorType) or not whole.rank:
                 continue
             *rows, length = whole.shape
-            piece = max(length & -length, 1 << max(length.bit_length() - 3, 2))
-            if length.bit_count() == 1 or length < piece:
+            if length.bit_count() == 1:
                 continue
+            bits = max(getattr(whole.element_type, "width", 64), 32)  # an index has no width
+            piece = min(machine.vector_bytes * 8 // bits, 1 << length.bit_length())
             pieces = ir.VectorType.get([*rows, -(-length // piece), piece], whole.element_type)
             for op, position in ((loop, 3 + index), (end, index)):
                 with ir.InsertionPoint(op):
