@@ -104,6 +104,13 @@ def test_a_tile_keeps_its_sums_in_registers(target):
     assert not re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm", stages_seen(source, target)["assembly"])
 
 
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_the_sums_of_a_few_columns_are_not_joined_again_for_each_row(target):
+    [source] = plan_of(fy.trace(np.matmul, fy.Spec((200,)), fy.Spec((200, 20)))).kernels.values()
+    assembly = stages_seen(source, target)["assembly"]
+    assert "vfmadd" in assembly and "vinsert" not in assembly
+
+
 @pytest.mark.parametrize(("function", "passes"), [(np.abs, 0), (np.tanh, 1)])
 def test_only_a_cheap_epilogue_stays_in_registers(function, passes):
     source = product_kernel(lambda a, b, c: function(a @ b + c), (48, 40), (40, 48), (48,))
@@ -138,7 +145,10 @@ def test_several_rows_meet_a_vector_at_once(shape):
     np.testing.assert_equal(program_of(fy.trace(np.matmul, a, x))(a, x), a @ x)
 
 
-@pytest.mark.parametrize("function", [lambda a, x: a @ x + x @ a, lambda a, x: a.T @ (a @ x)])
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, x: a @ x + x @ a, lambda a, x: x @ a + a @ x, lambda a, x: a.T @ (a @ x)],
+)
 def test_products_of_vectors_share_a_pass_over_their_matrix(function):
     a = np.random.default_rng(0).integers(-1, 2, (1500, 1500)).astype("f4")
     graph = fy.trace(function, a, a[0])

@@ -166,7 +166,7 @@ class _Fuser:
         products = [s for s in stages if s.kind == "matmul"]
         feeds = any(s.target.buffer is ours.buffer for s in stages)
         if feeds and ours.buffer in self.program.finished and ours is not stage.target:
-            return "a convolution is faster if the whole array is stored first"
+            return self.program.finished[ours.buffer]
         if products and not feeds:
             return "a product gains nothing from sharing an operand with other work"
         if stage.kind != "matmul" or all(s.pieces for s in (stage, *products)):

@@ -35,6 +35,7 @@ LARGE_SIDE = 128
 STRIP = 64  # columns, whose sums stay in registers
 STRIPPED_BYTES = 2**20  # of a matrix that is worth laying out so in each call
 SHARED_BYTES = 384 * 1024  # of a matrix, at a time, for several products in one kernel
+FEWEST_SHARED_ROWS = 16  # or their partial sums would be a large array too
 _VIEWS = Reshape | Transpose
 
 
@@ -113,11 +114,18 @@ def _as_reduction(program: Program, product: Product, depth_axis: int, shares: b
     if program.steady and program.policy.simd:
         a, b = (_in_strips(program, product, x) for x in (a, b))
     terms = formulas.applied(Binary("mul"), a.cast(wide), b.cast(wide))
-    rows = reductions.COLUMN_CHUNK
-    if shares and program.policy.simd:  # so few that they are still in the cache for the other
-        row_bytes = product.span(product.rows + product.columns) * wide.itemsize
-        rows = min(max(SHARED_BYTES // row_bytes, 16), rows)
-    return reductions.reduce(program, "add", terms, (depth_axis,), rows)
+    if not (shares and program.policy.simd):
+        return reductions.reduce(program, "add", terms, (depth_axis,))
+    # So few rows at a time that they are still in the cache for the other product.
+    row_bytes = product.span(product.rows + product.columns) * wide.itemsize
+    rows = min(max(SHARED_BYTES // row_bytes, FEWEST_SHARED_ROWS), reductions.COLUMN_CHUNK)
+    stages = program.blocks[-1].stages
+    first = len(stages)
+    total = reductions.reduce(program, "add", terms, (depth_axis,), rows)
+    for stage in stages[first:]:
+        if stage.target.buffer is not total.reads[0].buffer:
+            program.finished[stage.target.buffer] = "its parts are summed in a pass that is shared"
+    return total
 
 
 def _is_one_row(program: Program, product: Product, shares: bool) -> bool:

@@ -36,7 +36,8 @@ class Program:
     source: Node | None = None  # the node being turned into stages
     packed: dict[Hashable, Buffer] = field(default_factory=dict)  # panels, by what they hold
     overwritten: set[Buffer] = field(default_factory=set)  # a loop's state, and the like
-    finished: set[Buffer] = field(default_factory=set)  # no kernel both writes and reads these
+    # No kernel both writes and reads these, each for its reason.
+    finished: dict[Buffer, str] = field(default_factory=dict)
     steady: set[Buffer] = field(default_factory=set)  # what the loop being staged only reads
     names_origins: bool = False  # whether a check of indices says which node it is for
 

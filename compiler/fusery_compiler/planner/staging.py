@@ -198,7 +198,8 @@ class _Stager:
                 )
             case Finished():
                 stored = program.stored(operands[0], row_major=True)
-                program.finished.update(access.buffer for access in stored.reads)
+                reason = "a convolution is faster if the whole array is stored first"
+                program.finished |= {access.buffer: reason for access in stored.reads}
                 return stored
             case RowMajor():
                 return program.stored(operands[0], row_major=True)
