@@ -14,6 +14,7 @@ from fusery.graph.control import Control
 from fusery.graph.interpreter import evaluate
 from fusery.graph.primitives import (
     Broadcast,
+    Cast,
     Concat,
     Constant,
     Conv,
@@ -28,8 +29,8 @@ from fusery.graph.primitives import (
     SizeValue,
     identity,
 )
-from fusery.graph.spec import Array
-from fusery.sizes import is_open
+from fusery.graph.spec import INT32, Array
+from fusery.sizes import is_open, largest
 from fusery_compiler.passes.rewriting import on
 
 SMALL = 64  # elements; a constant may always be this large
@@ -55,6 +56,17 @@ def is_splat(node: Node, value: Any) -> bool:
     """Whether every element has the bits of `value`, so that -0.0 is not 0."""
     constant = stored_constant(node)
     return constant is not None and constant.data == np.asarray(value, node.dtype).tobytes()
+
+
+def is_place(index: Node, axis: int) -> bool:
+    """Whether each element is its own index along an axis."""
+    size = index.shape[axis]
+    line = index.operands[0] if isinstance(index.op, Broadcast) else index
+    if line.shape[axis] != size or line.spec.size != size:
+        return size == 1 and is_splat(index, 0)
+    while isinstance(line.op, Reshape) or (line.op == Cast(INT32) and largest(size) < 2**31):
+        line = line.operands[0]
+    return isinstance(line.op, Iota) or (size == 1 and is_splat(index, 0))
 
 
 def known_value(node: Node, most_nodes: int = 24, most_elements: int = 1 << 20) -> Array | None:

@@ -35,6 +35,7 @@ from fusery_compiler.planner.checks import Bounds, Requirement
 from fusery_compiler.planner.convolution import expand_windows
 from fusery_compiler.planner.copies import with_shared_copies
 from fusery_compiler.planner.cropping import cropped
+from fusery_compiler.planner.extremes import search_one_part
 from fusery_compiler.planner.fourier import expand_transforms
 from fusery_compiler.planner.fusion import Refusal, fuse
 from fusery_compiler.planner.policy import Policy
@@ -126,8 +127,9 @@ def _set_apart_for_load(program: Program) -> Block:
 def _expanded(graph: Graph, policy: Policy) -> Graph:
     def rule(node: Node) -> Node:
         with origin(node.origin), on_device(node.device):
-            simpler = without_indices(halve_symmetric(node, policy), policy)
-            return policy.on(node.device).backend.rewrite(simpler)
+            for shortcut in (halve_symmetric, without_indices, search_one_part):
+                node = shortcut(node, policy)
+            return policy.on(node.device).backend.rewrite(node)
 
     return fold_scales(keep_narrow(expand_windows(graph, policy), policy)).rewrite(rule)
 

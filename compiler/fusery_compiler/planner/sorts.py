@@ -12,7 +12,7 @@ from fusery.sizes import is_open, largest
 from fusery_compiler.ir import formulas
 from fusery_compiler.ir.formulas import Formula
 from fusery_compiler.ir.kernel import LONG_SORT, VALUES, Access, Stage, load
-from fusery_compiler.passes.constants import is_splat
+from fusery_compiler.passes.constants import is_place
 from fusery_compiler.planner import merging
 from fusery_compiler.planner.internal import Sort
 from fusery_compiler.planner.policy import Policy
@@ -29,19 +29,9 @@ def without_indices(node: Node, policy: Policy) -> Node:
     x, *indices = node.operands
     for axis, order in enumerate(indices):
         if order.op == p.ArgSort(axis) and order.operands[0] is x and len(indices) == x.ndim:
-            others = [_is_place(index, i) for i, index in enumerate(indices) if i != axis]
+            others = [is_place(index, i) for i, index in enumerate(indices) if i != axis]
             return Sort(axis)(x) if all(others) else node
     return node
-
-
-def _is_place(index: Node, axis: int) -> bool:
-    """Whether each element is its own index along an axis."""
-    size = index.shape[axis]
-    line = index.operands[0] if isinstance(index.op, p.Broadcast) else index
-    match line:
-        case Node(p.Reshape(shape), [Node(p.Iota(count))]):
-            return count == shape[axis] == size
-    return size == 1 and is_splat(index, 0)
 
 
 def sort(program: Program, x: Formula, axis: int) -> Formula:
