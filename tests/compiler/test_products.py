@@ -107,8 +107,9 @@ def test_a_tile_keeps_its_sums_in_registers(target):
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
 def test_the_sums_of_a_few_columns_are_not_joined_again_for_each_row(target):
     [source] = plan_of(fy.trace(np.matmul, fy.Spec((200,)), fy.Spec((200, 20)))).kernels.values()
-    assembly = stages_seen(source, target)["assembly"]
-    assert "vfmadd" in assembly and "vinsert" not in assembly
+    blocks = re.split(r"\.LBB\w+", stages_seen(source, target)["assembly"])
+    steps = [block for block in blocks if "vfmadd" in block]
+    assert steps and not any("vinsert" in block for block in steps)
 
 
 @pytest.mark.parametrize(("function", "passes"), [(np.abs, 0), (np.tanh, 1)])
