@@ -7,8 +7,10 @@ import fusery as fy
 from fusery import targets
 from fusery.options import Options
 from fusery_compiler import driver
+from fusery_compiler.backends.cpu.nests import nest_of
 from fusery_compiler.backends.cpu.phases import phases_of
 from fusery_compiler.ir import dialect
+from tests.compiling import plan_of
 
 RNG = np.random.default_rng(0)
 RUNNABLE = [target for target in targets.runnable() if target not in targets.EXTENDED]
@@ -105,6 +107,17 @@ def test_short_lines_meet_what_they_all_share(shape, dtype):
 
     x, means = (RNG.integers(0, 99, s).astype(dtype) for s in (shape, (shape[0], 2, shape[2])))
     np.testing.assert_array_equal(fy.jit(normalised)(x, means), normalised(x, means))
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(5, "float32"), (6, "uint8"), (7, "float64")])
+def test_short_rows_are_reduced_side_by_side(length, dtype):
+    def summary(x):
+        return x.sum(1), x.max(1), x.argmin(1), x[::-1, 1:].min(1)
+
+    x = RNG.integers(0, 9, (1001, length)).astype(dtype)
+    np.testing.assert_equal(fy.jit(summary)(x), summary(x))
+    kernel = dialect.read(*plan_of(fy.trace(lambda x: x.max(1), x)).kernels.values())
+    assert nest_of(kernel.stages[0], kernel.stages[0].sizes).form == "columns"
 
 
 @pytest.mark.parametrize("donated", [(), (0,)])

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fusery.graph.primitives import Binary
 from fusery.graph.spec import Shape
+from fusery.sizes import largest
 from fusery_compiler.backends.cpu.tiles import STREAMING_ROWS, lanes
 from fusery_compiler.ir.estimates import (
     growth,
@@ -18,6 +19,7 @@ from fusery_compiler.machines import Machine
 
 Form: TypeAlias = Literal["line", "transpose", "row", "columns", "product", "sequence"]
 NOMINAL_LANES = 8
+NEAR = 7  # up to this stride, it pays to load what lies between the lanes too
 
 
 class Loop(NamedTuple):
@@ -165,6 +167,8 @@ def _reduction(stage: Stage, parallel: list[Loop], serial: list[Loop]) -> tuple[
     if lanes:
         # Along a row, every result ends with a sum across the lanes.
         along_row = _time_along(stage, serial[-1]) + 8 / volume(loop.size for loop in serial)
-        if _time_along(stage, lanes) <= along_row:
+        strides = [lanes.stride(access) for access in _strided(stage, lanes)]
+        are_short = bool(strides) and all(n == stage.depth and largest(n) <= NEAR for n in strides)
+        if are_short or _time_along(stage, lanes) <= along_row:
             return "columns", [lanes, *serial]
     return "row", serial

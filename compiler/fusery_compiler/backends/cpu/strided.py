@@ -6,9 +6,8 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, memref, vector
 
+from fusery_compiler.backends.cpu.nests import NEAR
 from fusery_compiler.backends.cpu.rewrites import find, moved
-
-NEAR = 4  # up to this stride, it pays to load what lies between the lanes too
 
 
 def lower_reads(module: Any) -> None:
