@@ -9,7 +9,6 @@ from fusery.sizes import (
     largest,
 )
 from fusery_compiler.ir.estimates import (
-    typical,
     volume,
 )
 from fusery_compiler.ir.formulas import Formula, NotStridedError
@@ -19,16 +18,16 @@ from fusery_compiler.ir.kernel import (
     Kind,
     Stage,
     extent,
-    gathered,
     load,
-    readdress,
     strides_in_order,
 )
+from fusery_compiler.planner import lines
 from fusery_compiler.planner.program import Program
 
 # How many elements are added in one go. Longer sums become sums of sums, which keeps them accurate
 # and lets threads share them in a way that depends on the shape alone.
 ROW_CHUNK, COLUMN_CHUNK, PRODUCT_CHUNK = 4096, 256, 4096
+_MANY = 16  # lines
 SERIAL_AXES = {"reduce": 2, "matmul": 3}  # the most that the back ends take
 
 
@@ -43,38 +42,18 @@ def reduce(program: Program, fn: str, x: Formula, axes: Shape, rows: int = COLUM
     kept = [axis for axis in range(len(x.axes)) if axis not in summed]
     order = kept if program.policy.plain else x.storage_order(kept)
     if program.policy.simd and kept:
-        x = _with_contiguous_columns(program, x, order[-1], volume(x.axes[i] for i in summed))
+        depth = volume(x.axes[i] for i in summed)
+        if lines.groups_of(x) == (order[-1], summed[-1]) and depth >= _MANY * x.axes[summed[-1]]:
+            # Each group's members are combined last, so that the long sum runs over whole lines.
+            members = reduce(program, fn, x.reshaped(x.axes), tuple(summed[:-1]), rows)
+            return reduce(program, fn, members, (summed[-1],)).reshaped(shape).cast(dtype)
+        if depth <= COLUMN_CHUNK:
+            x = lines.with_contiguous_columns(program, x, order[-1])
     buffer = program.buffer(extent(x.axes, kept), x.dtype, x)
     target = Access(buffer, 0, strides_in_order(x.axes, order))
     stage = Stage("reduce", x.axes, x.body, target, fn=fn)
     add_reduction(program, stage.regrouped([[i] for i in kept], [[i] for i in summed]), rows)
     return Formula(shape, tuple(x.axes[i] for i in kept), load(target.along(kept))).cast(dtype)
-
-
-def _with_contiguous_columns(program: Program, x: Formula, column: int, depth: int) -> Formula:
-    """Transpose small, often-read operands, so that a short reduction runs many columns at once.
-
-    Pairwise distances are the usual case.
-    """
-    strided = [access for access in x.reads if access.strides[column] not in (0, 1)]
-    often_read = all(access.footprint(x.axes) * 16 <= volume(x.axes) for access in strided)
-    gathers = gathered([x.body])
-    if (
-        not strided
-        or not often_read
-        or gathers
-        or depth > COLUMN_CHUNK
-        or typical(x.axes[column]) < 16
-    ):
-        return x
-    copies = {}
-    for access in strided:
-        used = [axis for axis, stride in enumerate(access.strides) if stride and axis != column]
-        used.append(column)
-        sizes = tuple(x.axes[axis] for axis in used)
-        copy = program.stored(Formula(sizes, sizes, load(access.along(used))), row_major=True)
-        copies[access] = Access(copy.reads[0].buffer, 0, strides_in_order(x.axes, used))
-    return replace(x, body=readdress(x.body, lambda access: copies.get(access, access)))
 
 
 def add_reduction(program: Program, stage: Stage, rows: int = COLUMN_CHUNK) -> None:

@@ -20,6 +20,7 @@ from fusery_compiler.planner import (
     attention,
     control,
     indexing,
+    lines,
     products,
     reductions,
     sorts,
@@ -187,7 +188,11 @@ class _Stager:
             case p.Cast(dtype) if rounded := attention.already_rounded(program, operands[0], dtype):
                 return rounded
             case p.Elementwise():
-                return program.with_strided(partial(formulas.applied, op), *self._hoisted(node))
+                value = program.with_strided(partial(formulas.applied, op), *self._hoisted(node))
+                spreads = any(isinstance(x.op, p.Broadcast) for x in node.operands)
+                if spreads and program.policy.simd and node not in self.attending:
+                    return lines.with_a_value_for_each_member(program, value)
+                return value
             case p.Reshape() if node.spec.size != operands[0].size:
                 rule = partial(formulas.resized, shape=node.shape)
             case p.Reshape():
