@@ -6,6 +6,7 @@ from fusery import targets
 from fusery.errors import TargetError
 
 KIB = 1024
+LAST_CACHE_BYTES = 32 * KIB**2
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,6 @@ class Machine:
     @property
     def features(self) -> frozenset[str]:
         return targets.CPU_FEATURES[self.target]
-
-    @property
-    def streamed_bytes(self) -> int | None:
-        """A kernel with operands this large does better to write past the cache, if it can.
-
-        The servers that have AVX-512 also have memory that is quicker to write.
-        """
-        return {32: 32 * KIB**2, 64: 24 * KIB**2}.get(self.vector_bytes)
 
     @property
     def fetches_rows_ahead(self) -> bool:

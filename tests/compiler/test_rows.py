@@ -16,10 +16,10 @@ RNG = np.random.default_rng(0)
 RUNNABLE = [target for target in targets.runnable() if target not in targets.EXTENDED]
 
 
-def assembly(function, *specs, target="x86-64-v4"):
+def assembly(function, *specs, target="x86-64-v4", **knobs):
     texts = []
     for source in driver.plan_graph(fy.trace(function, *specs), target, Options()).kernels.values():
-        driver.compile_kernel(source, target, Options(), {}, lambda *seen: texts.append(seen))
+        driver.compile_kernel(source, target, Options(), knobs, lambda *seen: texts.append(seen))
     return "".join(text for name, text in texts if name == "assembly")
 
 
@@ -134,6 +134,12 @@ def test_a_large_row_program_may_write_over_its_operand(donated):
 def test_only_a_large_result_is_written_past_the_cache(target, rows, streams):
     text = assembly(lambda x: x - x.max(1, keepdims=True), fy.Spec((rows, 1024)), target=target)
     assert ("movnt" in text) == ("sfence" in text) == streams
+
+
+@pytest.mark.parametrize(("rows", "stream"), [(8192, 0), (1024, 1)])
+def test_a_knob_overrules_whether_a_result_goes_past_the_cache(rows, stream):
+    text = assembly(np.negative, fy.Spec((rows, 1024)), stream=stream)
+    assert ("movnt" in text) == stream
 
 
 @pytest.mark.parametrize("donated", [(), (0,)])

@@ -156,7 +156,8 @@ def _blocking(
     bands = {i: chosen[knob.name] for i, knob in space.bands.items()}
     usual = blocking(kernel, machine, block, bands, vectorize=bool(space.steps))
     order = tuple(sorted(usual.order, key=lambda axis: axis != chosen.get("first_axis")))
-    return replace(usual, order=order, prefetches=bool(chosen.get("prefetch", 1)))
+    prefetches, streams = bool(chosen.get("prefetch", 1)), bool(chosen.get("stream"))
+    return replace(usual, order=order, prefetches=prefetches, streams=streams)
 
 
 def _apply_guarded(script: Script, payload: ir.Module) -> None:

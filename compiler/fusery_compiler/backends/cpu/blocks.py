@@ -51,6 +51,7 @@ class Blocking:
     scratch_bytes: int
     kept: Buffer | None  # there too: the panels that a thread has packed, for its next blocks
     prefetches: bool = True
+    streams: bool = False  # whether its large results go past the cache
 
     def band_of(self, product: Stage) -> int:
         number = [stage for stage in self.stages if stage.kind == "matmul"].index(product)

@@ -43,7 +43,7 @@ class Pipeline:
         self, module: KernelModule, blocking: Blocking, phases: Sequence[Phase], step: int
     ) -> None:
         self.module, self.blocking, self.phases, self.step = module, blocking, phases, step
-        targets = [stage.target.buffer for stage in streaming.stages(blocking, module.machine)]
+        targets = [stage.target.buffer for stage in streaming.stages(blocking)]
         self.streamed = [b for b in targets if step * b.dtype.itemsize % LINE_BYTES == 0]
         self.code = Code(module.emit, module.machine, step)
         self.grid = module.kernel.grid

@@ -28,9 +28,9 @@ from fusery_compiler.ir.estimates import (
 )
 from fusery_compiler.ir.kernel import Access, Buffer, Stage, row_major
 from fusery_compiler.ir.narrow import group
+from fusery_compiler.machines import LAST_CACHE_BYTES
 
 CACHED_BYTES = 256 * 1024  # a smaller buffer is likely to be in the cache already
-LAST_CACHE_BYTES = 32 * 1024 * 1024
 MOST_STREAMS = 4
 ROW_AHEAD = 2048  # bytes
 OPEN_ROWS = 24  # of a product with open rows, this many fetch a whole panel between them

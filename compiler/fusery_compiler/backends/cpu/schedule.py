@@ -9,7 +9,7 @@ from fusery.sizes import (
     is_open,
     largest,
 )
-from fusery_compiler.backends.cpu import blocks, narrow, tiles
+from fusery_compiler.backends.cpu import blocks, narrow, streaming, tiles
 from fusery_compiler.backends.cpu.nests import Nest, nest_of, vectors_in_a_row
 from fusery_compiler.ir.emitter import Emitter, Value, names, types
 from fusery_compiler.ir.estimates import (
@@ -51,7 +51,7 @@ class Space:
     bands: dict[int, Knob]  # so do these, one for each product that takes b in bands
     tiles: tuple[Knob, ...]  # and these, the rows of the tile of each narrow product
     steps: tuple[Step, ...]
-    traffic: tuple[Knob, ...] = ()  # the axis that threads divide first, and whether to prefetch
+    traffic: tuple[Knob, ...] = ()  # the axis that threads divide first; prefetching and streaming
 
     @property
     def defaults(self) -> dict[str, int]:
@@ -142,15 +142,17 @@ def space_of(
         bands,
         tuple(heights),
         tuple(_steps(kernel, machine, nests)) if vectorize else (),
-        tuple(_traffic(kernel)),
+        tuple(_traffic(kernel, machine)),
     )
 
 
-def _traffic(kernel: Kernel) -> Iterable[Knob]:
+def _traffic(kernel: Kernel, machine: Machine) -> Iterable[Knob]:
     if len(kernel.grid) > 1:
         yield _knob("first_axis", blocks.default_order(kernel)[0], range(len(kernel.grid)))
     if kernel.work > SMALL_WORK:
         yield _knob("prefetch", 1, [0])
+    if streaming.may_pay(kernel, machine):
+        yield _knob("stream", int(streaming.pays(kernel)), [0, 1])
 
 
 def _chosen(choices: Mapping[str, int] | None, name: str) -> list[int]:

@@ -16,19 +16,33 @@ from fusery_compiler.backends.cpu.narrow import LINE_BYTES
 from fusery_compiler.backends.cpu.nests import nest_of
 from fusery_compiler.backends.cpu.rewrites import find
 from fusery_compiler.ir.emitter import Emitter, Value
-from fusery_compiler.ir.kernel import Buffer, Stage
-from fusery_compiler.machines import Machine
+from fusery_compiler.ir.kernel import Buffer, Kernel, Stage
+from fusery_compiler.machines import LAST_CACHE_BYTES, Machine
 
 SHORTEST_BYTES = 512  # of a line that is worth it
+SHARED_CACHE_BYTES = 4 * 1024 * 1024  # what other work may leave of the last cache
 
 
-def stages(blocking: Blocking, machine: Machine) -> list[Stage]:
-    """The maps that should, of those that write whole cache lines which the kernel never reads."""
-    kernel, least = blocking.kernel, machine.streamed_bytes
-    if kernel.dims or least is None or kernel.takes_over:
+def may_pay(kernel: Kernel, machine: Machine) -> bool:
+    if kernel.dims or kernel.takes_over or "avx2" not in machine.features:
+        return False
+    return _bytes(kernel) >= SHARED_CACHE_BYTES and any(x.kind == "map" for x in kernel.stages)
+
+
+def pays(kernel: Kernel) -> bool:
+    return _bytes(kernel) >= LAST_CACHE_BYTES
+
+
+def _bytes(kernel: Kernel) -> int:
+    return sum(buffer.nbytes for buffer in kernel.operands)
+
+
+def stages(blocking: Blocking) -> list[Stage]:
+    """The maps that do, of those that write whole cache lines which the kernel never reads."""
+    if not blocking.streams:
         return []
-    if sum(buffer.nbytes for buffer in kernel.operands) < least:
-        return []
+    kernel = blocking.kernel
+    least = min(_bytes(kernel), LAST_CACHE_BYTES)
     read = {access.buffer for stage in kernel.stages for access in stage.reads}
 
     def suits(stage: Stage) -> bool:

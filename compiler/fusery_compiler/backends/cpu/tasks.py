@@ -52,7 +52,7 @@ class BlockedModule(KernelModule):
         self.choices, lanes = choices, machine.vector_bytes // 4
         self.nests = OpenNests(self, choices.get("line_width", lanes), lanes)
         self.products = [stage for stage in blocking.stages if stage.kind == "matmul"]
-        self.streamed = streaming.stages(blocking, machine)
+        self.streamed = streaming.stages(blocking)
         for buffer, offset in blocking.scratch.items():
             self.locate(buffer, advanced(emit, self.scratch, offset))
         counted = blocking.kernel.dims or blocking.kernel.takes_over

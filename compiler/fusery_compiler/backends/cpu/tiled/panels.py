@@ -208,7 +208,7 @@ class BlockProduct:
         """Those of the maps that follow the tile as passes, too, unless they go past the cache."""
         blocking = self.blocking
         passes = [each for each in blocking.stages if epilogues.is_alike(self.stage, each)]
-        streamed = [each.target for each in streaming.stages(blocking, self.code.machine)]
+        streamed = [each.target for each in streaming.stages(blocking)]
         return [
             x
             for x in dict.fromkeys([*part.results, *epilogues.accesses([*part.maps, *passes])])
