@@ -7,6 +7,7 @@ MiniLM is a stock download. The others are exported by PyTorch on first use, whi
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,14 +70,19 @@ def open_lstm() -> Example:
 
 def resnet50(batch: int = 1) -> Example:
     inputs = _images(batch, 224, 224)
-    return Example(_exported(f"resnet-50-{batch}", _resnet50, inputs, "logits"), inputs)
+    build = partial(_classifier, "microsoft/resnet-50")
+    return Example(_exported(f"resnet-50-{batch}", build, inputs, "logits"), inputs)
 
 
-def open_resnet50(batch: int = 1) -> Example:
+def open_classifier(repository: str, batch: int = 1) -> Example:
     """One file and one `dims` for every batch. The argument sizes only the inputs."""
-    inputs = _images(batch, 224, 224)
-    path = _exported("resnet-50-open", _resnet50, inputs, "logits", {0: "batch"})
+    inputs, name = _images(batch, 224, 224), f"{repository.split('/')[1]}-open"
+    path = _exported(name, partial(_classifier, repository), inputs, "logits", {0: "batch"})
     return Example(path, inputs, {"batch": fy.Dim("batch", max=32)})
+
+
+open_resnet18 = partial(open_classifier, "microsoft/resnet-18")
+open_resnet50 = partial(open_classifier, "microsoft/resnet-50")
 
 
 def open_segformer(height: int = 512, width: int = 512) -> Example:
@@ -131,10 +137,10 @@ def _images(batch: int, height: int, width: int) -> dict[str, np.ndarray]:
     return {"pixel_values": _random().standard_normal((batch, 3, height, width), np.float32)}
 
 
-def _resnet50() -> Any:
-    from transformers import ResNetForImageClassification
+def _classifier(repository: str) -> Any:
+    from transformers import AutoModelForImageClassification
 
-    return ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return AutoModelForImageClassification.from_pretrained(repository)
 
 
 def folder() -> Path:

@@ -33,6 +33,7 @@ MODELS: dict[str, Callable[[], models.Example]] = {
     "minilm_int8": lambda: replace(quantized_models.minilm(), dims=models.minilm().dims),
     "distilgpt2": models.distilgpt2,
     "resnet50": models.resnet50,
+    "open_resnet18": models.open_resnet18,
     "open_resnet50": models.open_resnet50,
     "resnet50_qdq": quantized_models.resnet50,
     "open_segformer_256": partial(models.open_segformer, 256, 256),
