@@ -122,13 +122,20 @@ def test_a_short_search_tries_decisions_and_leaves_the_default(
 def test_a_schedule_answers_decisions_for_its_own_target(client):
     (graph, w), x = layer(48), np.ones((48, 24), np.float32)
     key, empty = "swap: 48 x 24 @ 24 x 16 float32, b fixed", fy.Schedule(EMPTY, client=client)
-    run = client.compile(graph, schedule=empty.for_kernels({}, TARGET, {key: True})).load()
+    run = client.compile(graph, schedule=empty.for_kernels({}, "host", {key: True})).load()
     assert run.manifest.notes["decisions"] == {key: True}
     np.testing.assert_allclose(run(x), np.tanh(x @ w), atol=1e-5)
     with pytest.raises(ScheduleError, match=r"choose from \[False, True\]"):
         client.compile(graph, schedule=empty.for_kernels({}, TARGET, {key: "yes"}))
     with pytest.warns(RuntimeWarning, match="matches no kernel"):
         client.compile(graph, schedule=empty.for_kernels({}, "opencl", {key: True}))
+
+
+def test_explain_refuses_a_knob_that_is_not_on_offer(client):
+    graph, empty = layer(48)[0], fy.Schedule(EMPTY, client=client)
+    choices = {client.explain(graph).kernels[-1].hash: {"block_0": 0}}
+    with pytest.raises(ScheduleError, match=r"'block_0' is one of .*, not 0"):
+        client.explain(graph, schedule=empty.for_kernels(choices))
 
 
 def test_what_rules_out_the_whole_model_is_named(client):

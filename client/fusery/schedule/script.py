@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fusery import targets
 from fusery.errors import ArgumentError, ScheduleError
 from fusery.schedule import resolvers
 from fusery.schedule.choices import MAIN, Choice, Constraint, Selection
@@ -114,7 +115,8 @@ class Schedule:
         """
         chosen = {kernel: _plain_all(each) for kernel, each in selections.items()}
         answers = _plain_all(decisions or {})
-        answer = self._ask("assign", selections=chosen, only=target, decisions=answers)
+        only = targets.resolve(target) if target == "host" else target
+        answer = self._ask("assign", selections=chosen, only=only, decisions=answers)
         copy = Schedule(answer["text"], self.sequence, name=self.source.name, client=self.client)
         copy._description = answer
         return copy

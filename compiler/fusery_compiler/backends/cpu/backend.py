@@ -130,9 +130,11 @@ class CpuBackend(Backend):
         if kernel.stages[0].kind == "attention":
             return sharing.of_attention(kernel, self.machine)
         space = space_of(kernel, self.machine, options.vectorize, choices)
-        return sharing.of_blocks(
-            _blocking(kernel, self.machine, space, space.defaults | dict(choices))
-        )
+        chosen = space.defaults | dict(choices)
+        if choices:
+            with kept_context(load_dialects):
+                Script(space.script).resolve(chosen)  # refuses what is not on offer
+        return sharing.of_blocks(_blocking(kernel, self.machine, space, chosen))
 
     def tables(self, plan: Plan, kernels: Sequence[CompiledKernel]) -> list[str]:
         declarations, fields = [], []
