@@ -73,16 +73,7 @@ def tune(
     )
     script = None if schedule in (None, TUNED) else Schedule(as_schedule(schedule), client=client)
     sizes = _numbered(settings.sizes or {}, graph)
-    obstacles = {
-        'scope="kernels"': settings.scope == "kernels",
-        "a GPU target": targets.backend(target) != "cpu",
-        "a target that does not run here": here is None,
-        'on="worker"': settings.on == "worker",
-        "a script": script is not None,
-        "an evaluator or a selector": bool(evaluator or selector),
-        "trace": settings.trace,
-    }
-    obstacle = next((name for name, holds in obstacles.items() if holds), None)
+    obstacle = _obstacle(settings, target, script is not None, bool(evaluator or selector))
     insists, model = scope == "model" or inputs is not None, None
     if obstacle and insists:
         raise ArgumentError(
@@ -125,6 +116,20 @@ def tune(
         not evaluator,
         "model" if session.is_whole else "kernels",
     )
+
+
+def _obstacle(settings: Settings, target: str, has_script: bool, has_judge: bool) -> str | None:
+    """What rules out a search of the whole model, if anything does."""
+    obstacles = {
+        'scope="kernels"': settings.scope == "kernels",
+        "a GPU target": targets.backend(target) != "cpu",
+        "a target that does not run here": settings.processor is None,
+        'on="worker"': settings.on == "worker",
+        "a script": has_script,
+        "an evaluator or a selector": has_judge,
+        "trace": settings.trace,
+    }
+    return next((name for name, holds in obstacles.items() if holds), None)
 
 
 def _model_bench(

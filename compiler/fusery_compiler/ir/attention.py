@@ -18,8 +18,10 @@ from fusery.graph import Node, topological
 from fusery.graph.primitives import Binary, Cast, Constant, Select, Unary
 from fusery.sizes import is_open, largest
 from fusery_compiler.ir.kernel import Access, Stage, loads
+from fusery_compiler.ir.scales import can_move
 
 MOST_HEADS = 64  # that are taken together because they share their keys and values
+CROWDED_PITCH = 2048  # bytes; rows a multiple of this apart compete for few sets of a cache
 PART_STEP = 128  # keys, of which each part has a multiple
 
 
@@ -138,8 +140,7 @@ class Attention:
         uses = [node for node in self.from_dot if self.dot in node.operands]
         match uses:
             case [Node(Binary("mul" | "div" as fn), [self.dot, Node(Constant() as literal)])]:
-                low, high = (2**-8, 1) if fn == "mul" else (1, 2**8)
-                return uses[0] if low <= abs(literal.evaluate()) <= high else None
+                return uses[0] if can_move(fn, literal.evaluate()) else None
         return None
 
     @cached_property

@@ -27,6 +27,7 @@ from fusery_compiler.ir.kernel import (
     strides_in_order,
 )
 from fusery_compiler.ir.product import Product
+from fusery_compiler.ir.scales import can_move
 from fusery_compiler.planner import key_parts, products, reductions
 from fusery_compiler.planner.internal import Attention, Scores
 from fusery_compiler.planner.program import Program
@@ -104,7 +105,7 @@ def _without_scale(x: Formula) -> tuple[Formula, Node] | None:
     if x.body.op != p.Binary("mul") or accumulator(x.dtype) != x.dtype:
         return None
     for rest, factor in (x.body.operands, x.body.operands[::-1]):
-        shrinks = isinstance(factor.op, p.Constant) and 2**-8 <= abs(factor.op.evaluate()) <= 1
+        shrinks = isinstance(factor.op, p.Constant) and can_move("mul", factor.op.evaluate())
         if shrinks and _narrowest(replace(x, body=rest)).access:
             return replace(x, body=rest), factor
     return None
@@ -215,7 +216,8 @@ def _is_worth_gathering(parts: attention.Attention, access: Access, axis: int) -
     stride = access.strides[parts.key_axis]
     pitch = typical(stride) * access.buffer.dtype.itemsize
     is_spread = pitch >= FAR_BYTES and stride != parts.stage.sizes[axis]
-    return is_spread and typical(parts.query_count) >= (384 if pitch % 2048 else 48)
+    enough = 384 if pitch % attention.CROWDED_PITCH else 48
+    return is_spread and typical(parts.query_count) >= enough
 
 
 def _crossed_masks(parts: attention.Attention) -> list[Access]:

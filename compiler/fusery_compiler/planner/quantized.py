@@ -15,6 +15,7 @@ import numpy as np
 
 from fusery.graph import Graph, Node, ops, origin
 from fusery.graph import primitives as p
+from fusery.graph.matrices import swapped
 from fusery.graph.node import on_device
 from fusery.graph.spec import FLOAT32, INT32, Shape
 from fusery.sizes import is_open
@@ -43,8 +44,8 @@ def keep_narrow(graph: Graph, policy: Policy) -> Graph:
                 return node
             (a, b), backend = node.operands, policy.on(node.device).backend
             if is_fixed[0]:
-                product = rewriter.product(_swapped(b), _swapped(a), backend)
-                return _swapped(product) if product else node
+                product = rewriter.product(swapped(b), swapped(a), backend)
+                return swapped(product) if product else node
             multiplies_bytes = not backend.traits.widening_loads
             worth_packing = is_fixed[1] or (node.dtype == INT32 and multiplies_bytes)
             return (worth_packing and rewriter.product(a, b, backend)) or node
@@ -277,10 +278,6 @@ def _panels(
             "panel", panels.width, panels.widths, lambda: f"{a.spec} @ {columns} columns of codes"
         )
     )
-
-
-def _swapped(x: Node) -> Node:
-    return ops.move_axis(x, -1, -2)
 
 
 def _rows(x: Node, index: Node) -> Node:

@@ -8,6 +8,7 @@ from fusery.graph import Graph, Node, ops, origin
 from fusery.graph.primitives import Binary, Broadcast, MatMul, Reduce, Unary
 from fusery.graph.spec import FLOAT32, FLOAT64, Shape
 from fusery.sizes import largest
+from fusery_compiler.ir.scales import can_move
 from fusery_compiler.passes import Pass
 from fusery_compiler.passes.constants import splat_value
 
@@ -41,8 +42,7 @@ def _scaled_operand(node: Node, alone: set[Node]) -> Node | None:
     value = splat_value(scale)
     if value is None or product not in alone or 2 * largest(b.spec.size) > largest(node.spec.size):
         return None
-    low, high = (2**-8, 1) if fn == "mul" else (1, 2**8)
-    if not low <= abs(value) <= high or isinstance(b.op, Broadcast):
+    if not can_move(fn, value) or isinstance(b.op, Broadcast):
         return None
     return MatMul()(a, ops.binary(fn, b, float(value)))
 

@@ -78,7 +78,7 @@ def _key(x: Node) -> Node:
     if x.spec.kind != "f":
         key = ops.cast(x, INT64)
         return key ^ np.iinfo(INT64).min if x.dtype == np.uint64 else key
-    x = ops.cast(x, accumulator(x.dtype))
+    x = ops.widen(x)
     bits = np.dtype(f"i{x.dtype.itemsize}")
     magnitude = ops.cast(p.Bitcast(bits)(ops.unary("abs", x)), INT64)
     key = ops.select(ops.compare("lt", x, 0), -magnitude, magnitude)

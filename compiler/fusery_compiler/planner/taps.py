@@ -100,5 +100,4 @@ def along_rows(op: Conv, x: Node, w: Node, result: Shape, lanes: int) -> Node:
 
 
 def _summed(windows: Node, w: Node, axes: range) -> Node:
-    wide = accumulator(w.dtype)
-    return ops.cast(ops.reduce("add", ops.cast(windows, wide) * ops.cast(w, wide), axes), w.dtype)
+    return ops.cast(ops.reduce("add", ops.widen(windows) * ops.widen(w), axes), w.dtype)

@@ -14,7 +14,7 @@ from fusery_compiler.backends.cpu.shuffles import transposed
 from fusery_compiler.backends.cpu.writing import Index
 from fusery_compiler.backends.elementwise.control import Variable
 from fusery_compiler.backends.elementwise.number import Number, fma
-from fusery_compiler.ir.attention import Attention
+from fusery_compiler.ir.attention import CROWDED_PITCH, Attention
 from fusery_compiler.ir.estimates import typical
 from fusery_compiler.ir.kernel import Access, Buffer
 
@@ -162,7 +162,7 @@ class ManyQueries(Softmax):
     def _block(self, access: Access, axis: int, first: Number, count: Number) -> Element:
         """Keys or values are copied only if they must be widened, or would crowd the cache."""
         code, stride = self.code, access.strides[self.parts.key_axis]
-        crowded = not is_open(stride) and stride * self.dtype.itemsize % 2048 == 0
+        crowded = not is_open(stride) and stride * self.dtype.itemsize % CROWDED_PITCH == 0
         if access.buffer.dtype == self.dtype and not crowded:
             return lambda key, i: code.scalar(
                 access.buffer, self.address(access, self.at_key(first + key) | {axis: i})
