@@ -57,3 +57,11 @@ def test_a_search_for_something_else_is_left_alone():
     x = np.zeros(LENGTH, np.int32)
     x[[5, 30_000]] = 1
     assert program_of(fy.trace(last_peak, x))(x) == last_peak(x)
+
+
+def test_a_search_of_an_open_row_is_left_alone():
+    def first_positive(x):
+        return np.where(x > 0, np.arange(x.shape[0], dtype=np.int32), 1000).min()
+
+    run = program_of(fy.trace(first_positive, fy.Spec((fy.Dim("n", 100),), "i4")))
+    assert run(np.array([0, -1, 5, 7], np.int32)) == 2

@@ -6,7 +6,6 @@ The pass finds the extreme of each part. Only the first part that has the row's 
 from fusery.graph import Node, ops
 from fusery.graph import primitives as p
 from fusery.graph.spec import INT32
-from fusery.sizes import is_open
 from fusery_compiler.passes.constants import is_place, is_splat
 from fusery_compiler.planner.policy import Policy
 
@@ -19,7 +18,8 @@ def search_one_part(node: Node, policy: Policy) -> Node:
         return node
     fn, x = searched
     *rows, length = x.shape
-    if is_open(x.spec.size) or length < _LONG or isinstance(x.op, p.Elementwise):
+    # A part can be gathered only from memory, and to store an array costs more than a pass.
+    if length < _LONG or isinstance(x.op, p.Elementwise):
         return node
     axis, count = len(rows), length // _PART
     parts = ops.reshape(ops.slice_axis(x, axis, 0, count * _PART), (*rows, count, _PART))
@@ -36,7 +36,7 @@ def search_one_part(node: Node, policy: Policy) -> Node:
 def _searched(node: Node) -> tuple[str, Node] | None:
     """The extreme and the array, if the node is the last step of `ops.arg_reduce` along rows."""
     along = (node.ndim - 1,)
-    if node.op != p.Reduce("min", along) or node.dtype != INT32:
+    if node.op != p.Reduce("min", along) or node.dtype != INT32 or node.operands[0].spec.is_open:
         return None
     match node.operands[0]:
         case Node(p.Select(), [found, places, beyond]):

@@ -27,7 +27,7 @@ from fusery_compiler.planner.program import Program
 # How many elements are added in one go. Longer sums become sums of sums, which keeps them accurate
 # and lets threads share them in a way that depends on the shape alone.
 ROW_CHUNK, COLUMN_CHUNK, PRODUCT_CHUNK = 4096, 256, 4096
-_MANY = 16  # lines
+_FEWEST_LINES = 16  # for which a step more pays
 SERIAL_AXES = {"reduce": 2, "matmul": 3}  # the most that the back ends take
 
 
@@ -43,9 +43,11 @@ def reduce(program: Program, fn: str, x: Formula, axes: Shape, rows: int = COLUM
     order = kept if program.policy.plain else x.storage_order(kept)
     if program.policy.simd and kept:
         depth = volume(x.axes[i] for i in summed)
-        if lines.groups_of(x) == (order[-1], summed[-1]) and depth >= _MANY * x.axes[summed[-1]]:
+        has_groups = lines.groups_of(x) == (order[-1], summed[-1])
+        if has_groups and depth >= _FEWEST_LINES * x.axes[summed[-1]]:
             # Each group's members are combined last, so that the long sum runs over whole lines.
-            members = reduce(program, fn, x.reshaped(x.axes), tuple(summed[:-1]), rows)
+            by_axis = x.reshaped(x.axes)  # since one dimension may hold both lines and members
+            members = reduce(program, fn, by_axis, tuple(summed[:-1]), rows)
             return reduce(program, fn, members, (summed[-1],)).reshaped(shape).cast(dtype)
         if depth <= COLUMN_CHUNK:
             x = lines.with_contiguous_columns(program, x, order[-1])

@@ -171,7 +171,7 @@ def _is_true(op: Call, x: Node) -> bool:
 
 def _sketched(op: Call, step: Step, state: list[Node]) -> tuple[Packing, Sketch, bool]:
     """The step over a packed state, and whether it may stop the loop. It is imported again for as
-    long as more of the state's sizes turn out to change."""
+    long as more of the state's sizes turn out to change, or to need less room."""
     packing, may_stop = Packing(op), True
     changed: list[tuple[int, int]] = []
     shapes: list[Shape] = []  # of the new state
@@ -194,8 +194,8 @@ def _sketched(op: Call, step: Step, state: list[Node]) -> tuple[Packing, Sketch,
         # A size that every step sets alike does not grow, so it needs no room to spare.
         steady = {
             (i, axis): maximum(state[i].shape[axis], shapes[i][axis])
-            for i, axis in packing.rooms
-            if not (changed or body.decides(shapes[i][axis]))
+            for i, axis in ({} if changed else packing.rooms)
+            if not body.decides(shapes[i][axis])
         }
         if not changed and steady.items() <= packing.rooms.items():
             return packing, body, may_stop

@@ -167,6 +167,7 @@ def _reduction(stage: Stage, parallel: list[Loop], serial: list[Loop]) -> tuple[
     if lanes:
         # Along a row, every result ends with a sum across the lanes.
         along_row = _time_along(stage, serial[-1]) + 8 / volume(loop.size for loop in serial)
+        # Short rows that follow one another are cheap to shuffle into columns.
         strides = [lanes.stride(access) for access in _strided(stage, lanes)]
         are_short = bool(strides) and all(n == stage.depth and largest(n) <= NEAR for n in strides)
         if are_short or _time_along(stage, lanes) <= along_row:

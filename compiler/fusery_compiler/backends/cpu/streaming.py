@@ -24,7 +24,8 @@ SHARED_CACHE_BYTES = 4 * 1024 * 1024  # what other work may leave of the last ca
 
 
 def may_pay(kernel: Kernel, machine: Machine) -> bool:
-    if kernel.dims or kernel.takes_over or "avx2" not in machine.features:
+    has_wide_stores = "avx2" in machine.features
+    if kernel.dims or kernel.takes_over or not has_wide_stores:
         return False
     return _bytes(kernel) >= SHARED_CACHE_BYTES and any(x.kind == "map" for x in kernel.stages)
 
@@ -38,11 +39,11 @@ def _bytes(kernel: Kernel) -> int:
 
 
 def stages(blocking: Blocking) -> list[Stage]:
-    """The maps that do, of those that write whole cache lines which the kernel never reads."""
+    """The maps that stream: those that write much, in whole lines which the kernel never reads."""
     if not blocking.streams:
         return []
     kernel = blocking.kernel
-    least = min(_bytes(kernel), LAST_CACHE_BYTES)
+    much = min(_bytes(kernel), LAST_CACHE_BYTES) // 4
     read = {access.buffer for stage in kernel.stages for access in stage.reads}
 
     def suits(stage: Stage) -> bool:
@@ -56,7 +57,7 @@ def stages(blocking: Blocking) -> list[Stage]:
         return (
             (nest.form, nest.along.stride(target)) == ("line", 1)
             and nest.along.size * itemsize >= SHORTEST_BYTES
-            and math.prod(stage.sizes) * itemsize * 4 >= least
+            and math.prod(stage.sizes) * itemsize >= much
             and all(step * itemsize % LINE_BYTES == 0 for step in steps)
         )
 
