@@ -1,5 +1,7 @@
 """Maps and row programs on a CPU: extremes, pipelines, and results written past the cache."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -140,6 +142,12 @@ def test_only_a_large_result_is_written_past_the_cache(target, rows, streams):
 def test_a_knob_overrules_whether_a_result_goes_past_the_cache(rows, stream):
     text = assembly(np.negative, fy.Spec((rows, 1024)), stream=stream)
     assert ("movnt" in text) == stream
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "float32"])
+def test_the_end_of_an_open_row_is_read_under_its_mask(dtype):
+    text = assembly(np.min, fy.Spec((fy.Dim("n", 2000),), dtype))
+    assert re.search(r"\(%r\w+,%r\w+(,\d)?\), %[xyz]mm\d+ \{%k", text)
 
 
 @pytest.mark.parametrize("donated", [(), (0,)])

@@ -72,6 +72,8 @@ def object_code(
     if observe:
         observe("vector math", str(module))
     run_passes(TO_LLVM, module)
+    if "avx512f" in machine.features:
+        rewrites.keep_loads_masked(module)
     module.operation.verify()
     if observe:
         observe("llvm dialect", str(module))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, ub, vector
+from mlir.dialects import arith, llvm, ub, vector
 
 from fusery_compiler.backends import linalg
 from fusery_compiler.backends.cpu.splicing import Patch
@@ -46,6 +46,17 @@ def mark_totals(module: Any) -> None:
             for op in find(function, "arith.maximumf") + find(function, "arith.minimumf"):
                 if any(use.owner.name == "scf.yield" for use in op.result.uses):
                     op.attributes["total"] = ir.UnitAttr.get()
+
+
+def keep_loads_masked(module: Any) -> None:
+    """Give each masked load a second use, so that it stays an instruction of its own.
+
+    LLVM 22 folds one into an AVX-512 instruction with the same mask, and may then take it out
+    again without the mask. That reads past the end of an array.
+    """
+    for load in find(module, "llvm.intr.masked.load"):
+        with ir.InsertionPoint.after(load):
+            llvm.call_intrinsic(None, "llvm.fake.use", [load.result], [], [])
 
 
 def split_accumulators(module: Any, machine: Machine) -> None:
