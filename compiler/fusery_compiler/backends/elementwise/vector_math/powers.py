@@ -13,7 +13,9 @@ from fusery_compiler.backends.elementwise.vector_math.floats import (
     can_widen,
     exact_product,
     exponent_bias,
+    flip_sign,
     fraction_bits,
+    sign_bit,
 )
 from fusery_compiler.backends.elementwise.vector_math.logarithms import (
     long_log,
@@ -43,7 +45,8 @@ def power(x: Number, y: Number) -> Number:
     a = abs(x)
     magnitude = where((y == 0) | (a == 1), 1, _positive_power(a, y))
     whole = _is_whole(y)
-    result = where(whole & ~_is_whole(y * 0.5), copysign(magnitude, x), magnitude)
+    # To choose between two signed results instead is miscompiled by Mesa 22 with AVX-512.
+    result = flip_sign(magnitude, where(whole & ~_is_whole(y * 0.5), sign_bit(x), 0))
     return where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
 
 
