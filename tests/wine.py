@@ -1,6 +1,7 @@
 """Running Windows programs, and conda-forge's Python for Windows, under wine."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -42,7 +43,10 @@ def run(*command, cwd=None, settings=None):
     if not Path(_SETTINGS["WINEPREFIX"]).exists():  # which the first program would report
         tools.ROOT.mkdir(exist_ok=True)
         subprocess.run([loader(), "cmd", "/c", "exit"], **how, check=True)
-    return subprocess.run([loader(), *command], **how, cwd=cwd, text=True, errors="replace")
+    done = subprocess.run([loader(), *command], **how, cwd=cwd, text=True, errors="replace")
+    if done.returncode == 0:  # wine complains of a thread that is starting as its process ends
+        done.stderr = re.sub(r"wine client error:.*\n?", "", done.stderr)
+    return done
 
 
 def python():

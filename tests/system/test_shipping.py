@@ -41,7 +41,8 @@ def test_a_saved_build_runs_without_a_compiler_or_a_connection(saved):
 
 
 @pytest.mark.slow
-def test_an_older_processor_picks_the_older_variant(saved):
+def test_an_older_processor_picks_the_older_variant(saved, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # which may name a newer one
     command = [*emulator("x86-64-v2"), sys.executable, "-c", LOAD_AND_RUN]
     assert subprocess.check_output(command, text=True).split() == ["x86-64-v2"]
     np.testing.assert_allclose(np.load("y.npy"), EXPECTED, atol=1e-5)
